@@ -1,0 +1,32 @@
+"""Names for the NumPy arrays that are passed around, and the few operations they all need."""
+
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int64]
+Hashes: TypeAlias = NDArray[np.uint64]
+Mask: TypeAlias = NDArray[np.bool_]
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def starts_of(sizes: Ints) -> Ints:
+    """Where each piece starts when they lie back to back, followed by the total."""
+    starts = np.zeros(len(sizes) + 1, np.int64)
+    np.cumsum(sizes, out=starts[1:])
+    return starts
+
+
+def fitting(sizes: Ints, max_bytes: int) -> int:
+    """How many leading pieces fit in `max_bytes`. The first always does."""
+    if int(sizes.sum()) <= max_bytes:
+        return len(sizes)
+    return max(1, int(np.searchsorted(np.cumsum(sizes), max_bytes, side="right")))
+
+
+def distinct(numbers: Ints, bound: int) -> Ints:
+    """The different values among `numbers`, which lie below `bound`, in rising order."""
+    seen = np.zeros(bound, np.bool_)  # several times faster than the sort in np.unique
+    seen[numbers] = True
+    return np.flatnonzero(seen)

@@ -1,0 +1,68 @@
+"""The errors that users see, on either side of the wire.
+
+Each holds one sentence and nothing else, so it pickles and travels as its name and its text.
+"""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ShardwireError(Exception):
+    """The parent of every error that shardwire defines."""
+
+
+class ConfigError(ShardwireError, ValueError):
+    """A path, option, name or saved state is wrong. Trying again will not help."""
+
+
+class UnavailableError(ShardwireError):
+    """No server or disk delivered the records in time. Trying again may help."""
+
+
+class AuthError(ShardwireError):
+    """Credentials are missing or were refused."""
+
+
+class CorruptDataError(ShardwireError):
+    """A file or a record is damaged, or is not in the format that was expected."""
+
+
+class DatasetChangedError(ShardwireError):
+    """The data is no longer what it was when the source was made."""
+
+
+_BY_NAME: dict[str, type[Exception]] = {
+    kind.__name__: kind
+    for kind in (
+        ConfigError,
+        UnavailableError,
+        AuthError,
+        CorruptDataError,
+        DatasetChangedError,
+        IndexError,
+    )
+}
+
+
+def error_named(kind: str, message: str) -> Exception:
+    """Rebuilds an error that another process reported by its class name."""
+    return _BY_NAME.get(kind, ShardwireError)(message)
+
+
+def unknown_name(what: str, name: object, known: Iterable[str], where: str = "") -> ConfigError:
+    """The error for a misspelt name, with the nearest known one or else all of them."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(str(name), choices, n=1):
+        hint = f"did you mean {nearest[0]!r}?"
+    elif choices:
+        hint = f"choose from {list_some([repr(choice) for choice in choices], most=20)}."
+    else:
+        hint = "there are none."
+    return ConfigError(f"Unknown {what} {name!r}{where}; {hint}")
+
+
+def list_some(names: Iterable[str], most: int = 5) -> str:
+    """Lists names for a sentence, and counts those that would make it too long."""
+    every = list(names)
+    rest = f" and {len(every) - most:,} more" if len(every) > most else ""
+    return ", ".join(every[:most]) + rest

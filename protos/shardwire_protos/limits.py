@@ -1,0 +1,12 @@
+"""The sizes that both sides refuse to go beyond."""
+
+DEFAULT_PORT = 7470
+
+# With its framing, a record must fit gRPC's 2 GiB message.
+MAX_RECORD_BYTES = 1 << 30
+# What one Fetch answers with at most, unless its first record alone is larger.
+MAX_FETCH_BYTES = 16 << 20
+# Indices in one request. The Python client cuts longer batches by itself.
+MAX_REQUEST_INDICES = 1 << 18
+# Holds MAX_REQUEST_INDICES indices, each in a shard of its own.
+MAX_REQUEST_BYTES = 8 << 20

@@ -1,0 +1,1 @@
+"""Version 1 of the protocol: `shardwire.proto` and the code generated from it."""
