@@ -6,6 +6,8 @@ DEFAULT_PORT = 7470
 MAX_RECORD_BYTES = 1 << 30
 # What one Fetch answers with at most, unless its first record alone is larger.
 MAX_FETCH_BYTES = 16 << 20
+# The same for one Get, counted after decompression.
+MAX_GET_BYTES = 64 << 20
 # Indices in one request. The Python client cuts longer batches by itself.
 MAX_REQUEST_INDICES = 1 << 18
 # Holds MAX_REQUEST_INDICES indices, each in a shard of its own.

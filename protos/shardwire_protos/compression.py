@@ -1,0 +1,123 @@
+"""Decompresses packed records, each of which is one zstd frame.
+
+Frames state their content size, so a whole message is measured before anything is allocated and
+then decompressed in one call that releases the GIL. Anything unusual goes frame by frame.
+"""
+
+import threading
+
+import numpy as np
+import zstandard
+
+from shardwire_protos.arrays import Bytes, Ints, Mask, fitting, starts_of
+from shardwire_protos.description import Description
+from shardwire_protos.errors import CorruptDataError
+from shardwire_protos.limits import MAX_RECORD_BYTES
+from shardwire_protos.packing import Packed
+
+ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_UNKNOWN = -1
+_SHORTEST_FRAME_BYTES = 9
+# zstd expands at most about 32,000 times, so input of this size cannot overshoot a limit by much.
+_STEP_BYTES = 2048
+
+
+class Decompressor:
+    """Gives the records of one dataset as `bytes`, whichever of its shards are compressed."""
+
+    def __init__(self, description: Description) -> None:
+        self._names = description.shard_map.names
+        self._compressed = description.shard_map.details["compressed"].astype(np.bool_)
+        self._dictionary = description.details.get("dictionary")
+        self._contexts = threading.local()
+
+    def __call__(
+        self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int
+    ) -> tuple[list[bytes], int]:
+        """The leading records that fit in `max_bytes`, at least one, and their total size."""
+        frames: Mask = self._compressed[shards] & (packed.sizes > 0)
+        if not frames.any():
+            return packed.split(), packed.size
+        data, starts = packed.array(), starts_of(packed.sizes)[:-1]
+        sizes = np.where(frames, _content_sizes(data, starts, packed.sizes), packed.sizes)
+        if sizes.min() >= 0 and sizes.max() <= MAX_RECORD_BYTES and sizes[frames].all():
+            count = fitting(sizes, max_bytes)
+            try:
+                records = self._all_at_once(packed, frames[:count], starts, sizes)
+                return records, int(sizes[:count].sum())
+            except zstandard.ZstdError:
+                pass  # the loop below finds the record at fault
+        records, total = [], 0
+        for at, stored in enumerate(packed.split()):
+            record = self._one(stored, shards[at], indices[at]) if frames[at] else stored
+            if records and total + len(record) > max_bytes:
+                break
+            records.append(record)
+            total += len(record)
+        return records, total
+
+    def _all_at_once(self, packed: Packed, frames: Mask, starts: Ints, sizes: Ints) -> list[bytes]:
+        chosen = np.flatnonzero(frames)
+        if not len(chosen):
+            return packed.split()[: len(frames)]
+        segments = np.stack([starts[chosen] + packed.start, packed.sizes[chosen]], axis=1)
+        pieces = self._context().multi_decompress_to_buffer(
+            zstandard.BufferWithSegments(packed.buffer, segments.tobytes()),  # type: ignore[arg-type]
+            decompressed_sizes=sizes[chosen].tobytes(),
+        )
+        decompressed = [pieces[at].tobytes() for at in range(len(chosen))]
+        if len(chosen) == len(frames):
+            return decompressed
+        records = packed.split()[: len(frames)]
+        for at, record in zip(chosen.tolist(), decompressed, strict=True):
+            records[at] = record
+        return records
+
+    def _one(self, frame: bytes, shard: int, index: int) -> bytes:
+        where = f"Record {index} of {self._names[shard]}"
+        too_large = CorruptDataError(f"{where} decompresses to more than the limit of 1 GiB.")
+        stream = self._context().decompressobj()
+        pieces, size = [], 0
+        try:
+            if zstandard.frame_content_size(frame) > MAX_RECORD_BYTES:
+                raise too_large
+            for at in range(0, len(frame), _STEP_BYTES):
+                pieces.append(stream.decompress(frame[at : at + _STEP_BYTES]))
+                size += len(pieces[-1])
+                if size > MAX_RECORD_BYTES:
+                    raise too_large
+            if not stream.eof or stream.unused_data:
+                raise zstandard.ZstdError("the frame and the record end at different bytes")
+        except zstandard.ZstdError as error:
+            if not frame.startswith(ZSTD_MAGIC):
+                hint = "if the file is not compressed, set the option compression=none"
+            elif self._dictionary is None:
+                hint = "it is damaged, or needs the option `dictionary`"
+            else:
+                hint = "it is damaged, or needs another dictionary"
+            raise CorruptDataError(f"{where} does not decompress ({error}); {hint}.") from None
+        return b"".join(pieces)
+
+    def _context(self) -> zstandard.ZstdDecompressor:
+        """This thread's own, since a context serves one call at a time."""
+        context: zstandard.ZstdDecompressor | None = getattr(self._contexts, "context", None)
+        if context is None:
+            words = zstandard.ZstdCompressionDict(self._dictionary) if self._dictionary else None
+            context = self._contexts.context = zstandard.ZstdDecompressor(dict_data=words)
+        return context
+
+
+def _content_sizes(data: Bytes, starts: Ints, sizes: Ints) -> Ints:
+    """The content size in each frame's header (RFC 8878, 3.1.1.1), or _UNKNOWN."""
+
+    def byte_at(places: Ints) -> Ints:
+        return data.take(places, mode="clip").astype(np.int64)
+
+    descriptor = byte_at(starts + 4)
+    size_flag, single_segment = descriptor >> 6, descriptor >> 5 & 1
+    width = np.where(size_flag == 0, single_segment, 1 << size_flag)
+    at = starts + 6 - single_segment + np.array([0, 1, 2, 4])[descriptor & 3]
+    content = np.where(width == 2, 256, 0)
+    for place in range(int(width.max())):
+        content += np.where(place < width, byte_at(at + place), 0) << (8 * place)
+    return np.where((width > 0) & (sizes >= _SHORTEST_FRAME_BYTES), content, _UNKNOWN)

@@ -1,0 +1,94 @@
+"""All that a client must know about a dataset, and its form on the wire."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from shardwire_protos.shard_map import NOT_HELD, ShardMap
+from shardwire_protos.v1 import shardwire_pb2 as pb
+
+# Saved plan states hold fingerprints, so what is hashed under a version never changes.
+FINGERPRINT_VERSION = "v1"
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    format: str
+    shard_map: ShardMap
+    details: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+
+    @property
+    def length(self) -> int:
+        return self.shard_map.length
+
+    @property
+    def size(self) -> int:
+        """Bytes as stored, in the shards that are held."""
+        return int(self.shard_map.sizes.sum())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Identifies the records and their order. Empty unless every shard is held."""
+        shards = self.shard_map
+        if not shards.whole:
+            return ""
+        return fingerprint_of(
+            self.format.encode(),
+            b"interleaved" if shards.interleaved else b"concatenated",
+            shards.lengths.astype("<i8").tobytes(),
+            shards.fingerprints.astype("<u8").tobytes(),
+        )
+
+    def to_message(self) -> pb.Dataset:
+        shards = self.shard_map
+        return pb.Dataset(
+            name=self.name,
+            format=self.format,
+            length=self.length if shards.whole else NOT_HELD,
+            fingerprint=self.fingerprint,
+            interleaved=shards.interleaved,
+            shard_names=shards.names,
+            shard_lengths=shards.lengths.tolist(),
+            shard_sizes=shards.sizes.tolist(),
+            shard_fingerprints=shards.fingerprints.tolist(),
+            shard_details={
+                key: pb.Numbers(values=values.tolist()) for key, values in shards.details.items()
+            },
+            details=self.details,
+        )
+
+    @classmethod
+    def from_message(cls, message: pb.Dataset) -> "Description":
+        """Raises ValueError if the message does not list the same number of shards throughout."""
+        count = len(message.shard_names)
+        shards = ShardMap(
+            tuple(message.shard_names),
+            np.fromiter(message.shard_lengths, np.int64, count),
+            np.fromiter(message.shard_sizes, np.int64, count),
+            np.fromiter(message.shard_fingerprints, np.uint64, count),
+            {
+                key: np.fromiter(numbers.values, np.int64, count)
+                for key, numbers in message.shard_details.items()
+            },
+            message.interleaved,
+        )
+        return cls(message.name, message.format, shards, dict(message.details))
+
+
+def fingerprint_of(*parts: bytes) -> str:
+    """The fingerprint of a dataset that `parts` define."""
+    return f"{FINGERPRINT_VERSION}-{xxhash.xxh3_128_hexdigest(_framed(parts))}"
+
+
+def shard_fingerprint_of(*parts: bytes) -> int:
+    """The fingerprint of a shard that `parts` define."""
+    return xxhash.xxh3_64_intdigest(_framed(parts))
+
+
+def _framed(parts: tuple[bytes, ...]) -> bytes:
+    framed = (len(part).to_bytes(8, "little") + part for part in parts)
+    return FINGERPRINT_VERSION.encode() + b"".join(framed)

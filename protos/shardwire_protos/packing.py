@@ -1,0 +1,175 @@
+"""Packs the messages of Fetch: arrays of indices one way, one blob of records the other.
+
+A reply is an ordinary FetchResponse, but is framed here rather than by protobuf, which would copy
+the blob once more on each side. The records are gathered straight into the final message.
+"""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from shardwire_protos.arrays import Bytes, Hashes, Ints, distinct
+from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
+from shardwire_protos.description import Description
+from shardwire_protos.errors import ConfigError
+from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUEST_INDICES
+from shardwire_protos.v1 import shardwire_pb2 as pb
+
+_COUNT_TAG, _SIZES_TAG, _DATA_TAG = 0x08, 0x12, 0x1A
+
+
+@dataclass(frozen=True)
+class Request:
+    """A FetchRequest, with its arrays unpacked."""
+
+    dataset: str
+    shards: Ints
+    indices: Ints
+    fingerprints: Hashes
+    max_bytes: int
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Records that have been found but not yet read, so that the reader can make room first."""
+
+    count: int
+    sizes: Ints
+    copy_to: Callable[[Bytes], None]
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Records that lie back to back in `buffer`, from `start` on."""
+
+    count: int
+    sizes: Ints
+    buffer: bytes
+    start: int = 0
+
+    @property
+    def size(self) -> int:
+        return int(self.sizes.sum())
+
+    def array(self) -> Bytes:
+        return np.frombuffer(self.buffer, np.uint8, self.size, self.start)
+
+    def split(self) -> list[bytes]:
+        file = io.BytesIO(self.buffer)  # shares the buffer, and reads 3 times faster than slices
+        file.seek(self.start)
+        return list(map(file.read, self.sizes.tolist()))
+
+
+STILL_LOADING = Selection(0, np.empty(0, np.int64), lambda out: None)
+
+
+def request_for(description: Description, shards: Ints, indices: Ints, max_bytes: int) -> Request:
+    """A request that expects the data of `description`."""
+    shard_map = description.shard_map
+    fingerprints = shard_map.fingerprints[distinct(shards, len(shard_map))]
+    return Request(description.name, shards, indices, fingerprints, max_bytes)
+
+
+def pack_request(request: Request) -> bytes:
+    return pb.FetchRequest(
+        dataset=request.dataset,
+        shards=request.shards.astype("<u4").tobytes(),
+        indices=request.indices.astype("<i8", copy=False).tobytes(),
+        fingerprints=request.fingerprints.astype("<u8", copy=False).tobytes(),
+        max_bytes=request.max_bytes,
+    ).SerializeToString()
+
+
+def unpack_request(message: bytes) -> Request:
+    try:
+        fields = pb.FetchRequest.FromString(message)
+    except DecodeError:
+        raise ConfigError("The request is not a FetchRequest.") from None
+    shards, indices, fingerprints = fields.shards, fields.indices, fields.fingerprints
+    if len(shards) % 4 or len(indices) != 2 * len(shards) or len(fingerprints) % 8:
+        raise ConfigError(
+            f"The request has {len(shards)} bytes of shards, {len(indices)} of indices and "
+            f"{len(fingerprints)} of fingerprints, but these are arrays of 4, 8 and 8 bytes an "
+            "entry, and the first two are equally long."
+        )
+    check_count(len(shards) // 4)
+    return Request(
+        fields.dataset,
+        np.frombuffer(shards, "<u4").astype(np.int64),
+        np.frombuffer(indices, "<i8"),
+        np.frombuffer(fingerprints, "<u8"),
+        min(fields.max_bytes or MAX_FETCH_BYTES, MAX_FETCH_BYTES),
+    )
+
+
+def check_count(count: int) -> None:
+    if count > MAX_REQUEST_INDICES:
+        raise ConfigError(
+            f"The request has {count:,} indices, but the limit is {MAX_REQUEST_INDICES:,}."
+        )
+
+
+def pack_reply(selection: Selection, seed: int) -> bytes:
+    """Reads the selected records into a serialized FetchResponse."""
+    sizes = selection.sizes.astype("<u4").tobytes()
+    size = int(selection.sizes.sum())
+    head = (
+        _field(_COUNT_TAG, selection.count)
+        + _field(_SIZES_TAG, len(sizes))
+        + sizes
+        + _field(_DATA_TAG, size)
+    )
+    end = len(head) + size
+    # A BytesIO is the one way to fill a `bytes`, which gRPC demands, in place.
+    file = io.BytesIO(bytes(end + SEAL_BYTES))
+    view = file.getbuffer()
+    view[: len(head)] = head
+    selection.copy_to(np.frombuffer(view, np.uint8, size, len(head)))
+    view[end:] = seal_for(view[:end], seed)
+    del view  # getvalue copies while a view is alive
+    return file.getvalue()
+
+
+def read_selection(selection: Selection) -> Packed:
+    """Reads the selected records for use in this process."""
+    file = io.BytesIO(bytes(int(selection.sizes.sum())))
+    selection.copy_to(np.frombuffer(file.getbuffer(), np.uint8))
+    return Packed(selection.count, selection.sizes, file.getvalue())
+
+
+def unpack_reply(message: bytes, asked: int) -> Packed:
+    """Finds the records in a serialized FetchResponse, and checks every size in it."""
+    end = len(message) - SEAL_BYTES
+    count, at = _read_field(message, 0, end, _COUNT_TAG)
+    sizes_bytes, sizes_at = _read_field(message, at, end, _SIZES_TAG)
+    size, start = _read_field(message, sizes_at + sizes_bytes, end, _DATA_TAG)
+    if count > asked or sizes_bytes != 4 * count or start + size != end:
+        raise GarbledError("the parts of its reply do not add up")
+    sizes = np.frombuffer(message, "<u4", sizes_bytes // 4, sizes_at).astype(np.int64)
+    if sizes.sum() != size or sizes.max(initial=0) > MAX_RECORD_BYTES:
+        raise GarbledError("the record sizes in its reply do not add up")
+    return Packed(count, sizes, message, start)
+
+
+def _field(tag: int, number: int) -> bytes:
+    """A tag and a varint: a number's whole field, or the start of a field of that many bytes."""
+    encoded = [tag]
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])
+
+
+def _read_field(message: bytes, at: int, end: int, tag: int) -> tuple[int, int]:
+    """The inverse of `_field`: the number, and where it ends. An absent field is 0."""
+    if at >= end or message[at] != tag:
+        return 0, at
+    number = 0
+    for place, byte in enumerate(message[at + 1 : at + 6]):
+        number |= (byte & 0x7F) << (7 * place)
+        if byte < 0x80:
+            return number, at + place + 2
+    raise GarbledError("a number in its reply does not end")

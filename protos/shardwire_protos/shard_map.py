@@ -1,0 +1,89 @@
+"""Maps a dataset's global indices to shards.
+
+Shard i owns the indices from starts[i] up to starts[i + 1], so a whole batch is located with one
+searchsorted call. Interleaved shards take turns instead, one record each.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardwire_protos.arrays import Hashes, Ints, Mask, starts_of
+
+NOT_HELD = -1
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class ShardMap:
+    """A dataset's shards, as one array for each thing that is known about them.
+
+    A server's map has the length NOT_HELD for each shard that it lacks. A source's map is whole.
+    """
+
+    names: tuple[str, ...]
+    lengths: Ints
+    sizes: Ints
+    fingerprints: Hashes
+    details: Mapping[str, Ints] = field(default_factory=dict)
+    interleaved: bool = False
+
+    def __len__(self) -> int:
+        return len(self.names)
+
+    def __repr__(self) -> str:
+        return f"ShardMap(shards={len(self)}, records={self.length})"
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, ShardMap)
+            and (self.names, self.interleaved) == (other.names, other.interleaved)
+            and np.array_equal(self.lengths, other.lengths)
+            and np.array_equal(self.fingerprints, other.fingerprints)
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @cached_property
+    def held(self) -> Mask:
+        return self.lengths >= 0
+
+    @cached_property
+    def whole(self) -> bool:
+        return bool(self.held.all())
+
+    @cached_property
+    def length(self) -> int:
+        """The number of records in the shards that are held."""
+        return int(self.lengths[self.held].sum())
+
+    @cached_property
+    def starts(self) -> Ints:
+        return starts_of(self.lengths)
+
+    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
+        """The shard of each index, which must be in range, and its index within that shard."""
+        if self.interleaved:
+            local, shards = np.divmod(indices, len(self))
+            return shards, local
+        shards = self._search(indices)
+        return shards, indices - self.starts[shards]
+
+    def _search(self, indices: Ints) -> Ints:
+        """Like searchsorted, whose mispredicted branches cost 20 to 80 ns an index, but a table
+        gives most answers at once."""
+        shift, first_shards = self._buckets
+        shards: Ints = first_shards[indices >> shift]
+        beyond = np.flatnonzero(indices >= self.starts[1:][shards])
+        shards[beyond] = np.searchsorted(self.starts, indices[beyond], side="right") - 1
+        return shards
+
+    @cached_property
+    def _buckets(self) -> tuple[int, Ints]:
+        """The shard at each multiple of a power of two that is about a sixteenth of a shard."""
+        shift = (self.length // (16 * len(self) + 1)).bit_length()
+        marks = np.arange((self.length >> shift) + 1, dtype=np.int64) << shift
+        return shift, np.searchsorted(self.starts, marks, side="right") - 1

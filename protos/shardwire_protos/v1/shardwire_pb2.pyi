@@ -1,0 +1,122 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DescribeRequest(_message.Message):
+    __slots__ = ("dataset",)
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    dataset: str
+    def __init__(self, dataset: _Optional[str] = ...) -> None: ...
+
+class DescribeResponse(_message.Message):
+    __slots__ = ("datasets", "checksum")
+    DATASETS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    datasets: _containers.RepeatedCompositeFieldContainer[Dataset]
+    checksum: int
+    def __init__(self, datasets: _Optional[_Iterable[_Union[Dataset, _Mapping]]] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class Dataset(_message.Message):
+    __slots__ = ("name", "format", "length", "fingerprint", "interleaved", "shard_names", "shard_lengths", "shard_sizes", "shard_fingerprints", "shard_details", "details")
+    class ShardDetailsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Numbers
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Numbers, _Mapping]] = ...) -> None: ...
+    class DetailsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bytes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bytes] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    INTERLEAVED_FIELD_NUMBER: _ClassVar[int]
+    SHARD_NAMES_FIELD_NUMBER: _ClassVar[int]
+    SHARD_LENGTHS_FIELD_NUMBER: _ClassVar[int]
+    SHARD_SIZES_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    SHARD_DETAILS_FIELD_NUMBER: _ClassVar[int]
+    DETAILS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    format: str
+    length: int
+    fingerprint: str
+    interleaved: bool
+    shard_names: _containers.RepeatedScalarFieldContainer[str]
+    shard_lengths: _containers.RepeatedScalarFieldContainer[int]
+    shard_sizes: _containers.RepeatedScalarFieldContainer[int]
+    shard_fingerprints: _containers.RepeatedScalarFieldContainer[int]
+    shard_details: _containers.MessageMap[str, Numbers]
+    details: _containers.ScalarMap[str, bytes]
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., interleaved: bool = ..., shard_names: _Optional[_Iterable[str]] = ..., shard_lengths: _Optional[_Iterable[int]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., shard_fingerprints: _Optional[_Iterable[int]] = ..., shard_details: _Optional[_Mapping[str, Numbers]] = ..., details: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+
+class Numbers(_message.Message):
+    __slots__ = ("values",)
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    values: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, values: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class GetRequest(_message.Message):
+    __slots__ = ("dataset", "indices", "fingerprint", "max_bytes")
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    dataset: str
+    indices: _containers.RepeatedScalarFieldContainer[int]
+    fingerprint: str
+    max_bytes: int
+    def __init__(self, dataset: _Optional[str] = ..., indices: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., max_bytes: _Optional[int] = ...) -> None: ...
+
+class GetResponse(_message.Message):
+    __slots__ = ("records", "checksum")
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    records: _containers.RepeatedScalarFieldContainer[bytes]
+    checksum: int
+    def __init__(self, records: _Optional[_Iterable[bytes]] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("dataset", "shards", "indices", "fingerprints", "max_bytes")
+    DATASET_FIELD_NUMBER: _ClassVar[int]
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    INDICES_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    dataset: str
+    shards: bytes
+    indices: bytes
+    fingerprints: bytes
+    max_bytes: int
+    def __init__(self, dataset: _Optional[str] = ..., shards: _Optional[bytes] = ..., indices: _Optional[bytes] = ..., fingerprints: _Optional[bytes] = ..., max_bytes: _Optional[int] = ...) -> None: ...
+
+class FetchResponse(_message.Message):
+    __slots__ = ("count", "sizes", "data", "checksum")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    count: int
+    sizes: bytes
+    data: bytes
+    checksum: int
+    def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("kind", "message", "checksum")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    message: str
+    checksum: int
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., checksum: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,151 @@
+"""Reads which datasets to serve: from Python values, command-line arguments or a TOML file."""
+
+import codecs
+import os
+import re
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from shardwire_protos.errors import ConfigError, unknown_name
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+_NAME = re.compile(r"[^\W\d][\w-]*")
+_SHARD_NUMBER = re.compile(r"(@(\d+|\*)|-\d+-of-\d+)$")
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    """A dataset as the user named it. Relative paths, also in options, start at `folder`."""
+
+    paths: tuple[str, ...]
+    format: str | None = None
+    options: Mapping[str, object] = field(default_factory=dict)
+    folder: str = field(default_factory=os.getcwd)
+
+    @property
+    def default_name(self) -> str:
+        """What all the files are called, such as `train` for `data/train@8.bagz`."""
+        items = [item.strip() for path in self.paths for item in path.split(",") if item.strip()]
+        stems = [Path(item).name.split(".")[0] for item in items]
+        shared = os.path.commonprefix([_SHARD_NUMBER.sub("", stem) for stem in stems])
+        match = _NAME.match(shared)
+        return (match[0].rstrip("-_") if match else "") or "default"
+
+
+def spec_from_value(value: Paths | Mapping[str, object], folder: str | None = None) -> DatasetSpec:
+    """Takes `paths` alone, or a mapping of `paths`, `format` and options."""
+    options = dict(value) if isinstance(value, Mapping) else {"paths": value}
+    if "paths" not in options:
+        found = ", ".join(map(repr, options)) or "nothing"
+        raise ConfigError(f"A dataset needs the key 'paths', but has {found}.")
+    paths, format = _as_paths(options.pop("paths")), options.pop("format", None)
+    return DatasetSpec(
+        paths, None if format is None else str(format), options, folder or os.getcwd()
+    )
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigError(
+            f"The dataset name {name!r} must start with a letter and hold only letters, digits, "
+            "'_' and '-'."
+        )
+    return name
+
+
+def parse_options(options: Sequence[str]) -> dict[str, object]:
+    """Splits each KEY=VALUE. Values stay text, which every option accepts."""
+    parsed: dict[str, object] = {}
+    for option in options:
+        key, equals, value = option.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"An option is written KEY=VALUE, but got {option!r}.")
+        parsed[key.strip()] = value.strip()
+    return parsed
+
+
+def specs_from_arguments(
+    arguments: Sequence[str], options: Sequence[str], config: Path | None
+) -> dict[str, DatasetSpec]:
+    """Each NAME=PATHS is a dataset. All bare PATHS are one more, since shells expand globs."""
+    shared = parse_options(options)
+    if shared and not arguments:
+        raise ConfigError("Options apply to the paths on the command line, but there are none.")
+    named, bare = [], []
+    for argument in arguments:
+        name, equals, paths = argument.partition("=")
+        if equals and _NAME.fullmatch(name):
+            named.append((name, spec_from_value({**shared, "paths": paths})))
+        else:
+            bare.append(argument)
+    if bare:
+        spec = spec_from_value({**shared, "paths": bare})
+        named.append((spec.default_name, spec))
+    specs = read_config(config) if config else {}
+    for name, spec in named:
+        if name in specs:
+            raise ConfigError(f"The dataset {name!r} is defined twice.")
+        specs[name] = spec
+    if not specs:
+        raise ConfigError("There is nothing to serve: give paths, or a config file with datasets.")
+    return specs
+
+
+def read_config(path: Path) -> dict[str, DatasetSpec]:
+    """Reads a file with a [datasets.NAME] table for each dataset."""
+    try:
+        document = tomllib.loads(read_text(path))
+    except tomllib.TOMLDecodeError as error:
+        escapes = "escape" in str(error).lower() or "hex" in str(error)
+        hint = "; write paths with forward slashes" if escapes else ""
+        raise ConfigError(f"{path} is not valid TOML: {error}{hint}.") from None
+    for key in document.keys() - {"datasets"}:
+        raise unknown_name("key", key, ["datasets"], f" in {path}")
+    tables = document.get("datasets", {})
+    if not isinstance(tables, dict):
+        raise ConfigError(f"{path} must have one [datasets.NAME] table for each dataset.")
+    folder = os.path.dirname(os.path.abspath(path))
+    specs = {}
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise ConfigError(f"In {path}, {name!r} must be a table: [datasets.NAME] with paths.")
+        if "paths" not in table:
+            for key in table:
+                if key.lower().startswith("path"):
+                    raise unknown_name("key", key, ["paths"], f" in [datasets.{name}] of {path}")
+        try:
+            specs[checked_name(name)] = spec_from_value(table, folder)
+        except ConfigError as error:
+            raise ConfigError(f"In [datasets.{name}] of {path}: {error}") from None
+    return specs
+
+
+def read_text(path: PathLike) -> str:
+    """Reads text as editors save it: UTF-8 or UTF-16, with or without a mark, any line ending."""
+    try:
+        data = Path(path).read_bytes()
+        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _as_paths(value: object) -> tuple[str, ...]:
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    paths = []
+    for item in value if many and isinstance(value, Iterable) else [value]:
+        if not isinstance(item, str | bytes | os.PathLike):
+            raise ConfigError(f"A path must be text or a Path, not {type(item).__name__}.")
+        paths.append(os.fsdecode(item))
+    if not any(path.replace(",", "").strip() for path in paths):
+        raise ConfigError("The list of paths is empty; name at least one file.")
+    # A set has no order of its own, and the order of the files is the order of the records.
+    return tuple(sorted(paths) if isinstance(value, set | frozenset) else paths)

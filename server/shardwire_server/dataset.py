@@ -1,0 +1,67 @@
+"""An open dataset: its description, and the checks between a request and the format's reader."""
+
+import numpy as np
+
+from shardwire_protos.arrays import Ints, distinct
+from shardwire_protos.description import Description
+from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError
+from shardwire_protos.packing import Request, Selection
+from shardwire_protos.shard_map import ShardMap
+from shardwire_server.config import DatasetSpec
+from shardwire_server.formats import FORMATS, choose_format
+from shardwire_server.formats.reader import Host
+from shardwire_server.paths import short_names
+
+
+class Dataset:
+    def __init__(self, name: str, spec: DatasetSpec, host: Host) -> None:
+        format = choose_format(spec)
+        paths = FORMATS[format].list_shards(spec)
+        opened = FORMATS[format].open(spec, paths, host)
+        shard_map = ShardMap(
+            short_names(paths),
+            opened.lengths,
+            opened.sizes,
+            opened.fingerprints,
+            opened.shard_details,
+            opened.interleaved,
+        )
+        self.description = Description(name, format, shard_map, opened.details)
+        self._reader = opened.reader
+
+    def select(self, request: Request) -> Selection:
+        """Finds the leading records of a request that fit its budget. May wait for the disk."""
+        if not len(request.shards):
+            raise ConfigError("The request names no record.")
+        self._check_shards(request)
+        self._check_indices(request.shards, request.indices)
+        return self._reader.select(request.shards, request.indices, request.max_bytes)
+
+    def _check_shards(self, request: Request) -> None:
+        name, shard_map = self.description.name, self.description.shard_map
+        if request.shards.max() >= len(shard_map):
+            raise DatasetChangedError(
+                f"The dataset {name!r} has {len(shard_map):,} shards, "
+                f"but the request expects a shard {request.shards.max():,}."
+            )
+        shards = distinct(request.shards, len(shard_map))
+        if len(shards) != len(request.fingerprints):
+            raise ConfigError(
+                f"The request names {len(shards):,} different shards, "
+                f"but has {len(request.fingerprints):,} fingerprints."
+            )
+        for shard in shards[~shard_map.held[shards]]:
+            raise UnavailableError(f"This server does not hold {shard_map.names[shard]}.")
+        for shard in shards[shard_map.fingerprints[shards] != request.fingerprints]:
+            raise DatasetChangedError(
+                f"The shard {shard_map.names[shard]} of {name!r} holds other data, or is read "
+                "with other options, than when the source was made."
+            )
+
+    def _check_indices(self, shards: Ints, indices: Ints) -> None:
+        shard_map = self.description.shard_map
+        for at in np.flatnonzero((indices < 0) | (indices >= shard_map.lengths[shards])):
+            raise IndexError(
+                f"Index {indices[at]} is out of range for {shard_map.names[shards[at]]}, "
+                f"of {shard_map.lengths[shards[at]]:,} records."
+            )

@@ -1,0 +1,76 @@
+"""Reads records that lie back to back in a file, given a table of where each one ends.
+
+A table is little-endian 64-bit offsets. It is read in place like the records themselves, so opening
+a shard takes the same time and memory however many records it has.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwire_protos.arrays import Bytes, Ints, fitting
+from shardwire_protos.errors import CorruptDataError
+from shardwire_protos.limits import MAX_RECORD_BYTES
+from shardwire_protos.packing import Selection
+from shardwire_server.storage.files import Files
+
+OFFSET_BYTES = 8
+
+
+@dataclass(frozen=True)
+class RangeReader:
+    """Shard i is the first `data_sizes[i]` bytes of file i of `data`.
+
+    Its table is in file i of `tables`, from `table_starts[i]` on.
+    """
+
+    data: Files
+    data_sizes: Ints
+    tables: Files
+    table_starts: Ints
+
+    def select(self, shards: Ints, indices: Ints, max_bytes: int) -> Selection:
+        starts, ends = self.bounds(shards, indices)
+        sizes = ends - starts
+        count = fitting(sizes, max_bytes)
+        shards, starts, sizes = shards[:count], starts[:count], sizes[:count]
+        if sizes[0] > MAX_RECORD_BYTES:  # a later one would not have fitted
+            raise CorruptDataError(
+                f"Record {indices[0]} of {self.data.paths[shards[0]]} is {sizes[0]:,} bytes, "
+                "but the limit is 1 GiB."
+            )
+
+        def copy_to(out: Bytes) -> None:
+            self.data.gather(shards, starts, sizes, out)
+            self.check_unchanged(shards)
+
+        return Selection(count, sizes, copy_to)
+
+    def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
+        """Where each record starts and ends. Both are checked to lie within its shard."""
+        places = self.table_starts[shards] + indices * OFFSET_BYTES
+        later = np.flatnonzero(indices)
+        ends = self._offsets(shards, places)
+        starts = np.zeros_like(ends)
+        starts[later] = self._offsets(shards[later], places[later] - OFFSET_BYTES)
+        wrong = (starts < 0) | (starts > ends) | (ends > self.data_sizes[shards])
+        if wrong.any():
+            at = wrong.argmax()
+            self.check_unchanged(shards[at : at + 1])
+            raise CorruptDataError(
+                f"Record {indices[at]} of {self.data.paths[shards[at]]} is listed from byte "
+                f"{starts[at]:,} to {ends[at]:,} of {self.data_sizes[shards[at]]:,}, so the "
+                "file's table of offsets is damaged."
+            )
+        return starts, ends
+
+    def check_unchanged(self, shards: Ints) -> None:
+        self.data.check_unchanged(shards)
+        if self.tables is not self.data:
+            self.tables.check_unchanged(shards)
+
+    def _offsets(self, shards: Ints, places: Ints) -> Ints:
+        offsets = np.empty(len(places), "<i8")
+        sizes = np.full(len(places), OFFSET_BYTES)
+        self.tables.gather(shards, places, sizes, offsets.view(np.uint8))
+        return offsets

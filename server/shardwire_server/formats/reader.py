@@ -1,0 +1,47 @@
+"""The seam between the catalog and formats."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from shardwire_protos.arrays import Hashes, Ints
+from shardwire_protos.packing import Selection
+from shardwire_server.config import DatasetSpec
+from shardwire_server.progress import Progress, silent
+
+
+class Reader(Protocol):
+    """Finds records in the shards that this process holds, which it numbers from 0."""
+
+    def select(self, shards: Ints, indices: Ints, max_bytes: int) -> Selection:
+        """The leading records that fit, at least one. Shards and indices are in range."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    """What a format learnt from the shards that it was given. See ShardMap and Description."""
+
+    reader: Reader
+    lengths: Ints
+    sizes: Ints
+    fingerprints: Hashes
+    shard_details: Mapping[str, Ints] = field(default_factory=dict)
+    details: Mapping[str, bytes] = field(default_factory=dict)
+    interleaved: bool = False
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the process that opens a dataset lends to its format."""
+
+    progress: Progress = silent
+
+
+@dataclass(frozen=True)
+class Format:
+    suffixes: tuple[str, ...]
+    options: tuple[str, ...]
+    # Every shard of the dataset, in order, found without reading any.
+    list_shards: Callable[[DatasetSpec], list[str]]
+    # Opens those of them that this process holds.
+    open: Callable[[DatasetSpec, Sequence[str], Host], Opened]

@@ -1,0 +1,38 @@
+"""Answers Get: global indices in, finished records out, for clients that know only the .proto."""
+
+import numpy as np
+
+from shardwire_protos.compression import Decompressor
+from shardwire_protos.errors import ConfigError, DatasetChangedError
+from shardwire_protos.indices import checked_indices
+from shardwire_protos.limits import MAX_GET_BYTES
+from shardwire_protos.packing import check_count, read_selection, request_for
+from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server.dataset import Dataset
+
+
+def get_records(dataset: Dataset, request: pb.GetRequest) -> list[bytes]:
+    description = dataset.description
+    name = description.name
+    check_count(len(request.indices))
+    if not description.shard_map.whole:
+        raise ConfigError(f"Get needs a server that holds every shard of {name!r}; use Fetch.")
+    if request.fingerprint not in ("", description.fingerprint):
+        raise DatasetChangedError(
+            f"The dataset {name!r} has the fingerprint {description.fingerprint}, "
+            "which is not the one that the request expects."
+        )
+    wanted = checked_indices(np.array(request.indices, np.int64), description.length, name)
+    if not len(wanted):
+        return []
+    max_bytes = min(request.max_bytes or MAX_GET_BYTES, MAX_GET_BYTES)
+    shards, indices = description.shard_map.locate(wanted)
+    packed = read_selection(dataset.select(request_for(description, shards, indices, max_bytes)))
+    count = packed.count
+    records, _ = Decompressor(description)(packed, shards[:count], indices[:count], max_bytes)
+    if len(records) < len(wanted) and not request.max_bytes:
+        raise ConfigError(
+            f"The {len(wanted):,} records exceed {MAX_GET_BYTES >> 20} MiB; "
+            "ask for fewer, or set max_bytes to get those that fit."
+        )
+    return records

@@ -1,0 +1,40 @@
+"""The seam between formats and storage: a numbered set of files that is read by byte ranges."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from shardwire_protos.arrays import Bytes, Ints
+
+# What a quick fingerprint reads of a file. Saved plan states depend on these numbers.
+_END_SAMPLE_BYTES = 16 << 10
+_INNER_SAMPLE_BYTES = 4 << 10
+_INNER_SAMPLES = 3
+
+
+class Files(Protocol):
+    paths: Sequence[str]
+    sizes: Ints
+
+    def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        """Reads a few (start, size) ranges of one file, to find out what is in it."""
+
+    def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
+        """Copies many ranges, which lie within their files, back to back into `out`."""
+
+    def check_unchanged(self, files: Ints) -> None:
+        """Raises DatasetChangedError unless all that was gathered so far is the data opened."""
+
+
+def sample(files: Files, file: int) -> bytes:
+    """The file's size and fixed pieces of it: both ends, and three spread between them."""
+    size = int(files.sizes[file])
+    if size <= 2 * _END_SAMPLE_BYTES + _INNER_SAMPLES * _INNER_SAMPLE_BYTES:
+        ranges = [(0, size)]
+    else:
+        inner = [size * (at + 1) // (_INNER_SAMPLES + 1) for at in range(_INNER_SAMPLES)]
+        ranges = [
+            (0, _END_SAMPLE_BYTES),
+            *((start, _INNER_SAMPLE_BYTES) for start in inner),
+            (size - _END_SAMPLE_BYTES, _END_SAMPLE_BYTES),
+        ]
+    return size.to_bytes(8, "little") + b"".join(files.read(file, ranges))

@@ -1,0 +1,97 @@
+"""Copies many ranges of mapped memory into one buffer, with no Python work for each range.
+
+There are two ways, and both release the GIL, so a page that is not cached stalls only its thread.
+The kernel copies for about 200 ns a range and reports a page that is gone. NumPy overlaps the cache
+misses of small ranges and is several times faster on them, but a page that is gone raises SIGBUS.
+"""
+
+import ctypes
+import os
+
+import numpy as np
+
+from shardwire_protos.arrays import Bytes, Ints, starts_of
+from shardwire_server.storage import mapping
+
+# From this mean size on, the kernel is as fast: NumPy copies twice.
+_SMALL_RANGE_BYTES = 1024
+# NumPy holds on to the GIL when it picks 500 items or fewer.
+_FEWEST_PIECES = 512
+_MOST_KERNEL_RANGES = 1024  # IOV_MAX
+
+_process_vm_writev = getattr(mapping.libc, "process_vm_writev", None)
+if _process_vm_writev:
+    _process_vm_writev.restype = ctypes.c_ssize_t
+    _process_vm_writev.argtypes = (
+        ctypes.c_int,
+        *(ctypes.c_void_p, ctypes.c_ulong) * 2,
+        ctypes.c_ulong,
+    )
+
+
+def gather(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
+    """Returns False if the system could not copy it all."""
+    count = len(sizes)
+    if count >= _FEWEST_PIECES and len(out) < count * _SMALL_RANGE_BYTES and mapping.guarded():
+        _gather_in_numpy(addresses, sizes, out)
+        return True
+    return _gather_in_kernel(addresses, sizes, out)
+
+
+def _gather_in_kernel(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
+    """Has this process write the ranges into its own memory."""
+    if not _process_vm_writev:
+        return False
+    count = len(sizes)
+    vectors = np.empty((count + 1, 2), np.int64)  # struct iovec: the ranges, then the target
+    vectors[:count, 0], vectors[:count, 1] = addresses, sizes
+    first, target, process = vectors.ctypes.data, out.ctypes.data, os.getpid()
+    for at in range(0, count, _MOST_KERNEL_RANGES):
+        some = sizes[at : at + _MOST_KERNEL_RANGES]
+        size = int(some.sum())
+        vectors[count] = target, size
+        copied = _process_vm_writev(process, first + 16 * at, len(some), first + 16 * count, 1, 0)
+        if copied != size:
+            return False
+        target += size
+    return True
+
+
+def _gather_in_numpy(addresses: Ints, sizes: Ints, out: Bytes) -> None:
+    """Copies in pieces of one width, the last of each range overlapping the one before it.
+
+    Ranges narrower than a piece wait for a later round with narrower pieces.
+    """
+    if not len(out):
+        return
+    if (sizes == sizes[0]).all():
+        out[:] = _pieces(int(sizes[0]))[addresses - _LOWEST_ADDRESS].view(np.uint8)
+        return
+    sources = addresses - _LOWEST_ADDRESS
+    targets = starts_of(sizes)[:-1]
+    while total := int(sizes.sum()):
+        width = max(1, total // len(sizes) * 2 // 3)
+        counts = np.where(sizes >= width, (sizes + width - 1) // width, 0)
+        owners = np.repeat(np.arange(len(sizes)), counts)
+        offsets = (np.arange(len(owners)) - starts_of(counts)[owners]) * width
+        np.minimum(offsets, sizes[owners] - width, out=offsets)
+        picks, places = sources[owners] + offsets, targets[owners] + offsets
+        if len(picks) < _FEWEST_PIECES:
+            picks = np.resize(picks, _FEWEST_PIECES)
+        into = np.ndarray(len(out) - width + 1, f"V{width}", out, strides=(1,))
+        into[places] = _pieces(width)[picks][: len(places)]
+        left = np.flatnonzero((sizes < width) & (sizes > 0))
+        sources, targets, sizes = sources[left], targets[left], sizes[left]
+
+
+_LOWEST_ADDRESS = 4096  # an array cannot start at 0
+_ADDRESSES = 1 << 48  # Linux maps nothing above this unless it is asked to
+_MEMORY = memoryview((ctypes.c_char * _ADDRESSES).from_address(_LOWEST_ADDRESS)).toreadonly()
+
+
+def _pieces(width: int) -> np.ndarray:
+    """All of memory as an array with an item of `width` bytes at every address.
+
+    Never print it, as a debugger might: only the mapped parts can be read.
+    """
+    return np.ndarray(_ADDRESSES - width, f"V{width}", _MEMORY, strides=(1,))

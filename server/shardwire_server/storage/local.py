@@ -1,0 +1,118 @@
+"""Files on a local or mounted disk.
+
+Each is mapped once and keeps no descriptor. Whatever the mapping cannot give, because the file was
+cut, the disk failed or the system has run out of mappings, is read with plain calls, which say why.
+"""
+
+import contextlib
+import errno
+import os
+import stat
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from shardwire_protos.arrays import Bytes, Ints, distinct, starts_of
+from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
+from shardwire_server.storage.gather import gather
+from shardwire_server.storage.mapping import Mappings
+
+
+class LocalFiles:
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+        self.sizes = np.zeros(len(paths), np.int64)
+        self._mappings = Mappings(len(paths))
+        self._identities = [self._map(file) for file in range(len(paths))]
+
+    def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        with self._reopened(file) as descriptor:
+            pieces = [os.pread(descriptor, size, start) for start, size in ranges]
+        if [len(piece) for piece in pieces] != [size for _, size in ranges]:
+            raise self._changed(file, "was cut")
+        return pieces
+
+    def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
+        usable = self._mappings.usable
+        if not (
+            (usable.all() or usable[files].all())
+            and gather(self._mappings.addresses[files] + starts, sizes, out)
+            and (usable.all() or usable[files].all())  # a mapping may have broken meanwhile
+        ):
+            self._gather_by_reading(files, starts, sizes, out)
+
+    def check_unchanged(self, files: Ints) -> None:
+        paths, identities = self.paths, self._identities
+        for file in distinct(files, len(paths)).tolist():
+            try:
+                status = os.stat(paths[file])
+            except OSError:
+                continue  # deleted: its mapping still holds the data that was opened
+            inode, size, modified = identities[file]
+            # Another inode is a new file under the old name, which leaves the mapping as it was.
+            if (status.st_mtime_ns, status.st_size) != (modified, size) and status.st_ino == inode:
+                raise self._changed(file, "was cut" if status.st_size < size else "was written to")
+
+    def _map(self, file: int) -> tuple[int, int, int]:
+        path = self.paths[file]
+        try:
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block
+        except FileNotFoundError:
+            raise self._missing(path) from None
+        except OSError as error:
+            raise ConfigError(f"Cannot open {path}: {error.strerror}.") from None
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+                raise ConfigError(f"{path} is {kind}, where a file was expected.")
+            self.sizes[file] = status.st_size
+            self._mappings.add(file, descriptor, status.st_size)
+            return _identity(status)
+        finally:
+            os.close(descriptor)
+
+    def _gather_by_reading(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
+        order = np.argsort(files, kind="stable")
+        ranges = np.stack([starts, sizes, starts_of(sizes)[:-1]], axis=1)
+        view = out.data
+        for group in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
+            if not len(group):
+                continue
+            file = int(files[group[0]])
+            with self._reopened(file) as descriptor:
+                for start, size, at in ranges[group].tolist():
+                    if os.preadv(descriptor, [view[at : at + size]], start) != size:
+                        raise self._changed(file, "was cut")
+
+    @contextlib.contextmanager
+    def _reopened(self, file: int) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.paths[file], os.O_RDONLY | os.O_NONBLOCK)
+            try:
+                yield descriptor
+                if _identity(os.fstat(descriptor)) != self._identities[file]:
+                    raise self._changed(file, "was replaced or written to")
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise self._changed(file, "was deleted") from None
+            raise UnavailableError(f"Cannot read {self.paths[file]}: {error.strerror}.") from None
+
+    def _changed(self, file: int, how: str) -> DatasetChangedError:
+        return DatasetChangedError(
+            f"{self.paths[file]} {how} after it was opened; restore it and start again."
+        )
+
+    def _missing(self, first: str) -> ConfigError:
+        missing = [path for path in self.paths if not os.path.exists(path)]
+        if len(missing) <= 1:
+            return ConfigError(f"The file {first} does not exist.")
+        return ConfigError(
+            f"{len(missing):,} of {len(self.paths):,} files do not exist: {list_some(missing, 3)}."
+        )
+
+
+def _identity(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
