@@ -1,0 +1,76 @@
+# Every target builds the environment it needs under .venvs/, from nothing but Python 3.11+.
+# All paths are relative, because make cannot handle a space in one.
+
+PYTHON ?= python3
+ARGS ?=
+
+PROTO := protos/shardwire_protos/v1/shardwire.proto
+GENERATED := shardwire_protos/v1/shardwire_pb2.py shardwire_protos/v1/shardwire_pb2.pyi
+PROTOC := .venvs/protos/bin/python -m grpc_tools.protoc -Iprotos
+
+# What pip installs into each environment.
+install.demo := --editable .
+install.test := --editable '.[test]'
+install.lint := --editable '.[lint]'
+install.bench := --editable '.[bench]'
+# This generator's output runs on old and new protobuf alike; a later one's demands the newest.
+install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
+
+.PHONY: help demo test fork-stress bench lint format protos check-protos install-test clean
+.PHONY: check-python
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+
+demo: .venvs/demo/ready ## Pack real files, serve them and read them from several workers
+	.venvs/demo/bin/shardwire demo $(ARGS)
+
+test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
+	.venvs/test/bin/python -m pytest $(ARGS)
+
+fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
+	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/test_fork.py $(ARGS)
+
+bench: .venvs/bench/ready ## Run the benchmarks; ARGS picks suites, or --quick
+	@.venvs/bench/bin/python -m benchmarks $(ARGS)
+
+lint: .venvs/lint/ready ## Check style, types and the direction of imports
+	.venvs/lint/bin/ruff check .
+	.venvs/lint/bin/ruff format --check .
+	.venvs/lint/bin/mypy
+	.venvs/lint/bin/lint-imports --no-logo
+
+format: .venvs/lint/ready ## Sort imports and format the code
+	.venvs/lint/bin/ruff check --select I --fix .
+	.venvs/lint/bin/ruff format .
+
+protos: .venvs/protos/ready ## Generate the protobuf code
+	$(PROTOC) --python_out=protos --pyi_out=protos $(PROTO)
+
+check-protos: .venvs/protos/ready ## Check that the generated code matches the .proto
+	@rm -rf build/protos && mkdir -p build/protos
+	$(PROTOC) --python_out=build/protos --pyi_out=build/protos $(PROTO)
+	@for file in $(GENERATED); do \
+		cmp -s protos/$$file build/protos/$$file || \
+		{ echo "protos/$$file does not match the .proto. Run: make protos" >&2; exit 1; }; \
+	done
+
+install-test: check-python ## Run the demo from a built wheel and from a git URL
+	bash .ci/install-test "$(PYTHON)"
+
+clean: ## Remove environments, caches and build output
+	rm -rf .venvs build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	find . -name '.?*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
+
+# The marker is written last, so an interrupted install starts again.
+.venvs/%/ready: pyproject.toml | check-python
+	"$(PYTHON)" -m venv --clear .venvs/$*
+	.venvs/$*/bin/python -m pip install --quiet --disable-pip-version-check $(install.$*)
+	@touch $@
+
+check-python:
+	@"$(PYTHON)" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+		found=$$("$(PYTHON)" --version 2>&1) || found="not installed"; \
+		echo "shardwire needs Python 3.11 or newer, but $(PYTHON) is $$found." \
+			"Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12" >&2; \
+		exit 1; }
