@@ -1,0 +1,491 @@
+"""Says which records each rank reads at each step of a run.
+
+A plan is arithmetic on step numbers: a step maps to an epoch and to positions in that epoch's
+order, and the permutation maps those to indices. Only the first epoch can begin midway, and all
+later ones are cut alike, so any step is found with one divmod. Batches are computed many at a
+time, because a call into NumPy costs as much as thousands of indices.
+"""
+
+import copy
+import itertools
+import sys
+import warnings
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
+from functools import cached_property
+from reprlib import repr as brief
+from typing import Any, Final, Literal, Self, SupportsIndex, TypeAlias, get_args, overload
+
+import numpy as np
+
+from shardwire.permutation import CHUNK, MAX_LENGTH, Permutation
+from shardwire.plan_state import Position, Run, as_integer, read_state, write_state
+from shardwire_protos.arrays import Ints, Mask
+from shardwire_protos.errors import ConfigError, unknown_name
+
+Tail: TypeAlias = Literal["pad", "exact", "fill", "drop"]
+
+_BLOCK_BATCHES: Final = 1024  # the most in a block: each is an object, however few its indices
+_CACHED_BLOCKS: Final = 4  # enough for a reader that runs ahead and a few that follow
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Plan(Sequence[Ints]):
+    """One rank's batches of indices for a whole run, computed on demand.
+
+        plan = Plan(source, batch_size=256, seed=0, epochs=10, rank=0, world_size=8)
+        plan[3]                   # an int64 array
+        saved = plan.state(4)     # the position after four batches
+        Plan(source, batch_size=64, seed=0, epochs=10, rank=2, world_size=3, state=saved)
+
+    `source` is a length or anything that has one. `epochs` counts from the start of the run and
+    may be None for no end; batch numbers count from where `state` resumes. `tail` says what
+    becomes of an epoch's last, short step: "pad" repeats records until the ranks match, "fill"
+    until their batches are full, "exact" repeats none, and "drop" leaves the step out.
+    """
+
+    batch_size: int
+    epochs: int | None
+    rank: int
+    world_size: int
+    tail: Tail
+    check_data: bool
+    _run: Run
+    _start: Position
+    # Batch k is step _first + k * _stride. Only a slice has other values than 0 and 1.
+    _first: int
+    _stride: int
+    _count: int | None
+    _steps: "_Steps" = field(compare=False)
+    _cache: "_BlockCache" = field(compare=False)
+
+    def __init__(
+        self,
+        source: Sized | SupportsIndex,
+        batch_size: int = 256,
+        seed: int = 0,
+        shuffle: bool = True,
+        epochs: int | None = 1,
+        rank: int = 0,
+        world_size: int = 1,
+        tail: Tail = "pad",
+        state: Mapping[str, Any] | None = None,
+        check_data: bool = True,
+    ) -> None:
+        run = Run(
+            _length_of(source),
+            _fingerprint_of(source),
+            _integer("seed", seed),
+            _flag("shuffle", shuffle),
+        )
+        if not isinstance(tail, str) or tail not in get_args(Tail):
+            raise unknown_name("tail", tail, get_args(Tail))
+        vars(self).update(
+            batch_size=_integer("batch_size", batch_size, least=1),
+            epochs=None if epochs is None else _integer("epochs", epochs, least=0),
+            rank=_integer("rank", rank, least=0),
+            world_size=_integer("world_size", world_size, least=1),
+            tail=tail,
+            check_data=_flag("check_data", check_data),
+            _run=run,
+        )
+        if self.rank >= self.world_size:
+            raise ConfigError(f"rank must be below world_size={world_size}, not {rank}.")
+        self._begin(Position() if state is None else self._read(state))
+
+    @property
+    def length(self) -> int:
+        """The number of records in the dataset."""
+        return self._run.length
+
+    @property
+    def seed(self) -> int:
+        return self._run.seed
+
+    @property
+    def shuffle(self) -> bool:
+        return self._run.shuffle
+
+    @property
+    def num_batches(self) -> int | None:
+        """Like `len`, but None for a plan without end, and not limited to 63 bits."""
+        return self._count
+
+    @property
+    def batches_per_epoch(self) -> int:
+        """The number of batches in a whole epoch, wherever this plan starts."""
+        return self._steps.whole.steps
+
+    @property
+    def start_epoch(self) -> int:
+        """The epoch in which this plan began or was resumed."""
+        return self._start.epoch
+
+    def __len__(self) -> int:
+        if self._count is None:
+            raise TypeError("A plan with epochs=None never ends, so it has no len().")
+        return self._count
+
+    def __bool__(self) -> bool:
+        return self._count != 0
+
+    @overload
+    def __getitem__(self, k: SupportsIndex) -> Ints: ...
+    @overload
+    def __getitem__(self, k: slice) -> Self: ...
+    def __getitem__(self, k: SupportsIndex | slice) -> Ints | Self:
+        """Batch k as an array of the caller's own, or a slice as another plan."""
+        if isinstance(k, slice):
+            return self._slice(k)
+        return self._cache.batch(self._step(k))
+
+    def __iter__(self) -> Iterator[Ints]:
+        return itertools.chain.from_iterable(map(self._steps.batches, self._blocks()))
+
+    def __reversed__(self) -> Iterator[Ints]:
+        return iter(self[::-1])
+
+    # Sequence's own three searches compare with ==, which gives no single answer for arrays.
+    def __contains__(self, value: Any) -> bool:
+        return any(np.array_equal(batch, value) for batch in self)
+
+    def count(self, value: Any) -> int:
+        return sum(np.array_equal(self[k], value) for k in range(len(self)))
+
+    def index(self, value: Any, start: int = 0, stop: int = sys.maxsize) -> int:
+        for k in range(sys.maxsize if self._count is None else self._count)[start:stop]:
+            if np.array_equal(self[k], value):
+                return k
+        raise ValueError(f"{brief(value)} is not a batch of this plan.")
+
+    def __repr__(self) -> str:
+        names = ("batch_size", "seed", "shuffle", "epochs", "rank", "world_size", "tail")
+        text = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
+        if self._start != Position():
+            text += f", from epoch {self._start.epoch} offset {self._start.offset}"
+        text = f"Plan({self.length}, {text})"
+        if (self._first, self._stride, self._count) == (0, 1, self._steps.total(self.epochs)):
+            return text
+        stop = -1 if self._count is None else self._first + self._count * self._stride
+        return f"{text}[{self._first}:{'' if stop < 0 else stop}:{self._stride}]"
+
+    def valid(self, k: SupportsIndex) -> Mask:
+        """A mask over batch k: False for the repeats that pad it."""
+        _, cut, step = self._steps.locate(self._step(k))
+        if step < cut.full_steps:
+            return np.ones(self.batch_size, np.bool_)
+        return np.arange(cut.tail_size) < len(cut.tail_share)
+
+    def epoch(self, k: SupportsIndex) -> int:
+        """The epoch of batch k, counted from the start of the run."""
+        return self._steps.locate(self._step(k))[0]
+
+    def state(self, k: SupportsIndex) -> dict[str, Any]:
+        """The position after k batches, as a JSON dict that is the same on every rank."""
+        if self._stride != 1:
+            raise ConfigError(
+                f"A slice with step {self._stride} has no position in the run; "
+                "take the state from the plan that was sliced."
+            )
+        return write_state(self._run, self._steps.position(self._step(k, or_end=True)))
+
+    def resume(self, state: Mapping[str, Any]) -> Self:
+        """The plan with these settings that goes on from `state`."""
+        return copy.copy(self)._begin(self._read(state))
+
+    def at_epoch(self, epoch: int) -> Self:
+        """The plan with these settings that begins at the start of `epoch`."""
+        return copy.copy(self)._begin(self._steps.start_of(_integer("epoch", epoch, least=0)))
+
+    def rest_of_epoch(self) -> Self:
+        """The batches of this plan that lie in `start_epoch`."""
+        boundary = self._steps.first.steps
+        if self._stride > 0:
+            return self[: max(0, -((self._first - boundary) // self._stride))]
+        return self[max(0, (self._first - boundary) // -self._stride + 1) :]
+
+    def _read(self, state: Mapping[str, Any]) -> Position:
+        start = read_state(state, self._run, self.check_data)
+        if self.epochs is not None and (start.epoch, start.offset) > (self.epochs, 0):
+            warnings.warn(
+                f"The state is in epoch {start.epoch}, past the end of a run with "
+                f"epochs={self.epochs}, so the plan is empty; epochs counts from the run's start.",
+                stacklevel=3,
+            )
+        return start
+
+    def _begin(self, start: Position) -> Self:
+        """Finishes a plan that no caller has seen yet."""
+        first, whole = (
+            _Cut.of(self.length, offset, self.batch_size, self.rank, self.world_size, self.tail)
+            for offset in (start.offset, 0)
+        )
+        if self.epochs is None and not whole.steps:
+            reason = "the dataset is empty"
+            if self.length:
+                step = self.batch_size * self.world_size
+                reason = f"tail='drop' leaves out all {self.length:,} records of a step of {step:,}"
+            raise ConfigError(f"epochs=None would never yield a batch, because {reason}.")
+        order = Permutation(self.length, self.seed) if self.shuffle else None
+        steps = _Steps(start, first, whole, order)
+        count = steps.total(self.epochs)
+        vars(self).update(
+            _start=start,
+            _first=0,
+            _stride=1,
+            _count=count,
+            _steps=steps,
+            _cache=_BlockCache(steps, count),
+        )
+        return self
+
+    def _step(self, k: SupportsIndex, or_end: bool = False) -> int:
+        number = as_integer(k)
+        if number is None:
+            raise TypeError(f"A batch number must be an integer, not {brief(k)}.")
+        if self._count is None:
+            if number < 0:
+                raise IndexError(f"A plan with epochs=None has no end to count {number} from.")
+        elif not -self._count <= number < self._count + or_end:
+            raise IndexError(f"{number:,} is out of range for a plan of {self._count:,} batches.")
+        elif number < 0:
+            number += self._count
+        return self._first + number * self._stride
+
+    def _slice(self, part: slice) -> Self:
+        count = self._count
+        if count is None:
+            if any(bound is not None and bound < 0 for bound in (part.start, part.stop, part.step)):
+                raise IndexError("A plan with epochs=None has no end to slice back from.")
+            count = max(part.start or 0, part.stop or 0)  # long enough to clip neither
+        chosen = range(count)[part]
+        endless = self._count is None and part.stop is None
+        plan = copy.copy(self)
+        vars(plan).update(
+            _first=self._first + chosen.start * self._stride,
+            _stride=self._stride * chosen.step,
+            # len(chosen) would overflow at 2**63
+            _count=None if endless else max(0, -((chosen.start - chosen.stop) // chosen.step)),
+        )
+        return plan
+
+    def _blocks(self) -> Iterator[range]:
+        size = self._steps.block_batches
+        for k in itertools.count(0, size) if self._count is None else range(0, self._count, size):
+            stop = k + size if self._count is None else min(k + size, self._count)
+            yield range(
+                self._first + k * self._stride, self._first + stop * self._stride, self._stride
+            )
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """How an epoch divides into steps from `offset` on, and which positions fall to one rank."""
+
+    length: int
+    offset: int
+    batch_size: int
+    rank: int
+    step_size: int
+    full_steps: int
+    steps: int
+    records: int  # that all ranks read together, repeats aside
+    tail_share: range  # this rank's positions in the short step
+    tail_repeats: range  # the positions that pad them, modulo length
+
+    @classmethod
+    def of(
+        cls, length: int, offset: int, batch_size: int, rank: int, world_size: int, tail: Tail
+    ) -> Self:
+        step_size = batch_size * world_size
+        full_steps, left = divmod(length - offset, step_size)
+        if tail == "drop":
+            left = 0
+        each, extra = divmod(left, world_size)
+        before, own = rank * each + min(rank, extra), each + (rank < extra)
+        size = {"pad": each + (extra > 0), "fill": batch_size}.get(tail, own) if left else 0
+        repeats_before = (rank * size - before) % length if size > own else 0
+        return cls(
+            length=length,
+            offset=offset,
+            batch_size=batch_size,
+            rank=rank,
+            step_size=step_size,
+            full_steps=full_steps,
+            steps=full_steps + (left > 0),
+            records=full_steps * step_size + left,
+            tail_share=range(length - left + before, length - left + before + own),
+            tail_repeats=range(repeats_before, repeats_before + size - own),
+        )
+
+    @property
+    def tail_size(self) -> int:
+        return len(self.tail_share) + len(self.tail_repeats)
+
+    @property
+    def width(self) -> int:
+        """The size of the largest batch."""
+        return self.batch_size if self.full_steps else self.tail_size
+
+    def positions(self, steps: Ints, short: Ints) -> Ints:
+        """A row for each step. The rows listed in `short` count only up to `tail_size`."""
+        if self.full_steps:
+            starts = steps * self.step_size + (self.offset + self.rank * self.batch_size)
+            grid = starts[:, None] + np.arange(self.width, dtype=np.int64)
+        else:
+            grid = np.empty((len(steps), self.width), np.int64)
+        if short.size:
+            own, size = len(self.tail_share), self.tail_size
+            row = np.zeros(self.width, np.int64)
+            row[:own] = self.tail_share.start + np.arange(own)
+            row[own:size] = (self.tail_repeats.start + np.arange(size - own)) % self.length
+            grid[short] = row
+        return grid
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """One rank's steps from `start` on, without end: the `first` epoch, then `whole` ones."""
+
+    start: Position
+    first: _Cut
+    whole: _Cut
+    order: Permutation | None
+
+    @cached_property
+    def block_batches(self) -> int:
+        """How many batches to compute at once."""
+        width = max(self.first.width, self.whole.width, 1)
+        return max(1, min(CHUNK // width, _BLOCK_BATCHES))
+
+    def total(self, epochs: int | None) -> int | None:
+        """The number of steps up to the end of a run of `epochs`."""
+        if epochs is None:
+            return None
+        later = epochs - self.start.epoch - 1
+        return 0 if later < 0 else self.first.steps + later * self.whole.steps
+
+    def locate(self, step: int) -> tuple[int, _Cut, int]:
+        """A step's epoch, how that is cut, and the step's number within it."""
+        if step < self.first.steps:
+            return self.start.epoch, self.first, step
+        passed, within = divmod(step - self.first.steps, max(self.whole.steps, 1))
+        return self.start.epoch + 1 + passed, self.whole, within
+
+    def start_of(self, epoch: int) -> Position:
+        """Where `epoch` starts. Earlier epochs are taken to have been cut as these are."""
+        later = epoch - self.start.epoch - 1
+        if later < 0:
+            return Position(epoch, 0, epoch * self.whole.records)
+        seen = self.start.records_seen + self.first.records + later * self.whole.records
+        return Position(epoch, 0, seen)
+
+    def position(self, step: int) -> Position:
+        """The position just before `step`."""
+        if step == 0:
+            return self.start
+        epoch, cut, within = self.locate(step)
+        base = self.start if epoch == self.start.epoch else self.start_of(epoch)
+        taken = within * cut.step_size
+        return Position(epoch, base.offset + taken, base.records_seen + taken)
+
+    def batches(self, steps: range) -> list[Ints]:
+        """The batches of `steps`, as views that overlap neither each other nor anything else."""
+        if steps.step < 0:
+            return self.batches(steps[::-1])[::-1]
+        early = len(range(steps.start, min(steps.stop, self.first.steps), steps.step))
+        return self._alike(steps[:early]) + self._alike(steps[early:])
+
+    def _alike(self, steps: range) -> list[Ints]:
+        """The batches of rising steps whose epochs are all cut the same way."""
+        if not steps:
+            return []
+        epoch, cut, within = self.locate(steps[0])
+        fits = within + len(steps) * steps.step <= MAX_LENGTH
+        numbers = within + np.arange(len(steps), dtype=np.int64 if fits else object) * steps.step
+        passed, local = numbers // cut.steps, (numbers % cut.steps).astype(np.int64)
+        short = np.flatnonzero(local == cut.full_steps)
+        grid = cut.positions(local, short)
+        if self.order and passed[-1]:
+            epochs = (passed if fits else passed % 2**64).astype(np.uint64)
+            grid = self.order.take(grid, epochs[:, None] + np.uint64(epoch % 2**64))
+        elif self.order:
+            grid = self.order.take(grid, epoch)
+        batches = list(grid)
+        if (size := cut.tail_size) < cut.width:
+            for row in short.tolist():
+                batches[row] = batches[row][:size]
+        return batches
+
+
+class _BlockCache:
+    """The last few blocks of batches that were asked for by number.
+
+    It takes no lock, which a fork could copy while held. Each attribute is replaced whole, so a
+    race costs at worst a block computed twice.
+    """
+
+    def __init__(self, steps: _Steps, end: int | None) -> None:
+        self._steps = steps
+        self._end = end
+        self._blocks: tuple[tuple[range, list[Ints]], ...] = ()
+        self._last_move = (0, 0)  # the step last asked for, and its distance from the one before
+
+    def __reduce__(self) -> tuple[type[Self], tuple[_Steps, int | None]]:
+        return type(self), (self._steps, self._end)
+
+    def batch(self, step: int) -> Ints:
+        last, last_stride = self._last_move
+        stride = step - last
+        self._last_move = step, stride
+        for block, batches in self._blocks:
+            if step in block:
+                return batches[block.index(step)].copy()
+        block = self._block_around(step, stride if stride == last_stride else 0)
+        batches = self._steps.batches(block)
+        self._blocks = ((block, batches), *self._blocks[: _CACHED_BLOCKS - 1])
+        return batches[block.index(step)].copy()
+
+    def _block_around(self, step: int, stride: int) -> range:
+        """The next steps of a reader that keeps a stride, or else the neighbours of `step`."""
+        size = self._steps.block_batches
+        start, stride = (step, stride) if stride else (step - step % size, 1)
+        stop = max(start + size * stride, -1)
+        return range(start, stop if self._end is None else min(stop, self._end), stride)
+
+
+def _length_of(source: Any) -> int:
+    if isinstance(source, str | bytes):
+        raise ConfigError(
+            f"A plan needs a source or a length, not the text {brief(source)}; "
+            "get a source from shardwire.open or shardwire.connect."
+        )
+    has_len = isinstance(source, Sized) and getattr(source, "ndim", None) != 0
+    length = len(source) if has_len else as_integer(source)
+    if length is None:
+        raise ConfigError(f"A plan needs a source or a whole number, not {brief(source)}.")
+    if not 0 <= length <= MAX_LENGTH:
+        raise ConfigError(f"A plan's length must be from 0 to 2**63 - 1, not {length:,}.")
+    return length
+
+
+def _fingerprint_of(source: object) -> str | None:
+    fingerprint = getattr(source, "fingerprint", None)
+    if not isinstance(fingerprint, str | None):
+        raise ConfigError(f"A source's fingerprint must be a str, not {brief(fingerprint)}.")
+    return fingerprint
+
+
+def _integer(name: str, value: object, least: int | None = None) -> int:
+    number = as_integer(value)
+    if number is None:
+        raise ConfigError(f"{name} must be an integer, not {brief(value)}.")
+    if least is not None and number < least:
+        raise ConfigError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+def _flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{name} must be True or False, not {brief(value)}.")
+    return bool(value)
