@@ -1,0 +1,1 @@
+"""Measures shardwire against its peers and its targets. Run with `python -m benchmarks`."""

@@ -1,0 +1,52 @@
+"""Runs the chosen suites and prints their results as Markdown.
+
+A suite is a module of this package with `run(settings)`, which yields the rows of its table.
+"""
+
+import argparse
+import importlib
+import sys
+import tempfile
+from pathlib import Path
+
+from benchmarks import report
+from benchmarks.harness import MissingToolError, Settings
+
+SUITES = ("transport", "prefetch")
+ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks")
+    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
+    parser.add_argument("--quick", action="store_true", help="little data: only shows that it runs")
+    parser.add_argument("--rounds", type=int, help=f"default: {ROUNDS}, or 1 with --quick")
+    args = parser.parse_args()
+    for name in args.suites:
+        if name not in SUITES:
+            parser.error(f"there is no suite {name!r}; choose from {', '.join(SUITES)}")
+    if args.rounds is not None and args.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    rounds = args.rounds or (1 if args.quick else ROUNDS)
+
+    print(report.machine(), end="\n\n")
+    print(f"Rounds: {rounds}. Figures are medians, with the lowest and highest in brackets.")
+    if args.quick:
+        print("This is a quick run, too short for its figures to be quoted.")
+
+    status = 0
+    with tempfile.TemporaryDirectory(prefix="shardwire-bench-") as folder:
+        settings = Settings(Path(folder), rounds, args.quick)
+        for name in args.suites or SUITES:
+            print(f"\n### {name}\n\n{report.HEADER}", flush=True)
+            try:
+                for row in importlib.import_module(f"benchmarks.{name}").run(settings):
+                    print(row, flush=True)
+            except MissingToolError as error:
+                print(f"Cannot run {name}: {error}", file=sys.stderr)
+                status = 1
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())

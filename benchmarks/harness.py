@@ -1,0 +1,143 @@
+"""Runs contenders in processes of their own, and times them in turns.
+
+A fresh process keeps one contender's threads and heap from helping or hurting the next, and
+makes its CPU time easy to count: its own is the client's, its children's is the server's.
+"""
+
+import contextlib
+import multiprocessing
+import statistics
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+
+from benchmarks.report import spread
+
+T = TypeVar("T")
+Setup = Callable[..., AbstractContextManager[Callable[..., T]]]
+
+HOST = "127.0.0.1"
+EXIT_SECONDS = 10  # for a child to stop its own servers before it is killed
+
+
+class MissingToolError(Exception):
+    """A suite needs a program that is not installed. The message says how to get it."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    folder: Path  # for generated data; shared by the suites and removed after the run
+    rounds: int
+    quick: bool
+
+
+@contextlib.contextmanager
+def spawned(setup: Setup[T], *args: Any) -> Iterator[Callable[..., T]]:
+    """Enters `setup(*args)` in a fresh process, and lends out the function that it yields.
+
+    `setup` is a module-level context manager. Its arguments, and the function's arguments and
+    results, are pickled.
+    """
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_answer_calls, args=(theirs, setup, args))
+    process.start()
+    theirs.close()
+
+    def receive() -> Any:
+        try:
+            return ours.recv()
+        except (EOFError, ConnectionError):
+            raise RuntimeError(f"The process of {setup.__name__} failed; see above.") from None
+
+    def call(*arguments: Any) -> T:
+        ours.send(arguments)
+        return receive()
+
+    try:
+        receive()  # wait out the setup, or it would compete with another contender's round
+        yield call
+    finally:
+        ours.close()
+        process.join(EXIT_SECONDS)
+        process.kill()
+
+
+def _answer_calls(pipe: Connection, setup: Setup[Any], args: tuple[Any, ...]) -> None:
+    with contextlib.suppress(KeyboardInterrupt), setup(*args) as function:
+        pipe.send(None)
+        while True:
+            try:
+                arguments = pipe.recv()
+            except EOFError:
+                return
+            pipe.send(function(*arguments))
+
+
+def in_fresh_process(function: Callable[..., T], *args: Any) -> T:
+    """Calls a module-level function in a process that has done nothing else."""
+    with spawned(contextlib.nullcontext, function) as call:
+        return call(*args)
+
+
+def alternate(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
+    """Calls every contender once a round, and starts each round with the next one."""
+    names = list(contenders)
+    results: dict[str, list[T]] = {name: [] for name in names}
+    for round_ in range(rounds):
+        first = round_ % len(names)
+        for name in names[first:] + names[:first]:
+            results[name].append(contenders[name]())
+    return results
+
+
+def warm_allocator() -> None:
+    """Puts glibc's malloc in the state of any process that has freed one large array.
+
+    Until then it returns big blocks to the kernel and faults them in again, so a contender's
+    rate would depend on what its setup happened to allocate.
+    """
+    bytes(31 << 20)  # the threshold follows the largest block freed, up to 32 MiB
+
+
+@dataclass(frozen=True)
+class Timing:
+    records: int
+    seconds: float
+    client_cpu: float  # seconds, all threads of this process
+    server_cpu: float  # seconds, all processes below this one
+
+
+def time_batches(batches: Iterable[Sized]) -> Timing:
+    """Times reading to the end. Pass a generator, so that starting and stopping count too."""
+    server_cpu, client_cpu, start = _children_cpu(), time.process_time(), time.perf_counter()
+    records = sum(map(len, batches))
+    return Timing(
+        records,
+        seconds=time.perf_counter() - start,
+        client_cpu=time.process_time() - client_cpu,
+        server_cpu=_children_cpu() - server_cpu,
+    )
+
+
+def _children_cpu() -> float:
+    times = [child.cpu_times() for child in psutil.Process().children(recursive=True)]
+    return sum(each.user + each.system for each in times)
+
+
+def rates(timings: Sequence[Timing]) -> list[float]:
+    return [timing.records / timing.seconds for timing in timings]
+
+
+def describe(timings: Sequence[Timing]) -> str:
+    """Formats the rate, and the CPU time that a record costs on each side."""
+    client = statistics.median(1e6 * each.client_cpu / each.records for each in timings)
+    server = statistics.median(1e6 * each.server_cpu / each.records for each in timings)
+    rate = spread([rate / 1000 for rate in rates(timings)], "k records/s")
+    return f"{rate}; CPU µs a record: client {client:.2f}, server {server:.2f}"

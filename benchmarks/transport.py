@@ -1,0 +1,74 @@
+"""How fast one client gets shuffled records from one server, against the alternatives.
+
+The page cache is warm and the link is loopback, so this measures the software alone.
+"""
+
+import contextlib
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+
+from benchmarks import contenders, datasets, harness
+from benchmarks.datasets import Batches, Dataset
+from benchmarks.report import TIMES, Row, ratios
+
+OURS, BASELINE = "shardwire", "Redis"
+CONTENDERS = {
+    OURS: contenders.shardwire_stream,
+    BASELINE: contenders.redis_mget,
+    "Arrow Flight": contenders.arrow_flight,
+    "bare socket": contenders.bare_socket,
+    "local bagz.Reader": contenders.local_bagz,
+}
+
+# The workload, the epochs that make a round last about half a second, and the multiple of
+# Redis's rate to reach.
+CASES = (
+    (datasets.SMALL, 2, 2.5),
+    (datasets.VARIED, 2, None),
+    (datasets.MEDIUM, 6, 0.8),
+    (datasets.LARGE, 8, 0.4),
+)
+
+
+def run(settings: harness.Settings) -> Iterator[Row]:
+    if not shutil.which("redis-server"):
+        raise harness.MissingToolError(
+            "redis-server is not on the PATH. Install it with `apt-get install redis-server` or "
+            "`conda install -c conda-forge redis-server`; the benchmark starts its own instance."
+        )
+    for workload, epochs, target in CASES:
+        dataset = datasets.generate(workload, settings)
+        batches = dataset.shuffled(workload.batch_size, epochs)
+        with contextlib.ExitStack() as stack:
+            clients = {
+                name: stack.enter_context(harness.spawned(client, contender, dataset, batches))
+                for name, contender in CONTENDERS.items()
+            }
+            timings = harness.alternate(clients, settings.rounds)
+        baseline = harness.rates(timings[BASELINE])
+        for name, rounds in timings.items():
+            yield Row(
+                f"{workload}: {name}",
+                harness.describe(rounds),
+                ratio=() if name == BASELINE else ratios(harness.rates(rounds), baseline),
+                unit=f"{TIMES} {BASELINE}",
+                at_least=target if name == OURS else None,
+            )
+
+
+@contextlib.contextmanager
+def client(
+    contender: Callable[[Dataset], AbstractContextManager[contenders.Read]],
+    dataset: Dataset,
+    batches: Batches,
+) -> Iterator[Callable[[], harness.Timing]]:
+    """Checks every record once, which also warms both sides, and yields a timed round."""
+    harness.warm_allocator()
+    with contender(dataset) as read:
+        reference = dataset.reader()
+        epoch = batches[: dataset.length // len(batches[0]) + 1]
+        for batch, records in zip(epoch, read(epoch), strict=True):
+            if records != reference.read_indices(batch) or set(map(type, records)) != {bytes}:
+                raise RuntimeError(f"{contender.__name__} did not return the records as bytes.")
+        yield lambda: harness.time_batches(read(batches))
