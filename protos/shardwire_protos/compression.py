@@ -62,7 +62,7 @@ class Decompressor:
             return packed.split()[: len(frames)]
         segments = np.stack([starts[chosen] + packed.start, packed.sizes[chosen]], axis=1)
         pieces = self._context().multi_decompress_to_buffer(
-            zstandard.BufferWithSegments(packed.buffer, segments.tobytes()),  # type: ignore[arg-type]
+            zstandard.BufferWithSegments(packed.buffer, segments.tobytes()),
             decompressed_sizes=sizes[chosen].tobytes(),
         )
         decompressed = [pieces[at].tobytes() for at in range(len(chosen))]

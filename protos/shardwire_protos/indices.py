@@ -43,7 +43,7 @@ def as_array(indices: Indices, length: int, name: str) -> Ints:
         return indices.astype(np.int64)
     if isinstance(indices, range) and max(abs(indices.start), abs(indices.stop)) < 1 << 62:
         return np.arange(len(indices), dtype=np.int64) * indices.step + indices.start
-    items = indices.tolist() if hasattr(indices, "tolist") else indices  # also torch and JAX
+    items: Any = indices.tolist() if hasattr(indices, "tolist") else indices  # also torch and JAX
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):
         raise TypeError(f"A batch must be a sequence of integers, not {type(items).__name__}.")
     items = list(items)

@@ -32,7 +32,7 @@ class DatasetSpec:
         """What all the files are called, such as `train` for `data/train@8.bagz`."""
         items = [item.strip() for path in self.paths for item in path.split(",") if item.strip()]
         stems = [Path(item).name.split(".")[0] for item in items]
-        shared = os.path.commonprefix([_SHARD_NUMBER.sub("", stem) for stem in stems])
+        shared = os.path.commonprefix([_SHARD_NUMBER.sub("", stem) for stem in stems])  # noqa: RUF071
         match = _NAME.match(shared)
         return (match[0].rstrip("-_") if match else "") or "default"
 

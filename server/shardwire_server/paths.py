@@ -57,7 +57,7 @@ def shard_names(name: str) -> list[str]:
 
 def short_names(files: Sequence[str]) -> tuple[str, ...]:
     """The files' names without the folders that they all share, as valid Unicode."""
-    start = os.path.commonprefix(list(files)).rfind("/") + 1
+    start = os.path.commonprefix(list(files)).rfind("/") + 1  # noqa: RUF071
     return tuple(os.fsencode(file[start:]).decode(errors="replace") for file in files)
 
 

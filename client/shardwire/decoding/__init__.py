@@ -1,0 +1,31 @@
+"""Turns the bytes that a server sends into records: one line a format in this table."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from shardwire_protos.arrays import Ints
+from shardwire_protos.compression import Decompressor
+from shardwire_protos.description import Description
+from shardwire_protos.errors import ConfigError
+from shardwire_protos.packing import Packed
+
+
+class Decoder(Protocol):
+    def __call__(
+        self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int
+    ) -> tuple[list[Any], int]:
+        """The leading records that fit in `max_bytes`, at least one, and their total size."""
+
+
+_DECODERS: dict[str, Callable[[Description], Decoder]] = {
+    "bagz": Decompressor,
+}
+
+
+def decoder_for(description: Description) -> Decoder:
+    if description.format not in _DECODERS:
+        raise ConfigError(
+            f"The dataset {description.name!r} has the format {description.format!r}, "
+            "which needs a newer shardwire than this one."
+        )
+    return _DECODERS[description.format](description)

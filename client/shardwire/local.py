@@ -1,0 +1,139 @@
+"""Makes sources and servers on this machine: the one place where the client uses the server."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import weakref
+from collections.abc import Mapping
+from typing import Any, Self
+
+from shardwire.source import Source
+from shardwire.transport import Fetch, Records
+from shardwire.view import DatasetView
+from shardwire_protos.errors import ConfigError, ShardwireError
+from shardwire_protos.packing import read_selection, request_for
+from shardwire_server.config import DatasetSpec, Paths, checked_name, spec_from_value
+from shardwire_server.dataset import Dataset
+from shardwire_server.formats.reader import Host
+
+# Longer than the server's own grace for running calls.
+_STOP_SECONDS = 15.0
+
+
+def open(paths: Paths, *, format: str | None = None, **options: object) -> Source:
+    """Reads files in this process, as the same Source that `connect` gives.
+
+    source = shardwire.open("data/train@8.bagz")
+    """
+    transport = _InProcess(spec_from_value({"paths": paths, "format": format, **options}))
+    return Source(DatasetView(transport.description, transport))
+
+
+class _InProcess:
+    """The transport of `open`. A forked child shares the open files; others open them again."""
+
+    def __init__(self, spec: DatasetSpec) -> None:
+        self._spec = spec
+        self._dataset: Dataset | None = None
+        self.description = self._opened().description
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_dataset": None}
+
+    def fetch(self, fetch: Fetch) -> Records:
+        request = request_for(self.description, fetch.shards, fetch.indices, fetch.max_bytes)
+        return fetch.decode(read_selection(self._opened().select(request)))
+
+    def close(self) -> None:
+        self._dataset = None
+
+    def _opened(self) -> Dataset:
+        dataset = self._dataset
+        if dataset is None:
+            dataset = self._dataset = Dataset(self._spec.default_name, self._spec, Host())
+        return dataset
+
+
+def serve(
+    datasets: Mapping[str, Paths | Mapping[str, object]], *, host: str = "127.0.0.1", port: int = 0
+) -> "Server":
+    """Starts a server in a child process, on a free port, and returns once it can answer.
+
+    with shardwire.serve({"train": "data/train@8.bagz"}) as server:
+        source = shardwire.connect(server.endpoint, "train")
+    """
+    if not isinstance(datasets, Mapping) or not datasets:
+        raise ConfigError(
+            f"serve takes datasets by name, as in {{'train': 'train@8.bagz'}}, not {datasets!r}."
+        )
+    specs = {checked_name(name): spec_from_value(value) for name, value in datasets.items()}
+    return Server(specs, {"host": host, "port": port})
+
+
+class Server:
+    """A server in a child process. It runs until `close`, or until this process ends."""
+
+    endpoint: str
+
+    def __init__(self, specs: Mapping[str, DatasetSpec], settings: Mapping[str, object]) -> None:
+        order = pickle.dumps((os.getpid(), specs, settings))
+        # Not multiprocessing, which would fork or import the user's script again. Its own process
+        # group leaves Ctrl-C to the parent. -P keeps the user's folder off the module path.
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shardwire_server.child"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
+        self.pid = process.pid
+        self._stop = weakref.finalize(self, _stop, process, os.getpid())
+        _running.add(self)
+        try:
+            self.endpoint = _start(process, order)
+        except BaseException:
+            self.close()
+            raise
+
+    def __repr__(self) -> str:
+        return f"Server({self.endpoint!r})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Lets running calls finish, and waits for the process to end."""
+        self._stop()
+        _running.discard(self)
+
+
+# Keeps `connect(serve(...).endpoint)` from losing its server to the garbage collector.
+_running: set[Server] = set()
+
+
+def _start(process: "subprocess.Popen[bytes]", order: bytes) -> str:
+    assert process.stdin is not None and process.stdout is not None
+    with contextlib.suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(order)
+    with process.stdout:
+        try:
+            outcome: str | ShardwireError = pickle.load(process.stdout)
+        except EOFError:
+            outcome = ShardwireError(f"The server ended at its start with status {process.wait()}.")
+    if isinstance(outcome, ShardwireError):
+        raise outcome
+    return outcome
+
+
+def _stop(process: "subprocess.Popen[bytes]", parent: int) -> None:
+    if os.getpid() == parent:  # a forked worker must not end its parent's server
+        process.terminate()
+        try:
+            process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()

@@ -1,0 +1,126 @@
+"""A dataset that reads like a list, wherever its records are."""
+
+import time
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any, Self, SupportsIndex
+
+import numpy as np
+
+from shardwire.merging import Merger
+from shardwire.per_process import PerProcess
+from shardwire.stats import summary
+from shardwire.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
+from shardwire.view import View, count_wait, read_all
+from shardwire.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
+from shardwire_protos.indices import Indices, checked_index, checked_indices
+from shardwire_protos.shard_map import ShardMap
+
+# The batch that is due may exceed max_bytes, so plain iteration keeps its batches small.
+_ITERATION_BATCH = 64
+
+
+class Source:
+    """Records by index. Get one from `shardwire.connect` or `shardwire.open`.
+
+    It may be shared among threads, pickled, and used after a fork.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._length = view.length
+        self._merger: PerProcess[Merger] = PerProcess()
+        self._streams: PerProcess[weakref.WeakSet[Stream]] = PerProcess()
+
+    @property
+    def name(self) -> str:
+        return self._view.name
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the records and their order, wherever they are stored."""
+        return self._view.fingerprint
+
+    @property
+    def shard_map(self) -> ShardMap:
+        return self._view.datasets[0].description.shard_map
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        # Grain compares this when it restores a checkpoint: it holds no address and never changes.
+        return f"Source({self.name!r}, length={self._length}, fingerprint={self.fingerprint!r})"
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        """One record. Calls from several threads at once share their messages."""
+        checked = checked_index(index, self._length, self.name)
+        started = time.perf_counter()
+        record = self._merger.get(lambda: Merger(self._view)).read(checked)
+        count_wait(self._view, time.perf_counter() - started)
+        return record
+
+    def get_batch(self, indices: Indices) -> list[Any]:
+        """The records at `indices`, in that order."""
+        checked = checked_indices(indices, self._length, self.name)
+        if len(checked) > MOST_SPAN_RECORDS:
+            with self.stream([checked]) as batches:  # several messages at a time
+                return next(batches)
+        started = time.perf_counter()
+        records = read_all(self._view, checked, 4 * MESSAGE_BYTES)
+        count_wait(self._view, time.perf_counter() - started)
+        return records
+
+    def __getitems__(self, indices: Indices) -> list[Any]:
+        return self.get_batch(indices)
+
+    async def aget_batch(self, indices: Indices) -> list[Any]:
+        """Like `get_batch`, without blocking the event loop."""
+        async with self.astream([checked_indices(indices, self._length, self.name)]) as batches:
+            return await anext(batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every record in order, fetched ahead."""
+        length = self._length
+        plan = (
+            np.arange(start, min(start + _ITERATION_BATCH, length))
+            for start in range(0, length, _ITERATION_BATCH)
+        )
+        with self.stream(plan) as batches:
+            for batch in batches:
+                yield from batch
+
+    def stream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> Stream:
+        """A batch of records for each batch of indices in `plan`, fetched in the background.
+
+            with source.stream(plan) as batches:
+                for batch in batches:
+                    ...
+
+        What is in flight or waiting stays within `max_bytes`, but the batch that is due is always
+        let in. `plan` is iterated ahead of the consumer, by another thread.
+        """
+        stream = Stream(self._view, plan, max_bytes)
+        self._streams.get(weakref.WeakSet).add(stream)
+        return stream
+
+    def astream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> AsyncStream:
+        """Like `stream`, for `async with` and `async for`."""
+        return AsyncStream(self.stream(plan, max_bytes))
+
+    def stats(self) -> dict[str, Any]:
+        """What this process has fetched and how long it waited, in all and for each endpoint."""
+        return summary(dataset.counters for dataset in self._view.datasets)
+
+    def close(self) -> None:
+        """Ends its streams and lets go of connections and files. A later read opens them again."""
+        for stream in list(self._streams.peek() or ()):
+            stream.close()
+        for dataset in self._view.datasets:
+            dataset.transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

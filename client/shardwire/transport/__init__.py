@@ -1,0 +1,47 @@
+"""How a fetch travels. Sockets and retries live only in this package."""
+
+import threading
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from shardwire.decoding import Decoder
+from shardwire.stats import Counters
+from shardwire_protos.arrays import Ints
+from shardwire_protos.packing import Packed
+
+
+@dataclass(frozen=True)
+class Records:
+    """Decoded records, and about how many bytes of data they hold."""
+
+    values: list[Any]
+    size: int
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """Records to get. It carries its decoder, so that a reply that does not decode is retried."""
+
+    shards: Ints
+    indices: Ints
+    max_bytes: int
+    decoder: Decoder
+    counters: Counters
+    cancelled: threading.Event
+
+    def decode(self, packed: Packed, endpoint: str | None = None) -> Records:
+        count = packed.count
+        self.counters.add(endpoint, fetches=1, records=count, bytes=packed.size)
+        return Records(
+            *self.decoder(packed, self.shards[:count], self.indices[:count], self.max_bytes)
+        )
+
+
+class Transport(Protocol):
+    """Pickles with nothing open, and opens what it needs on first use."""
+
+    def fetch(self, fetch: Fetch) -> Records:
+        """The leading records that fit the budget, at least one."""
+
+    def close(self) -> None:
+        """Lets go of what is open in this process."""

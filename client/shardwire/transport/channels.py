@@ -1,0 +1,117 @@
+"""This process's gRPC channels, kept so that it can fork at any moment.
+
+gRPC survives a fork only if no call is running, and if the library is not shutting down. So every
+call is a blocking unary one that passes a gate here, a fork first shuts the gate and closes every
+channel, and one unused channel stays open for good. Calls that a fork cancels are sent again.
+"""
+
+import os
+import sys
+import threading
+from collections import Counter
+
+import grpc
+
+from shardwire_protos.errors import ConfigError
+from shardwire_protos.methods import KEEPALIVE_OPTIONS
+
+_OPTIONS = (
+    *KEEPALIVE_OPTIONS,
+    ("grpc.use_local_subchannel_pool", 1),  # or a child finds its parent's connections
+    ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even loopback
+    ("grpc.enable_retries", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.min_reconnect_backoff_ms", 3000),  # really the time allowed for connecting
+)
+# Cancelled calls return at once. This only keeps a fork from hanging if one does not.
+_QUIET_SECONDS = 5.0
+
+_gate = threading.Lock()
+_calls_ended = threading.Condition()
+_channels: dict[str, grpc.Channel] = {}
+_calls: Counter[grpc.Channel] = Counter()
+_anchor: grpc.Channel | None = None
+_anchor_process = 0
+
+
+def call(endpoint: str, method: str, request: bytes, timeout: float) -> bytes:
+    """Makes one call with a serialized request. Raises grpc.RpcError."""
+    while True:
+        channel = _enter(endpoint)
+        try:
+            send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
+            return send(request, timeout=timeout)
+        except (grpc.RpcError, ValueError):  # a closed channel raises ValueError
+            if _channels.get(endpoint) is channel:
+                raise
+        finally:
+            _leave(channel)
+
+
+def close(endpoint: str, even_if_busy: bool = False) -> None:
+    """Drops the connection. The next call makes a new one."""
+    if not sys.is_finalizing():  # a thread that was stopped at exit may hold the gate
+        with _gate:
+            if endpoint in _channels and (even_if_busy or not _calls[_channels[endpoint]]):
+                _channels.pop(endpoint).close()
+
+
+def _enter(endpoint: str) -> grpc.Channel:
+    with _gate, _calls_ended:
+        if endpoint not in _channels:
+            _prepare_for_forks(endpoint)
+            _channels[endpoint] = grpc.insecure_channel(f"dns:///{endpoint}", _OPTIONS)
+        _calls[_channels[endpoint]] += 1
+        return _channels[endpoint]
+
+
+def _leave(channel: grpc.Channel) -> None:
+    with _calls_ended:
+        _calls[channel] -= 1
+        if not _calls[channel]:
+            del _calls[channel]
+            _calls_ended.notify_all()
+
+
+def _prepare_for_forks(endpoint: str) -> None:
+    global _anchor, _anchor_process
+    if _anchor is None:
+        _anchor, _anchor_process = grpc.insecure_channel(f"dns:///{endpoint}"), os.getpid()
+        # Only now: registered before gRPC's own hook, this one would deadlock with it.
+        os.register_at_fork(before=_quieten, after_in_parent=_gate.release, after_in_child=_reopen)
+    elif _anchor_process != os.getpid() and _fork_support_is_off():
+        raise ConfigError(
+            "GRPC_ENABLE_FORK_SUPPORT is off, so gRPC would hang in this forked process; "
+            "unset that variable, or start workers with spawn."
+        )
+
+
+def _fork_support_is_off() -> bool:
+    return os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "f", "false", "n", "no")
+
+
+def _quieten() -> None:
+    _gate.acquire()
+    while _channels:
+        _channels.popitem()[1].close()
+    with _calls_ended:
+        _calls_ended.wait_for(lambda: not _calls, _QUIET_SECONDS)
+
+
+def _reopen() -> None:
+    global _calls_ended
+    _calls_ended = threading.Condition()
+    _calls.clear()
+    _gate.release()
+
+
+def _new_gate() -> None:
+    """Covers a fork during the very first call, before the hooks above are in place."""
+    global _gate, _calls_ended
+    if _anchor is None:
+        _gate, _calls_ended = threading.Lock(), threading.Condition()
+
+
+os.register_at_fork(after_in_child=_new_gate)

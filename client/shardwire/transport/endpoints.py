@@ -1,0 +1,30 @@
+"""Reads endpoints as people write them."""
+
+import re
+from collections.abc import Iterable
+
+from shardwire_protos.errors import ConfigError
+from shardwire_protos.limits import DEFAULT_PORT
+
+_ENDPOINT = re.compile(r"(?:grpc://)?(?P<host>\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(?P<port>\d+))?/?")
+
+
+def parse_endpoints(endpoints: str | Iterable[str]) -> tuple[str, ...]:
+    """Each different HOST:PORT of a comma list, or of a sequence of them."""
+    many = isinstance(endpoints, Iterable) and not isinstance(endpoints, str)
+    parsed = []
+    for text in endpoints if many else [endpoints]:
+        if not isinstance(text, str):
+            raise ConfigError(f"An endpoint is text such as 'host:7470', not {text!r}.")
+        parsed += [_parse(item.strip()) for item in text.split(",") if item.strip()]
+    if not parsed:
+        raise ConfigError("The list of endpoints is empty; name at least one HOST:PORT.")
+    return tuple(dict.fromkeys(parsed))
+
+
+def _parse(endpoint: str) -> str:
+    match = _ENDPOINT.fullmatch(endpoint)
+    port = int(match["port"] or DEFAULT_PORT) if match else 0
+    if not match or not 0 < port <= 65535 or match["host"].isdigit():
+        raise ConfigError(f"The endpoint {endpoint!r} is not HOST:PORT, such as '127.0.0.1:7470'.")
+    return f"{match['host']}:{port}"

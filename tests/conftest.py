@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import shardwire
+from shards import make_records, write_shards
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def samples():
+    """Files that the real tools wrote, kept beside the checkout."""
+    folder = Path(__file__).resolve().parents[2] / "shared" / "samples"
+    if not folder.is_dir():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no samples in {folder}")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def records():
+    return make_records(5000)
+
+
+@pytest.fixture(scope="session")
+def train_paths(tmp_path_factory, records):
+    return write_shards(tmp_path_factory.mktemp("train") / "train@4.bagz", records)
+
+
+@pytest.fixture(scope="session")
+def server(train_paths):
+    """Shared by all tests, so leave it running and its files alone."""
+    with shardwire.serve({"train": train_paths}) as server:
+        yield server
+
+
+@pytest.fixture
+def remote(server):
+    with shardwire.connect(server.endpoint, "train", timeout=30) as source:
+        yield source
+
+
+@pytest.fixture(params=["remote", "local"])
+def source(request, train_paths):
+    """`records`, once from a server and once read in this process."""
+    if request.param == "remote":
+        return request.getfixturevalue("remote")
+    return shardwire.open(train_paths)
