@@ -1,0 +1,85 @@
+"""The `shardwire` command: the table of subcommands, and the one place where errors become text.
+
+A command raises and never prints its own failure. It imports gRPC, NumPy and the server inside
+its function, so that `--help` waits for none of them.
+"""
+
+import io
+import os
+import signal
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from shardwire.cli import bench, check, demo, get, ls, pack, serve
+from shardwire.cli.terminal import warn
+from shardwire_protos.errors import ConfigError, ShardwireError
+
+FAILURE = 1
+WRONG_CALL = 2
+
+app = typer.Typer(
+    add_completion=False,
+    rich_markup_mode=None,  # rich would read the brackets of [NAME=]PATHS as a style
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+app.command()(demo.demo)
+app.command()(serve.serve)
+app.command()(ls.ls)
+app.command(context_settings={"ignore_unknown_options": True})(get.get)  # -1 is an index
+app.command()(bench.bench)
+app.command()(pack.pack)
+app.command()(check.check)
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
+) -> None:
+    """Serve the records of your files over gRPC to training jobs that read them shuffled."""
+    if version:
+        from importlib import metadata
+
+        print(f"shardwire {metadata.version('shardwire')}", flush=True)
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help(), file=sys.stderr)
+        raise typer.Exit(WRONG_CALL)
+
+
+def main() -> NoReturn:
+    """Runs the command that `sys.argv` names, and exits."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the locale
+    try:
+        status = app(prog_name="shardwire", standalone_mode=False)
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except Exception as error:
+        if os.environ.get("SHARDWIRE_TRACEBACK"):
+            raise
+        sentence, status = _explain(error)
+        warn(sentence)
+    try:
+        sys.stdout.flush()
+    except OSError:  # already reported; the interpreter would try again, and print a traceback
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    sys.exit(status)
+
+
+def _explain(error: Exception) -> tuple[str, int]:
+    """The sentence and the exit status for an error."""
+    # The parser's errors are click's or typer's own, depending on the release of typer.
+    if hasattr(error, "format_message"):
+        return error.format_message(), getattr(error, "exit_code", WRONG_CALL)
+    if isinstance(error, ConfigError | IndexError):
+        return str(error), WRONG_CALL
+    if isinstance(error, ShardwireError):
+        return str(error), FAILURE
+    if isinstance(error, OSError) and error.strerror:
+        where = f": {error.filename}" if error.filename else ""
+        return f"{error.strerror}{where}.", FAILURE
+    return f"Unexpected {error!r}; set SHARDWIRE_TRACEBACK=1 to see where.", FAILURE

@@ -1,0 +1,106 @@
+"""`shardwire bench`: what this link and these servers deliver to one client.
+
+Both measures read shuffled records through the public API, as a training job would.
+"""
+
+import random
+import statistics
+import time
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+import shardwire
+from shardwire.cli import flags
+from shardwire.cli.terminal import counted, in_units, progress, rate, say
+from shardwire_protos.errors import ConfigError
+
+if TYPE_CHECKING:
+    from shardwire import Source
+
+# Enough single reads for a 99th percentile. A slow link gets fewer, to end in time.
+SINGLE_READS = 1000
+# The default batch: a usual one, unless the records are so large that it would fill the memory.
+BATCH_RECORDS = 256
+BATCH_BYTES = 16 << 20
+
+
+def bench(
+    endpoints: flags.Endpoints,
+    dataset: flags.Dataset = None,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(
+            envvar="SHARDWIRE_BENCH_BATCH_SIZE",
+            metavar="RECORDS",
+            min=1,
+            help=f"Records in a streamed batch: {BATCH_RECORDS}, or fewer if they are large.",
+        ),
+    ] = None,
+    seconds: Annotated[
+        float,
+        typer.Option(
+            "--seconds",
+            envvar="SHARDWIRE_BENCH_SECONDS",
+            metavar="SECONDS",
+            callback=flags.positive_seconds,
+            help="How long to stream.",
+        ),
+    ] = 3.0,
+    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
+) -> None:
+    """Measure the latency of single reads and the rate of a stream."""
+    with shardwire.connect(endpoints, dataset, timeout=timeout, connect_timeout=timeout) as source:
+        if not len(source):
+            raise ConfigError(f"The dataset at {endpoints} has no records to measure with.")
+        stored = max(1, int(sum(source.shard_map.sizes)) // len(source))
+        say(f"dataset       {counted(len(source), 'record')}, each about {in_units(stored)} stored")
+
+        waits = sorted(_time_single_reads(source, seconds))
+        say(
+            f"single reads  median {statistics.median(waits) * 1000:.2f} ms, "
+            f"99th percentile {waits[len(waits) * 99 // 100] * 1000:.2f} ms "
+            f"({counted(len(waits), 'read')})"
+        )
+
+        batch_size = min(batch_size or min(BATCH_RECORDS, BATCH_BYTES // stored or 1), len(source))
+        measured = _time_stream(source, batch_size, seconds)
+        say(f"stream        {rate(*measured)} (shuffled batches of {batch_size:,})")
+
+
+def _time_single_reads(source: "Source[bytes]", seconds: float) -> list[float]:
+    source[0]  # the first read also pays for the connection
+    waits: list[float] = []
+    deadline = time.perf_counter() + seconds
+    with progress("Single reads", SINGLE_READS) as advance:
+        while len(waits) < SINGLE_READS:
+            index = random.randrange(len(source))
+            start = time.perf_counter()
+            source[index]
+            end = time.perf_counter()
+            waits.append(end - start)
+            advance(1)
+            if end > deadline:
+                break
+    return waits
+
+
+def _time_stream(
+    source: "Source[bytes]", batch_size: int, seconds: float
+) -> tuple[int, int, float]:
+    """Returns the records and the decoded bytes that arrived, and the seconds that they took."""
+    # A new order for each run, or a second one would find its records in the server's page cache.
+    plan = shardwire.Plan(source, batch_size=batch_size, seed=random.getrandbits(32), epochs=None)
+    records = size = shown = 0
+    with progress("Streaming", int(seconds * 1000)) as advance:
+        start = time.perf_counter()
+        with source.stream(plan) as batches:
+            for batch in batches:
+                records += len(batch)
+                size += sum(map(len, batch))
+                elapsed = time.perf_counter() - start
+                advance(int(elapsed * 1000) - shown)
+                shown = int(elapsed * 1000)
+                if elapsed >= seconds:
+                    break
+    return records, size, elapsed

@@ -1,0 +1,175 @@
+"""`shardwire demo`: the whole way of a record, on files that every machine has.
+
+Each worker gets the source by pickle and its share of the order from a `Plan`, as the ranks of a
+training job do. The clock starts once all are ready, so that it times reading and not imports.
+"""
+
+import os
+import sysconfig
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+import shardwire
+from shardwire.cli import signals
+from shardwire.cli.pack import write_dataset
+from shardwire.cli.staging import Destination
+from shardwire.cli.terminal import counted, in_units, progress, rate, say
+from shardwire_protos.errors import CorruptDataError, ShardwireError
+
+if TYPE_CHECKING:
+    from multiprocessing.connection import Connection
+
+    from shardwire import Source
+
+SHARDS = 8
+BATCH_RECORDS = 32
+# The library is small: one epoch would be over too soon to time.
+EPOCHS = 10
+
+_NOT_THE_LIBRARY = {"site-packages", "dist-packages", "__pycache__"}
+
+
+@dataclass(frozen=True)
+class Job:
+    source: "Source[bytes]"
+    files: list[str]
+    rank: int
+    workers: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    indices: list[int]
+    size: int
+
+
+def demo(
+    workers: Annotated[
+        int,
+        typer.Option(
+            envvar="SHARDWIRE_DEMO_WORKERS",
+            metavar="NUMBER",
+            min=1,
+            max=64,
+            help="Processes that read.",
+        ),
+    ] = 3,
+) -> None:
+    """Pack, serve, read and check Python's own library."""
+    library = sysconfig.get_path("stdlib")
+    files = sorted(_python_files(library))
+    if not files:
+        raise ShardwireError(f"This interpreter has no .py files in {library} to pack.")
+
+    with signals.unwinding(), tempfile.TemporaryDirectory(prefix="shardwire-demo-") as folder:
+        name = os.path.join(folder, f"library@{SHARDS}.bagz")
+        _, stored = write_dataset(files, Destination(name))
+        say(f"packed {len(files):,} files of {library} into {SHARDS} shards ({in_units(stored)})")
+
+        with (
+            shardwire.serve({"library": name}) as server,
+            shardwire.connect(server.endpoint, "library") as source,
+        ):
+            say(f"serving them on {server.endpoint}")
+            with progress("Reading", None):
+                outcomes, seconds = _run([Job(source, files, r, workers) for r in range(workers)])
+
+    reads = Counter(index for outcome in outcomes for index in outcome.indices)
+    if reads != dict.fromkeys(range(len(files)), EPOCHS):
+        raise ShardwireError("The workers did not read every record once in each epoch.")
+    size = sum(outcome.size for outcome in outcomes)
+    say(
+        f"read {EPOCHS} shuffled epochs with {counted(workers, 'worker')}: "
+        f"all {reads.total():,} records match their files"
+    )
+    say(f"{rate(reads.total(), size, seconds)} ({in_units(size)} in {seconds:.2f} s)")
+
+
+def _python_files(library: str) -> Iterator[str]:
+    for folder, folders, names in os.walk(library):
+        folders[:] = set(folders) - _NOT_THE_LIBRARY
+        paths = (os.path.join(folder, name) for name in names if name.endswith(".py"))
+        yield from filter(os.path.isfile, paths)  # a distribution may leave dangling links
+
+
+def _run(jobs: list[Job]) -> tuple[list[Outcome], float]:
+    """Runs a worker for each job, and returns their outcomes and the seconds of reading."""
+    with ExitStack() as stack:
+        pipes = [stack.enter_context(_worker()) for _ in jobs]
+        try:
+            for pipe, job in zip(pipes, jobs, strict=True):
+                pipe.send(job)
+            for pipe in pipes:
+                _receive(pipe)
+            start = time.perf_counter()
+            for pipe in pipes:
+                pipe.send("go")
+            return [_receive(pipe) for pipe in pipes], time.perf_counter() - start
+        except (EOFError, ConnectionError):
+            raise ShardwireError("A worker ended early; did the memory run out?") from None
+
+
+@contextmanager
+def _worker() -> Iterator["Connection"]:
+    import multiprocessing
+
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    process = context.Process(target=_work, args=(theirs,), daemon=True)
+    with theirs, signals.hidden_from_children():
+        process.start()
+    with ours:
+        try:
+            yield ours
+        finally:
+            process.kill()
+            process.join()
+
+
+def _receive(pipe: "Connection") -> Any:
+    message = pipe.recv()
+    if isinstance(message, Exception):
+        raise message
+    return message
+
+
+def _work(pipe: "Connection") -> None:
+    try:
+        job = pipe.recv()
+        expected = [Path(file).read_bytes() for file in job.files]
+        job.source[0]  # connects
+        pipe.send("ready")
+        pipe.recv()
+        pipe.send(_read_share(job, expected))
+    except Exception as error:
+        with suppress(ConnectionError):  # the demo itself is gone
+            pipe.send(error)
+
+
+def _read_share(job: Job, expected: list[bytes]) -> Outcome:
+    plan = shardwire.Plan(
+        job.source,
+        batch_size=BATCH_RECORDS,
+        epochs=EPOCHS,
+        rank=job.rank,
+        world_size=job.workers,
+        tail="exact",
+    )
+    read: list[int] = []
+    size = 0
+    with job.source.stream(plan) as batches:
+        for indices, batch in zip(plan, batches, strict=True):
+            for index, record in zip(indices.tolist(), batch, strict=True):
+                if record != expected[index]:
+                    raise CorruptDataError(f"Record {index} differs from {job.files[index]}.")
+                read.append(index)
+                size += len(record)
+    return Outcome(read, size)

@@ -1,0 +1,53 @@
+"""The arguments and flags that mean the same in every command that takes them.
+
+These have the variable SHARDWIRE_<FLAG>, as have those of `serve`, `ls` and `get`. The flags of
+`demo`, `bench` and `pack` have SHARDWIRE_<COMMAND>_<FLAG>, so that a variable set for a server or
+for one run of `pack` never steers another command.
+"""
+
+import math
+from typing import Annotated
+
+import typer
+
+# A person at a prompt wants to hear of a dead server sooner than a training job does.
+DEFAULT_TIMEOUT_SECONDS = 10.0
+
+
+def positive_seconds(seconds: float) -> float:
+    if not 0 < seconds < math.inf:
+        raise typer.BadParameter(f"{seconds:g} is not a positive number of seconds.")
+    return seconds
+
+
+Endpoints = Annotated[
+    str, typer.Argument(metavar="ENDPOINTS", help="HOST:PORT, or several joined by commas.")
+]
+Dataset = Annotated[
+    str | None,
+    typer.Option(
+        "--dataset",
+        envvar="SHARDWIRE_DATASET",
+        metavar="NAME",
+        help="The dataset to read, if the server has several.",
+    ),
+]
+Timeout = Annotated[
+    float,
+    typer.Option(
+        "--timeout",
+        envvar="SHARDWIRE_TIMEOUT",
+        metavar="SECONDS",
+        callback=positive_seconds,
+        help="How long to keep trying a server that does not answer.",
+    ),
+]
+Options = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--option",
+        envvar="SHARDWIRE_OPTION",
+        metavar="KEY=VALUE",
+        help="How to read PATHS, such as format=bagz or layout=interleaved. May be repeated.",
+    ),
+]

@@ -1,0 +1,72 @@
+"""`shardwire get`: prints records."""
+
+import re
+import sys
+from contextlib import suppress
+from typing import Annotated
+
+import typer
+
+import shardwire
+from shardwire.cli import flags
+from shardwire_protos.errors import ConfigError, unknown_name
+
+# Records in memory at once. Few, because each may be large, and a prompt needs no more speed.
+BATCH_RECORDS = 64
+
+# Every control character but tab and the two line endings.
+_NOT_TEXT = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
+
+
+def get(
+    context: typer.Context,
+    endpoints: flags.Endpoints,
+    indices: Annotated[
+        list[str], typer.Argument(metavar="INDEX...", help="Counted from 0; -1 is the last record.")
+    ],
+    dataset: flags.Dataset = None,
+    raw: Annotated[
+        bool,
+        typer.Option(
+            "--raw",
+            envvar="SHARDWIRE_RAW",
+            help="Write the records' exact bytes, with nothing between them.",
+        ),
+    ] = False,
+    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
+) -> None:
+    """Print records: text as it is, anything else escaped."""
+    for argument in (endpoints, *indices):
+        if argument.startswith("--"):  # the parser lets unknown flags through, for the sake of -1
+            known = [flag for each in context.command.params for flag in each.opts if "--" in flag]
+            raise unknown_name("option", argument, known)
+    wanted = [_index(text) for text in indices]
+
+    with shardwire.connect(endpoints, dataset, timeout=timeout, connect_timeout=timeout) as source:
+        for index in wanted:  # before anything is printed
+            if not -len(source) <= index < len(source):
+                raise IndexError(f"Index {index} is out of range for {len(source):,} records.")
+        for start in range(0, len(wanted), BATCH_RECORDS):
+            for record in source.get_batch(wanted[start : start + BATCH_RECORDS]):
+                if raw:
+                    sys.stdout.buffer.write(record)
+                else:
+                    text = _readable(record)
+                    print(text, end="" if text.endswith("\n") else "\n")
+            sys.stdout.flush()
+
+
+def _index(text: str) -> int:
+    try:
+        return int(text)
+    except ValueError:
+        raise ConfigError(f"An index is an integer such as 7 or -1, not {text!r}.") from None
+
+
+def _readable(record: object) -> str:
+    """Text as it is; anything else as a Python literal, which cannot steer the terminal."""
+    if isinstance(record, bytes):
+        with suppress(UnicodeDecodeError):
+            if not _NOT_TEXT.search(text := record.decode()):
+                return text
+    return repr(record)

@@ -1,0 +1,135 @@
+"""`shardwire pack`: writes files or lines as a BagZ dataset.
+
+Shards are read back one after the other, so the number of records must be known before the first
+shard can end. The input is therefore gone through twice: once to count it and refuse what cannot
+be packed, and once to write it. Neither pass keeps a list of records.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardwire.cli import signals
+from shardwire.cli.inputs import Records, survey_files, survey_lines
+from shardwire.cli.staging import Destination
+from shardwire.cli.terminal import counted, in_units, progress, say, warn
+from shardwire_protos.errors import ConfigError, ShardwireError, list_some
+
+
+def pack(
+    inputs: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="INPUT...", help="Files and folders; with --lines, - is standard input."
+        ),
+    ],
+    output: Annotated[
+        str,
+        typer.Option(
+            "--output",
+            "-o",
+            envvar="SHARDWIRE_PACK_OUTPUT",
+            metavar="NAME",
+            help="train.bagz for one file, train@8.bagz for 8 shards; .bag is not compressed.",
+        ),
+    ],
+    lines: Annotated[
+        bool,
+        typer.Option(
+            "--lines",
+            envvar="SHARDWIRE_PACK_LINES",
+            help="Make a record of each line, not of each file.",
+        ),
+    ] = False,
+    force: Annotated[
+        bool,
+        typer.Option("--force", envvar="SHARDWIRE_PACK_FORCE", help="Replace existing shards."),
+    ] = False,
+) -> None:
+    """Write files, folders or lines as a BagZ dataset.
+
+    Records keep the order of the input. The dataset appears whole or not at all.
+    """
+    destination = Destination(output, force=force)
+    with signals.unwinding():
+        count, size = write_dataset(inputs, destination, lines=lines)
+    say(
+        f"packed {counted(count, 'record')} into {output} "
+        f"({counted(len(destination.shards), 'shard')}, {in_units(size)})"
+    )
+    if others := destination.other_shards():
+        warn(f"Shards of the same name but another count remain: {list_some(others, most=2)}.")
+
+
+def write_dataset(
+    inputs: Sequence[str], destination: Destination, *, lines: bool = False
+) -> tuple[int, int]:
+    """Packs the inputs, and returns the number of records and the bytes that they take on disk."""
+    with destination.staging() as folder:
+        with progress("Counting", None):
+            if lines:
+                records = survey_lines(inputs, destination.owns, spool=folder)
+            else:
+                records = survey_files(inputs, destination.owns)
+        if not records.count:
+            kind = "lines" if lines else "files"
+            raise ConfigError(f"There are no {kind} to pack in {list_some(inputs)}.")
+
+        staged = [folder / f"new-{n}{shard.suffix}" for n, shard in enumerate(destination.shards)]
+        with progress("Packing", records.count) as advance:
+            _write_shards(records, staged, destination.name, advance)
+        size = sum(path.stat().st_size for path in staged)
+        destination.publish(staged)
+    return records.count, size
+
+
+def _write_shards(
+    records: Records, paths: Sequence[Path], name: str, advance: Callable[[int], None]
+) -> None:
+    remaining = records.read()
+    each, extra = divmod(records.count, len(paths))
+    written = 0
+    for number, path in enumerate(paths):
+        written += _write_shard(islice(remaining, each + (number < extra)), path, name, advance)
+    if written != records.count or next(remaining, None) is not None:
+        raise ShardwireError(f"The input changed while it was packed, so {name} was not written.")
+
+
+def _write_shard(
+    records: Iterable[bytes], path: Path, name: str, advance: Callable[[int], None]
+) -> int:
+    import bagz  # type: ignore[import-untyped, unused-ignore]
+
+    written = 0
+    with _writer_errors(name):
+        writer = bagz.Writer(path)
+        try:
+            for record in records:
+                writer.write(record)
+                written += 1
+                advance(1)
+        except BaseException:
+            with suppress(ValueError):  # the first error is the one to report
+                writer.close()
+            raise
+        writer.close()
+    with path.open("rb") as file:
+        os.fsync(file.fileno())  # or a power cut could leave the final name on an empty file
+    return written
+
+
+@contextmanager
+def _writer_errors(name: str) -> Iterator[None]:
+    """bagz reports a full disk as ValueError("CODE: Failed to write: reason; call")."""
+    try:
+        yield
+    except ShardwireError:
+        raise
+    except ValueError as error:
+        reason = str(error).partition("; ")[0].rpartition(": ")[2]
+        raise ShardwireError(f"Cannot write {name}: {reason}.") from error

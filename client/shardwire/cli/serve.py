@@ -1,0 +1,71 @@
+"""`shardwire serve`: runs a server in the foreground."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from shardwire.cli import flags
+from shardwire.cli.terminal import progress, say
+from shardwire_protos.limits import DEFAULT_PORT
+
+
+def _port(text: str | int) -> int:
+    text = str(text)
+    # Kubernetes sets SHARDWIRE_PORT=tcp://IP:PORT in every pod near a Service named shardwire.
+    if text.startswith("tcp://") and text == os.environ.get("SHARDWIRE_PORT"):
+        return DEFAULT_PORT
+    if not text.isdecimal() or int(text) > 65535:
+        raise typer.BadParameter(f"{text!r} is not a port from 0 to 65535.")
+    return int(text)
+
+
+def serve(
+    datasets: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[NAME=]PATHS...",
+            help="A file, a glob, a sharded name such as train@8.bagz, or a comma list of these.",
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="SHARDWIRE_CONFIG",
+            metavar="FILE.toml",
+            help="A file with a [datasets.NAME] table for each dataset.",
+        ),
+    ] = None,
+    options: flags.Options = None,
+    host: Annotated[
+        str,
+        typer.Option(
+            envvar="SHARDWIRE_HOST",
+            metavar="ADDRESS",
+            help="The address to listen on. Whoever can reach it can read every record.",
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int,
+        typer.Option(
+            envvar="SHARDWIRE_PORT",
+            metavar="NUMBER",
+            parser=_port,
+            help="The port to listen on; 0 picks a free one.",
+        ),
+    ] = DEFAULT_PORT,
+) -> None:
+    """Serve datasets until Ctrl-C or SIGTERM.
+
+    Prints "listening on HOST:PORT" once it can answer.
+    """
+    from shardwire_server.config import specs_from_arguments
+    from shardwire_server.server import Settings, run
+
+    run(
+        specs_from_arguments(datasets or [], options or [], config),
+        Settings(host=host, port=port),
+        on_ready=lambda endpoint: say(f"listening on {endpoint}"),
+        progress=progress,
+    )
