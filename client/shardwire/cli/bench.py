@@ -68,7 +68,7 @@ def bench(
         say(f"stream        {rate(*measured)} (shuffled batches of {batch_size:,})")
 
 
-def _time_single_reads(source: "Source[bytes]", seconds: float) -> list[float]:
+def _time_single_reads(source: "Source", seconds: float) -> list[float]:
     source[0]  # the first read also pays for the connection
     waits: list[float] = []
     deadline = time.perf_counter() + seconds
@@ -85,9 +85,7 @@ def _time_single_reads(source: "Source[bytes]", seconds: float) -> list[float]:
     return waits
 
 
-def _time_stream(
-    source: "Source[bytes]", batch_size: int, seconds: float
-) -> tuple[int, int, float]:
+def _time_stream(source: "Source", batch_size: int, seconds: float) -> tuple[int, int, float]:
     """Returns the records and the decoded bytes that arrived, and the seconds that they took."""
     # A new order for each run, or a second one would find its records in the server's page cache.
     plan = shardwire.Plan(source, batch_size=batch_size, seed=random.getrandbits(32), epochs=None)

@@ -81,7 +81,7 @@ def _check_dataset(paths: list[str], options: Mapping[str, Any], report: _Report
         report.add(str(whole))
 
 
-def _try_open(paths: list[str], options: Mapping[str, Any]) -> "Source[Any] | ShardwireError":
+def _try_open(paths: list[str], options: Mapping[str, Any]) -> "Source | ShardwireError":
     try:
         return shardwire.open(paths, **options)
     except ShardwireError as error:
@@ -97,7 +97,7 @@ def _files(paths: list[str], options: Mapping[str, Any]) -> list[str]:
     return FORMATS[choose_format(spec)].list_shards(spec)
 
 
-def _check_records(source: "Source[Any]", label: str, report: _Report) -> None:
+def _check_records(source: "Source", label: str, report: _Report) -> None:
     shards = source.shard_map
     largest = int((shards.sizes // shards.lengths.clip(min=1)).max(initial=1))
     step = max(1, min(BATCH_RECORDS, BATCH_BYTES // largest))
@@ -112,7 +112,7 @@ def _check_records(source: "Source[Any]", label: str, report: _Report) -> None:
             advance(len(batch))
 
 
-def _damaged(source: "Source[Any]", batch: range) -> Iterator[CorruptDataError]:
+def _damaged(source: "Source", batch: range) -> Iterator[CorruptDataError]:
     """An error for each damaged record, which names the record and its shard."""
     try:
         source.get_batch(batch)

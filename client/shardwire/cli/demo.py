@@ -39,7 +39,7 @@ _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "__pycache__"}
 
 @dataclass(frozen=True)
 class Job:
-    source: "Source[bytes]"
+    source: "Source"
     files: list[str]
     rank: int
     workers: int
