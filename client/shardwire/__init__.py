@@ -6,20 +6,24 @@ with source.stream(shardwire.Plan(source, batch_size=256, seed=0)) as batches:
         ...
 """
 
-from shardwire.local import Server, open, serve
-from shardwire.plan import Plan
-from shardwire.remote import connect
-from shardwire.source import Source
-from shardwire.stream import AsyncStream, Stream
-from shardwire_protos.errors import (
-    AuthError,
-    ConfigError,
-    CorruptDataError,
-    DatasetChangedError,
-    ShardwireError,
-    UnavailableError,
-)
-from shardwire_protos.shard_map import ShardMap
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shardwire.local import Server, open, serve
+    from shardwire.plan import Plan
+    from shardwire.remote import connect
+    from shardwire.source import Source
+    from shardwire.stream import AsyncStream, Stream
+    from shardwire_protos.errors import (
+        AuthError,
+        ConfigError,
+        CorruptDataError,
+        DatasetChangedError,
+        ShardwireError,
+        UnavailableError,
+    )
+    from shardwire_protos.shard_map import ShardMap
 
 __all__ = [
     "AsyncStream",
@@ -38,3 +42,27 @@ __all__ = [
     "open",
     "serve",
 ]
+
+# Modules load on first use, so that the command line starts at once and a process that only
+# connects never loads the server.
+_HOMES = {
+    "shardwire.local": ("Server", "open", "serve"),
+    "shardwire.plan": ("Plan",),
+    "shardwire.remote": ("connect",),
+    "shardwire.source": ("Source",),
+    "shardwire.stream": ("AsyncStream", "Stream"),
+    "shardwire_protos.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "shardwire_protos.shard_map": ("ShardMap",),
+}
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(module), name)
+                return globals()[name]
+        raise AttributeError(f"module 'shardwire' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -1,12 +1,15 @@
 """Batches in the planned order, fetched ahead. The plain and the asyncio form share one engine."""
 
 import asyncio
+import math
 import os
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import Any, Self
+
+import numpy as np
 
 from shardwire.prefetch import Prefetcher
 from shardwire.threads import in_thread
@@ -24,13 +27,13 @@ class Stream:
     record is ever skipped.
     """
 
-    def __init__(self, view: View, plan: Iterable[Indices], max_bytes: int) -> None:
-        if isinstance(max_bytes, bool) or not 1 <= max_bytes < float("inf"):
+    def __init__(self, view: View, plan: Iterable[Indices], max_bytes: float) -> None:
+        if not isinstance(max_bytes, int | float | np.number) or not 1 <= float(max_bytes) < math.inf:
             raise ConfigError(f"max_bytes must be a number of bytes, 1 or more, not {max_bytes!r}.")
-        self._process = os.getpid()
+        self._process: int = os.getpid()
         self._outcome: BaseException | None = None
-        self._prefetcher = Prefetcher(view, iter(plan), int(max_bytes))
-        self._cancel = weakref.finalize(self, _cancel, self._prefetcher, self._process)
+        self._prefetcher: Prefetcher = Prefetcher(view, iter(plan), int(max_bytes))
+        self._cancel: Callable[[], None] = weakref.finalize(self, _cancel, self._prefetcher, self._process)
 
     def __iter__(self) -> Self:
         return self
