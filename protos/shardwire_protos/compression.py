@@ -18,6 +18,8 @@ from shardwire_protos.packing import Packed
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _UNKNOWN = -1
 _SHORTEST_FRAME_BYTES = 9
+_BLOCK_HEADER_BYTES = 3
+_RUN_BLOCK = 2  # a block's type, in place: it stores one byte, whatever size it states
 # zstd expands at most about 32,000 times, so input of this size cannot overshoot a limit by much.
 _STEP_BYTES = 2048
 
@@ -39,7 +41,7 @@ class Decompressor:
         if not frames.any():
             return packed.split(), packed.size
         data, starts = packed.array(), starts_of(packed.sizes)[:-1]
-        sizes = np.where(frames, _content_sizes(data, starts, packed.sizes), packed.sizes)
+        sizes = np.where(frames, _content_sizes(data, starts, packed.sizes, frames), packed.sizes)
         if sizes.min() >= 0 and sizes.max() <= MAX_RECORD_BYTES and sizes[frames].all():
             count = fitting(sizes, max_bytes)
             try:
@@ -76,9 +78,9 @@ class Decompressor:
     def _one(self, frame: bytes, shard: int, index: int) -> bytes:
         where = f"Record {index} of {self._names[shard]}"
         too_large = CorruptDataError(f"{where} decompresses to more than the limit of 1 GiB.")
-        stream = self._context().decompressobj()
         pieces, size = [], 0
         try:
+            stream = self._context().decompressobj()
             if zstandard.frame_content_size(frame) > MAX_RECORD_BYTES:
                 raise too_large
             for at in range(0, len(frame), _STEP_BYTES):
@@ -107,8 +109,11 @@ class Decompressor:
         return context
 
 
-def _content_sizes(data: Bytes, starts: Ints, sizes: Ints) -> Ints:
-    """The content size in each frame's header (RFC 8878, 3.1.1.1), or _UNKNOWN."""
+def _content_sizes(data: Bytes, starts: Ints, sizes: Ints, frames: Mask) -> Ints:
+    """The content size in each frame's header (RFC 8878, 3.1.1.1), or _UNKNOWN.
+
+    It is unknown too where a record goes on after its frame: the fast call would drop the rest.
+    """
 
     def byte_at(places: Ints) -> Ints:
         return data.take(places, mode="clip").astype(np.int64)
@@ -120,4 +125,21 @@ def _content_sizes(data: Bytes, starts: Ints, sizes: Ints) -> Ints:
     content = np.where(width == 2, 256, 0)
     for place in range(int(width.max())):
         content += np.where(place < width, byte_at(at + place), 0) << (8 * place)
-    return np.where((width > 0) & (sizes >= _SHORTEST_FRAME_BYTES), content, _UNKNOWN)
+    at += width
+    block = byte_at(at) | byte_at(at + 1) << 8 | byte_at(at + 2) << 16
+    ends = at + _BLOCK_HEADER_BYTES + np.where(block & 6 == _RUN_BLOCK, 1, block >> 3)
+    wanted_ends = starts + sizes - (descriptor & 4)  # that bit adds a checksum of 4 bytes
+    known = (width > 0) & (sizes >= _SHORTEST_FRAME_BYTES) & frames
+    for frame in np.flatnonzero(known & (block & 1 == 0)):
+        ends[frame] = _end_of_blocks(data.data, int(ends[frame]), int(wanted_ends[frame]))
+    return np.where(known & (ends == wanted_ends), content, _UNKNOWN)
+
+
+def _end_of_blocks(data: memoryview, at: int, limit: int) -> int:
+    """Follows a frame's blocks from `at` to the end of the one that is marked as the last."""
+    while at < limit:
+        block = int.from_bytes(data[at : at + _BLOCK_HEADER_BYTES], "little")
+        at += _BLOCK_HEADER_BYTES + (1 if block & 6 == _RUN_BLOCK else block >> 3)
+        if block & 1:
+            return at
+    return _UNKNOWN

@@ -65,6 +65,10 @@ class Description:
     def from_message(cls, message: pb.Dataset) -> "Description":
         """Raises ValueError if the message does not list the same number of shards throughout."""
         count = len(message.shard_names)
+        columns = [message.shard_lengths, message.shard_sizes, message.shard_fingerprints]
+        columns += [numbers.values for numbers in message.shard_details.values()]
+        if any(len(column) != count for column in columns):
+            raise ValueError(f"Not every list of {message.name!r} has {count:,} shards.")
         shards = ShardMap(
             tuple(message.shard_names),
             np.fromiter(message.shard_lengths, np.int64, count),

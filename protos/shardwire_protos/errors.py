@@ -52,8 +52,9 @@ def error_named(kind: str, message: str) -> Exception:
 def unknown_name(what: str, name: object, known: Iterable[str], where: str = "") -> ConfigError:
     """The error for a misspelt name, with the nearest known one or else all of them."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(str(name), choices, n=1):
-        hint = f"did you mean {nearest[0]!r}?"
+    folded = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(str(name).lower(), folded, n=1):
+        hint = f"did you mean {folded[nearest[0]]!r}?"
     elif choices:
         hint = f"choose from {list_some([repr(choice) for choice in choices], most=20)}."
     else:

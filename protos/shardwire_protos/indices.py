@@ -41,7 +41,9 @@ def as_array(indices: Indices, length: int, name: str) -> Ints:
     """A new array of `indices`, which are integers but may still be negative or out of range."""
     if type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype.kind == "i":
         return indices.astype(np.int64)
-    if isinstance(indices, range) and max(abs(indices.start), abs(indices.stop)) < 1 << 62:
+    if isinstance(indices, range) and indices[1:]:
+        for end in (indices[0], indices[-1]):  # first, since a wrong range may not fit in memory
+            checked_index(end, length, name)
         return np.arange(len(indices), dtype=np.int64) * indices.step + indices.start
     items: Any = indices.tolist() if hasattr(indices, "tolist") else indices  # also torch and JAX
     if isinstance(items, str | bytes) or not isinstance(items, Iterable):

@@ -10,5 +10,7 @@ MAX_FETCH_BYTES = 16 << 20
 MAX_GET_BYTES = 64 << 20
 # Indices in one request. The Python client cuts longer batches by itself.
 MAX_REQUEST_INDICES = 1 << 18
+# A zstd dictionary, which every description carries. zstd's own tool has the same limit.
+MAX_DICTIONARY_BYTES = 32 << 20
 # Holds MAX_REQUEST_INDICES indices, each in a shard of its own.
 MAX_REQUEST_BYTES = 8 << 20

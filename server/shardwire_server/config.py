@@ -6,16 +6,19 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import TypeAlias
 
 from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_server.paths import split
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
 
 _NAME = re.compile(r"[^\W\d][\w-]*")
 _SHARD_NUMBER = re.compile(r"(@(\d+|\*)|-\d+-of-\d+)$")
+_WORD = re.compile(r"[^\W\d_]+|\d+|.")
+_CONTROL = re.compile(r"[^\s,][\b\t\n\f\r]\S")
 
 
 @dataclass(frozen=True)
@@ -30,10 +33,11 @@ class DatasetSpec:
     @property
     def default_name(self) -> str:
         """What all the files are called, such as `train` for `data/train@8.bagz`."""
-        items = [item.strip() for path in self.paths for item in path.split(",") if item.strip()]
-        stems = [Path(item).name.split(".")[0] for item in items]
-        shared = os.path.commonprefix([_SHARD_NUMBER.sub("", stem) for stem in stems])  # noqa: RUF071
-        match = _NAME.match(shared)
+        names = [PureWindowsPath(item.strip()).name for item in split(self.paths, self.folder)]
+        stems = [_SHARD_NUMBER.sub("", name.split(".")[0]) for name in names]
+        # By whole words and numbers, or `part-10` and `part-11` would be called `part-1`.
+        words = os.path.commonprefix([_WORD.findall(stem) for stem in stems])  # noqa: RUF071
+        match = _NAME.match("".join(words))
         return (match[0].rstrip("-_") if match else "") or "default"
 
 
@@ -74,6 +78,8 @@ def specs_from_arguments(
 ) -> dict[str, DatasetSpec]:
     """Each NAME=PATHS is a dataset. All bare PATHS are one more, since shells expand globs."""
     shared = parse_options(options)
+    if "paths" in shared:
+        raise ConfigError("Give paths as arguments, not as an option.")
     if shared and not arguments:
         raise ConfigError("Options apply to the paths on the command line, but there are none.")
     named, bare = [], []
@@ -119,7 +125,8 @@ def read_config(path: Path) -> dict[str, DatasetSpec]:
                 if key.lower().startswith("path"):
                     raise unknown_name("key", key, ["paths"], f" in [datasets.{name}] of {path}")
         try:
-            specs[checked_name(name)] = spec_from_value(table, folder)
+            specs[checked_name(name)] = spec = spec_from_value(table, folder)
+            _check_escapes([*spec.paths, *spec.options.values()])
         except ConfigError as error:
             raise ConfigError(f"In [datasets.{name}] of {path}: {error}") from None
     return specs
@@ -136,6 +143,16 @@ def read_text(path: PathLike) -> str:
     except UnicodeDecodeError as error:
         raise ConfigError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _check_escapes(values: Iterable[object]) -> None:
+    r"""TOML reads the Windows path "data\train.bagz" without complaint, with a tab in it."""
+    for value in values:
+        if isinstance(value, str) and _CONTROL.search(value):
+            raise ConfigError(
+                f"TOML reads a backslash in {value!r} as an escape; "
+                "write paths with forward slashes."
+            )
 
 
 def _as_paths(value: object) -> tuple[str, ...]:

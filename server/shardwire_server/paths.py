@@ -1,12 +1,13 @@
 """Expands what users write for paths into the list of a dataset's files.
 
-A file that exists under the very text given always wins, so commas, `@` and brackets in real
-names need no escaping.
+A file or folder that exists under the very text given always wins, so commas, `@` and brackets in
+real names need no escaping.
 """
 
 import glob
 import os
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from shardwire_protos.errors import ConfigError
@@ -15,24 +16,45 @@ from shardwire_protos.errors import ConfigError
 MAX_SHARDS = 99_999
 
 _SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
+_URL = re.compile(r"\s*[a-z][a-z0-9]+://")
 
 
 def expand(paths: Sequence[str], folder: str = "") -> list[str]:
     """The absolute paths that `paths` name, in order. They need not exist, unless matched."""
-    files = []
+    return [file for item in split(paths, folder) for file in _expand_item(item, folder)]
+
+
+def split(paths: Sequence[str], folder: str) -> list[str]:
+    """Cuts comma lists into their items, but not within the name of a real file or folder."""
+    items = []
     for path in paths:
-        items = [path] if os.path.lexists(resolve(path, folder)) else path.split(",")
-        for item in items:
-            if item.strip():
-                files += _expand_item(item, folder)
-    return files
+        up_to_last_comma = re.match(r".*,[^/]*", path, re.DOTALL)
+        literal = up_to_last_comma and os.path.lexists(resolve(up_to_last_comma[0], folder))
+        items += [path] if literal else [item for item in path.split(",") if item.strip()]
+    return items
+
+
+def locate(path: str, folder: str) -> str:
+    """The absolute path of one file. Forgives stray spaces, Windows' backslashes, and accents
+    that are composed otherwise than on disk, as macOS leaves them."""
+    exact = resolve(path, folder)
+    if os.path.lexists(exact):
+        return exact
+    tidy = path.strip().replace("\\", "/")
+    texts = (tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy))
+    # For a sharded name or a glob, only the folder can exist. A tie goes to the text as written.
+    return max(
+        (resolve(text, folder) for text in texts),
+        key=lambda found: (os.path.lexists(found), os.path.isdir(os.path.dirname(found))),
+    )
 
 
 def files_in(path: str, suffixes: tuple[str, ...]) -> list[str]:
     """The files with these suffixes directly in a folder, or just `path` if it is no folder."""
     if not os.path.isdir(path):
         return [path]
-    names = [name for name in sorted(glob.glob("*", root_dir=path)) if name.endswith(suffixes)]
+    found = sorted(glob.glob("*", root_dir=path))
+    names = [name for name in found if name.lower().endswith(suffixes)]
     if not names:
         raise ConfigError(f"The folder {path} holds no file that ends in {' or '.join(suffixes)}.")
     return [os.path.join(path, name) for name in names]
@@ -41,6 +63,10 @@ def files_in(path: str, suffixes: tuple[str, ...]) -> list[str]:
 def resolve(path: str, folder: str) -> str:
     if "\0" in path:
         raise ConfigError(f"The path {path!r} holds a zero byte.")
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:  # a config file's text under an ASCII locale: names are still UTF-8
+        path = os.fsdecode(path.encode(errors="surrogatepass"))
     return os.path.join(os.path.abspath(folder), os.path.expanduser(path))
 
 
@@ -62,16 +88,15 @@ def short_names(files: Sequence[str]) -> tuple[str, ...]:
 
 
 def _expand_item(item: str, folder: str) -> list[str]:
-    # The second form is for spaces after commas, and for backslashes typed on Windows.
-    tidy = item.strip().replace("\\", "/")
-    for text in (item, tidy):
-        if os.path.lexists(resolve(text, folder)):
-            return [resolve(text, folder)]
-    path = resolve(tidy, folder)
+    path = locate(item, folder)
+    if os.path.lexists(path):
+        return [path]
+    if _URL.match(item):
+        raise ConfigError(f"{item.strip()} is a URL, but only files on a disk can be read.")
     if match := _SHARDED.fullmatch(path):
         count = _count_on_disk(match) if match["count"] == "*" else match["count"]
         return shard_names(f"{match['stem']}@{count}{match['suffix']}")
-    return _matches(path) if glob.has_magic(tidy) else [path]
+    return _matches(path) if glob.has_magic(item) else [path]
 
 
 def _matches(pattern: str) -> list[str]:

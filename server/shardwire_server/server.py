@@ -89,9 +89,11 @@ def _address(host: str, port: int) -> str:
 
 def _check_address(settings: Settings) -> None:
     """Binds the address for a moment, since gRPC does not tell its caller why it cannot."""
+    if not isinstance(settings.host, str) or not settings.host:
+        raise ConfigError(f"The host must be a name or an address, not {settings.host!r}.")
+    if type(settings.port) is not int or not 0 <= settings.port <= 65535:
+        raise ConfigError(f"The port must be an integer from 0 to 65535, not {settings.port!r}.")
     address = _address(settings.host, settings.port)
-    if not 0 <= settings.port <= 65535:
-        raise ConfigError(f"The port must be from 0 to 65535, not {settings.port}.")
     try:
         family, kind, _, _, target = socket.getaddrinfo(
             settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM

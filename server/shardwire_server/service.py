@@ -87,6 +87,8 @@ class Service:
         job = self._loading.get(message) if self._loading else None
         if job is None:
             job = loop.run_in_executor(self._threads, read)
+            # Its client may hang up, and asyncio logs an error that nobody looked at.
+            job.add_done_callback(lambda job: job.cancelled() or job.exception())
         await asyncio.wait([job], timeout=PATIENCE_SECONDS)
         if job.done():
             self._forget(message)
@@ -101,8 +103,6 @@ class Service:
         job = self._loading.get(message) if self._loading else None
         if job is not None and job.done():
             del self._loading[message]
-            if not job.cancelled():
-                job.exception()  # or asyncio logs that nobody looked at it
 
 
 def _unary(call: Callable[[bytes], Awaitable[bytes]]) -> "grpc.RpcMethodHandler[bytes, bytes]":

@@ -1,5 +1,7 @@
 """How a file divides into records: one module a format, and one line in this table."""
 
+import os
+
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats import bagz
@@ -30,6 +32,8 @@ def _by_suffix(spec: DatasetSpec) -> str:
         for file in files_in(path, tuple(names)):
             name = names.get("." + file.rpartition(".")[2].lower())
             if name is None:
+                if not os.path.lexists(file):
+                    raise ConfigError(f"The file or folder {file} does not exist.")
                 raise ConfigError(
                     f"{file} does not end in {' or '.join(names)}; check the path, or name its "
                     f"format ({', '.join(FORMATS)}) with the option `format`."

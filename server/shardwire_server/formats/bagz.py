@@ -8,15 +8,17 @@ import os
 from collections.abc import Sequence
 
 import numpy as np
+import zstandard
 
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_protos.limits import MAX_DICTIONARY_BYTES
 from shardwire_server import options
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened
-from shardwire_server.paths import expand, files_in, resolve
+from shardwire_server.paths import expand, files_in, locate
 from shardwire_server.storage.files import Files, sample
 from shardwire_server.storage.local import LocalFiles
 
@@ -28,13 +30,15 @@ _CHECKED_LIMITS = 2048
 
 def _list_shards(spec: DatasetSpec) -> list[str]:
     paths = [file for path in expand(spec.paths, spec.folder) for file in files_in(path, _SUFFIXES)]
+    if not _separate(spec):
+        return paths
     tables = {_limits_path(path) for path in paths}  # a glob matches these too
     return [path for path in paths if path not in tables]
 
 
 def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     interleaved = options.choice(spec, "layout", ("concatenated", "interleaved")) == "interleaved"
-    separate = options.choice(spec, "limits", ("tail", "separate")) == "separate"
+    separate = _separate(spec)
     compression = options.choice(spec, "compression", ("auto", "zstd", "none"))
     dictionary = _read_dictionary(spec)
     compressed = [
@@ -72,6 +76,10 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     )
 
 
+def _separate(spec: DatasetSpec) -> bool:
+    return options.choice(spec, "limits", ("tail", "separate")) == "separate"
+
+
 def _data_size(data: Files, tables: Files, shard: int) -> int:
     """How many of the shard's bytes are records, once its table has been found sound."""
     path, size = tables.paths[shard], int(tables.sizes[shard])
@@ -79,8 +87,9 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
 
     def damaged(found: str) -> CorruptDataError:
         advice = "Was the copy cut short, or is this not a BagZ file?"
-        if not separate and os.path.exists(_limits_path(path)):
-            advice = f"To use {_limits_path(path)}, set the option limits=separate."
+        table = path if os.path.basename(path).startswith(_LIMITS_PREFIX) else _limits_path(path)
+        if not separate and os.path.exists(table):
+            advice = f"To use {table} as an index, set the option limits=separate."
         return CorruptDataError(f"{path} is {size:,} bytes, but {found}. {advice}")
 
     if 0 < size < OFFSET_BYTES:
@@ -114,8 +123,19 @@ def _read_dictionary(spec: DatasetSpec) -> bytes:
     path = options.path(spec, "dictionary")
     if path is None:
         return b""
-    files = LocalFiles([resolve(path, spec.folder)])
-    return files.read(0, [(0, int(files.sizes[0]))])[0]
+    files = LocalFiles([locate(path, spec.folder)])
+    path, size = files.paths[0], int(files.sizes[0])
+    if size > MAX_DICTIONARY_BYTES:
+        raise ConfigError(
+            f"The dictionary {path} is {size:,} bytes, but the limit is "
+            f"{MAX_DICTIONARY_BYTES >> 20} MiB."
+        )
+    [dictionary] = files.read(0, [(0, size)])
+    try:
+        zstandard.ZstdDecompressor(zstandard.ZstdCompressionDict(dictionary)).decompressobj()
+    except zstandard.ZstdError:
+        raise CorruptDataError(f"The zstd dictionary {path} is damaged.") from None
+    return dictionary
 
 
 def _limits_path(path: str) -> str:

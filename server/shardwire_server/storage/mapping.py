@@ -27,7 +27,8 @@ _MAP_FIXED = 0x10
 _SA_SIGINFO = 4
 _FAULT_ADDRESS_OFFSET = 16  # of si_addr in siginfo_t
 
-_all: "weakref.WeakSet[Mappings]" = weakref.WeakSet()
+# Not a WeakSet, which cannot be listed while another thread adds to it.
+_all: "set[weakref.ref[Mappings]]" = set()
 _guarded = False
 
 
@@ -38,9 +39,9 @@ class Mappings:
         self.addresses = np.zeros(count, np.int64)
         self.sizes = np.zeros(count, np.int64)
         self.usable = np.zeros(count, np.bool_)
-        mapped = sum(np.count_nonzero(other.addresses) for other in list(_all))
+        mapped = sum(np.count_nonzero(other.addresses) for other in _living())
         self._room = _most_mappings() - int(mapped)
-        _all.add(self)
+        _all.add(weakref.ref(self, _all.discard))
         # Not at exit, when background threads may still be copying.
         weakref.finalize(self, _unmap, self.addresses, self.sizes).atexit = False
 
@@ -52,6 +53,10 @@ class Mappings:
                 self.addresses[file], self.sizes[file] = address, size
                 self._room -= 1
         self.usable[file] = self.sizes[file] == size
+
+
+def _living() -> list[Mappings]:
+    return [mappings for reference in _all.copy() if (mappings := reference()) is not None]
 
 
 def guarded() -> bool:
@@ -84,7 +89,7 @@ def _mend(number: int, info: int, context: int) -> None:
     # Running Python in a signal handler is sound here: this signal is raised by the very copy
     # that faults, which holds no lock but perhaps the GIL, and never at some random moment.
     address = ctypes.c_long.from_address(info + _FAULT_ADDRESS_OFFSET).value
-    for mappings in list(_all):
+    for mappings in _living():
         offsets = address - mappings.addresses
         for file in np.flatnonzero((offsets >= 0) & (offsets < mappings.sizes)):
             mappings.usable[file] = False
