@@ -3,6 +3,8 @@
 
 PYTHON ?= python3
 ARGS ?=
+# The release that the tests are known to pass with.
+TORCH ?= torch==2.13.0
 
 PROTO := protos/shardwire_protos/v1/shardwire.proto
 GENERATED := shardwire_protos/v1/shardwire_pb2.py shardwire_protos/v1/shardwire_pb2.pyi
@@ -11,16 +13,15 @@ PROTOC := .venvs/protos/bin/python -m grpc_tools.protoc -Iprotos
 # What pip installs into each environment.
 install.demo := --editable .
 install.test := --editable '.[test]'
-install.lint := --editable '.[lint]'
-install.bench := --editable '.[bench]'
+install.all := --editable '.[test-all,lint,bench]' $(TORCH)
 # This generator's output runs on old and new protobuf alike; a later one's demands the newest.
 install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
-.PHONY: help demo test fork-stress bench lint format protos check-protos install-test clean
-.PHONY: check-python
+.PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
+.PHONY: test-frameworks check-python
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 demo: .venvs/demo/ready ## Pack real files, serve them and read them from several workers
 	.venvs/demo/bin/shardwire demo $(ARGS)
@@ -28,21 +29,26 @@ demo: .venvs/demo/ready ## Pack real files, serve them and read them from severa
 test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
 	.venvs/test/bin/python -m pytest $(ARGS)
 
+test-all: test test-frameworks ## Run those, and the tests against the heavy frameworks
+
+test-frameworks: .venvs/all/ready ## Run only the latter
+	.venvs/all/bin/python -m pytest tests/frameworks $(ARGS)
+
 fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
 	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/test_fork.py $(ARGS)
 
-bench: .venvs/bench/ready ## Run the benchmarks; ARGS picks suites, or --quick
-	@.venvs/bench/bin/python -m benchmarks $(ARGS)
+bench: .venvs/all/ready ## Run the benchmarks; ARGS picks suites, or --quick
+	@.venvs/all/bin/python -m benchmarks $(ARGS)
 
-lint: .venvs/lint/ready ## Check style, types and the direction of imports
-	.venvs/lint/bin/ruff check .
-	.venvs/lint/bin/ruff format --check .
-	.venvs/lint/bin/mypy
-	.venvs/lint/bin/lint-imports --no-logo
+lint: .venvs/all/ready ## Check style, types and the direction of imports
+	.venvs/all/bin/ruff check .
+	.venvs/all/bin/ruff format --check .
+	.venvs/all/bin/mypy
+	.venvs/all/bin/lint-imports --no-logo
 
-format: .venvs/lint/ready ## Sort imports and format the code
-	.venvs/lint/bin/ruff check --select I --fix .
-	.venvs/lint/bin/ruff format .
+format: .venvs/all/ready ## Sort imports and format the code
+	.venvs/all/bin/ruff check --select I --fix .
+	.venvs/all/bin/ruff format .
 
 protos: .venvs/protos/ready ## Generate the protobuf code
 	$(PROTOC) --python_out=protos --pyi_out=protos $(PROTO)

@@ -16,7 +16,7 @@ from shardwire_protos.errors import ShardwireError
 from shardwire_protos.indices import Indices, as_array, checked_indices
 
 # Enough messages in flight to keep both sides busy, and to hide a round trip of tens of ms.
-_FETCH_THREADS = 4
+_FETCH_THREADS = 3
 
 
 class Prefetcher:
@@ -30,7 +30,7 @@ class Prefetcher:
         self._for_fetchers = threading.Condition(self._lock)
         self._for_consumer = threading.Condition(self._lock)
         self._spare_threads = _FETCH_THREADS
-        self._idle_fetchers = 0
+        self._idle_fetchers = self._waits = 0
         self._nudged = self._starved = False
         _start(lambda: self._feed(plan), "shardwire-plan")
 
@@ -43,6 +43,7 @@ class Prefetcher:
             try:
                 while batch is None:
                     self._starved = True
+                    self._waits += 1
                     self._for_consumer.wait()
                     batch = self._poll()
                 return batch
@@ -111,17 +112,21 @@ class Prefetcher:
             return None
 
     def _read(self, window: Window, span: Span) -> None:
-        view = self._view
+        view, waits = self._view, self._waits
         try:
             indices = checked_indices(span.indices, view.length, view.name)
             records = view.read(indices, span.max_bytes, self._cancelled)
+            # A consumer that has had to wait has time to cut out its own batches, which then reuse
+            # memory that is still in the CPU's cache. A busy one gets them ready-made.
+            ready_made = self._waits == waits and not self._starved
+            values = records.values[:] if ready_made else records.values
         except BaseException as error:
             with self._lock:
                 window.fail(span, error)
                 self._wake_consumer()
         else:
             with self._lock:
-                window.deliver(span, records.values, records.size)
+                window.deliver(span, values, records.size)
                 self._wake_consumer()
 
     def _wake_consumer(self) -> None:

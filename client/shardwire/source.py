@@ -67,7 +67,7 @@ class Source:
             with self.stream([checked]) as batches:  # several messages at a time
                 return next(batches)
         started = time.perf_counter()
-        records = read_all(self._view, checked, 4 * MESSAGE_BYTES)
+        records = read_all(self._view, checked, 2 * MESSAGE_BYTES)
         count_wait(self._view, time.perf_counter() - started)
         return records
 

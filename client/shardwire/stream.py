@@ -28,12 +28,17 @@ class Stream:
     """
 
     def __init__(self, view: View, plan: Iterable[Indices], max_bytes: float) -> None:
-        if not isinstance(max_bytes, int | float | np.number) or not 1 <= float(max_bytes) < math.inf:
+        if (
+            not isinstance(max_bytes, int | float | np.number)
+            or not 1 <= float(max_bytes) < math.inf
+        ):
             raise ConfigError(f"max_bytes must be a number of bytes, 1 or more, not {max_bytes!r}.")
         self._process: int = os.getpid()
         self._outcome: BaseException | None = None
         self._prefetcher: Prefetcher = Prefetcher(view, iter(plan), int(max_bytes))
-        self._cancel: Callable[[], None] = weakref.finalize(self, _cancel, self._prefetcher, self._process)
+        self._cancel: Callable[[], None] = weakref.finalize(
+            self, _cancel, self._prefetcher, self._process
+        )
 
     def __iter__(self) -> Self:
         return self

@@ -83,5 +83,5 @@ def read_all(view: View, indices: Ints, max_bytes: int) -> list[Any]:
     """Reads in the caller's thread, `max_bytes` at a time."""
     records: list[Any] = []
     while len(records) < len(indices):
-        records += view.read(indices[len(records) :], max_bytes, threading.Event()).values
+        records += view.read(indices[len(records) :], max_bytes, threading.Event()).values[:]
     return records

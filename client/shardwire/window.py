@@ -13,17 +13,21 @@ import numpy as np
 
 from shardwire_protos.arrays import Ints
 from shardwire_protos.errors import ConfigError, CorruptDataError, DatasetChangedError
+from shardwire_protos.packing import Values
 
-# A gRPC message costs about 0.5 ms whatever it holds, and larger ones fall out of the CPU's cache.
-MESSAGE_BYTES = 4 << 20
+# A gRPC message costs about 1 ms whatever it holds, and larger ones fall out of the CPU's cache.
+MESSAGE_BYTES = 8 << 20
 # What a record costs beyond its data: an object's header, a slot in a list, an index.
 RECORD_OVERHEAD_BYTES = 64
-# Unpacking a span holds the GIL, and this many records keep a trainer from it for about 1 ms.
-MOST_SPAN_RECORDS = 16_384
+# Unpacking a span holds the GIL, and this many records keep a trainer from it for about 2 ms.
+MOST_SPAN_RECORDS = 32_768
 # A span may turn out this many times its expected size before its reply is cut short.
-_SLACK = 2
-# So many spans, with their slack, fit in max_bytes.
-_FEWEST_SPANS = 4
+_SLACK = 1.5
+# A reply in flight takes this many times its size, in the copies that gRPC makes of it.
+_COPIES = 2
+# A full span is at most this share of max_bytes, so two are in flight while two more wait.
+_SPAN_SHARE = 1 / 8
+_SMALLEST_BUDGET_BYTES = 2 << 20
 _MOST_WAITING_BATCHES = 1 << 16
 
 # One record may be to blame for these, so the batches before it are still delivered.
@@ -42,9 +46,9 @@ class Window:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._span_bytes = max(1, min(MESSAGE_BYTES, max_bytes // (_SLACK * _FEWEST_SPANS)))
+        self._span_bytes = max(1, min(MESSAGE_BYTES, int(max_bytes * _SPAN_SHARE)))
         self._record_bytes: float | None = None  # a running mean
-        self._ramp = 0  # spans start at one batch, so that it comes quickly, and then double
+        self._first_batch = 0  # its length
 
         self._batches: deque[Ints] = deque()  # fed, and not yet taken
         self._unclaimed: deque[Ints] = deque()
@@ -54,9 +58,9 @@ class Window:
         self._in_flight = 0
         self.used_bytes = 0  # by spans in flight and spans that have arrived
 
-        self._arrived: dict[int, tuple[list[Any], int]] = {}
+        self._arrived: dict[int, tuple[Values, int]] = {}
         self._failure: tuple[int, BaseException] | None = None  # the earliest, by position
-        self._current: list[Any] = []  # the span being handed out, which ends at `_reached`
+        self._current: Values = []  # the span being handed out, which ends at `_reached`
         self._current_bytes = self._offset = self._reached = 0
         self._partial: list[Any] = []  # the start of a batch that lies in several spans
         self._due = 0  # where the batch ends that the consumer waits for
@@ -74,7 +78,7 @@ class Window:
         if len(batch):
             self._unclaimed.append(batch)
             self._fed += len(batch)
-            self._ramp = self._ramp or min(len(batch), MOST_SPAN_RECORDS)
+            self._first_batch = self._first_batch or len(batch)
 
     def end(self, error: BaseException | None = None) -> None:
         """The plan has no more batches, or failed to give the next."""
@@ -86,24 +90,24 @@ class Window:
         available = len(self._again[0].indices) if self._again else self._fed - start
         if not available or (self._failure and start > self._failure[0]):
             return None
-        count, max_bytes = self._span_records(self._span_bytes), _SLACK * self._span_bytes
-        expected = (self._record_bytes or 0) * min(count, available)
-        full = self.used_bytes + max(max_bytes, expected) > self._max_bytes
+        count = self._span_records(self._span_bytes)
+        max_bytes = self._budget(min(count, available), self._span_bytes)
+        needed = max(_COPIES * max_bytes, self._record_bytes or 0)
+        full = self.used_bytes + needed > self._max_bytes
         if start < self._due:
             if full or start + count < self._due:  # the batch that is due is always let in
                 count = min(self._span_records(MESSAGE_BYTES), self._due - start)
-                max_bytes = _SLACK * MESSAGE_BYTES
+                max_bytes = self._budget(count, MESSAGE_BYTES)
         elif full:
             return None
         elif available < count and self._in_flight and not (self._again or self._complete):
             return None  # more of the plan is about to come, and may share the message
         indices = self._cut_again(count) if self._again else self._cut_unclaimed(count)
-        self._ramp = min(2 * self._ramp, MOST_SPAN_RECORDS)
         self._in_flight += 1
-        self.used_bytes += max_bytes
+        self.used_bytes += _COPIES * max_bytes
         return Span(start, indices, max_bytes)
 
-    def deliver(self, span: Span, records: list[Any], size: int) -> None:
+    def deliver(self, span: Span, records: Values, size: int) -> None:
         """Takes the leading records of a span, which hold `size` bytes."""
         self._land(span)
         cost = size + RECORD_OVERHEAD_BYTES * len(records)
@@ -151,13 +155,19 @@ class Window:
         return self._batches.popleft(), records
 
     def _span_records(self, span_bytes: int) -> int:
-        if self._record_bytes is None:
-            return max(1, min(self._ramp, span_bytes // RECORD_OVERHEAD_BYTES))
-        return max(1, min(self._ramp, int(span_bytes / self._record_bytes)))
+        # Spans are 1, 2 and 4 batches, so that the first comes quickly. Then they grow slowly
+        # enough that what came before keeps the consumer busy while each one travels.
+        first, claimed = self._first_batch, self._claimed
+        ramp = min(first + claimed, max(4 * first, claimed // 4), MOST_SPAN_RECORDS)
+        return max(1, min(ramp, int(span_bytes / (self._record_bytes or RECORD_OVERHEAD_BYTES))))
+
+    def _budget(self, count: int, span_bytes: int) -> int:
+        expected = count * self._record_bytes if self._record_bytes else span_bytes / 2
+        return int(min(max(_SLACK * expected, _SMALLEST_BUDGET_BYTES), _SLACK * span_bytes))
 
     def _land(self, span: Span) -> None:
         self._in_flight -= 1
-        self.used_bytes -= span.max_bytes
+        self.used_bytes -= _COPIES * span.max_bytes
 
     def _fetch_again(self, start: int, indices: Ints) -> None:
         heapq.heappush(self._again, Span(start, indices))

@@ -13,7 +13,7 @@ from shardwire_protos.arrays import Bytes, Ints, Mask, fitting, starts_of
 from shardwire_protos.description import Description
 from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Packed
+from shardwire_protos.packing import Packed, Values
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _UNKNOWN = -1
@@ -35,11 +35,11 @@ class Decompressor:
 
     def __call__(
         self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int
-    ) -> tuple[list[bytes], int]:
+    ) -> tuple[Values, int]:
         """The leading records that fit in `max_bytes`, at least one, and their total size."""
         frames: Mask = self._compressed[shards] & (packed.sizes > 0)
         if not frames.any():
-            return packed.split(), packed.size
+            return packed, packed.size
         data, starts = packed.array(), starts_of(packed.sizes)[:-1]
         sizes = np.where(frames, _content_sizes(data, starts, packed.sizes, frames), packed.sizes)
         if sizes.min() >= 0 and sizes.max() <= MAX_RECORD_BYTES and sizes[frames].all():
@@ -50,7 +50,7 @@ class Decompressor:
             except zstandard.ZstdError:
                 pass  # the loop below finds the record at fault
         records, total = [], 0
-        for at, stored in enumerate(packed.split()):
+        for at, stored in enumerate(packed[:]):
             record = self._one(stored, shards[at], indices[at]) if frames[at] else stored
             if records and total + len(record) > max_bytes:
                 break
@@ -61,7 +61,7 @@ class Decompressor:
     def _all_at_once(self, packed: Packed, frames: Mask, starts: Ints, sizes: Ints) -> list[bytes]:
         chosen = np.flatnonzero(frames)
         if not len(chosen):
-            return packed.split()[: len(frames)]
+            return packed[: len(frames)]
         segments = np.stack([starts[chosen] + packed.start, packed.sizes[chosen]], axis=1)
         pieces = self._context().multi_decompress_to_buffer(
             zstandard.BufferWithSegments(packed.buffer, segments.tobytes()),
@@ -70,7 +70,7 @@ class Decompressor:
         decompressed = [pieces[at].tobytes() for at in range(len(chosen))]
         if len(chosen) == len(frames):
             return decompressed
-        records = packed.split()[: len(frames)]
+        records = packed[: len(frames)]
         for at, record in zip(chosen.tolist(), decompressed, strict=True):
             records[at] = record
         return records

@@ -4,14 +4,17 @@ A reply is an ordinary FetchResponse, but is framed here rather than by protobuf
 the blob once more on each side. The records are gathered straight into the final message.
 """
 
+import ctypes
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from shardwire_protos.arrays import Bytes, Hashes, Ints, distinct
+from shardwire_protos.arrays import Bytes, Hashes, Ints, distinct, starts_of
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError
@@ -19,6 +22,8 @@ from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUE
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 _COUNT_TAG, _SIZES_TAG, _DATA_TAG = 0x08, 0x12, 0x1A
+# ctypes makes a class for each length of array, so one length stands for all.
+_LONGEST_BYTES = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,26 @@ class Packed:
     def array(self) -> Bytes:
         return np.frombuffer(self.buffer, np.uint8, self.size, self.start)
 
-    def split(self) -> list[bytes]:
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, span: slice, /) -> list[bytes]:
+        """Cuts out a run of the records."""
         file = io.BytesIO(self.buffer)  # shares the buffer, and reads 3 times faster than slices
-        file.seek(self.start)
-        return list(map(file.read, self.sizes.tolist()))
+        file.seek(self.start + self._starts[span.indices(self.count)[0]])
+        return list(map(file.read, self.sizes[span].tolist()))
+
+    @cached_property
+    def _starts(self) -> Ints:
+        return starts_of(self.sizes)
+
+
+class Values(Protocol):
+    """Records in a list, or in a form that makes them only when a run of them is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> list[Any]: ...
 
 
 STILL_LOADING = Selection(0, np.empty(0, np.int64), lambda out: None)
@@ -123,21 +144,33 @@ def pack_reply(selection: Selection, seed: int) -> bytes:
         + _field(_DATA_TAG, size)
     )
     end = len(head) + size
-    # A BytesIO is the one way to fill a `bytes`, which gRPC demands, in place.
-    file = io.BytesIO(bytes(end + SEAL_BYTES))
-    view = file.getbuffer()
-    view[: len(head)] = head
-    selection.copy_to(np.frombuffer(view, np.uint8, size, len(head)))
-    view[end:] = seal_for(view[:end], seed)
-    del view  # getvalue copies while a view is alive
-    return file.getvalue()
+    message, array = _blank_bytes(end + SEAL_BYTES)
+    array.data[: len(head)] = head
+    selection.copy_to(array[len(head) : end])
+    array.data[end:] = seal_for(array.data[:end], seed)
+    return message
 
 
 def read_selection(selection: Selection) -> Packed:
     """Reads the selected records for use in this process."""
-    file = io.BytesIO(bytes(int(selection.sizes.sum())))
-    selection.copy_to(np.frombuffer(file.getbuffer(), np.uint8))
-    return Packed(selection.count, selection.sizes, file.getvalue())
+    buffer, array = _blank_bytes(int(selection.sizes.sum()))
+    selection.copy_to(array)
+    return Packed(selection.count, selection.sizes, buffer)
+
+
+_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
+    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
+)
+
+
+def _blank_bytes(size: int) -> tuple[bytes, Bytes]:
+    """A new `bytes`, which gRPC demands, and an array through which to fill every byte of it."""
+    blank: bytes = _new_bytes(None, size)  # bytes(size) would first spend a pass on zeros
+    memory = (ctypes.c_char * _LONGEST_BYTES).from_address(
+        np.frombuffer(blank, np.uint8).ctypes.data
+    )
+    memory.owner = blank  # type: ignore[attr-defined]
+    return blank, np.frombuffer(memoryview(memory), np.uint8, size)
 
 
 def unpack_reply(message: bytes, asked: int) -> Packed:

@@ -35,4 +35,4 @@ def get_records(dataset: Dataset, request: pb.GetRequest) -> list[bytes]:
             f"The {len(wanted):,} records exceed {MAX_GET_BYTES >> 20} MiB; "
             "ask for fewer, or set max_bytes to get those that fit."
         )
-    return records
+    return records[:]

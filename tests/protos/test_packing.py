@@ -32,8 +32,8 @@ def selection_of(records):
 def test_records_survive_packing(records, seed):
     reply = pack_reply(selection_of(records), seed)
     check_seal(reply, seed)
-    assert unpack_reply(reply, len(records)).split() == records
-    assert read_selection(selection_of(records)).split() == records
+    assert unpack_reply(reply, len(records))[:] == records
+    assert read_selection(selection_of(records))[:] == records
 
 
 @given(batches, seeds)
@@ -41,7 +41,7 @@ def test_our_framing_and_protobufs_are_interchangeable(records, seed):
     message = pb.FetchResponse.FromString(pack_reply(selection_of(records), seed))
     assert (message.count, message.data) == (len(records), b"".join(records))
     assert np.frombuffer(message.sizes, "<u4").tolist() == list(map(len, records))
-    assert unpack_reply(message.SerializeToString(), len(records)).split() == records
+    assert unpack_reply(message.SerializeToString(), len(records))[:] == records
 
 
 def test_the_checksum_shows_any_flipped_bit_any_cut_and_another_request():

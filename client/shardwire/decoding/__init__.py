@@ -1,19 +1,19 @@
 """Turns the bytes that a server sends into records: one line a format in this table."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
 from shardwire_protos.arrays import Ints
 from shardwire_protos.compression import Decompressor
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError
-from shardwire_protos.packing import Packed
+from shardwire_protos.packing import Packed, Values
 
 
 class Decoder(Protocol):
     def __call__(
         self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int
-    ) -> tuple[list[Any], int]:
+    ) -> tuple[Values, int]:
         """The leading records that fit in `max_bytes`, at least one, and their total size."""
 
 

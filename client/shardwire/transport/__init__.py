@@ -2,19 +2,19 @@
 
 import threading
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from shardwire.decoding import Decoder
 from shardwire.stats import Counters
 from shardwire_protos.arrays import Ints
-from shardwire_protos.packing import Packed
+from shardwire_protos.packing import Packed, Values
 
 
 @dataclass(frozen=True)
 class Records:
     """Decoded records, and about how many bytes of data they hold."""
 
-    values: list[Any]
+    values: Values
     size: int
 
 

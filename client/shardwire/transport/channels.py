@@ -13,6 +13,7 @@ from collections import Counter
 import grpc
 
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.limits import MAX_FETCH_BYTES
 from shardwire_protos.methods import KEEPALIVE_OPTIONS
 
 _OPTIONS = (
@@ -21,6 +22,10 @@ _OPTIONS = (
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even loopback
     ("grpc.enable_retries", 0),
     ("grpc.max_receive_message_length", -1),
+    # A window that fits any usual reply from the start. One that is probed takes many round trips.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", MAX_FETCH_BYTES),
+    ("grpc.http2.max_frame_size", 4 << 20),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.min_reconnect_backoff_ms", 3000),  # really the time allowed for connecting

@@ -49,10 +49,14 @@ class RangeReader:
     def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """Where each record starts and ends. Both are checked to lie within its shard."""
         places = self.table_starts[shards] + indices * OFFSET_BYTES
-        later = np.flatnonzero(indices)
-        ends = self._offsets(shards, places)
-        starts = np.zeros_like(ends)
-        starts[later] = self._offsets(shards[later], places[later] - OFFSET_BYTES)
+        if indices.all():
+            starts, ends = self._offsets(shards, places - OFFSET_BYTES, 2).T
+        else:  # a shard's first record has no offset before its own
+            first, later = np.flatnonzero(indices == 0), np.flatnonzero(indices)
+            starts, ends = np.zeros((2, len(indices)), np.int64)
+            ends[first] = self._offsets(shards[first], places[first], 1)[:, 0]
+            pairs = self._offsets(shards[later], places[later] - OFFSET_BYTES, 2)
+            starts[later], ends[later] = pairs.T
         wrong = (starts < 0) | (starts > ends) | (ends > self.data_sizes[shards])
         if wrong.any():
             at = wrong.argmax()
@@ -69,8 +73,9 @@ class RangeReader:
         if self.tables is not self.data:
             self.tables.check_unchanged(shards)
 
-    def _offsets(self, shards: Ints, places: Ints) -> Ints:
-        offsets = np.empty(len(places), "<i8")
-        sizes = np.full(len(places), OFFSET_BYTES)
+    def _offsets(self, shards: Ints, places: Ints, count: int) -> Ints:
+        """A row of `count` offsets from each place."""
+        offsets = np.empty(len(places) * count, "<i8")
+        sizes = np.full(len(places), count * OFFSET_BYTES)
         self.tables.gather(shards, places, sizes, offsets.view(np.uint8))
-        return offsets
+        return offsets.reshape(-1, count)

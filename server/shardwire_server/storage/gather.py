@@ -1,8 +1,8 @@
 """Copies many ranges of mapped memory into one buffer, with no Python work for each range.
 
 There are two ways, and both release the GIL, so a page that is not cached stalls only its thread.
-The kernel copies for about 200 ns a range and reports a page that is gone. NumPy overlaps the cache
-misses of small ranges and is several times faster on them, but a page that is gone raises SIGBUS.
+The kernel copies for about 300 ns a range and reports a page that is gone. NumPy overlaps the cache
+misses of small ranges and is 2 to 4 times faster on them, but a page that is gone raises SIGBUS.
 """
 
 import ctypes
@@ -14,7 +14,7 @@ from shardwire_protos.arrays import Bytes, Ints, starts_of
 from shardwire_server.storage import mapping
 
 # From this mean size on, the kernel is as fast: NumPy copies twice.
-_SMALL_RANGE_BYTES = 1024
+_SMALL_RANGE_BYTES = 768
 # NumPy holds on to the GIL when it picks 500 items or fewer.
 _FEWEST_PIECES = 512
 _MOST_KERNEL_RANGES = 1024  # IOV_MAX
@@ -58,30 +58,30 @@ def _gather_in_kernel(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
 
 
 def _gather_in_numpy(addresses: Ints, sizes: Ints, out: Bytes) -> None:
-    """Copies in pieces of one width, the last of each range overlapping the one before it.
-
-    Ranges narrower than a piece wait for a later round with narrower pieces.
-    """
+    """NumPy picks items of one width only. A range from 2^k up to 2^(k+1) bytes is therefore copied
+    as two overlapping pieces of 2^k, its head and its tail."""
     if not len(out):
         return
     if (sizes == sizes[0]).all():
         out[:] = _pieces(int(sizes[0]))[addresses - _LOWEST_ADDRESS].view(np.uint8)
         return
-    sources = addresses - _LOWEST_ADDRESS
     targets = starts_of(sizes)[:-1]
-    while total := int(sizes.sum()):
-        width = max(1, total // len(sizes) * 2 // 3)
-        counts = np.where(sizes >= width, (sizes + width - 1) // width, 0)
-        owners = np.repeat(np.arange(len(sizes)), counts)
-        offsets = (np.arange(len(owners)) - starts_of(counts)[owners]) * width
-        np.minimum(offsets, sizes[owners] - width, out=offsets)
-        picks, places = sources[owners] + offsets, targets[owners] + offsets
-        if len(picks) < _FEWEST_PIECES:
-            picks = np.resize(picks, _FEWEST_PIECES)
-        into = np.ndarray(len(out) - width + 1, f"V{width}", out, strides=(1,))
-        into[places] = _pieces(width)[picks][: len(places)]
-        left = np.flatnonzero((sizes < width) & (sizes > 0))
-        sources, targets, sizes = sources[left], targets[left], sizes[left]
+    bit_lengths = np.frexp(sizes)[1]
+    for bits in range(max(1, bit_lengths.min()), bit_lengths.max() + 1):
+        chosen, width = np.flatnonzero(bit_lengths == bits), 1 << (bits - 1)
+        if width > _SMALL_RANGE_BYTES:
+            for at in chosen:
+                ctypes.memmove(out[targets[at] :].ctypes.data, int(addresses[at]), int(sizes[at]))
+        elif len(chosen):
+            picks = np.repeat(addresses[chosen] - _LOWEST_ADDRESS, 2)
+            places = np.repeat(targets[chosen], 2)
+            tails = sizes[chosen] - width
+            picks[1::2] += tails
+            places[1::2] += tails
+            if len(picks) < _FEWEST_PIECES:
+                picks = np.resize(picks, _FEWEST_PIECES)
+            into = np.ndarray(len(out) - width + 1, f"V{width}", out, strides=(1,))
+            into[places] = _pieces(width)[picks][: len(places)]
 
 
 _LOWEST_ADDRESS = 4096  # an array cannot start at 0
