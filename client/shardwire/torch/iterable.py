@@ -1,0 +1,59 @@
+"""A source as a torch IterableDataset: one pass in stored order, dealt out like cards."""
+
+from collections.abc import Iterator
+from typing import Any, Final
+
+import numpy as np
+import torch.utils.data
+
+from shardwire.source import Source
+from shardwire.stream import DEFAULT_MAX_BYTES
+from shardwire.torch.ranks import Ranks
+from shardwire.torch.reader import check_streamable
+
+# Records taken from the stream at once. The batch that is due may exceed max_bytes, so it is small.
+_BATCH_RECORDS: Final = 64
+
+
+class IterableDataset(torch.utils.data.IterableDataset[Any]):
+    """The records of `source` in order, fetched ahead, for torch's own DataLoader.
+
+        torch.utils.data.DataLoader(IterableDataset(source), batch_size=64, num_workers=4)
+
+    Records are dealt round robin to ranks, and then to each rank's workers. Ranks may end up with
+    different numbers of batches; `shardwire.torch.DataLoader` keeps them even. With
+    `enable_sharding=False` every worker of every rank yields every record.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        enable_sharding: bool = True,
+        *,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+    ) -> None:
+        check_streamable(source, max_bytes)
+        self.source = source
+        self.enable_sharding = enable_sharding
+        self._ranks = Ranks(rank, world_size, group)
+        self._max_bytes = max_bytes
+
+    def __iter__(self) -> Iterator[Any]:
+        share = self._share()
+        parts = (share[at : at + _BATCH_RECORDS] for at in range(0, len(share), _BATCH_RECORDS))
+        plan = (part.start + part.step * np.arange(len(part)) for part in parts)
+        with self.source.stream(plan, self._max_bytes) as batches:
+            for batch in batches:
+                yield from batch
+
+    def _share(self) -> range:
+        share = range(len(self.source))
+        if self.enable_sharding:
+            rank, world_size = self._ranks.for_reading()
+            share = share[rank::world_size]
+            if worker := torch.utils.data.get_worker_info():
+                share = share[worker.id :: worker.num_workers]
+        return share

@@ -1,0 +1,297 @@
+"""A loader that resumes exactly, on any number of ranks and workers.
+
+Its position lives here alone, as a plan and the number of batches handed out from it. Workers hold
+no state worth saving: each pass tells them where it begins.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping
+from reprlib import repr as brief
+from typing import Any, Self
+
+import torch
+
+from shardwire.plan import Plan, Tail
+from shardwire.plan_state import as_integer
+from shardwire.source import Source
+from shardwire.stream import DEFAULT_MAX_BYTES
+from shardwire.torch.assembly import Assembly, Augment, Collate, collate
+from shardwire.torch.ranks import Ranks
+from shardwire.torch.reader import Reader, Start, check_streamable
+from shardwire.torch.workers import Workers
+from shardwire_protos.errors import ConfigError, ShardwireError
+
+
+class DataLoader:
+    """This rank's batches, an epoch a pass, fetched ahead.
+
+        loader = DataLoader(source, batch_size=256, seed=0, num_workers=4)
+        loader.load_state_dict(saved)
+        for epoch in range(loader.epoch, 10):
+            for batch in loader:
+                saved = loader.state_dict()
+
+    `batch_size`, `shuffle`, `seed`, `tail` and `check_data` are those of `Plan`. `rank` and
+    `world_size` default to those of `group`, or of torch.distributed. `augment(record, rng)` gets
+    a NumPy generator keyed by seed, epoch and index. `with_info` yields `(batch, indices, valid)`.
+    `rewind` starts every pass at the start of its epoch, as evaluation wants. `max_bytes` bounds
+    what each process fetches ahead. The arguments from `num_workers` on are torch's.
+
+    It is no subclass of torch's DataLoader, which trainers would rebuild and shard a second time.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        batch_size: int = 256,
+        shuffle: bool = True,
+        seed: int = 0,
+        tail: Tail = "pad",
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
+        augment: Augment | None = None,
+        with_info: bool = False,
+        *,
+        rewind: bool = False,
+        check_data: bool = True,
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        num_workers: int = 0,
+        collate_fn: Collate | None = None,
+        pin_memory: bool = False,
+        pin_memory_device: str = "",
+        drop_last: bool = False,
+        timeout: float = 0,
+        worker_init_fn: Callable[[int], None] | None = None,
+        multiprocessing_context: Any = None,
+        generator: torch.Generator | None = None,
+        prefetch_factor: int | None = None,
+        persistent_workers: bool = False,
+        in_order: bool = True,
+        sampler: None = None,
+        batch_sampler: None = None,
+    ) -> None:
+        check_streamable(source, max_bytes)
+        _refuse_other_orders(sampler, batch_sampler, in_order)
+        _check_functions(augment=augment, collate_fn=collate_fn, worker_init_fn=worker_init_fn)
+        _check_counts(num_workers, prefetch_factor)
+        if drop_last and tail not in ("pad", "drop"):
+            raise ConfigError(f"drop_last=True means tail='drop', not {tail!r}; pass only one.")
+        self._make_plan = functools.partial(
+            Plan,
+            source,
+            batch_size=batch_size,
+            seed=seed,
+            shuffle=shuffle,
+            epochs=sys.maxsize,  # None would refuse an epoch without batches
+            tail="drop" if drop_last else tail,
+            check_data=check_data,
+        )
+        self._ranks = Ranks(rank, world_size, group)
+        self._with_info = with_info
+        self._rewind = rewind
+        self._plan = self._make_plan()
+        self._taken = 0
+        self._pass: object | None = None  # stands for the one pass that may move the position
+        self._just_restored = self._nothing_left = False
+        reader = Reader(
+            source,
+            self._make_plan,
+            Assembly(self._plan.seed, augment, collate_fn or collate),
+            max_bytes,
+            stride=num_workers or 1,
+            across_epochs=persistent_workers or not num_workers,
+        )
+        options = {
+            "num_workers": num_workers,
+            "pin_memory": pin_memory,
+            "pin_memory_device": pin_memory_device,
+            "timeout": timeout,
+            "worker_init_fn": worker_init_fn,
+            "multiprocessing_context": multiprocessing_context,
+            "generator": generator,
+            "prefetch_factor": prefetch_factor,
+            "persistent_workers": persistent_workers,
+        }
+        self._workers = Workers(reader, options)
+        self._source = source
+        self._num_workers = num_workers
+
+    @property
+    def dataset(self) -> Source:
+        return self._source
+
+    @property
+    def batch_size(self) -> int:
+        return self._plan.batch_size
+
+    @property
+    def num_workers(self) -> int:
+        return self._num_workers
+
+    @property
+    def rank(self) -> int:
+        return self._ranks.so_far()[0]
+
+    @property
+    def world_size(self) -> int:
+        return self._ranks.so_far()[1]
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        return self._onward().start_epoch
+
+    def __len__(self) -> int:
+        """The number of batches in a whole epoch, wherever the position is."""
+        return self._onward().batches_per_epoch
+
+    def __iter__(self) -> Iterator[Any]:
+        """The batches from the position to the end of its epoch."""
+        return _Pass(self._read)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position after the batches handed out, as a JSON dict that all ranks agree on."""
+        return self._plan.state(self._taken)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Makes the next pass go on from a state of any loader or plan over the same data."""
+        self._move_to(self._plan.resume(state_dict))
+        self._just_restored = True
+
+    def set_epoch(self, epoch: int) -> None:
+        """Moves to the start of `epoch`, unless the position is in that epoch already."""
+        here = self._onward()
+        there = here.at_epoch(epoch)
+        # A state saved at an epoch's last batch lies in the next epoch, while the loop that saved
+        # it goes back into the old one. That epoch has nothing left, and must not be repeated.
+        self._nothing_left = (
+            self._just_restored
+            and there.start_epoch == here.start_epoch - 1
+            and here.state(0)["offset"] == 0
+        )
+        if there.start_epoch != here.start_epoch and not self._nothing_left:
+            self._move_to(there)
+
+    def close(self) -> None:
+        """Stops workers and fetching. The position stays, and a later pass starts them again."""
+        self._pass = None
+        self._workers.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _onward(self) -> Plan:
+        """The plan from the position on, for the ranks as they are known now."""
+        rank, world_size = self._ranks.so_far()
+        plan = self._make_plan(state=self.state_dict(), rank=rank, world_size=world_size)
+        if plan.batches_per_epoch and not plan.rest_of_epoch():  # all that is left is dropped
+            return plan.at_epoch(plan.start_epoch + 1)
+        return plan
+
+    def _move_to(self, plan: Plan) -> None:
+        if self._pass is not None:
+            self._end_pass(complete=False)
+        self._plan, self._taken = plan, 0
+        self._just_restored = self._nothing_left = False
+
+    def _end_pass(self, complete: bool) -> None:
+        self._pass = None
+        self._workers.end_pass(complete)
+
+    def _read(self, retry: bool) -> Generator[Any, None, None]:
+        rank, world_size = self._ranks.for_reading()
+        plan, nothing_left = self._onward(), self._nothing_left
+        if self._rewind and not retry and plan.state(0)["offset"]:
+            plan = plan.at_epoch(plan.start_epoch)
+        self._move_to(plan)
+        if nothing_left:
+            return
+        count = len(plan.rest_of_epoch())
+        if not count:
+            self._move_to(plan.at_epoch(plan.start_epoch + 1))
+            return
+        self._pass = this = object()
+        batches = self._workers.batches(Start(plan.state(0), rank, world_size), count)
+        try:
+            for k in range(count):
+                if self._pass is not this:
+                    raise _OvertakenError(
+                        "This pass is over: the loader was since iterated again, closed, or moved "
+                        "by load_state_dict or set_epoch. Start a new pass with iter(loader)."
+                    )
+                batch = next(batches)
+                if self._with_info:
+                    batch = batch, torch.from_numpy(plan[k]), torch.from_numpy(plan.valid(k))
+                self._taken = k + 1
+                yield batch
+                del batch  # or it would live on while the next is made
+        except Exception:
+            if self._pass is this:
+                self.close()  # a worker may be dead or stuck, so persistent ones go too
+            raise
+        finally:
+            if self._pass is this:
+                self._end_pass(complete=self._taken == count)
+
+
+class _OvertakenError(ShardwireError):
+    """Something else has moved the position that a pass was reading from."""
+
+
+class _Pass:
+    """After an error, `next` tries the same batch again. A generator would end the epoch."""
+
+    def __init__(self, read: Callable[[bool], Iterator[Any]]) -> None:
+        self._read = read
+        self._batches = read(False)
+        self._overtaken: str | None = None
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._overtaken:
+            raise ShardwireError(self._overtaken)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            raise
+        except _OvertakenError as error:
+            self._overtaken = str(error)
+            raise ShardwireError(self._overtaken) from None
+        except BaseException:
+            self._batches = self._read(True)
+            raise
+
+
+def _refuse_other_orders(sampler: object, batch_sampler: object, in_order: bool) -> None:
+    if sampler is not None or batch_sampler is not None:
+        name = "batch_sampler" if sampler is None else "sampler"
+        raise ConfigError(
+            f"This loader shuffles and shards by itself, so it takes no {name}. Use shuffle, seed, "
+            "source.select or shardwire.mix, or give the source to torch's own DataLoader."
+        )
+    if not in_order:
+        raise ConfigError(
+            "in_order=False would leave the loader without a position to save; leave it out."
+        )
+
+
+def _check_functions(**functions: object) -> None:
+    for name, function in functions.items():
+        if function is not None and not callable(function):
+            raise ConfigError(f"{name} must be a function or None, not {brief(function)}.")
+
+
+def _check_counts(num_workers: object, prefetch_factor: object) -> None:
+    if (count := as_integer(num_workers)) is None or count < 0:
+        raise ConfigError(f"num_workers must be an integer, 0 or more, not {brief(num_workers)}.")
+    if prefetch_factor is not None and (as_integer(prefetch_factor) or 0) < 1:
+        raise ConfigError(
+            f"prefetch_factor must be an integer, 1 or more, not {brief(prefetch_factor)}."
+        )

@@ -1,0 +1,88 @@
+"""Finds this process's place among the data-parallel ranks.
+
+A loader is often made before torch.distributed is initialised, so the answer is looked up late.
+Spawned workers have no process group, so it is also looked up just before pickling.
+"""
+
+import os
+import warnings
+from typing import Any
+
+import torch.distributed as dist
+
+from shardwire.plan_state import as_integer
+from shardwire_protos.errors import ConfigError
+
+
+class Ranks:
+    """What the caller gave, completed from `group` or the default group once there is one."""
+
+    def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
+        self._rank = _checked("rank", rank, least=0)
+        self._world_size = _checked("world_size", world_size, least=1)
+        self._group = group
+        if self._world_size == 1 and self._rank is None:
+            self._rank = 0
+        self._check_range()
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._look_up()
+        return {**vars(self), "_group": None}
+
+    def so_far(self) -> tuple[int, int]:
+        """Rank and world size, with stand-ins while torch.distributed is not initialised."""
+        self._look_up()
+        rank = self._rank or 0
+        return rank, self._world_size or rank + 1
+
+    def for_reading(self) -> tuple[int, int]:
+        """Rank and world size at a moment when stand-ins would give the wrong records."""
+        rank, world_size = self.so_far()
+        if self._rank is None and self._world_size is not None:
+            raise _half_given("world_size", "rank")
+        if self._world_size is None and rank:
+            raise _half_given("rank", "world_size")
+        if self._world_size is None and (launched := os.environ.get("WORLD_SIZE", "1")) != "1":
+            warnings.warn(
+                f"WORLD_SIZE is {launched}, but torch.distributed is not initialised, so this "
+                "process reads every record. Call init_process_group first, or pass rank and "
+                "world_size.",
+                stacklevel=4,
+            )
+        return rank, world_size
+
+    def _look_up(self) -> None:
+        if self._rank is not None and self._world_size is not None:
+            return
+        if not (dist.is_available() and dist.is_initialized()):
+            return
+        if (rank := dist.get_rank(self._group)) < 0:
+            raise ConfigError(
+                f"Rank {dist.get_rank()} is not a member of `group`; "
+                "pass each process its own data-parallel group."
+            )
+        if self._rank is None:
+            self._rank = rank
+        if self._world_size is None:
+            self._world_size = dist.get_world_size(self._group)
+        self._check_range()
+
+    def _check_range(self) -> None:
+        if self._rank and self._world_size and self._rank >= self._world_size:
+            raise ConfigError(
+                f"rank must be below world_size={self._world_size}, not {self._rank}."
+            )
+
+
+def _checked(name: str, value: object, least: int) -> int | None:
+    number = as_integer(value)
+    if value is not None and (number is None or number < least):
+        raise ConfigError(f"{name} must be None or an integer of at least {least}, not {value!r}.")
+    return number
+
+
+def _half_given(given: str, missing: str) -> ConfigError:
+    return ConfigError(
+        f"{given} was given without {missing}, and torch.distributed is not initialised; "
+        "pass both, or call init_process_group first."
+    )

@@ -1,0 +1,132 @@
+"""Reads a loader's batches in one process, be it the trainer's or a worker.
+
+A batch is asked for by a ticket, which says where its pass began and which batch of it is wanted.
+So a reader needs no other news of epochs or restored states. It streams the batches that it expects
+to be asked for, every `stride`-th, and starts over when a ticket says otherwise.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from reprlib import repr as brief
+from typing import Any, Final, NamedTuple
+
+import torch.utils.data
+
+from shardwire.plan import Plan
+from shardwire.source import Source
+from shardwire.stream import Stream
+from shardwire.torch.assembly import Assembly
+from shardwire_protos.errors import ConfigError, ShardwireError
+
+# The next epoch's stream starts this many batches early: a round trip even at 5 ms a step.
+_LEAD_BATCHES: Final = 8
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a pass begins, and whose it is."""
+
+    state: dict[str, Any]
+    rank: int
+    world_size: int
+
+
+class Ticket(NamedTuple):
+    start: Start
+    batch: int
+
+
+@dataclass
+class _Cursor:
+    """An open stream, and the ticket that its next batch answers."""
+
+    start: Start
+    batch: int
+    plan: Plan
+    stream: Stream
+
+    def answers(self, ticket: Ticket) -> bool:
+        return (self.start, self.batch) == ticket
+
+
+class Reader(torch.utils.data.Dataset[Any]):
+    """Finished batches by ticket. `across_epochs` is for a reader that outlives its pass."""
+
+    def __init__(
+        self,
+        source: Source,
+        make_plan: Callable[..., Plan],
+        assemble: Assembly,
+        max_bytes: int,
+        stride: int,
+        across_epochs: bool,
+    ) -> None:
+        self.source = source
+        self._make_plan = make_plan
+        self._assemble = assemble
+        self._max_bytes = max_bytes
+        self._stride = stride
+        self._across_epochs = across_epochs
+        self._current: _Cursor | None = None
+        self._ahead: _Cursor | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_current": None, "_ahead": None}
+
+    def __getitem__(self, ticket: Ticket) -> Any:
+        # Put back only after a success, since a stream that has failed fails for good.
+        cursor, self._current = self._current, None
+        if cursor and cursor.answers(ticket):
+            records = next(cursor.stream)
+        else:
+            if cursor:
+                cursor.stream.close()
+            cursor, records = self._seek(ticket)
+        plan = cursor.plan
+        cursor.batch += self._stride
+        left = len(plan) - cursor.batch
+        if left > 0:
+            self._current = cursor
+        else:
+            cursor.stream.close()
+        if self._across_epochs and not self._ahead and left <= _LEAD_BATCHES * self._stride:
+            following = replace(ticket.start, state=plan.state(len(plan)))
+            self._ahead = self._open(Ticket(following, ticket.batch % self._stride))
+        return self._assemble(records, plan[ticket.batch], plan.start_epoch)
+
+    def close(self) -> None:
+        for cursor in self._current, self._ahead:
+            if cursor:
+                cursor.stream.close()
+        self._current = self._ahead = None
+
+    def _seek(self, ticket: Ticket) -> tuple[_Cursor, list[Any]]:
+        """A stream that begins at `ticket`, and its first batch."""
+        ahead, self._ahead = self._ahead, None
+        if ahead and ahead.answers(ticket):
+            try:
+                return ahead, next(ahead.stream)
+            except ShardwireError as error:
+                # The bare class means that, between passes, the source was closed or forked.
+                if type(error) is not ShardwireError:
+                    raise
+        if ahead:
+            ahead.stream.close()
+        cursor = self._open(ticket)
+        return cursor, next(cursor.stream)
+
+    def _open(self, ticket: Ticket) -> _Cursor:
+        start, batch = ticket
+        plan = self._make_plan(**vars(start)).rest_of_epoch()
+        stream = self.source.stream(plan[batch :: self._stride], self._max_bytes)
+        return _Cursor(start, batch, plan, stream)
+
+
+def check_streamable(source: object, max_bytes: int) -> None:
+    """Refuses now what would otherwise fail later, in a worker."""
+    if not isinstance(source, Source):
+        raise ConfigError(
+            f"Expected a source from shardwire.connect or shardwire.open, not {brief(source)}. "
+            "To transform or combine sources, use source.map, source.select or shardwire.concat."
+        )
+    source.stream((), max_bytes).close()

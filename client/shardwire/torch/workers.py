@@ -1,0 +1,99 @@
+"""Runs a reader under torch's own DataLoader, which brings worker processes and pinned memory.
+
+To torch, the reader is a dataset whose keys are tickets and whose items are whole batches. It
+deals keys to its workers in turn, which is the stride that each reader fetches ahead along.
+"""
+
+import hashlib
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import torch
+import torch.utils.data
+
+from shardwire.torch.reader import Reader, Start, Ticket
+from shardwire_protos.errors import ConfigError
+
+
+class Workers:
+    """Delivers the batches of one pass at a time. `options` are those of torch's DataLoader."""
+
+    def __init__(self, reader: Reader, options: dict[str, Any]) -> None:
+        self._reader = reader
+        self._options = options
+        self._tickets = _Tickets()
+        self._seeds = torch.Generator()
+        self._loader: torch.utils.data.DataLoader[Any] | None = None
+        self._batches: Iterator[Any] | None = None  # torch's iterator, which owns the processes
+        if options["timeout"] and not options["num_workers"]:
+            raise ConfigError(
+                "timeout limits the wait for a worker, so it needs num_workers > 0; "
+                "to limit the wait for a server, pass timeout to shardwire.connect."
+            )
+        try:
+            self._loader = self._new_loader()
+        except (TypeError, ValueError) as error:
+            raise ConfigError(f"torch refuses these loader arguments: {error}") from None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._reader, self._options)
+
+    def batches(self, start: Start, count: int) -> Generator[Any, None, None]:
+        self._tickets.start, self._tickets.count = start, count
+        if not self._options["num_workers"] and not self._options["pin_memory"]:
+            for ticket in self._tickets:
+                yield self._reader[ticket]
+            return
+        # Left alone, torch would seed its workers from the global generator, and a resumed run
+        # would draw from that once more than a run that was never stopped.
+        self._seeds.manual_seed(_seed_for(start))
+        if self._loader is None:
+            self._loader = self._new_loader()
+        self._batches = batches = iter(self._loader)
+        for _ in range(count):
+            yield next(batches)
+
+    def end_pass(self, complete: bool) -> None:
+        if not complete:
+            self._reader.close()
+        if not self._options["persistent_workers"]:
+            self._stop_processes()
+
+    def close(self) -> None:
+        self._reader.close()
+        self._stop_processes()
+        self._loader = None
+
+    def _stop_processes(self) -> None:
+        # Dropping the iterator does the same, but only once no traceback refers to it.
+        batches, self._batches = self._batches, None
+        if shut_down := getattr(batches, "_shutdown_workers", None):
+            shut_down()
+
+    def _new_loader(self) -> torch.utils.data.DataLoader[Any]:
+        options = dict(self._options)
+        if options["generator"] is None:
+            options["generator"] = self._seeds
+        return torch.utils.data.DataLoader(
+            self._reader, batch_size=None, sampler=self._tickets, collate_fn=_unchanged, **options
+        )
+
+
+class _Tickets:
+    """The sampler. torch lets none be replaced, so this one is pointed at each pass in turn."""
+
+    start: Start
+    count: int
+
+    def __iter__(self) -> Iterator[Ticket]:
+        start = self.start
+        return (Ticket(start, batch) for batch in range(self.count))
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _seed_for(start: Start) -> int:
+    key = "{seed}/{epoch}/{offset}/{rank}".format(**start.state, rank=start.rank)
+    return int.from_bytes(hashlib.shake_128(key.encode()).digest(8), "little")
