@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.harness import MissingToolError, Settings
 
-SUITES = ("transport", "prefetch")
+SUITES = ("transport", "prefetch", "pytorch", "grain_reads")
 ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
 
 

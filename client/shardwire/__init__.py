@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shardwire.combine import Mix, concat, mix
     from shardwire.local import Server, open, serve
     from shardwire.plan import Plan
     from shardwire.remote import connect
@@ -31,6 +32,7 @@ __all__ = [
     "ConfigError",
     "CorruptDataError",
     "DatasetChangedError",
+    "Mix",
     "Plan",
     "Server",
     "ShardMap",
@@ -38,14 +40,18 @@ __all__ = [
     "Source",
     "Stream",
     "UnavailableError",
+    "concat",
     "connect",
+    "mix",
     "open",
     "serve",
 ]
 
 # Modules load on first use, so that the command line starts at once and a process that only
 # connects never loads the server.
+_ADAPTERS = ("grain", "torch")
 _HOMES = {
+    "shardwire.combine": ("Mix", "concat", "mix"),
     "shardwire.local": ("Server", "open", "serve"),
     "shardwire.plan": ("Plan",),
     "shardwire.remote": ("connect",),
@@ -58,6 +64,8 @@ _HOMES = {
 if not TYPE_CHECKING:  # or type checkers would accept any name
 
     def __getattr__(name: str) -> object:
+        if name in _ADAPTERS:
+            return importlib.import_module(f"shardwire.{name}")
         for module, names in _HOMES.items():
             if name in names:
                 globals()[name] = getattr(importlib.import_module(module), name)

@@ -6,28 +6,50 @@ import pickle
 import subprocess
 import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from shardwire.instructions import FileInstruction, instructions_in, runs_of
 from shardwire.source import Source
-from shardwire.transport import Fetch, Records
+from shardwire.transport import Fetch
 from shardwire.view import DatasetView
 from shardwire_protos.errors import ConfigError, ShardwireError
-from shardwire_protos.packing import read_selection, request_for
+from shardwire_protos.packing import Records, read_selection, request_for
 from shardwire_server.config import DatasetSpec, Paths, checked_name, spec_from_value
 from shardwire_server.dataset import Dataset
+from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.reader import Host
 
 # Longer than the server's own grace for running calls.
 _STOP_SECONDS = 15.0
 
 
-def open(paths: Paths, *, format: str | None = None, **options: object) -> Source:
+def open(
+    paths: Paths | FileInstruction | Iterable[FileInstruction],
+    *,
+    format: str | None = None,
+    **options: object,
+) -> Source:
     """Reads files in this process, as the same Source that `connect` gives.
 
     source = shardwire.open("data/train@8.bagz")
     """
-    transport = _InProcess(spec_from_value({"paths": paths, "format": format, **options}))
+
+    def spec_for(paths: object) -> DatasetSpec:
+        return spec_from_value({"paths": paths, "format": format, **options})
+
+    if isinstance(paths, Iterator):  # it is looked at twice
+        paths = list(paths)
+    if not (instructions := instructions_in(paths)):
+        return _open(spec_for(paths))
+    specs = [spec_for(instruction.filename) for instruction in instructions]
+    shards = [len(FORMATS[choose_format(spec)].list_shards(spec)) for spec in specs]
+    whole = _open(spec_for([instruction.filename for instruction in instructions]))
+    return whole._picked(runs_of(instructions, shards, whole.shard_map))
+
+
+def _open(spec: DatasetSpec) -> Source:
+    transport = _InProcess(spec)
     return Source(DatasetView(transport.description, transport))
 
 

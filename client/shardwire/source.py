@@ -1,18 +1,22 @@
 """A dataset that reads like a list, wherever its records are."""
 
+import copy
 import time
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any, Self, SupportsIndex
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
 
+from shardwire.composed import Mapped, Picked, Picks, Runs
+from shardwire.grain_stats import record_read
 from shardwire.merging import Merger
 from shardwire.per_process import PerProcess
 from shardwire.stats import summary
 from shardwire.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
 from shardwire.view import View, count_wait, read_all
 from shardwire.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
+from shardwire_protos.arrays import Ints
 from shardwire_protos.indices import Indices, checked_index, checked_indices
 from shardwire_protos.shard_map import ShardMap
 
@@ -43,6 +47,9 @@ class Source:
 
     @property
     def shard_map(self) -> ShardMap:
+        """The shards of the dataset that it reads, before any selection."""
+        if len(self._view.datasets) > 1:
+            raise AttributeError("A source of several datasets has no shard map; each of them has.")
         return self._view.datasets[0].description.shard_map
 
     def __len__(self) -> int:
@@ -52,13 +59,20 @@ class Source:
         # Grain compares this when it restores a checkpoint: it holds no address and never changes.
         return f"Source({self.name!r}, length={self._length}, fingerprint={self.fingerprint!r})"
 
-    def __getitem__(self, index: SupportsIndex) -> Any:
-        """One record. Calls from several threads at once share their messages."""
+    @overload
+    def __getitem__(self, index: slice) -> "Source": ...
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Any: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        """One record, or a source for a slice. Reads from several threads share their messages."""
+        if isinstance(index, slice):
+            return self._picked(Runs.of(range(self._length)[index]))
         checked = checked_index(index, self._length, self.name)
         started = time.perf_counter()
         record = self._merger.get(lambda: Merger(self._view)).read(checked)
-        count_wait(self._view, time.perf_counter() - started)
-        return record
+        return self._finish(np.array([checked]), [record], started)[0]
 
     def get_batch(self, indices: Indices) -> list[Any]:
         """The records at `indices`, in that order."""
@@ -67,9 +81,13 @@ class Source:
             with self.stream([checked]) as batches:  # several messages at a time
                 return next(batches)
         started = time.perf_counter()
-        records = read_all(self._view, checked, 2 * MESSAGE_BYTES)
-        count_wait(self._view, time.perf_counter() - started)
-        return records
+        return self._finish(checked, read_all(self._view, checked, 2 * MESSAGE_BYTES), started)
+
+    def _finish(self, indices: Ints, records: list[Any], started: float) -> list[Any]:
+        seconds = time.perf_counter() - started
+        count_wait(self._view, seconds)
+        record_read(records, seconds)
+        return self._view.finish(indices, records)
 
     def __getitems__(self, indices: Indices) -> list[Any]:
         return self.get_batch(indices)
@@ -107,6 +125,35 @@ class Source:
     def astream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> AsyncStream:
         """Like `stream`, for `async with` and `async for`."""
         return AsyncStream(self.stream(plan, max_bytes))
+
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        on_error: Callable[[Any, Exception], Any] | None = None,
+    ) -> Self:
+        """A source of `function(record)`, with the same fingerprint.
+
+        The function runs in the thread that takes the records. If it raises, `on_error(record,
+        error)` may return a substitute, which is logged and counted.
+        """
+        if not callable(function) or not (on_error is None or callable(on_error)):
+            raise TypeError(
+                "map takes functions: function(record) and on_error(record, error)."
+            )
+        mapped = copy.copy(self)
+        Source.__init__(mapped, Mapped(self._view, function, on_error))
+        return mapped
+
+    def select(self, indices: Indices) -> "Source":
+        """A source of the records at `indices`, which it keeps, at 8 bytes each unless a range."""
+        if isinstance(indices, range) and indices:
+            ends = sorted((indices[0], indices[-1]))
+            if ends[0] >= 0 and ends[1] < self._length:
+                return self._picked(Runs.of(indices))
+        return self._picked(checked_indices(indices, self._length, self.name))
+
+    def _picked(self, picks: Picks) -> "Source":
+        return Source(Picked(self._view, picks))
 
     def stats(self) -> dict[str, Any]:
         """What this process has fetched and how long it waited, in all and for each endpoint."""

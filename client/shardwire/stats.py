@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 _TOTALS = ("records", "bytes", "fetches", "retries", "checksum_failures", "wait_seconds")
+_OVERALL_ONLY = ("substitutes",)
 
 
 class Counters:
@@ -25,7 +26,7 @@ class Counters:
 
 def summary(counters: Iterable[Counters]) -> dict[str, Any]:
     """The totals, and under "endpoints" each one's share of them."""
-    totals: dict[str, float] = dict.fromkeys(_TOTALS, 0)
+    totals: dict[str, float] = dict.fromkeys(_TOTALS + _OVERALL_ONLY, 0)
     endpoints: dict[str, dict[str, float]] = {}
     for counter in counters:
         for (endpoint, name), amount in counter.counts().items():

@@ -14,8 +14,9 @@ import numpy as np
 from shardwire.prefetch import Prefetcher
 from shardwire.threads import in_thread
 from shardwire.view import View
+from shardwire_protos.arrays import Ints
 from shardwire_protos.errors import ConfigError, ShardwireError
-from shardwire_protos.indices import Indices
+from shardwire_protos.indices import Indices, checked_indices
 
 DEFAULT_MAX_BYTES = 64 << 20
 
@@ -34,6 +35,8 @@ class Stream:
         ):
             raise ConfigError(f"max_bytes must be a number of bytes, 1 or more, not {max_bytes!r}.")
         self._process: int = os.getpid()
+        self._view = view
+        self._taken: tuple[Ints, list[Any]] | None = None  # until its maps have run
         self._outcome: BaseException | None = None
         self._prefetcher: Prefetcher = Prefetcher(view, iter(plan), int(max_bytes))
         self._cancel: Callable[[], None] = weakref.finalize(
@@ -64,13 +67,22 @@ class Stream:
             )
         if self._outcome is not None:
             raise self._outcome
+        view = self._view
         try:
-            taken = self._prefetcher.take(wait)
+            if not view.transforms:
+                taken = self._prefetcher.take(wait)
+                return None if taken is None else taken[1]
+            if not wait:  # a user's function may take any time
+                return None
+            taken = self._taken = self._taken or self._prefetcher.take()
+            assert taken is not None
+            batch = view.finish(checked_indices(taken[0], view.length, view.name), taken[1])
+            self._taken = None
+            return batch
         except Exception as outcome:  # not KeyboardInterrupt, after which the stream can go on
             self._outcome = outcome
             self.close()
             raise
-        return None if taken is None else taken[1]
 
 
 class AsyncStream:

@@ -12,9 +12,10 @@ from typing import Any, Protocol
 from shardwire.decoding import Decoder, decoder_for
 from shardwire.per_process import PerProcess
 from shardwire.stats import Counters
-from shardwire.transport import Fetch, Records, Transport
+from shardwire.transport import Fetch, Transport
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
+from shardwire_protos.packing import Records
 
 
 class View(Protocol):
@@ -31,8 +32,15 @@ class View(Protocol):
     def datasets(self) -> Sequence["DatasetView"]:
         """The datasets that it reads, each once."""
 
+    @property
+    def transforms(self) -> bool:
+        """Whether `finish` does anything."""
+
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         """The leading records that fit, at least one. The indices are in range."""
+
+    def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
+        """Applies the user's functions to records that `read` gave."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,8 @@ class _Running:
 
 class DatasetView:
     """One dataset, whole and in its own order."""
+
+    transforms = False
 
     def __init__(self, description: Description, transport: Transport) -> None:
         self.description = description
@@ -67,6 +77,9 @@ class DatasetView:
         return self.transport.fetch(
             Fetch(shards, local, max_bytes, running.decode, running.counters, cancelled)
         )
+
+    def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
+        return records
 
     def _running(self) -> _Running:
         return self._per_process.get(lambda: _Running(decoder_for(self.description), Counters()))

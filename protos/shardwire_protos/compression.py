@@ -13,7 +13,7 @@ from shardwire_protos.arrays import Bytes, Ints, Mask, fitting, starts_of
 from shardwire_protos.description import Description
 from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Packed, Values
+from shardwire_protos.packing import Packed, Records
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _UNKNOWN = -1
@@ -33,20 +33,18 @@ class Decompressor:
         self._dictionary = description.details.get("dictionary")
         self._contexts = threading.local()
 
-    def __call__(
-        self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int
-    ) -> tuple[Values, int]:
-        """The leading records that fit in `max_bytes`, at least one, and their total size."""
+    def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+        """The leading records that fit in `max_bytes`, at least one."""
         frames: Mask = self._compressed[shards] & (packed.sizes > 0)
         if not frames.any():
-            return packed, packed.size
+            return Records(packed, packed.size)
         data, starts = packed.array(), starts_of(packed.sizes)[:-1]
         sizes = np.where(frames, _content_sizes(data, starts, packed.sizes, frames), packed.sizes)
         if sizes.min() >= 0 and sizes.max() <= MAX_RECORD_BYTES and sizes[frames].all():
             count = fitting(sizes, max_bytes)
             try:
                 records = self._all_at_once(packed, frames[:count], starts, sizes)
-                return records, int(sizes[:count].sum())
+                return Records(records, int(sizes[:count].sum()))
             except zstandard.ZstdError:
                 pass  # the loop below finds the record at fault
         records, total = [], 0
@@ -56,7 +54,7 @@ class Decompressor:
                 break
             records.append(record)
             total += len(record)
-        return records, total
+        return Records(records, total)
 
     def _all_at_once(self, packed: Packed, frames: Mask, starts: Ints, sizes: Ints) -> list[bytes]:
         chosen = np.flatnonzero(frames)

@@ -9,7 +9,7 @@ import io
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -82,6 +82,13 @@ class Values(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, span: slice, /) -> list[Any]: ...
+
+
+class Records(NamedTuple):
+    """Decoded records, and about how many bytes of data they hold."""
+
+    values: Values
+    size: int
 
 
 STILL_LOADING = Selection(0, np.empty(0, np.int64), lambda out: None)

@@ -7,14 +7,12 @@ from shardwire_protos.arrays import Ints
 from shardwire_protos.compression import Decompressor
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError
-from shardwire_protos.packing import Packed, Values
+from shardwire_protos.packing import Packed, Records
 
 
 class Decoder(Protocol):
-    def __call__(
-        self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int
-    ) -> tuple[Values, int]:
-        """The leading records that fit in `max_bytes`, at least one, and their total size."""
+    def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+        """The leading records that fit in `max_bytes`, at least one."""
 
 
 _DECODERS: dict[str, Callable[[Description], Decoder]] = {

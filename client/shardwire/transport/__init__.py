@@ -7,15 +7,7 @@ from typing import Protocol
 from shardwire.decoding import Decoder
 from shardwire.stats import Counters
 from shardwire_protos.arrays import Ints
-from shardwire_protos.packing import Packed, Values
-
-
-@dataclass(frozen=True)
-class Records:
-    """Decoded records, and about how many bytes of data they hold."""
-
-    values: Values
-    size: int
+from shardwire_protos.packing import Packed, Records
 
 
 @dataclass(frozen=True)
@@ -32,9 +24,7 @@ class Fetch:
     def decode(self, packed: Packed, endpoint: str | None = None) -> Records:
         count = packed.count
         self.counters.add(endpoint, fetches=1, records=count, bytes=packed.size)
-        return Records(
-            *self.decoder(packed, self.shards[:count], self.indices[:count], self.max_bytes)
-        )
+        return self.decoder(packed, self.shards[:count], self.indices[:count], self.max_bytes)
 
 
 class Transport(Protocol):

@@ -4,12 +4,12 @@ import itertools
 import time
 from collections.abc import Sequence
 
-from shardwire.transport import Fetch, Records
+from shardwire.transport import Fetch
 from shardwire.transport.grpc_link import GrpcLink, NoAnswerError
 from shardwire.transport.retry import Patience
 from shardwire_protos.description import Description
 from shardwire_protos.errors import UnavailableError
-from shardwire_protos.packing import request_for
+from shardwire_protos.packing import Records, request_for
 
 
 def describe(endpoints: Sequence[str], dataset: str | None, timeout: float) -> list[Description]:
