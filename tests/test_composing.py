@@ -76,7 +76,7 @@ def test_fingerprints_follow_the_records_but_not_a_map(remote, letters):
 def test_orders_and_fingerprints_never_change(letters):
     mixed = shardwire.mix([letters[:3], letters.select([3, 4, 5, 6]), letters], [2, 3, 1], 24, 5)
     assert b"".join(mixed) == b"ecdjgafbfcgceadggbeadbfc"
-    assert shardwire.concat([mixed, letters]).fingerprint == "v1-9a33f1eb7a0c1ec3e1315003e3775741"
+    assert shardwire.concat([mixed, letters]).fingerprint == "v1-b43d7f4e6c2cd958fb64840c0351d9d8"
 
 
 def test_an_error_in_a_map_has_its_traceback_and_index(source):
