@@ -9,7 +9,7 @@ import numpy as np
 from numpy.random.bit_generator import ISpawnableSeedSequence
 from torch.utils.data import default_collate
 
-from shardwire_protos.arrays import Ints
+from shardwire.plan import Plan
 
 Augment: TypeAlias = Callable[[Any, np.random.Generator], Any]
 Collate: TypeAlias = Callable[[list[Any]], Any]
@@ -22,17 +22,17 @@ def collate(records: list[Any]) -> Any:
 
 @dataclass(frozen=True)
 class Assembly:
-    seed: int
     augment: Augment | None
     collate: Collate
 
-    def __call__(self, records: list[Any], indices: Ints, epoch: int) -> Any:
+    def __call__(self, records: list[Any], plan: Plan, k: int) -> Any:
+        """Batch k of `plan`, from its records."""
         if not records:
             return []
         if augment := self.augment:
-            augmented = []
-            for record, index in zip(records, indices.tolist(), strict=True):
-                seed: Any = _HashedSeed(f"{self.seed}/{epoch}/{index}")
+            augmented, epoch = [], plan.epoch(k)
+            for record, index in zip(records, plan[k].tolist(), strict=True):
+                seed: Any = _HashedSeed(f"{plan.seed}/{epoch}/{index}")
                 try:
                     augmented.append(augment(record, np.random.Generator(np.random.PCG64(seed))))
                 except Exception as error:

@@ -98,7 +98,7 @@ class DataLoader:
         reader = Reader(
             source,
             self._make_plan,
-            Assembly(self._plan.seed, augment, collate_fn or collate),
+            Assembly(augment, collate_fn or collate),
             max_bytes,
             stride=num_workers or 1,
             across_epochs=persistent_workers or not num_workers,
@@ -142,6 +142,11 @@ class DataLoader:
     def epoch(self) -> int:
         """The epoch of the next batch."""
         return self._onward().start_epoch
+
+    @property
+    def batches_left(self) -> int:
+        """The number of batches from the position to the end of its epoch."""
+        return len(self._onward().rest_of_epoch())
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, wherever the position is."""
@@ -195,13 +200,13 @@ class DataLoader:
 
     def _move_to(self, plan: Plan) -> None:
         if self._pass is not None:
-            self._end_pass(complete=False)
+            self._end_pass()
         self._plan, self._taken = plan, 0
         self._just_restored = self._nothing_left = False
 
-    def _end_pass(self, complete: bool) -> None:
+    def _end_pass(self) -> None:
         self._pass = None
-        self._workers.end_pass(complete)
+        self._workers.end_pass(complete=self._taken == len(self._plan.rest_of_epoch()))
 
     def _read(self, retry: bool) -> Generator[Any, None, None]:
         rank, world_size = self._ranks.for_reading()
@@ -230,13 +235,13 @@ class DataLoader:
                 self._taken = k + 1
                 yield batch
                 del batch  # or it would live on while the next is made
-        except Exception:
+        except (Exception, KeyboardInterrupt):
             if self._pass is this:
                 self.close()  # a worker may be dead or stuck, so persistent ones go too
             raise
         finally:
             if self._pass is this:
-                self._end_pass(complete=self._taken == count)
+                self._end_pass()
 
 
 class _OvertakenError(ShardwireError):

@@ -92,7 +92,7 @@ class Reader(torch.utils.data.Dataset[Any]):
         if self._across_epochs and not self._ahead and left <= _LEAD_BATCHES * self._stride:
             following = replace(ticket.start, state=plan.state(len(plan)))
             self._ahead = self._open(Ticket(following, ticket.batch % self._stride))
-        return self._assemble(records, plan[ticket.batch], plan.start_epoch)
+        return self._assemble(records, plan, ticket.batch)
 
     def close(self) -> None:
         for cursor in self._current, self._ahead:

@@ -1,0 +1,113 @@
+"""What the PyTorch loader costs over a bare stream, and how long a distant trainer waits for it."""
+
+import contextlib
+import functools
+import importlib.util
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import shardwire
+from benchmarks import datasets, harness, proxy, trainer
+from benchmarks.datasets import Dataset
+from benchmarks.report import TIMES, Row, ratios, spread
+
+WORKLOAD = datasets.MEDIUM
+EPOCHS = 6  # half a second at full rate, or four seconds of training
+TRAINERS = {
+    "no workers": {},
+    "2 persistent workers": {"num_workers": 2, "persistent_workers": True},
+}
+
+
+def run(settings: harness.Settings) -> Iterator[Row]:
+    if not importlib.util.find_spec("torch"):
+        raise harness.MissingToolError(
+            "torch is not installed. In shardwire's folder, run: pip install '.[torch]'"
+        )
+    dataset = datasets.generate(WORKLOAD, settings)
+    yield from against_the_stream(dataset, settings)
+    yield from distant_trainer(dataset, settings)
+
+
+def against_the_stream(dataset: Dataset, settings: harness.Settings) -> Iterator[Row]:
+    with (
+        harness.spawned(_client, _stream, dataset) as stream,
+        harness.spawned(_client, _loader, dataset) as loader,
+    ):
+        timings = harness.alternate({"stream": stream, "loader": loader}, settings.rounds)
+    yield Row(f"{WORKLOAD}: `stream`", harness.describe(timings["stream"]))
+    yield Row(
+        f"{WORKLOAD}: `shardwire.torch.DataLoader`, no workers",
+        harness.describe(timings["loader"]),
+        ratio=ratios(harness.rates(timings["loader"]), harness.rates(timings["stream"])),
+        unit=f"{TIMES} `stream`",
+        at_least=0.8,
+    )
+
+
+def distant_trainer(dataset: Dataset, settings: harness.Settings) -> Iterator[Row]:
+    with (
+        shardwire.serve({"bench": dataset.path}) as server,
+        proxy.delayed(server.endpoint, trainer.ROUND_TRIP_SECONDS) as endpoint,
+    ):
+        loops = {
+            name: functools.partial(harness.in_fresh_process, _train, endpoint, options)
+            for name, options in TRAINERS.items()
+        }
+        results = harness.alternate(loops, settings.rounds)
+    for name, rounds in results.items():
+        yield Row(
+            f"{trainer.STEP_SECONDS * 1000:g} ms steps across a "
+            f"{trainer.ROUND_TRIP_SECONDS * 1000:g} ms round trip, {EPOCHS} epochs of {WORKLOAD}: "
+            f"`shardwire.torch.DataLoader`, {name}",
+            f"mean wait {spread([1000 * each.mean for each in rounds], ' ms')}; "
+            f"longest {spread([1000 * each.longest for each in rounds], ' ms')}",
+            ratio=[100 * each.share for each in rounds],
+            unit="% waiting",
+            under=2,
+        )
+
+
+def _stream(source: shardwire.Source) -> Iterator[Any]:
+    with source.stream(shardwire.Plan(source, WORKLOAD.batch_size, epochs=EPOCHS)) as batches:
+        yield from batches
+
+
+def _loader(source: shardwire.Source, **options: Any) -> Iterator[Any]:
+    with shardwire.torch.DataLoader(source, WORKLOAD.batch_size, **options) as loader:
+        for _ in range(EPOCHS):
+            yield from loader
+
+
+@contextlib.contextmanager
+def _client(
+    read: Callable[[shardwire.Source], Iterator[Any]], dataset: Dataset
+) -> Iterator[Callable[[], harness.Timing]]:
+    """Checks an epoch's records, which also warms both sides, and yields a timed round."""
+    harness.warm_allocator()
+    with (
+        shardwire.serve({"bench": dataset.path}) as server,
+        shardwire.connect(server.endpoint) as source,
+    ):
+        reference, plan = dataset.reader(), shardwire.Plan(source, WORKLOAD.batch_size)
+        for indices, records in zip(plan, itertools.islice(read(source), len(plan)), strict=True):
+            if records != reference.read_indices(indices):
+                raise RuntimeError(f"{read.__name__} did not return the planned records.")
+        yield lambda: harness.time_batches(read(source))
+
+
+def _train(endpoint: str, options: dict[str, Any]) -> trainer.Waits:
+    importlib.import_module("shardwire.torch")  # or the first batch would pay for importing torch
+    harness.warm_allocator()
+    if options:
+        # A worker's batch is tensors, as in training: they cross in shared memory, bytes in a pipe.
+        options = {**options, "collate_fn": _as_tensor, "multiprocessing_context": "fork"}
+    with shardwire.connect(endpoint) as source:
+        return trainer.train(_loader(source, **options))
+
+
+def _as_tensor(records: list[bytes]) -> Any:
+    import torch
+
+    return torch.frombuffer(bytearray().join(records), dtype=torch.uint8).view(len(records), -1)
