@@ -1,0 +1,150 @@
+"""A Hugging Face `Trainer` that reads through shardwire's loader and resumes exactly.
+
+The stock trainer finds its place by dividing the step count by the loader's length, which is
+wrong once the world size changes, and then skips that many batches. This one keeps the loader's
+position in `trainer_state.json`, and works out the epoch and the steps still to come from that.
+"""
+
+# ruff: noqa: E402
+from shardwire.extras import require
+
+require("transformers")
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import transformers
+from transformers.trainer_callback import ExportableState
+from transformers.trainer_utils import get_last_checkpoint
+
+from shardwire.source import Source
+from shardwire.torch import DataLoader
+from shardwire_protos.errors import ConfigError
+
+__all__ = ["Trainer"]
+
+
+class ShardwirePosition(transformers.TrainerCallback, ExportableState):
+    """Carries the loader's state into each checkpoint, under this class's name."""
+
+    def __init__(self, position: dict[str, Any] | None = None) -> None:
+        self.position = position
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # The trainer takes a step's batches all at once, so only now have all been trained on.
+        self.position = kwargs["train_dataloader"].state_dict()
+
+    def state(self) -> dict[str, Any]:
+        return {"args": {"position": self.position}, "attributes": {}}
+
+
+class Trainer(transformers.Trainer):
+    """Takes the stock trainer's arguments, with a `Source` as `train_dataset`.
+
+    trainer = Trainer(model, args, train_dataset=source.map(tokenize))
+    trainer.train(resume_from_checkpoint=True)
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        if not hasattr(transformers.Trainer, "_init_training_state"):
+            raise ConfigError(
+                f"The Trainer of transformers {transformers.__version__} lacks a hook that exact"
+                " resuming needs. Release 5.27 has it: pip install 'transformers==5.27.*'"
+            )
+        super().__init__(*args, **kwargs)
+        self.add_callback(ShardwirePosition())
+        self._resumed: tuple[int, dict[str, Any]] | None = None
+        self._first_epoch = self._batches_done = 0
+
+    def get_train_dataloader(self) -> Any:
+        """Override this to return a `shardwire.torch.DataLoader` with other settings."""
+        args, source = self.args, self.train_dataset
+        if not isinstance(source, Source):
+            raise ConfigError(
+                f"train_dataset must be a shardwire Source, but is {type(source).__name__}."
+            )
+        step_size = self._train_batch_size * args.gradient_accumulation_steps
+        if self.get_total_train_batch_size(args) != step_size * args.world_size:
+            raise ConfigError(
+                "Some ranks share their batches, as in tensor parallelism. Override"
+                " get_train_dataloader, and give the loader the data-parallel group."
+            )
+        if args.train_sampling_strategy not in ("random", "sequential"):
+            raise ConfigError(
+                f"train_sampling_strategy is {args.train_sampling_strategy!r}, but shardwire's"
+                " loader reads in 'random' or 'sequential' order."
+            )
+        return DataLoader(
+            source,
+            batch_size=self._train_batch_size,
+            shuffle=args.train_sampling_strategy == "random",
+            seed=args.seed if args.data_seed is None else args.data_seed,
+            tail="drop" if args.dataloader_drop_last else "pad",
+            rank=args.process_index,
+            world_size=args.world_size,
+            collate_fn=self._get_collator_with_removed_columns(self.data_collator, "Training"),
+            num_workers=args.dataloader_num_workers,
+            pin_memory=args.dataloader_pin_memory,
+            persistent_workers=args.dataloader_persistent_workers,
+            prefetch_factor=args.dataloader_prefetch_factor,
+            multiprocessing_context=args.dataloader_multiprocessing_context,
+        )
+
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        folder = resume_from_checkpoint
+        if folder is True:
+            folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        self._resumed = _read_checkpoint(Path(folder)) if folder else None
+        return super().train(folder or resume_from_checkpoint, *args, **kwargs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
+        """Moves the loader to the saved position, and counts the rest of the run from there."""
+        values = super().set_initial_training_values(args, dataloader)
+        self._first_epoch = self._batches_done = 0
+        if self._resumed is None:
+            return values
+        epochs, steps_per_epoch, *unchanged, max_steps = values
+        global_step, position = self._resumed
+        dataloader.load_state_dict(position)
+
+        accumulation = args.gradient_accumulation_steps
+        left = len(dataloader._onward().rest_of_epoch())
+        self._first_epoch = dataloader.epoch
+        # The trainer cuts an epoch into steps from its start, so it must resume between two.
+        # Rounding down is harmless: it lets the loader run out early.
+        self._batches_done = (len(dataloader) - left) // accumulation * accumulation
+        steps_done = steps_per_epoch - math.ceil(left / accumulation)
+
+        # How many more steps the run has taken than it would have with the present settings.
+        surplus = global_step - (self._first_epoch * steps_per_epoch + steps_done)
+        if args.max_steps > 0:
+            epochs = math.ceil((max_steps - surplus) / steps_per_epoch)
+        else:
+            max_steps += surplus
+        if max_steps <= global_step:
+            epochs = self._first_epoch  # the trainer looks at max_steps only after a step
+        return epochs, steps_per_epoch, *unchanged, max_steps
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        super()._init_training_state(*args, **kwargs)
+        return self._first_epoch, self._batches_done
+
+    def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
+        """Skips nothing, since the loader is in its place already."""
+        return dataloader
+
+
+def _read_checkpoint(folder: Path) -> tuple[int, dict[str, Any]]:
+    """The number of steps taken, and the loader's position after them."""
+    state = json.loads((folder / "trainer_state.json").read_text(encoding="utf-8"))
+    saved = state.get("stateful_callbacks", {}).get(ShardwirePosition.__name__)
+    if saved is None:
+        raise ConfigError(
+            f"{folder} holds no position of a shardwire loader. To start a new run from its"
+            " weights, load the model with from_pretrained instead of resuming."
+        )
+    return state["global_step"], saved["args"]["position"]
