@@ -1,0 +1,117 @@
+"""`shardwire.grain.dataset` against Grain reading a local file, and across a slow link.
+
+Grain is measured with its default threads and with none, and the target is held against the
+faster of the two in each round.
+"""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+
+import shardwire
+from benchmarks import datasets, harness, proxy, trainer
+from benchmarks.datasets import Dataset
+from benchmarks.report import TIMES, Row, ratios, spread
+
+WORKLOAD = datasets.MEDIUM
+EPOCHS = 6  # half a second at full rate, or four seconds of training
+OURS = "`shardwire.grain.dataset`, remote"
+
+Pipeline = Iterable[list[bytes]]
+
+
+def run(settings: harness.Settings) -> Iterator[Row]:
+    if importlib.util.find_spec("grain") is None:
+        raise harness.MissingToolError("Grain is missing: run pip install '.[grain]'.")
+    dataset = datasets.generate(WORKLOAD, settings)
+    yield from against_local_file(dataset, settings)
+    yield from distant_trainer(dataset, settings)
+
+
+def against_local_file(dataset: Dataset, settings: harness.Settings) -> Iterator[Row]:
+    contenders = {
+        OURS: _remote,
+        "Grain, local file, default threads": functools.partial(_local, threads=True),
+        "Grain, local file, no threads": functools.partial(_local, threads=False),
+    }
+    with contextlib.ExitStack() as stack:
+        clients = {
+            name: stack.enter_context(harness.spawned(_client, contender, dataset))
+            for name, contender in contenders.items()
+        }
+        timings = harness.alternate(clients, settings.rounds)
+    ours = timings.pop(OURS)
+    for name, rounds in timings.items():
+        yield Row(f"{WORKLOAD}: {name}", harness.describe(rounds))
+    fastest = [max(rates) for rates in zip(*map(harness.rates, timings.values()), strict=True)]
+    yield Row(
+        f"{WORKLOAD}: {OURS}",
+        harness.describe(ours),
+        ratio=ratios(harness.rates(ours), fastest),
+        unit=f"{TIMES} the faster Grain",
+        at_least=5,
+    )
+
+
+def distant_trainer(dataset: Dataset, settings: harness.Settings) -> Iterator[Row]:
+    with (
+        shardwire.serve({"bench": dataset.path}) as server,
+        proxy.delayed(server.endpoint, trainer.ROUND_TRIP_SECONDS) as endpoint,
+    ):
+        rounds = [harness.in_fresh_process(_train, endpoint) for _ in range(settings.rounds)]
+    yield Row(
+        f"{trainer.STEP_SECONDS * 1000:g} ms steps across a "
+        f"{trainer.ROUND_TRIP_SECONDS * 1000:g} ms round trip, {WORKLOAD}: {OURS}",
+        f"mean wait {spread([1000 * each.mean for each in rounds], ' ms')}; "
+        f"longest {spread([1000 * each.longest for each in rounds], ' ms')}",
+        ratio=[100 * each.share for each in rounds],
+        unit="% waiting",
+        under=2,
+    )
+
+
+@contextlib.contextmanager
+def _client(
+    contender: Callable[[Dataset], AbstractContextManager[Pipeline]], dataset: Dataset
+) -> Iterator[Callable[[], harness.Timing]]:
+    """Checks every record once, which also warms both sides, and yields a timed round."""
+    harness.warm_allocator()
+    with contender(dataset) as pipeline:
+        read = {hash(record) for batch in pipeline for record in batch}
+        if read != set(map(hash, dataset.reader())):
+            raise RuntimeError(f"{pipeline} did not return the records as bytes.")
+        yield lambda: harness.time_batches(pipeline)
+
+
+@contextlib.contextmanager
+def _remote(dataset: Dataset) -> Iterator[Pipeline]:
+    with (
+        shardwire.serve({"bench": dataset.path}) as server,
+        shardwire.connect(server.endpoint) as source,
+    ):
+        yield _planned(source)
+
+
+@contextlib.contextmanager
+def _local(dataset: Dataset, threads: bool) -> Iterator[Pipeline]:
+    """One epoch, which takes it about as long as ours takes for all."""
+    import grain
+
+    options = grain.ReadOptions() if threads else grain.ReadOptions(0, prefetch_buffer_size=0)
+    records = grain.MapDataset.source(dataset.reader()).shuffle(seed=0)
+    yield records.batch(WORKLOAD.batch_size, batch_fn=list).to_iter_dataset(options)
+
+
+def _planned(source: shardwire.Source) -> Pipeline:
+    import shardwire.grain
+
+    plan = shardwire.Plan(source, batch_size=WORKLOAD.batch_size, epochs=EPOCHS)
+    return shardwire.grain.dataset(source, plan)
+
+
+def _train(endpoint: str) -> trainer.Waits:
+    harness.warm_allocator()
+    with shardwire.connect(endpoint) as source:
+        return trainer.train(_planned(source))
