@@ -105,6 +105,8 @@ STRESS = """
         thread.start()
     statuses = []
     while len(statuses) < int(sys.argv[2]):
+        starting = source.stream(shardwire.Plan(source, 512, epochs=None))
+        next(starting)
         children = [os.fork() or child(index) for index in range(4)]
         statuses += [os.waitpid(pid, 0)[1] for pid in children]
     done.set()

@@ -3,6 +3,7 @@ import itertools
 import queue
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -114,6 +115,35 @@ async def test_an_async_stream_yields_the_plan_in_order(source, records):
     async with source.astream(plan) as batches:
         received = [batch async for batch in batches]
     assert received == [[records[index] for index in batch] for batch in plan]
+
+
+def test_threads_share_a_stream_to_its_end(source, records):
+    batches = source.stream([at] for at in range(2000))
+    with ThreadPoolExecutor(4) as threads:
+        shares = list(threads.map(list, [batches] * 4))
+    assert sorted(batch[0] for share in shares for batch in share) == sorted(records[:2000])
+
+
+async def test_tasks_share_a_stream_to_its_end(remote, records):
+    async def take(batches):
+        return [batch[0] async for batch in batches]
+
+    async with remote.astream([at] for at in range(300)) as batches:
+        shares = await asyncio.gather(*(take(batches) for _ in range(3)))
+    assert sorted(itertools.chain(*shares)) == sorted(records[:300])
+
+
+def test_streams_that_the_garbage_collector_ends_do_not_hang_it(train_paths):
+    program = """
+        import gc, sys, shardwire
+        source = shardwire.open(sys.argv[1])
+        gc.set_threshold(20, 1, 1)
+        for _ in range(200):
+            cycle = [source.stream([[1]] * 50)]
+            cycle.append(cycle)
+        print(len(list(source.stream([[1]] * 50))))
+    """
+    assert run_python(program, train_paths, timeout=60) == "50\n"
 
 
 async def test_a_cancelled_wait_loses_no_batch(source, records):

@@ -73,6 +73,9 @@ class Merger:
             if len(reads) == 1:  # or else each reads alone, to find whose record is at fault
                 raise
         except ShardwireError as error:
+            with self._lock:  # those who queued meanwhile would wait out the same timeout again
+                reads += self._queued
+                self._queued = []
             for read in reads:
                 read.error = error
         finally:
@@ -81,4 +84,4 @@ class Merger:
 
     def _fetch(self, reads: list[_Read]) -> list[Any]:
         indices = np.array([read.index for read in reads], np.int64)
-        return read_all(self._view, indices, MESSAGE_BYTES)
+        return read_all(self._view, indices, MESSAGE_BYTES, threading.Event())

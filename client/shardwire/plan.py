@@ -12,7 +12,6 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
-from functools import cached_property
 from reprlib import repr as brief
 from typing import Any, Final, Literal, Self, SupportsIndex, TypeAlias, get_args, overload
 
@@ -22,6 +21,7 @@ from shardwire.permutation import CHUNK, MAX_LENGTH, Permutation
 from shardwire.plan_state import Position, Run, as_integer, read_state, write_state
 from shardwire_protos.arrays import Ints, Mask
 from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_protos.lazy import lazy
 
 Tail: TypeAlias = Literal["pad", "exact", "fill", "drop"]
 
@@ -352,7 +352,7 @@ class _Steps:
     whole: _Cut
     order: Permutation | None
 
-    @cached_property
+    @lazy
     def block_batches(self) -> int:
         """How many batches to compute at once."""
         width = max(self.first.width, self.whole.width, 1)

@@ -4,6 +4,8 @@ The plan has a thread to itself because it may be any iterable, even one that wa
 consumer. Every decision is the Window's; this module only waits, wakes and calls.
 """
 
+import _thread
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -50,14 +52,31 @@ class Prefetcher:
             finally:
                 count_wait(self._view, time.perf_counter() - started)
 
-    def cancel(self) -> None:
-        """Ends the threads once their calls return, and lets go of the records now."""
+    def cancel(self, outcome: BaseException | None = None) -> None:
+        """Ends the threads once their calls return, and lets go of the records now.
+
+        Every `take` from here on raises the first outcome that was given.
+        """
         with self._lock:
+            if self._cancelled.is_set():
+                return
             self._cancelled.set()
             self._window = Window(0)
-            self._window.end(ShardwireError(f"This stream of {self._view.name!r} is closed."))
+            closed = ShardwireError(f"This stream of {self._view.name!r} is closed.")
+            self._window.end(outcome or closed)
             for waiters in (self._for_feeder, self._for_fetchers, self._for_consumer):
                 waiters.notify_all()
+
+    def abandon(self) -> None:
+        """Cancels without waiting: the garbage collector may run where the lock's owner waits."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self.cancel()
+            finally:
+                self._lock.release()
+        else:
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                _thread.start_new_thread(self.cancel, ())  # Thread.start would wait
 
     def _poll(self) -> tuple[Ints, list[Any]] | None:
         window = self._window

@@ -1,6 +1,8 @@
 """A dataset that reads like a list, wherever its records are."""
 
+import asyncio
 import copy
+import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +16,7 @@ from shardwire.merging import Merger
 from shardwire.per_process import PerProcess
 from shardwire.stats import summary
 from shardwire.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
+from shardwire.threads import in_turn
 from shardwire.view import View, count_wait, read_all
 from shardwire.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
 from shardwire_protos.arrays import Ints
@@ -76,12 +79,15 @@ class Source:
 
     def get_batch(self, indices: Indices) -> list[Any]:
         """The records at `indices`, in that order."""
-        checked = checked_indices(indices, self._length, self.name)
-        if len(checked) > MOST_SPAN_RECORDS:
-            with self.stream([checked]) as batches:  # several messages at a time
+        return self._batch(checked_indices(indices, self._length, self.name), threading.Event())
+
+    def _batch(self, indices: Ints, cancelled: threading.Event) -> list[Any]:
+        if len(indices) > MOST_SPAN_RECORDS:
+            with self.stream([indices]) as batches:  # several messages at a time
                 return next(batches)
         started = time.perf_counter()
-        return self._finish(checked, read_all(self._view, checked, 2 * MESSAGE_BYTES), started)
+        records = read_all(self._view, indices, 2 * MESSAGE_BYTES, cancelled)
+        return self._finish(indices, records, started)
 
     def _finish(self, indices: Ints, records: list[Any], started: float) -> list[Any]:
         seconds = time.perf_counter() - started
@@ -94,8 +100,11 @@ class Source:
 
     async def aget_batch(self, indices: Indices) -> list[Any]:
         """Like `get_batch`, without blocking the event loop."""
-        async with self.astream([checked_indices(indices, self._length, self.name)]) as batches:
-            return await anext(batches)
+        checked, cancelled = checked_indices(indices, self._length, self.name), threading.Event()
+        try:
+            return await asyncio.wrap_future(in_turn(lambda: self._batch(checked, cancelled)))
+        finally:
+            cancelled.set()
 
     def __iter__(self) -> Iterator[Any]:
         """Every record in order, fetched ahead."""
@@ -137,9 +146,7 @@ class Source:
         error)` may return a substitute, which is logged and counted.
         """
         if not callable(function) or not (on_error is None or callable(on_error)):
-            raise TypeError(
-                "map takes functions: function(record) and on_error(record, error)."
-            )
+            raise TypeError("map takes functions: function(record) and on_error(record, error).")
         mapped = copy.copy(self)
         Source.__init__(mapped, Mapped(self._view, function, on_error))
         return mapped

@@ -14,7 +14,6 @@ import numpy as np
 from shardwire.prefetch import Prefetcher
 from shardwire.threads import in_thread
 from shardwire.view import View
-from shardwire_protos.arrays import Ints
 from shardwire_protos.errors import ConfigError, ShardwireError
 from shardwire_protos.indices import Indices, checked_indices
 
@@ -36,11 +35,9 @@ class Stream:
             raise ConfigError(f"max_bytes must be a number of bytes, 1 or more, not {max_bytes!r}.")
         self._process: int = os.getpid()
         self._view = view
-        self._taken: tuple[Ints, list[Any]] | None = None  # until its maps have run
-        self._outcome: BaseException | None = None
         self._prefetcher: Prefetcher = Prefetcher(view, iter(plan), int(max_bytes))
-        self._cancel: Callable[[], None] = weakref.finalize(
-            self, _cancel, self._prefetcher, self._process
+        self._abandon: Callable[[], None] = weakref.finalize(
+            self, _where_safe, self._prefetcher.abandon, self._process
         )
 
     def __iter__(self) -> Self:
@@ -58,30 +55,28 @@ class Stream:
         self.close()
 
     def close(self) -> None:
-        self._cancel()
+        _where_safe(self._prefetcher.cancel, self._process)
 
     def _take(self, wait: bool) -> list[Any] | None:
         if os.getpid() != self._process:
             raise ShardwireError(
                 "A stream stays in the process that started it; call stream() again in this one."
             )
-        if self._outcome is not None:
-            raise self._outcome
-        view = self._view
+        view, prefetcher = self._view, self._prefetcher
         try:
-            if not view.transforms:
-                taken = self._prefetcher.take(wait)
-                return None if taken is None else taken[1]
-            if not wait:  # a user's function may take any time
+            if view.transforms and not wait:  # a user's function may take any time
                 return None
-            taken = self._taken = self._taken or self._prefetcher.take()
-            assert taken is not None
-            batch = view.finish(checked_indices(taken[0], view.length, view.name), taken[1])
-            self._taken = None
-            return batch
-        except Exception as outcome:  # not KeyboardInterrupt, after which the stream can go on
-            self._outcome = outcome
-            self.close()
+            if (taken := prefetcher.take(wait)) is None:
+                return None
+            indices, records = taken
+            if not view.transforms:
+                return records
+            return view.finish(checked_indices(indices, view.length, view.name), records)
+        except Exception as outcome:
+            prefetcher.cancel(outcome)
+            raise
+        except BaseException:  # Ctrl-C can strike while a batch is in hand, so there is no going on
+            prefetcher.abandon()
             raise
 
 
@@ -90,27 +85,18 @@ class AsyncStream:
 
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
+        self._turn = asyncio.Lock()
         self._waiting: Future[list[Any] | None] | None = None
-        weakref.finalize(self, stream.close)  # a thread that waits would keep it alive
+        weakref.finalize(self, stream._abandon)  # a thread that waits would keep it alive
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Any]:
-        stream = self._stream
         await asyncio.sleep(0)  # or a stream that is never late would starve the other tasks
-        if self._waiting is None:
-            try:
-                batch = stream._take(wait=False)
-            except StopIteration:
-                raise StopAsyncIteration from None
-            if batch is not None:
-                return batch
-            self._waiting = in_thread(lambda: next(stream, None))
-        waiting = self._waiting
-        await asyncio.shield(asyncio.wrap_future(waiting))
-        self._waiting = None
-        if (batch := waiting.result()) is None:
+        async with self._turn:
+            batch = await self._next()
+        if batch is None:
             raise StopAsyncIteration
         return batch
 
@@ -123,8 +109,23 @@ class AsyncStream:
     async def aclose(self) -> None:
         self._stream.close()
 
+    async def _next(self) -> list[Any] | None:
+        stream = self._stream
+        if self._waiting is None:
+            try:
+                if (batch := stream._take(wait=False)) is not None:
+                    return batch
+            except StopIteration:
+                return None
+            self._waiting = in_thread(lambda: next(stream, None))
+        arrival = asyncio.wrap_future(self._waiting)
+        arrival.add_done_callback(lambda done: done.exception())  # or asyncio logs it as unseen
+        await asyncio.wait([arrival])  # which, if it is cancelled, leaves the thread to go on
+        self._waiting = None
+        return arrival.result()
 
-def _cancel(prefetcher: Prefetcher, process: int) -> None:
+
+def _where_safe(cancel: Callable[[], None], process: int) -> None:
     # After a fork, or late in the exit, its lock may belong to a thread that is gone.
     if os.getpid() == process and not sys.is_finalizing():
-        prefetcher.cancel()
+        cancel()

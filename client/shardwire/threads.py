@@ -4,6 +4,7 @@ A ThreadPoolExecutor would hold up the process's exit until its calls return, an
 without threads after a fork.
 """
 
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 from shardwire.per_process import PerProcess
 
 _IDLE_SECONDS = 5.0
+_FEW_THREADS = 16
 
 _T = TypeVar("_T")
 
@@ -22,15 +24,26 @@ def in_thread(call: Callable[[], _T]) -> Future[_T]:
     return _pool.get(_Pool).submit(call)
 
 
+def in_turn(call: Callable[[], _T]) -> Future[_T]:
+    """Queues `call` for one of a few threads, so that a crowd of calls starts no crowd of them."""
+    return _few.get(lambda: _Pool(_FEW_THREADS)).submit(call)
+
+
 class _Pool:
-    def __init__(self) -> None:
+    def __init__(self, most_threads: float = math.inf) -> None:
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
-        self._idle = threading.Semaphore(0)
+        self._lock = threading.Lock()
+        self._most_threads = most_threads
+        self._threads = self._unfinished = 0
 
     def submit(self, call: Callable[[], _T]) -> Future[_T]:
         future: Future[_T] = Future()
-        self._calls.put((call, future))
-        if not self._idle.acquire(blocking=False):
+        with self._lock:
+            self._calls.put((call, future))
+            self._unfinished += 1
+            short = self._threads < min(self._unfinished, self._most_threads)
+            self._threads += short
+        if short:
             threading.Thread(target=self._work, name="shardwire-call", daemon=True).start()
         return future
 
@@ -39,10 +52,13 @@ class _Pool:
             try:
                 _run(*self._calls.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
-                if self._idle.acquire(blocking=False):
-                    return
+                with self._lock:
+                    if self._threads > self._unfinished:
+                        self._threads -= 1
+                        return
             else:
-                self._idle.release()
+                with self._lock:
+                    self._unfinished -= 1
 
 
 def _run(call: Callable[[], _T], future: Future[_T]) -> None:
@@ -54,3 +70,4 @@ def _run(call: Callable[[], _T], future: Future[_T]) -> None:
 
 
 _pool: PerProcess[_Pool] = PerProcess()
+_few: PerProcess[_Pool] = PerProcess()

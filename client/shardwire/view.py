@@ -92,9 +92,9 @@ def count_wait(view: View, seconds: float) -> None:
         dataset.counters.add(wait_seconds=seconds / len(datasets))
 
 
-def read_all(view: View, indices: Ints, max_bytes: int) -> list[Any]:
+def read_all(view: View, indices: Ints, max_bytes: int, cancelled: threading.Event) -> list[Any]:
     """Reads in the caller's thread, `max_bytes` at a time."""
     records: list[Any] = []
     while len(records) < len(indices):
-        records += view.read(indices[len(records) :], max_bytes, threading.Event()).values[:]
+        records += view.read(indices[len(records) :], max_bytes, cancelled).values[:]
     return records

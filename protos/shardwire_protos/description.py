@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 import xxhash
 
+from shardwire_protos.lazy import lazy
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
@@ -30,7 +30,7 @@ class Description:
         """Bytes as stored, in the shards that are held."""
         return int(self.shard_map.sizes.sum())
 
-    @cached_property
+    @lazy
     def fingerprint(self) -> str:
         """Identifies the records and their order. Empty unless every shard is held."""
         shards = self.shard_map

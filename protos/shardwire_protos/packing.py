@@ -8,7 +8,6 @@ import ctypes
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +17,7 @@ from shardwire_protos.arrays import Bytes, Hashes, Ints, distinct, starts_of
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.lazy import lazy
 from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUEST_INDICES
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
@@ -71,7 +71,7 @@ class Packed:
         file.seek(self.start + self._starts[span.indices(self.count)[0]])
         return list(map(file.read, self.sizes[span].tolist()))
 
-    @cached_property
+    @lazy
     def _starts(self) -> Ints:
         return starts_of(self.sizes)
 

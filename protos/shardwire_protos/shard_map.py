@@ -6,12 +6,12 @@ searchsorted call. Interleaved shards take turns instead, one record each.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from shardwire_protos.arrays import Hashes, Ints, Mask, starts_of
+from shardwire_protos.lazy import lazy
 
 NOT_HELD = -1
 
@@ -47,20 +47,20 @@ class ShardMap:
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
 
-    @cached_property
+    @lazy
     def held(self) -> Mask:
         return self.lengths >= 0
 
-    @cached_property
+    @lazy
     def whole(self) -> bool:
         return bool(self.held.all())
 
-    @cached_property
+    @lazy
     def length(self) -> int:
         """The number of records in the shards that are held."""
         return int(self.lengths[self.held].sum())
 
-    @cached_property
+    @lazy
     def starts(self) -> Ints:
         return starts_of(self.lengths)
 
@@ -81,7 +81,7 @@ class ShardMap:
         shards[beyond] = np.searchsorted(self.starts, indices[beyond], side="right") - 1
         return shards
 
-    @cached_property
+    @lazy
     def _buckets(self) -> tuple[int, Ints]:
         """The shard at each multiple of a power of two that is about a sixteenth of a shard."""
         shift = (self.length // (16 * len(self) + 1)).bit_length()

@@ -8,6 +8,7 @@ channel, and one unused channel stays open for good. Calls that a fork cancels a
 import os
 import sys
 import threading
+import weakref
 from collections import Counter
 
 import grpc
@@ -37,6 +38,7 @@ _gate = threading.Lock()
 _calls_ended = threading.Condition()
 _channels: dict[str, grpc.Channel] = {}
 _calls: Counter[grpc.Channel] = Counter()
+_unwanted: "weakref.WeakSet[grpc.Channel]" = weakref.WeakSet()
 _anchor: grpc.Channel | None = None
 _anchor_process = 0
 
@@ -53,13 +55,18 @@ def call(endpoint: str, method: str, request: bytes, timeout: float) -> bytes:
                 raise
         finally:
             _leave(channel)
+            if channel in _unwanted:
+                close(endpoint)
 
 
 def close(endpoint: str, even_if_busy: bool = False) -> None:
-    """Drops the connection. The next call makes a new one."""
-    if not sys.is_finalizing():  # a thread that was stopped at exit may hold the gate
-        with _gate:
-            if endpoint in _channels and (even_if_busy or not _calls[_channels[endpoint]]):
+    """Drops the connection, by default once its calls have ended. The next call makes a new one."""
+    if sys.is_finalizing():  # a thread that was stopped at exit may hold the gate
+        return
+    with _gate:
+        if channel := _channels.get(endpoint):
+            _unwanted.add(channel)
+            if even_if_busy or not _calls[channel]:
                 _channels.pop(endpoint).close()
 
 
@@ -69,6 +76,7 @@ def _enter(endpoint: str) -> grpc.Channel:
             _prepare_for_forks(endpoint)
             _channels[endpoint] = grpc.insecure_channel(f"dns:///{endpoint}", _OPTIONS)
         _calls[_channels[endpoint]] += 1
+        _unwanted.discard(_channels[endpoint])
         return _channels[endpoint]
 
 
