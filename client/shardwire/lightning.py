@@ -64,7 +64,7 @@ class ExactResume(Callback):
         loader.load_state_dict(saved)
         loader.set_epoch(trainer.current_epoch)
 
-        done = len(loader) - len(loader._onward().rest_of_epoch()) if self._mid_epoch else 0
+        done = len(loader) - loader.batches_left if self._mid_epoch else 0
         done = int(min(done, trainer.num_training_batches - 1))
         loop = trainer.fit_loop.epoch_loop
         counts: Any = loop.batch_progress.current
