@@ -1,11 +1,6 @@
 """Makes sources and servers on this machine: the one place where the client uses the server."""
 
-import contextlib
-import os
-import pickle
-import subprocess
-import sys
-import weakref
+import atexit
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -13,15 +8,15 @@ from shardwire.instructions import FileInstruction, instructions_in, runs_of
 from shardwire.source import Source
 from shardwire.transport import Fetch
 from shardwire.view import DatasetView
-from shardwire_protos.errors import ConfigError, ShardwireError
+from shardwire_protos.errors import ConfigError
 from shardwire_protos.packing import Records, read_selection, request_for
+from shardwire_server.child import Child
 from shardwire_server.config import DatasetSpec, Paths, checked_name, spec_from_value
 from shardwire_server.dataset import Dataset
 from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.reader import Host
-
-# Longer than the server's own grace for running calls.
-_STOP_SECONDS = 15.0
+from shardwire_server.placement import Placement
+from shardwire_server.settings import Settings, parse_size
 
 
 def open(
@@ -79,41 +74,42 @@ class _InProcess:
 
 
 def serve(
-    datasets: Mapping[str, Paths | Mapping[str, object]], *, host: str = "127.0.0.1", port: int = 0
+    datasets: Mapping[str, Paths | Mapping[str, object]],
+    *,
+    host: str = "127.0.0.1",
+    port: int = 0,
+    workers: int = 1,
+    part: str | None = None,
+    replicas: int = 1,
+    present_only: bool = False,
+    memory: str | int = Settings.memory,
 ) -> "Server":
     """Starts a server in a child process, on a free port, and returns once it can answer.
 
-    with shardwire.serve({"train": "data/train@8.bagz"}) as server:
-        source = shardwire.connect(server.endpoint, "train")
+        with shardwire.serve({"train": "data/train@8.bagz"}) as server:
+            source = shardwire.connect(server.endpoint, "train")
+
+    The other arguments are the flags of `shardwire serve`.
     """
     if not isinstance(datasets, Mapping) or not datasets:
         raise ConfigError(
             f"serve takes datasets by name, as in {{'train': 'train@8.bagz'}}, not {datasets!r}."
         )
     specs = {checked_name(name): spec_from_value(value) for name, value in datasets.items()}
-    return Server(specs, {"host": host, "port": port})
+    placement = Placement.parse(part, replicas, present_only)
+    settings = Settings(host, port, workers, placement, parse_size(memory), drain_seconds=0)
+    return Server(Child(specs, settings))
 
 
 class Server:
     """A server in a child process. It runs until `close`, or until this process ends."""
 
-    endpoint: str
-
-    def __init__(self, specs: Mapping[str, DatasetSpec], settings: Mapping[str, object]) -> None:
-        order = pickle.dumps((os.getpid(), specs, settings))
-        # Not multiprocessing, which would fork or import the user's script again. Its own process
-        # group leaves Ctrl-C to the parent. -P keeps the user's folder off the module path.
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shardwire_server.child"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            start_new_session=True,
-        )
-        self.pid = process.pid
-        self._stop = weakref.finalize(self, _stop, process, os.getpid())
-        _running.add(self)
+    def __init__(self, child: Child) -> None:
+        self.pid = child.process.pid
+        self._child = child
+        atexit.register(child.stop)
         try:
-            self.endpoint = _start(process, order)
+            self.endpoint = child.endpoint()
         except BaseException:
             self.close()
             raise
@@ -129,33 +125,5 @@ class Server:
 
     def close(self) -> None:
         """Lets running calls finish, and waits for the process to end."""
-        self._stop()
-        _running.discard(self)
-
-
-# Keeps `connect(serve(...).endpoint)` from losing its server to the garbage collector.
-_running: set[Server] = set()
-
-
-def _start(process: "subprocess.Popen[bytes]", order: bytes) -> str:
-    assert process.stdin is not None and process.stdout is not None
-    with contextlib.suppress(BrokenPipeError), process.stdin:
-        process.stdin.write(order)
-    with process.stdout:
-        try:
-            outcome: str | ShardwireError = pickle.load(process.stdout)
-        except EOFError:
-            outcome = ShardwireError(f"The server ended at its start with status {process.wait()}.")
-    if isinstance(outcome, ShardwireError):
-        raise outcome
-    return outcome
-
-
-def _stop(process: "subprocess.Popen[bytes]", parent: int) -> None:
-    if os.getpid() == parent:  # a forked worker must not end its parent's server
-        process.terminate()
-        try:
-            process.wait(_STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            process.kill()
-            process.wait()
+        self._child.stop()
+        atexit.unregister(self._child.stop)

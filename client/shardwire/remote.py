@@ -3,11 +3,17 @@
 import numbers
 from collections.abc import Iterable
 
+import numpy as np
+
 from shardwire.source import Source
+from shardwire.transport.assembly import assemble
 from shardwire.transport.endpoints import parse_endpoints
-from shardwire.transport.servers import Servers, describe
+from shardwire.transport.lookup import Address
+from shardwire.transport.servers import Servers
+from shardwire.transport.survey import Survey, survey
 from shardwire.view import DatasetView
-from shardwire_protos.errors import ConfigError, DatasetChangedError, list_some
+from shardwire_protos.description import Description
+from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 
 
 def connect(
@@ -31,14 +37,48 @@ def connect(
             raise ConfigError(f"{name} must be a number of seconds, 0 or more, not {seconds!r}.")
     if not isinstance(dataset, str | None):
         raise ConfigError(f"A dataset's name is text, not {dataset!r}.")
-    found = describe(addresses, dataset, min(timeout, connect_timeout))
-    if len(found) != 1:
-        names = list_some((description.name for description in found), 20)
-        raise ConfigError(f"Name one of the datasets of {', '.join(addresses)}: {names}.")
-    [description] = found
+    waited = min(timeout, connect_timeout)
+    found = survey(addresses, dataset, waited, _covers_a_dataset)
+    described = _only_dataset(found, waited)
+    description = assemble({str(address): each for address, each in described.items()})
+    if not description.shard_map.whole:
+        raise _incomplete(description, found)
     if fingerprint not in (None, description.fingerprint):
         raise DatasetChangedError(
             f"The dataset {description.name!r} at {', '.join(addresses)} has the fingerprint "
             f"{description.fingerprint}, but {fingerprint} was asked for."
         )
-    return Source(DatasetView(description, Servers(addresses, description, timeout)))
+    holdings = {address: each.shard_map.held for address, each in described.items()}
+    return Source(DatasetView(description, Servers(addresses, description, holdings, timeout)))
+
+
+def _covers_a_dataset(found: Survey) -> bool:
+    """Also true where no further answer could mend things."""
+    described = [each for answer in found.answers.values() for each in answer]
+    if len({(each.name, len(each.shard_map)) for each in described}) != 1:
+        return bool(described)
+    return bool(np.any([each.shard_map.held for each in described], axis=0).all())
+
+
+def _only_dataset(found: Survey, waited: float) -> dict[Address, Description]:
+    if not found.answers:
+        for refusal in found.refusals.values():
+            raise refusal
+        raise found.nobody_answered(waited)
+    answers = sorted(found.answers.items())
+    names = sorted({each.name for _, answer in answers for each in answer})
+    if len(names) != 1:
+        servers = list_some(str(address) for address, _ in answers)
+        raise ConfigError(f"Name one of the datasets of {servers}: {list_some(names, 20)}.")
+    return {address: each for address, answer in answers for each in answer}
+
+
+def _incomplete(description: Description, found: Survey) -> UnavailableError:
+    shards = description.shard_map
+    files = list_some(shards.names[shard] for shard in np.flatnonzero(~shards.held))
+    cause = "are all the servers listed, with the same N in --part I/N?"
+    if found.down:
+        cause = f"there is no answer from {found.describe_down()}."
+    elif found.refusals:
+        cause = f"{list_some(map(str, found.refusals))} did not know the dataset."
+    return UnavailableError(f"No server holds {files} of {description.name!r}; {cause}")

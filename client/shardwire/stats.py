@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-_TOTALS = ("records", "bytes", "fetches", "retries", "checksum_failures", "wait_seconds")
+_TOTALS = ("records", "bytes", "fetches", "retries", "hedges", "checksum_failures", "wait_seconds")
 _OVERALL_ONLY = ("substitutes",)
 
 

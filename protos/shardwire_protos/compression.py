@@ -20,7 +20,8 @@ _UNKNOWN = -1
 _SHORTEST_FRAME_BYTES = 9
 _BLOCK_HEADER_BYTES = 3
 _RUN_BLOCK = 2  # a block's type, in place: it stores one byte, whatever size it states
-# zstd expands at most about 32,000 times, so input of this size cannot overshoot a limit by much.
+MOST_EXPANSION = 32_768
+# Input of this size cannot overshoot a limit by much.
 _STEP_BYTES = 2048
 
 

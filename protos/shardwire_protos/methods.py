@@ -3,6 +3,7 @@
 SERVICE = "shardwire.v1.Shardwire"
 DESCRIBE = f"/{SERVICE}/Describe"
 FETCH = f"/{SERVICE}/Fetch"
+HEALTH = "/grpc.health.v1.Health/Check"
 ERROR_METADATA = "shardwire-error-bin"
 
 # Each side pings the other, so that a frozen or cut-off peer is noticed within about 5 s.

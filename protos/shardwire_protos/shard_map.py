@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardwire_protos.arrays import Hashes, Ints, Mask, starts_of
+from shardwire_protos.errors import ConfigError
 from shardwire_protos.lazy import lazy
 
 NOT_HELD = -1
@@ -63,6 +64,19 @@ class ShardMap:
     @lazy
     def starts(self) -> Ints:
         return starts_of(self.lengths)
+
+    def check_layout(self) -> None:
+        """Raises ConfigError if the shards that are held cannot take turns."""
+        shards = np.flatnonzero(self.held)
+        lengths = self.lengths[shards]
+        wrong = np.flatnonzero((np.diff(lengths) > 0) | (lengths[1:] < lengths[:1] - 1)) + 1
+        if self.interleaved and len(wrong):
+            earlier = " and ".join(f"{length:,}" for length in dict.fromkeys(lengths[: wrong[0]]))
+            raise ConfigError(
+                "Interleaved shards must never grow and may differ by one record at most, but "
+                f"{self.names[shards[wrong[0]]]} has {lengths[wrong[0]]:,} records after shards of "
+                f"{earlier}."
+            )
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         """The shard of each index, which must be in range, and its index within that shard."""

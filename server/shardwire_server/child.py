@@ -4,41 +4,64 @@ The parent pickles its id, the datasets and the settings to standard input. It g
 standard output, the endpoint or the error that stopped the start.
 """
 
+import contextlib
 import os
 import pickle
-import signal
+import subprocess
 import sys
-import threading
-import time
+from collections.abc import Mapping
 
 from shardwire_protos.errors import ShardwireError
-from shardwire_server.server import Settings, run
+from shardwire_server.config import DatasetSpec
+from shardwire_server.settings import Settings
 
-_PARENT_POLL_SECONDS = 0.2
-
-
-def main() -> None:
-    parent, specs, settings = pickle.load(sys.stdin.buffer)
-    outcomes = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # so that nothing that is printed can spoil the outcome
-
-    def report(outcome: str | ShardwireError) -> None:
-        with outcomes:
-            pickle.dump(outcome, outcomes)
-
-    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
-    try:
-        run(specs, Settings(**settings), report)
-    except ShardwireError as error:
-        report(error)
+# Longer than a server's own grace for running calls.
+_STOP_SECONDS = 15.0
 
 
-def _end_with(parent: int) -> None:
-    # Polled, since a pipe stays open in the parent's forks, and PR_SET_PDEATHSIG follows a thread.
-    while os.getppid() == parent:
-        time.sleep(_PARENT_POLL_SECONDS)
-    os.kill(os.getpid(), signal.SIGTERM)
+class Child:
+    """A `worker` is one of several on a port that its parent has reserved."""
 
+    def __init__(
+        self, specs: Mapping[str, DatasetSpec], settings: Settings, worker: bool = False
+    ) -> None:
+        self._parent = os.getpid()
+        self._order = pickle.dumps((self._parent, specs, settings, worker))
+        # Not multiprocessing, which would fork or import the user's script again. Its own process
+        # group leaves Ctrl-C to the parent. -P keeps the user's folder off the module path.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shardwire_server.child_main"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,
+        )
 
-if __name__ == "__main__":
-    main()
+    def endpoint(self) -> str:
+        """Waits until it can answer. Call it once."""
+        process = self.process
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(self._order)
+        with process.stdout:
+            try:
+                outcome: str | ShardwireError = pickle.load(process.stdout)
+            except EOFError:
+                status = process.wait()
+                outcome = ShardwireError(f"The server ended at its start with status {status}.")
+        if isinstance(outcome, ShardwireError):
+            raise outcome
+        return outcome
+
+    def stop(self) -> None:
+        """Lets running calls finish, and waits for the process to end."""
+        if os.getpid() == self._parent:  # a forked worker must not end its parent's server
+            self.process.terminate()
+            self.wait()
+
+    def wait(self) -> None:
+        """Waits for a process that has been told to stop, and kills it if it does not."""
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()

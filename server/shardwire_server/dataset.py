@@ -1,33 +1,49 @@
 """An open dataset: its description, and the checks between a request and the format's reader."""
 
+import itertools
+from typing import TypeVar
+
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwire_protos.arrays import Ints, distinct
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError
 from shardwire_protos.packing import Request, Selection
-from shardwire_protos.shard_map import ShardMap
+from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.reader import Host
 from shardwire_server.paths import short_names
 
+_T = TypeVar("_T", bound=np.generic)
+
 
 class Dataset:
     def __init__(self, name: str, spec: DatasetSpec, host: Host) -> None:
         format = choose_format(spec)
+        host.placement.check(spec)
         paths = FORMATS[format].list_shards(spec)
-        opened = FORMATS[format].open(spec, paths, host)
+        held = host.placement.held(name, paths)
+        opened = FORMATS[format].open(spec, list(itertools.compress(paths, held)), host)
+
+        def spread(values: NDArray[_T], elsewhere: int = 0) -> NDArray[_T]:
+            every = np.full(len(paths), elsewhere, values.dtype)
+            every[held] = values
+            return every
+
         shard_map = ShardMap(
             short_names(paths),
-            opened.lengths,
-            opened.sizes,
-            opened.fingerprints,
-            opened.shard_details,
+            spread(opened.lengths, NOT_HELD),
+            spread(opened.sizes),
+            spread(opened.fingerprints),
+            {key: spread(values) for key, values in opened.shard_details.items()},
             opened.interleaved,
         )
+        shard_map.check_layout()
         self.description = Description(name, format, shard_map, opened.details)
         self._reader = opened.reader
+        self._numbers = np.cumsum(held) - 1  # what the reader calls each shard
 
     def select(self, request: Request) -> Selection:
         """Finds the leading records of a request that fit its budget. May wait for the disk."""
@@ -35,7 +51,9 @@ class Dataset:
             raise ConfigError("The request names no record.")
         self._check_shards(request)
         self._check_indices(request.shards, request.indices)
-        return self._reader.select(request.shards, request.indices, request.max_bytes)
+        return self._reader.select(
+            self._numbers[request.shards], request.indices, request.max_bytes
+        )
 
     def _check_shards(self, request: Request) -> None:
         name, shard_map = self.description.name, self.description.shard_map

@@ -34,6 +34,15 @@ def split(paths: Sequence[str], folder: str) -> list[str]:
     return items
 
 
+def open_ended(paths: Sequence[str], folder: str) -> str | None:
+    """An item whose files depend on what is on this disk, if there is one."""
+    for item in split(paths, folder):
+        path = locate(item, folder)
+        if os.path.isdir(path) or (glob.has_magic(item) and not os.path.lexists(path)):
+            return item
+    return None
+
+
 def locate(path: str, folder: str) -> str:
     """The absolute path of one file. Forgives stray spaces, Windows' backslashes, and accents
     that are composed otherwise than on disk, as macOS leaves them."""

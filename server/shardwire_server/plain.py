@@ -1,8 +1,10 @@
 """Answers Get: global indices in, finished records out, for clients that know only the .proto."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from shardwire_protos.compression import Decompressor
+from shardwire_protos.compression import MOST_EXPANSION, Decompressor
 from shardwire_protos.errors import ConfigError, DatasetChangedError
 from shardwire_protos.indices import checked_indices
 from shardwire_protos.limits import MAX_GET_BYTES
@@ -11,7 +13,8 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.dataset import Dataset
 
 
-def get_records(dataset: Dataset, request: pb.GetRequest) -> list[bytes]:
+def prepare_get(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable[[], list[bytes]]]:
+    """The size to make room for, and a function that reads the records."""
     description = dataset.description
     name = description.name
     check_count(len(request.indices))
@@ -24,15 +27,23 @@ def get_records(dataset: Dataset, request: pb.GetRequest) -> list[bytes]:
         )
     wanted = checked_indices(np.array(request.indices, np.int64), description.length, name)
     if not len(wanted):
-        return []
+        return 0, list
     max_bytes = min(request.max_bytes or MAX_GET_BYTES, MAX_GET_BYTES)
     shards, indices = description.shard_map.locate(wanted)
-    packed = read_selection(dataset.select(request_for(description, shards, indices, max_bytes)))
-    count = packed.count
-    records, _ = Decompressor(description)(packed, shards[:count], indices[:count], max_bytes)
-    if len(records) < len(wanted) and not request.max_bytes:
-        raise ConfigError(
-            f"The {len(wanted):,} records exceed {MAX_GET_BYTES >> 20} MiB; "
-            "ask for fewer, or set max_bytes to get those that fit."
+    selection = dataset.select(request_for(description, shards, indices, max_bytes))
+    shards, indices = shards[: selection.count], indices[: selection.count]
+
+    def read() -> list[bytes]:
+        records, _ = Decompressor(description)(
+            read_selection(selection), shards, indices, max_bytes
         )
-    return records[:]
+        if len(records) < len(wanted) and not request.max_bytes:
+            raise ConfigError(
+                f"The {len(wanted):,} records exceed {MAX_GET_BYTES >> 20} MiB; "
+                "ask for fewer, or set max_bytes to get those that fit."
+            )
+        return records[:]
+
+    size = int(selection.sizes.sum())
+    compressed = description.shard_map.details["compressed"][shards].any()
+    return max(size, min(size * MOST_EXPANSION, max_bytes)) if compressed else size, read

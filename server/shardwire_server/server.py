@@ -1,12 +1,11 @@
 """Runs a server process: opens the datasets, listens, and stops on a signal."""
 
 import asyncio
-import errno
+import contextlib
+import logging
+import os
 import signal
-import socket
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import grpc
 import uvloop
@@ -14,33 +13,36 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardwire_protos.errors import ConfigError
-from shardwire_protos.limits import DEFAULT_PORT, MAX_REQUEST_BYTES
+from shardwire_protos.limits import MAX_REQUEST_BYTES
 from shardwire_protos.methods import KEEPALIVE_OPTIONS, SERVICE
+from shardwire_server import ports
 from shardwire_server.catalog import Catalog
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.reader import Host
 from shardwire_server.progress import Progress, silent
+from shardwire_server.reads import Reads
 from shardwire_server.service import Service
+from shardwire_server.settings import Settings
 from shardwire_server.storage import mapping
+from shardwire_server.supervisor import supervise
 
-# Reads that may wait for the disk at once. Threads start only when all the others are busy.
-_READ_THREADS = 32
 # How long running calls have to finish after a signal.
 _GRACE_SECONDS = 10.0
+# After our last call, for its bytes to leave. Health's open streams would wait out the whole grace.
+_LAST_BYTES_SECONDS = 1.0
 
 _OPTIONS = (
     *KEEPALIVE_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # or clients' pings get them dropped
     ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.so_reuseport", 0),  # or a second server shares the port in silence
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
+    ("grpc.max_concurrent_streams", 64),  # of one connection; more wait in their client
+    # Beyond these gRPC cancels calls at random, but a busy server should only be slow.
+    ("grpc.server.max_pending_requests", 1 << 14),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 15),
 )
 
-
-@dataclass(frozen=True)
-class Settings:
-    host: str = "127.0.0.1"
-    port: int = DEFAULT_PORT
+_log = logging.getLogger(__name__)
 
 
 def run(
@@ -50,63 +52,81 @@ def run(
     progress: Progress = silent,
 ) -> None:
     """Serves until SIGTERM or SIGINT. It tunes the whole process, so give it one of its own."""
-    _check_address(settings)  # before the datasets, which may take long to open
+    # The port comes before the datasets, which may take long to open.
+    with ports.reserve(settings.host, settings.port, shared=settings.workers > 1) as reserved:
+        if settings.workers > 1:
+            _open(specs, settings, progress)  # so that a fault is found, and a scan made, only once
+            uvloop.run(supervise(specs, settings, reserved.getsockname()[1], on_ready))
+            return
+    run_worker(specs, settings, on_ready, progress)
+
+
+def run_worker(
+    specs: Mapping[str, DatasetSpec],
+    settings: Settings,
+    on_ready: Callable[[str], None],
+    progress: Progress = silent,
+) -> None:
+    """Serves in this very process."""
     _keep_freed_memory()
     mapping.install_guard()
-    catalog = Catalog(specs, Host(progress))
-    uvloop.run(_serve(catalog, settings, on_ready))
+    uvloop.run(_serve(_open(specs, settings, progress), settings, on_ready))
+
+
+def _open(specs: Mapping[str, DatasetSpec], settings: Settings, progress: Progress) -> Catalog:
+    return Catalog(specs, Host(progress, settings.placement))
 
 
 async def _serve(catalog: Catalog, settings: Settings, on_ready: Callable[[str], None]) -> None:
-    stopping = asyncio.Event()
+    signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-    threads = ThreadPoolExecutor(_READ_THREADS, "shardwire-read")
-    server = grpc.aio.server(handlers=[Service(catalog, threads).handler()], options=_OPTIONS)
+        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
+    reads = Reads(settings.memory)
+    service = Service(catalog, reads, settings.memory)
+    # By default gRPC would share its port with a second server, in silence.
+    options = (*_OPTIONS, ("grpc.so_reuseport", int(settings.workers > 1)))
+    server = grpc.aio.server(handlers=[service.handler()], options=options)
     checks = health.aio.HealthServicer()
     await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
-    try:
-        port = server.add_insecure_port(_address(settings.host, settings.port))
-    except RuntimeError:
-        _check_address(settings)
-        raise ConfigError(f"Cannot listen on {_address(settings.host, settings.port)}.") from None
+    port = _bind(server, settings)
     await server.start()
     try:
-        on_ready(_address(settings.host, port))
-        await stopping.wait()
-    finally:
+        on_ready(ports.address(settings.host, port))
+        stop = await signals.get()
         await checks.enter_graceful_shutdown()
-        await server.stop(_GRACE_SECONDS)
-        threads.shutdown(wait=False, cancel_futures=True)
+        if stop == signal.SIGTERM:
+            await asyncio.sleep(settings.drain_seconds)
+    finally:
+        await _stop(server, service, reads)
 
 
-def _address(host: str, port: int) -> str:
-    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def _check_address(settings: Settings) -> None:
-    """Binds the address for a moment, since gRPC does not tell its caller why it cannot."""
-    if not isinstance(settings.host, str) or not settings.host:
-        raise ConfigError(f"The host must be a name or an address, not {settings.host!r}.")
-    if type(settings.port) is not int or not 0 <= settings.port <= 65535:
-        raise ConfigError(f"The port must be an integer from 0 to 65535, not {settings.port!r}.")
-    address = _address(settings.host, settings.port)
+def _bind(server: grpc.aio.Server, settings: Settings) -> int:
+    address = ports.address(settings.host, settings.port)
     try:
-        family, kind, _, _, target = socket.getaddrinfo(
-            settings.host.strip("[]"), settings.port, type=socket.SOCK_STREAM
-        )[0]
-        with socket.socket(family, kind) as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(target)
-    except UnicodeError:
-        raise ConfigError(f"Cannot listen on {address}: that is not a host name.") from None
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise ConfigError(f"{address} is already in use; choose another port.") from None
-        raise ConfigError(f"Cannot listen on {address}: {error.strerror}.") from None
+        return server.add_insecure_port(address)
+    except RuntimeError:
+        ports.reserve(settings.host, settings.port).close()  # to learn why
+        raise ConfigError(f"Cannot listen on {address}.") from None
+
+
+async def _stop(server: grpc.aio.Server, service: Service, reads: Reads) -> None:
+    stopped = asyncio.create_task(server.stop(_GRACE_SECONDS))
+    while service.calls and not stopped.done():
+        await asyncio.wait([stopped], timeout=0.05)
+    await asyncio.wait([stopped], timeout=_LAST_BYTES_SECONDS)
+    await server.stop(None)
+    await stopped
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_LAST_BYTES_SECONDS):
+            while reads.running:
+                await asyncio.sleep(0.05)
+    if reads.running:  # Python would wait for their threads for ever
+        _log.warning("Leaving %d reads that the disk has not answered.", reads.running)
+        os._exit(0)
+    reads.close()
 
 
 def _keep_freed_memory() -> None:

@@ -17,7 +17,8 @@ from waiting import eventually
 SERVE = """
 import sys
 from shardwire_server.config import specs_from_arguments
-from shardwire_server.server import Settings, run
+from shardwire_server.server import run
+from shardwire_server.settings import Settings
 
 specs = specs_from_arguments(sys.argv[1:], [], None)
 run(specs, Settings(port=0), lambda endpoint: print(endpoint, flush=True))

@@ -32,7 +32,11 @@ def ls(
 ) -> None:
     """List the datasets that servers hold."""
     from shardwire.transport.endpoints import parse_endpoints
-    from shardwire.transport.servers import describe
+    from shardwire.transport.survey import survey
+
+    found = survey(parse_endpoints(endpoints), None, timeout, lambda found: bool(found.answers))
+    if not found.answers:
+        raise found.nobody_answered(timeout)
 
     rows = [
         Row(
@@ -42,10 +46,10 @@ def ls(
             bytes=int(dataset.size),
             shards=len(dataset.shard_map),
             fingerprint=dataset.fingerprint,
-            endpoint=endpoint,
+            endpoint=str(address),
         )
-        for endpoint in parse_endpoints(endpoints)
-        for dataset in describe((endpoint,), None, timeout)
+        for address, datasets in sorted(found.answers.items())
+        for dataset in datasets
     ]
     if as_json:
         print(json.dumps([asdict(row) for row in rows], indent=2), flush=True)

@@ -55,17 +55,57 @@ def serve(
             help="The port to listen on; 0 picks a free one.",
         ),
     ] = DEFAULT_PORT,
+    workers: Annotated[
+        int,
+        typer.Option(
+            envvar="SHARDWIRE_WORKERS", metavar="N", help="Processes that share the port."
+        ),
+    ] = 1,
+    part: Annotated[
+        str | None,
+        typer.Option(
+            envvar="SHARDWIRE_PART",
+            metavar="I/N",
+            help="Hold the shards of server I of N, counted from 0.",
+        ),
+    ] = None,
+    replicas: Annotated[
+        int,
+        typer.Option(
+            envvar="SHARDWIRE_REPLICAS",
+            metavar="R",
+            help="With --part: how many of the servers hold each shard.",
+        ),
+    ] = 1,
+    present_only: Annotated[
+        bool,
+        typer.Option(
+            "--present-only",
+            envvar="SHARDWIRE_PRESENT_ONLY",
+            help="Hold just the shards that are on this host's disk.",
+        ),
+    ] = False,
+    memory: Annotated[
+        str,
+        typer.Option(
+            envvar="SHARDWIRE_MEMORY", metavar="SIZE", help="What each worker may spend on replies."
+        ),
+    ] = "1GiB",
 ) -> None:
     """Serve datasets until Ctrl-C or SIGTERM.
 
     Prints "listening on HOST:PORT" once it can answer.
     """
     from shardwire_server.config import specs_from_arguments
-    from shardwire_server.server import Settings, run
+    from shardwire_server.placement import Placement
+    from shardwire_server.server import run
+    from shardwire_server.settings import Settings, parse_size
 
     run(
         specs_from_arguments(datasets or [], options or [], config),
-        Settings(host=host, port=port),
+        Settings(
+            host, port, workers, Placement.parse(part, replicas, present_only), parse_size(memory)
+        ),
         on_ready=lambda endpoint: say(f"listening on {endpoint}"),
         progress=progress,
     )

@@ -1,7 +1,7 @@
 """How a fetch travels. Sockets and retries live only in this package."""
 
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
 from shardwire.decoding import Decoder
@@ -20,6 +20,12 @@ class Fetch:
     decoder: Decoder
     counters: Counters
     cancelled: threading.Event
+
+    def part(self, positions: Ints, max_bytes: int) -> "Fetch":
+        if len(positions) == len(self.shards) and max_bytes == self.max_bytes:
+            return self
+        shards, indices = self.shards[positions], self.indices[positions]
+        return replace(self, shards=shards, indices=indices, max_bytes=max_bytes)
 
     def decode(self, packed: Packed, endpoint: str | None = None) -> Records:
         count = packed.count

@@ -5,11 +5,13 @@ call is a blocking unary one that passes a gate here, a fork first shuts the gat
 channel, and one unused channel stays open for good. Calls that a fork cancels are sent again.
 """
 
+import contextlib
 import os
 import sys
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Iterator
 
 import grpc
 
@@ -34,17 +36,19 @@ _OPTIONS = (
 # Cancelled calls return at once. This only keeps a fork from hanging if one does not.
 _QUIET_SECONDS = 5.0
 
+_NOWHERE = "ipv4:127.0.0.1:1"  # the anchor makes no call, so it never connects
+
 _gate = threading.Lock()
 _calls_ended = threading.Condition()
 _channels: dict[str, grpc.Channel] = {}
-_calls: Counter[grpc.Channel] = Counter()
 _unwanted: "weakref.WeakSet[grpc.Channel]" = weakref.WeakSet()
+_calls: Counter[grpc.Channel | None] = Counter()
 _anchor: grpc.Channel | None = None
 _anchor_process = 0
 
 
 def call(endpoint: str, method: str, request: bytes, timeout: float) -> bytes:
-    """Makes one call with a serialized request. Raises grpc.RpcError."""
+    """Makes one call to an IP:PORT, with a serialized request. Raises grpc.RpcError."""
     while True:
         channel = _enter(endpoint)
         try:
@@ -70,17 +74,30 @@ def close(endpoint: str, even_if_busy: bool = False) -> None:
                 _channels.pop(endpoint).close()
 
 
+@contextlib.contextmanager
+def between_forks() -> Iterator[None]:
+    """Makes a fork wait for other work, too, that a child must not find half done."""
+    with _gate, _calls_ended:
+        _prepare_for_forks()
+        _calls[None] += 1
+    try:
+        yield
+    finally:
+        _leave(None)
+
+
 def _enter(endpoint: str) -> grpc.Channel:
     with _gate, _calls_ended:
         if endpoint not in _channels:
-            _prepare_for_forks(endpoint)
-            _channels[endpoint] = grpc.insecure_channel(f"dns:///{endpoint}", _OPTIONS)
+            _prepare_for_forks()
+            scheme = "ipv6" if endpoint.startswith("[") else "ipv4"
+            _channels[endpoint] = grpc.insecure_channel(f"{scheme}:{endpoint}", _OPTIONS)
         _calls[_channels[endpoint]] += 1
         _unwanted.discard(_channels[endpoint])
         return _channels[endpoint]
 
 
-def _leave(channel: grpc.Channel) -> None:
+def _leave(channel: grpc.Channel | None) -> None:
     with _calls_ended:
         _calls[channel] -= 1
         if not _calls[channel]:
@@ -88,10 +105,10 @@ def _leave(channel: grpc.Channel) -> None:
             _calls_ended.notify_all()
 
 
-def _prepare_for_forks(endpoint: str) -> None:
+def _prepare_for_forks() -> None:
     global _anchor, _anchor_process
     if _anchor is None:
-        _anchor, _anchor_process = grpc.insecure_channel(f"dns:///{endpoint}"), os.getpid()
+        _anchor, _anchor_process = grpc.insecure_channel(_NOWHERE), os.getpid()
         # Only now: registered before gRPC's own hook, this one would deadlock with it.
         os.register_at_fork(before=_quieten, after_in_parent=_gate.release, after_in_child=_reopen)
     elif _anchor_process != os.getpid() and _fork_support_is_off():

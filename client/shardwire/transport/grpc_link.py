@@ -4,6 +4,7 @@ import re
 
 import grpc
 from google.protobuf.message import DecodeError
+from grpc_health.v1 import health_pb2
 
 from shardwire.transport import channels
 from shardwire_protos import methods
@@ -15,7 +16,7 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 
 
 class NoAnswerError(UnavailableError):
-    """The server gave no intact answer, not even an error. Its text is the bare reason."""
+    """The server gave no intact answer, or has none to give now. Its text is the bare reason."""
 
     garbled = False
 
@@ -23,8 +24,18 @@ class NoAnswerError(UnavailableError):
 class GrpcLink:
     """Raises NoAnswerError, or the error that the server reports."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, label: str | None = None) -> None:
         self.endpoint = endpoint
+        self._label = label or endpoint
+
+    def health(self, timeout: float) -> str:
+        """What the standard health service says, such as "serving"."""
+        try:
+            reply = channels.call(self.endpoint, methods.HEALTH, b"", timeout)
+            status = health_pb2.HealthCheckResponse.FromString(reply).status
+        except (grpc.RpcError, DecodeError):
+            return "down"
+        return "serving" if status == health_pb2.HealthCheckResponse.SERVING else "not serving"
 
     def describe(self, dataset: str | None, timeout: float) -> list[Description]:
         request = pb.DescribeRequest(dataset=dataset or "").SerializeToString()
@@ -64,7 +75,9 @@ class GrpcLink:
             if key == methods.ERROR_METADATA:  # type: ignore[has-type]
                 check_seal(value, seed)  # type: ignore[has-type]
                 reported = pb.Error.FromString(value)  # type: ignore[has-type]
-                return error_named(reported.kind, f"{self.endpoint}: {reported.message}")
+                if reported.kind == UnavailableError.__name__:
+                    return NoAnswerError(reported.message.rstrip("."))
+                return error_named(reported.kind, f"{self._label}: {reported.message}")
         code = error.code()
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return NoAnswerError(f"no answer in {timeout:.3g} s")

@@ -5,12 +5,26 @@ import time
 
 _FIRST_PAUSE_SECONDS = 0.02
 # With gRPC's own backoff of 1 s, a server that returns is used again within 2 s.
-_LONGEST_PAUSE_SECONDS = 0.5
+_LONGEST_PAUSE_SECONDS = 0.4
 # A server answers within about a second, so this is mostly time for a large reply to travel.
 _FIRST_DEADLINE_SECONDS = 30.0
-_SHORTEST_DEADLINE_SECONDS = 2.0
+SHORTEST_DEADLINE_SECONDS = 2.0
 
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs after forks
+
+
+class Backoff:
+    """Pauses that double, with jitter, so that a thousand workers do not return in step."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._pause = _FIRST_PAUSE_SECONDS
+
+    def next(self) -> float:
+        pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+        return _jitter.uniform(pause / 2, pause)
 
 
 class Patience:
@@ -21,20 +35,14 @@ class Patience:
         self.progressed()
 
     def progressed(self) -> None:
-        self._since = time.monotonic()
-        self._pause = _FIRST_PAUSE_SECONDS
+        self.since = time.monotonic()
 
     @property
     def left(self) -> float:
-        return self.timeout - (time.monotonic() - self._since)
+        return self.timeout - (time.monotonic() - self.since)
 
     @property
     def deadline(self) -> float:
         """Seconds for the next attempt. It grows, so that a huge record on a slow link arrives."""
-        spent = time.monotonic() - self._since
-        return max(_SHORTEST_DEADLINE_SECONDS, min(_FIRST_DEADLINE_SECONDS + spent, self.left))
-
-    def pause(self) -> float:
-        """Seconds to wait after a failure."""
-        pause, self._pause = self._pause, min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
-        return max(0.0, min(_jitter.uniform(pause / 2, pause), self.left))
+        spent = time.monotonic() - self.since
+        return max(SHORTEST_DEADLINE_SECONDS, min(_FIRST_DEADLINE_SECONDS + spent, self.left))

@@ -1,66 +1,224 @@
-"""Fetches from servers, and tries again until one answers."""
+"""Fetches from a dataset's servers, whichever of them fail.
 
-import itertools
+Every fetch names the fingerprints that it expects and is safe to repeat, so whatever goes wrong,
+the answer is to ask someone else, or to ask again later.
+"""
+
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from shardwire.per_process import PerProcess
+from shardwire.scatter import read_parts
+from shardwire.threads import in_thread
 from shardwire.transport import Fetch
-from shardwire.transport.grpc_link import GrpcLink, NoAnswerError
-from shardwire.transport.retry import Patience
+from shardwire.transport.grpc_link import NoAnswerError
+from shardwire.transport.lookup import Address
+from shardwire.transport.replicas import Replica, Replicas
+from shardwire.transport.retry import SHORTEST_DEADLINE_SECONDS, Patience
+from shardwire_protos.arrays import Ints, Mask, distinct
 from shardwire_protos.description import Description
-from shardwire_protos.errors import UnavailableError
-from shardwire_protos.packing import Records, request_for
+from shardwire_protos.errors import (
+    AuthError,
+    ConfigError,
+    CorruptDataError,
+    DatasetChangedError,
+    ShardwireError,
+    UnavailableError,
+)
+from shardwire_protos.packing import Packed, Records, request_for
+
+# A link that damages this many messages in a row counts as down.
+_GARBLED_TRIES = 4
+_POLL_SECONDS = 0.05
 
 
-def describe(endpoints: Sequence[str], dataset: str | None, timeout: float) -> list[Description]:
-    """The datasets of the first server that answers."""
-    patience = Patience(timeout)
-    reasons = {}
-    while True:
-        for endpoint in endpoints:
-            try:
-                return GrpcLink(endpoint).describe(dataset, patience.deadline)
-            except NoAnswerError as error:
-                reasons[endpoint] = f"{endpoint} ({error})"
-        if patience.left <= 0:
-            raise UnavailableError(
-                f"No answer within {timeout:g} s from {', '.join(reasons.values())}; "
-                "is a server running there?"
-            )
-        time.sleep(patience.pause())
+class _TryElsewhere(Exception):
+    """A replica failed, and has been noted as down or as refusing."""
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """What the parts of one fetch share."""
+
+    replicas: Replicas
+    patience: Patience
+    # Replicas that are up but cannot give these records, and what they said.
+    refusals: dict[Replica, Exception] = field(default_factory=dict)
 
 
 class Servers:
-    def __init__(self, endpoints: Sequence[str], description: Description, timeout: float) -> None:
+    def __init__(
+        self,
+        endpoints: Sequence[str],
+        description: Description,
+        holdings: Mapping[Address, Mask],
+        timeout: float,
+    ) -> None:
         self._endpoints = endpoints
         self._description = description
+        # As they were at `connect`, so that each worker need not ask every server again.
+        self._holdings = {address: np.packbits(held) for address, held in holdings.items()}
         self._timeout = timeout
+        self._replicas: PerProcess[Replicas] = PerProcess()
 
     def fetch(self, fetch: Fetch) -> Records:
-        request = request_for(self._description, fetch.shards, fetch.indices, fetch.max_bytes)
-        patience = Patience(self._timeout)
-        endpoints = itertools.cycle(self._endpoints)
-        endpoint, reason = next(endpoints), "cancelled"
+        replicas, patience = self._replicas.get(self._first_replicas), Patience(self._timeout)
+        attempt, all_tried = _Attempt(replicas, patience), False
         while not fetch.cancelled.is_set():
-            try:
-                packed = GrpcLink(endpoint).fetch(request, patience.deadline)
-            except UnavailableError as error:
-                garbled = isinstance(error, NoAnswerError) and error.garbled
-                fetch.counters.add(endpoint, retries=1, checksum_failures=garbled)
-                reason = str(error)
-                if patience.left <= 0:
-                    break
-                fetch.cancelled.wait(patience.pause())
-                endpoint = next(endpoints)
+            chosen, owners = replicas.route(fetch.shards, attempt.refusals)
+            if owners.min() >= 0:
+                try:
+                    return self._from_each(chosen, owners, fetch, attempt)
+                except _TryElsewhere as failure:
+                    if patience.left < -SHORTEST_DEADLINE_SECONDS and not attempt.refusals:
+                        raise self._unavailable(str(failure)) from None
+                    continue
+            refusal = next(iter(attempt.refusals.values()), None)
+            if refusal and len(fetch.shards) > 1:
+                # One record may be bad here and another there. The leading half is an answer too.
+                fetch = fetch.part(np.arange(len(fetch.shards) // 2), fetch.max_bytes)
+                attempt = _Attempt(replicas, patience)
                 continue
-            if packed.count:
-                return fetch.decode(packed, endpoint)
-            patience.progressed()
-        raise UnavailableError(
-            f"No records of {self._description.name!r} within {self._timeout:g} s "
-            f"from {endpoint} ({reason})."
-        )
+            spent = patience.left <= (0 if all_tried else -SHORTEST_DEADLINE_SECONDS)
+            shard = int(fetch.shards[0])
+            if refusal and (
+                spent or not replicas.may_return(shard, attempt.refusals, self._timeout)
+            ):
+                raise refusal
+            if spent:
+                stranded = distinct(fetch.shards[owners < 0], len(self._description.shard_map))
+                raise self._unavailable(replicas.explain(stranded))
+            all_tried = replicas.wait_for_news(_POLL_SECONDS, patience.since)
+        raise UnavailableError("The fetch was cancelled.")
 
     def close(self) -> None:
-        for endpoint in self._endpoints:
-            GrpcLink(endpoint).close()
+        (self._replicas.peek() or self._first_replicas()).close()
+
+    def _first_replicas(self) -> Replicas:
+        count = len(self._description.shard_map)
+        holdings = {
+            address: np.unpackbits(bits, count=count).astype(np.bool_)
+            for address, bits in self._holdings.items()
+        }
+        return Replicas(self._endpoints, self._description, holdings)
+
+    def _unavailable(self, reason: str) -> UnavailableError:
+        name = self._description.name
+        return UnavailableError(f"No records of {name!r} for {self._timeout:g} s: {reason}.")
+
+    def _from_each(
+        self,
+        chosen: list[Replica],
+        owners: Ints,
+        fetch: Fetch,
+        attempt: _Attempt,
+        hedge: bool = True,
+    ) -> Records:
+        ask = self._hedged if hedge else self._ask
+        return read_parts(
+            owners,
+            lambda owner, at, budget: ask(chosen[owner], fetch.part(at, budget), attempt),
+            fetch.max_bytes,
+        )
+
+    def _hedged(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
+        """Asks one replica, and others as well whenever the answer is late."""
+        replicas, shard_map = attempt.replicas, self._description.shard_map
+        size = len(fetch.shards) * self._description.size // max(1, shard_map.length)
+        delay = replicas.late_after(replica, fetch.shards, min(size, fetch.max_bytes))
+        if delay is None:
+            return self._ask(replica, fetch, attempt)
+        racing = replace(fetch, cancelled=threading.Event())
+        first = in_thread(lambda: self._ask(replica, racing, attempt))
+        calls, asked = {first}, {replica}
+        try:
+            while not fetch.cancelled.is_set():
+                done, calls = wait(calls, timeout=delay, return_when=FIRST_COMPLETED)
+                for call in done:
+                    if not calls or not isinstance(call.exception(), _TryElsewhere):
+                        return call.result()
+                if not done:
+                    calls |= self._hedge(first, asked, racing, attempt)
+            raise _TryElsewhere
+        finally:
+            racing.cancelled.set()
+
+    def _hedge(
+        self, first: Future[Records], asked: set[Replica], fetch: Fetch, attempt: _Attempt
+    ) -> set[Future[Records]]:
+        """Starts one more call, if there is a replica to ask and budget for it."""
+        replicas = attempt.replicas
+        chosen, owners = replicas.route(fetch.shards, {*asked, *attempt.refusals})
+        if owners.min() < 0 or not replicas.may_hedge():
+            return set()
+        if len(asked) == 1:
+            [late] = asked
+            replicas.count(late, overdue=1)
+            first.add_done_callback(lambda _: replicas.count(late, overdue=-1))
+            fetch.counters.add(late.address.numeric, hedges=1)
+        asked.update(chosen[owner] for owner in distinct(owners, len(chosen)))
+        return {in_thread(lambda: self._from_each(chosen, owners, fetch, attempt, hedge=False))}
+
+    def _ask(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
+        replicas, endpoint = attempt.replicas, replica.address.numeric
+        try:
+            packed = self._call(replica, fetch, attempt)
+        except UnavailableError as error:
+            replicas.failed(replica, str(error))
+            fetch.counters.add(endpoint, retries=1)
+            raise _TryElsewhere(f"no answer from {replica.address} ({error})") from None
+        except AuthError:
+            raise
+        except ShardwireError as error:
+            refusal = error
+        else:
+            try:
+                return fetch.decode(packed, endpoint)
+            except CorruptDataError as error:
+                refusal = CorruptDataError(f"{replica.address}: {error}")
+        if isinstance(refusal, ConfigError):  # it had the dataset when the source was made
+            refusal = DatasetChangedError(*refusal.args)
+        if isinstance(refusal, DatasetChangedError):
+            self._find_changed(replica, fetch, refusal, replicas)
+        attempt.refusals[replica] = refusal
+        fetch.counters.add(endpoint, retries=1)
+        raise _TryElsewhere(str(refusal))
+
+    def _find_changed(
+        self, replica: Replica, fetch: Fetch, error: Exception, replicas: Replicas
+    ) -> None:
+        """Steers later fetches away from the shard at fault, where it is clear which that is."""
+        names = self._description.shard_map.names
+        shards = distinct(fetch.shards, len(names)).tolist()
+        suspects = shards if len(shards) == 1 else [s for s in shards if names[s] in str(error)]
+        if len(suspects) == 1:
+            replicas.doubt(replica, suspects[0], error)
+
+    def _call(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Packed:
+        request = request_for(self._description, fetch.shards, fetch.indices, fetch.max_bytes)
+        replicas, started, garbled = attempt.replicas, time.monotonic(), 0
+        replicas.count(replica, running=1)
+        try:
+            while not fetch.cancelled.is_set():
+                try:
+                    packed = replica.link.fetch(request, attempt.patience.deadline)
+                except NoAnswerError as error:
+                    garbled += 1
+                    fetch.counters.add(replica.address.numeric, checksum_failures=error.garbled)
+                    if not error.garbled or garbled == _GARBLED_TRIES:
+                        raise
+                    fetch.counters.add(replica.address.numeric, retries=1)
+                    continue
+                if packed.count:
+                    replicas.answered(replica, time.monotonic() - started, packed.size)
+                    return packed
+                attempt.patience.progressed()  # still loading
+            replicas.answered(replica, time.monotonic() - started, 0)  # at best this slow
+            raise _TryElsewhere
+        finally:
+            replicas.count(replica, running=-1)

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 import numpy as np
 import zstandard
 
-from shardwire_protos.arrays import Ints
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import ConfigError, CorruptDataError
 from shardwire_protos.limits import MAX_DICTIONARY_BYTES
@@ -63,8 +62,6 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     ends = np.array(data_sizes, np.int64)
     table_starts = np.zeros_like(ends) if separate else ends
     lengths = (tables.sizes - table_starts) // OFFSET_BYTES
-    if interleaved:
-        _check_interleaved(paths, lengths)
     return Opened(
         RangeReader(data, ends, tables, table_starts),
         lengths,
@@ -107,16 +104,6 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
         if (limits[1:] < limits[:-1]).any() or limits.max(initial=0) > end:
             raise damaged("the offsets in its index do not rise")
     return end
-
-
-def _check_interleaved(paths: Sequence[str], lengths: Ints) -> None:
-    wrong = np.flatnonzero((np.diff(lengths) > 0) | (lengths[1:] < lengths[:1] - 1)) + 1
-    if len(wrong):
-        raise ConfigError(
-            f"Interleaved shards must never grow and may differ by one record at most, but "
-            f"{paths[wrong[0]]} has {lengths[wrong[0]]:,} records after shards of "
-            f"{' and '.join(f'{length:,}' for length in dict.fromkeys(lengths[: wrong[0]]))}."
-        )
 
 
 def _read_dictionary(spec: DatasetSpec) -> bytes:

@@ -7,6 +7,7 @@ from typing import Protocol
 from shardwire_protos.arrays import Hashes, Ints
 from shardwire_protos.packing import Selection
 from shardwire_server.config import DatasetSpec
+from shardwire_server.placement import Placement
 from shardwire_server.progress import Progress, silent
 
 
@@ -35,6 +36,7 @@ class Host:
     """What the process that opens a dataset lends to its format."""
 
     progress: Progress = silent
+    placement: Placement = field(default_factory=Placement)
 
 
 @dataclass(frozen=True)
@@ -43,5 +45,5 @@ class Format:
     options: tuple[str, ...]
     # Every shard of the dataset, in order, found without reading any.
     list_shards: Callable[[DatasetSpec], list[str]]
-    # Opens those of them that this process holds.
+    # Opens those of them that this process holds, which may be none.
     open: Callable[[DatasetSpec, Sequence[str], Host], Opened]

@@ -1,0 +1,235 @@
+"""What this process knows about a dataset's servers: who holds what, who is up, and how fast.
+
+A replica that fails is left alone until it answers a describe call again. Those calls, and name
+look-ups, run in the background and are started by fetches, so an idle source has no threads.
+"""
+
+import logging
+import random
+import threading
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from shardwire.threads import in_thread
+from shardwire.transport import routing
+from shardwire.transport.assembly import compare
+from shardwire.transport.grpc_link import GrpcLink
+from shardwire.transport.lookup import Address, is_name, look_up
+from shardwire.transport.retry import Backoff
+from shardwire_protos.arrays import Ints, Mask
+from shardwire_protos.description import Description
+from shardwire_protos.errors import AuthError, ConfigError, ShardwireError, list_some
+
+_PROBE_DEADLINE_SECONDS = 5.0
+# How often to look for changes that no failure reveals, such as more servers behind a name...
+_CALM_SECONDS = 30.0
+# ...and how often to look up names while a server is down.
+_URGENT_SECONDS = 0.5
+
+_log = logging.getLogger("shardwire")
+
+
+@dataclass(eq=False)
+class Replica:
+    address: Address
+    held: Mask
+    # Shards for which it has other data. It is asked for them last, and then says what is wrong.
+    changed: Mask
+    down_since: float | None = None
+    reason: str = "not asked yet"
+    pace: routing.Pace = field(default_factory=routing.Pace)
+    backoff: Backoff = field(default_factory=Backoff)
+    failed_at: float = 0.0
+    probed_at: float = field(default_factory=time.monotonic)
+    next_probe: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.link = GrpcLink(self.address.numeric, str(self.address))
+
+
+class Replicas:
+    def __init__(
+        self, endpoints: Sequence[str], description: Description, holdings: Mapping[Address, Mask]
+    ) -> None:
+        self._description = description
+        self._names = [endpoint for endpoint in endpoints if is_name(endpoint)]
+        self._changes = threading.Condition()
+        self._rng = random.Random()
+        self._hedges = routing.HedgeBudget(time.monotonic())
+        self._replicas: dict[str, Replica] = {}
+        self._probing: set[Replica | str] = set()
+        self._looked_up_at = time.monotonic()
+        self._refused: AuthError | None = None
+        for address, held in holdings.items():
+            self._replicas[address.numeric] = Replica(address, held, np.zeros_like(held))
+        for endpoint in endpoints:
+            if not is_name(endpoint):
+                self._add(Address(endpoint, endpoint))
+
+    def route(self, shards: Ints, excluded: Collection[Replica]) -> tuple[list[Replica], Ints]:
+        """Some replicas, and which of them to ask for each shard: -1 where none can be asked."""
+        with self._changes:
+            now = time.monotonic()
+            self._start_probes(now)
+            up = [r for r in self._replicas.values() if r.down_since is None and r not in excluded]
+            if len(up) > 1:
+                up = [up[at] for at in routing.preference([r.pace for r in up], now, self._rng)]
+        holdings = [r.held for r in up] + [r.changed for r in up]
+        owners = routing.assign(shards, holdings)
+        return up, np.where(owners < len(up), owners, owners - len(up))
+
+    def late_after(self, replica: Replica, shards: Ints, size: int) -> float | None:
+        """When to hedge a fetch from `replica`, or None if no others hold all its shards."""
+        with self._changes:
+            self._hedges.earn()
+            others = [r for r in self._replicas.values() if r.down_since is None and r != replica]
+        if not others or routing.assign(shards, [r.held for r in others]).min() < 0:
+            return None
+        return routing.late_after([r.pace for r in (replica, *others)], size)
+
+    def may_hedge(self) -> bool:
+        with self._changes:
+            return self._hedges.spend(time.monotonic())
+
+    def count(self, replica: Replica, running: int = 0, overdue: int = 0) -> None:
+        with self._changes:
+            replica.pace.running += running
+            replica.pace.overdue += overdue
+
+    def answered(self, replica: Replica, seconds: float, size: int) -> None:
+        with self._changes:
+            replica.pace.record(seconds, size, time.monotonic())
+            replica.backoff.reset()
+
+    def failed(self, replica: Replica, reason: str) -> None:
+        with self._changes:
+            now = replica.failed_at = time.monotonic()
+            replica.reason = reason
+            if replica.down_since is None:
+                _log.info("%s is down: %s", replica.address, reason)
+                replica.down_since, replica.next_probe = now, now + replica.backoff.next()
+
+    def doubt(self, replica: Replica, shard: int, error: Exception) -> None:
+        """Notes that a replica's copy of a shard has changed."""
+        with self._changes:
+            if replica.held[shard]:
+                _log.warning("%s", error)
+                replica.held, replica.changed = replica.held.copy(), replica.changed.copy()
+                replica.held[shard], replica.changed[shard] = False, True
+
+    def may_return(self, shard: int, excluded: Collection[Replica], timeout: float) -> bool:
+        """Whether another holder of the shard is down, but not yet for `timeout` seconds."""
+        with self._changes:
+            since = [
+                r.down_since for r in self._replicas.values() if r.held[shard] and r not in excluded
+            ]
+        return any(at is not None and time.monotonic() - at < timeout for at in since)
+
+    def wait_for_news(self, seconds: float, since: float) -> bool:
+        """Looks for holders. Returns whether every server has been tried since that moment."""
+        with self._changes:
+            self._start_probes(time.monotonic(), stranded=True)
+            self._changes.wait(seconds)
+            if refused := self._refused:
+                self._refused = None
+                raise refused
+            return all(max(r.probed_at, r.failed_at) >= since for r in self._replicas.values())
+
+    def explain(self, shards: Ints) -> str:
+        """Says why nobody can be asked for these shards."""
+        with self._changes:
+            replicas = list(self._replicas.values())
+        names = self._description.shard_map.names
+        down = [r for r in replicas if r.down_since is not None]
+        culprits = [r for r in down if r.held[shards].any()] or down
+        files = list_some(names[shard] for shard in shards)
+        if not culprits:
+            return f"none of {list_some(str(r.address) for r in replicas)} holds {files}"
+        reasons = list_some(f"{r.address} ({r.reason})" for r in culprits)
+        return f"no answer from {reasons}, and no other server holds {files}"
+
+    def close(self) -> None:
+        for replica in list(self._replicas.values()):
+            replica.link.close()
+
+    def _add(self, address: Address) -> None:
+        if address.numeric not in self._replicas:
+            nothing = np.zeros(len(self._description.shard_map), np.bool_)
+            self._replicas[address.numeric] = Replica(
+                address, nothing, nothing, down_since=time.monotonic(), probed_at=0.0
+            )
+
+    def _start_probes(self, now: float, stranded: bool = False) -> None:
+        """`stranded` means that some shard has no holder, so any server may have taken it over."""
+        troubled = stranded
+        for replica in self._replicas.values():
+            if replica.down_since is not None:
+                # An address that never held anything may be the other family of the same host.
+                troubled |= bool(replica.held.any())
+                due = now >= replica.next_probe
+            elif stranded:
+                due = now - replica.probed_at > 2 * _URGENT_SECONDS
+            else:
+                due = now - replica.probed_at > _CALM_SECONDS and bool(replica.changed.any())
+            if due:
+                self._in_background(replica, partial(self._probe, replica))
+        if now - self._looked_up_at > (_URGENT_SECONDS if troubled else _CALM_SECONDS):
+            self._looked_up_at = now
+            for name in self._names:
+                self._in_background(name, partial(self._look_up, name))
+
+    def _in_background(self, key: Replica | str, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            finally:
+                with self._changes:
+                    self._probing.discard(key)
+                    self._changes.notify_all()
+
+        if key not in self._probing:
+            self._probing.add(key)
+            in_thread(run)
+
+    def _probe(self, replica: Replica) -> None:
+        ours, started = self._description, time.monotonic()
+        try:
+            [theirs] = replica.link.describe(ours.name, _PROBE_DEADLINE_SECONDS)
+            held, changed = compare(ours, theirs)
+        except ConfigError:  # it no longer has the dataset
+            held, changed = np.zeros_like(replica.held), replica.held | replica.changed
+        except ShardwireError as error:
+            with self._changes:
+                self.failed(replica, str(error))
+                replica.next_probe = time.monotonic() + replica.backoff.next()
+                if isinstance(error, AuthError):
+                    self._refused = error
+            return
+        with self._changes:
+            if (changed & ~replica.changed).any():
+                _log.warning("%s now has other data for %r.", replica.address, ours.name)
+            replica.held, replica.changed = held, changed
+            replica.down_since, replica.probed_at = None, started
+
+    def _look_up(self, name: str) -> None:
+        try:
+            addresses = look_up(name)
+        except ShardwireError:
+            return  # the addresses that are known may still work
+        with self._changes:
+            for address in addresses:
+                self._add(address)
+            for numeric, replica in list(self._replicas.items()):
+                gone = replica.address.endpoint == name and replica.address not in addresses
+                if gone and replica.down_since is not None and self._replaced(replica):
+                    del self._replicas[numeric]
+                    in_thread(replica.link.close)
+
+    def _replaced(self, replica: Replica) -> bool:
+        """Until then it stays, so that errors can say who is missing."""
+        up = [r.held for r in self._replicas.values() if r.down_since is None]
+        return bool(routing.assign(np.flatnonzero(replica.held), up).min(initial=0) >= 0)

@@ -1,0 +1,41 @@
+"""The program that a `Child` runs."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+
+from shardwire_protos.errors import ShardwireError
+from shardwire_server.server import run, run_worker
+
+_PARENT_POLL_SECONDS = 0.2
+
+
+def main() -> None:
+    parent, specs, settings, worker = pickle.load(sys.stdin.buffer)
+    outcomes = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # so that nothing that is printed can spoil the outcome
+
+    def report(outcome: str | ShardwireError) -> None:
+        with outcomes:
+            pickle.dump(outcome, outcomes)
+
+    threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+    try:
+        (run_worker if worker else run)(specs, settings, report)
+    except ShardwireError as error:
+        report(error)
+
+
+def _end_with(parent: int) -> None:
+    # Polled, since a pipe stays open in the parent's forks, and PR_SET_PDEATHSIG follows a thread.
+    while os.getppid() == parent:
+        time.sleep(_PARENT_POLL_SECONDS)
+    os.kill(os.getpid(), signal.SIGINT)  # which, unlike SIGTERM, gives up the port at once
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the server has its own handler
+    main()

@@ -1,0 +1,62 @@
+"""The sockets that gRPC does not let its caller at: the port before it binds, and connections."""
+
+import contextlib
+import errno
+import os
+import socket
+from urllib.parse import unquote
+
+from shardwire_protos.errors import ConfigError
+
+
+def address(host: str, port: int) -> str:
+    return f"[{host.strip('[]')}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reserve(host: str, port: int, shared: bool = False) -> socket.socket:
+    """Binds the address without listening, since gRPC does not say why it cannot.
+
+    If `shared`, only this server's workers can bind it while the socket stays open.
+    """
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(
+            host.strip("[]"), port, type=socket.SOCK_STREAM
+        )[0]
+        with contextlib.ExitStack() as on_failure:
+            reserved = on_failure.enter_context(socket.socket(family, kind))
+            reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            reserved.bind(target)
+            if shared:  # only after the bind, which must fail beside another server's workers
+                reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+                reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            on_failure.pop_all()
+            return reserved
+    except UnicodeError:
+        reason = "that is not a host name"
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            busy = f"{address(host, port)} is already in use; choose another port."
+            raise ConfigError(busy) from None
+        reason = str(error.strerror)
+    raise ConfigError(f"Cannot listen on {address(host, port)}: {reason}.")
+
+
+def hang_up(peer: str) -> None:
+    """Shuts down this process's connection to a gRPC peer, such as `ipv4:127.0.0.1:5678`.
+
+    That is the one way to make gRPC let go of replies that a live peer does not read.
+    """
+    wanted = unquote(peer).partition(":")[2]
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            duplicate = os.dup(descriptor)  # so that the number cannot come to mean another socket
+            try:
+                connection = socket.socket(fileno=duplicate)
+            except OSError:
+                os.close(duplicate)
+                continue
+            with connection:
+                if connection.family in (socket.AF_INET, socket.AF_INET6):
+                    host, port = connection.getpeername()[:2]
+                    if address(host.removeprefix("::ffff:"), port) == wanted:
+                        connection.shutdown(socket.SHUT_RDWR)
