@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.harness import MissingToolError, Settings
 
-SUITES = ("transport", "prefetch", "pytorch", "grain_reads")
+SUITES = ("transport", "prefetch", "pytorch", "grain_reads", "scale", "faults", "greedy")
 ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
 
 

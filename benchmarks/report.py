@@ -44,6 +44,7 @@ class Row:
     unit: str = TIMES
     at_least: float | None = None
     under: float | None = None
+    at_most: float | None = None
 
     def __str__(self) -> str:
         ratio = spread(self.ratio, self.unit) if self.ratio else ""
@@ -57,6 +58,8 @@ class Row:
             )
         elif self.under is not None:
             target, met = f"under {self.under:g}", statistics.median(self.ratio) < self.under
+        elif self.at_most is not None:
+            target, met = f"at most {self.at_most:g}", statistics.median(self.ratio) <= self.at_most
         else:
             return "", ""
         return target + self.unit, "met" if met else "**missed**"

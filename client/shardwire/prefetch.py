@@ -84,7 +84,8 @@ class Prefetcher:
         batch = window.take()
         if batch is None or window.used_bytes < used:
             self._nudge_fetcher()
-            self._for_feeder.notify()
+            if window.wanted:
+                self._for_feeder.notify()
         return batch
 
     def _feed(self, plan: Iterator[Indices]) -> None:

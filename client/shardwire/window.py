@@ -149,6 +149,8 @@ class Window:
                 return None
             self._reached += len(self._current)
         records = self._current[self._offset : end]
+        if isinstance(self._current, list):  # so that the batch is freed when its consumer drops it
+            self._current[self._offset : end] = [None] * len(records)
         self._offset = end
         if self._partial:
             records, self._partial = self._partial + records, []
