@@ -6,13 +6,18 @@ deals keys to its workers in turn, which is the stride that each reader fetches 
 
 import hashlib
 from collections.abc import Generator, Iterator
+from concurrent.futures import Future, wait
 from typing import Any
 
 import torch
 import torch.utils.data
 
+from shardwire.threads import in_thread
 from shardwire.torch.reader import Reader, Start, Ticket
 from shardwire_protos.errors import ConfigError
+
+# A worker that takes longer than this for a batch that nobody wants is ended instead.
+_SETTLE_SECONDS = 5.0
 
 
 class Workers:
@@ -25,6 +30,7 @@ class Workers:
         self._seeds = torch.Generator()
         self._loader: torch.utils.data.DataLoader[Any] | None = None
         self._batches: Iterator[Any] | None = None  # torch's iterator, which owns the processes
+        self._next: Future[Any] | None = None
         if options["timeout"] and not options["num_workers"]:
             raise ConfigError(
                 "timeout limits the wait for a worker, so it needs num_workers > 0; "
@@ -50,14 +56,32 @@ class Workers:
         if self._loader is None:
             self._loader = self._new_loader()
         self._batches = batches = iter(self._loader)
-        for _ in range(count):
-            yield next(batches)
+        if not self._options["num_workers"]:
+            yield from batches
+            return
+        # Receiving a batch from a worker takes milliseconds, so a thread does it during the step.
+        self._next = in_thread(batches.__next__)
+        for left in reversed(range(count)):
+            assert self._next is not None
+            batch = self._next.result()
+            self._next = in_thread(batches.__next__) if left else None
+            yield batch
+            del batch  # or it would live on while the next is awaited
 
     def end_pass(self, complete: bool) -> None:
         if not complete:
             self._reader.close()
         if not self._options["persistent_workers"]:
             self._stop_processes()
+        elif not self._settle():
+            self.close()
+
+    def _settle(self) -> bool:
+        """Waits briefly for the thread that takes a batch ahead. False if it is still waiting."""
+        taking, self._next = self._next, None
+        if taking is None:
+            return True
+        return bool(wait([taking], _SETTLE_SECONDS).done) and taking.exception() is None
 
     def close(self) -> None:
         self._reader.close()
@@ -65,6 +89,7 @@ class Workers:
         self._loader = None
 
     def _stop_processes(self) -> None:
+        self._settle()
         # Dropping the iterator does the same, but only once no traceback refers to it.
         batches, self._batches = self._batches, None
         if shut_down := getattr(batches, "_shutdown_workers", None):
