@@ -8,7 +8,7 @@ import numpy as np
 from shardwire.source import Source
 from shardwire.transport.assembly import assemble
 from shardwire.transport.endpoints import parse_endpoints
-from shardwire.transport.lookup import Address
+from shardwire.transport.lookup import Address, is_name
 from shardwire.transport.servers import Servers
 from shardwire.transport.survey import Survey, survey
 from shardwire.view import DatasetView
@@ -48,7 +48,9 @@ def connect(
             f"The dataset {description.name!r} at {', '.join(addresses)} has the fingerprint "
             f"{description.fingerprint}, but {fingerprint} was asked for."
         )
-    holdings = {address: each.shard_map.held for address, each in described.items()}
+    nothing = np.zeros(len(description.shard_map), np.bool_)
+    holdings = {each: nothing for each in found.down if not is_name(each.numeric)}
+    holdings |= {address: each.shard_map.held for address, each in described.items()}
     return Source(DatasetView(description, Servers(addresses, description, holdings, timeout)))
 
 

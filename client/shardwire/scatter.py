@@ -1,6 +1,7 @@
 """Reads a batch whose records lie in several places, all at once, and puts them back in order."""
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import wait
 from functools import partial
 
 import numpy as np
@@ -36,7 +37,11 @@ def read_parts(parts: Ints, read: ReadPart, max_bytes: int) -> Records:
             for part, at in missing.items()
         ]
         others = [in_thread(call) for call in calls[1:]]
-        results = [calls[0](), *(other.result() for other in others)]
+        try:
+            results = [calls[0](), *(other.result() for other in others)]
+        except Exception:
+            wait(others)  # or a caller that tries again would pile up reads of the slow parts
+            raise
         for (part, at), records in zip(list(missing.items()), results, strict=True):
             arrived = len(records.values)
             values[at[:arrived]] = np.fromiter(records.values[:], object, arrived)

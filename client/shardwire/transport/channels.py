@@ -9,7 +9,6 @@ import contextlib
 import os
 import sys
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Iterator
 
@@ -41,7 +40,7 @@ _NOWHERE = "ipv4:127.0.0.1:1"  # the anchor makes no call, so it never connects
 _gate = threading.Lock()
 _calls_ended = threading.Condition()
 _channels: dict[str, grpc.Channel] = {}
-_unwanted: "weakref.WeakSet[grpc.Channel]" = weakref.WeakSet()
+_retired: set[grpc.Channel] = set()  # they take no new calls, and close after their last
 _calls: Counter[grpc.Channel | None] = Counter()
 _anchor: grpc.Channel | None = None
 _anchor_process = 0
@@ -53,25 +52,27 @@ def call(endpoint: str, method: str, request: bytes, timeout: float) -> bytes:
         channel = _enter(endpoint)
         try:
             send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
-            return send(request, timeout=timeout)
+            return send(request, timeout=timeout) or b""  # None if the message was lost on its way
         except (grpc.RpcError, ValueError):  # a closed channel raises ValueError
-            if _channels.get(endpoint) is channel:
+            if _channels.get(endpoint) is channel or channel in _retired:
                 raise
         finally:
             _leave(channel)
-            if channel in _unwanted:
-                close(endpoint)
+            if channel in _retired:
+                close(None)
 
 
-def close(endpoint: str, even_if_busy: bool = False) -> None:
-    """Drops the connection, by default once its calls have ended. The next call makes a new one."""
+def close(endpoint: str | None) -> None:
+    """Drops the connection once its calls have ended. The next call makes a new one."""
     if sys.is_finalizing():  # a thread that was stopped at exit may hold the gate
         return
     with _gate:
-        if channel := _channels.get(endpoint):
-            _unwanted.add(channel)
-            if even_if_busy or not _calls[channel]:
-                _channels.pop(endpoint).close()
+        if endpoint in _channels:
+            _retired.add(_channels[endpoint])
+            del _channels[endpoint]
+        for channel in [channel for channel in _retired if not _calls[channel]]:
+            _retired.remove(channel)
+            channel.close()
 
 
 @contextlib.contextmanager
@@ -93,7 +94,6 @@ def _enter(endpoint: str) -> grpc.Channel:
             scheme = "ipv6" if endpoint.startswith("[") else "ipv4"
             _channels[endpoint] = grpc.insecure_channel(f"{scheme}:{endpoint}", _OPTIONS)
         _calls[_channels[endpoint]] += 1
-        _unwanted.discard(_channels[endpoint])
         return _channels[endpoint]
 
 
@@ -111,7 +111,12 @@ def _prepare_for_forks() -> None:
         _anchor, _anchor_process = grpc.insecure_channel(_NOWHERE), os.getpid()
         # Only now: registered before gRPC's own hook, this one would deadlock with it.
         os.register_at_fork(before=_quieten, after_in_parent=_gate.release, after_in_child=_reopen)
-    elif _anchor_process != os.getpid() and _fork_support_is_off():
+    check_usable()
+
+
+def check_usable() -> None:
+    """Raises ConfigError in a process in which any call would hang."""
+    if _anchor is not None and _anchor_process != os.getpid() and _fork_support_is_off():
         raise ConfigError(
             "GRPC_ENABLE_FORK_SUPPORT is off, so gRPC would hang in this forked process; "
             "unset that variable, or start workers with spawn."
@@ -126,6 +131,8 @@ def _quieten() -> None:
     _gate.acquire()
     while _channels:
         _channels.popitem()[1].close()
+    while _retired:
+        _retired.pop().close()
     with _calls_ended:
         _calls_ended.wait_for(lambda: not _calls, _QUIET_SECONDS)
 

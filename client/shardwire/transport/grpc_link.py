@@ -79,11 +79,11 @@ class GrpcLink:
                     return NoAnswerError(reported.message.rstrip("."))
                 return error_named(reported.kind, f"{self._label}: {reported.message}")
         code = error.code()
+        if code != grpc.StatusCode.UNAVAILABLE:
+            # Perhaps a damaged header or window, which HTTP/2 remembers for the whole connection.
+            self.close()
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return NoAnswerError(f"no answer in {timeout:.3g} s")
-        if code != grpc.StatusCode.UNAVAILABLE:
-            # Perhaps a damaged header, which HTTP/2 would remember for the whole connection.
-            channels.close(self.endpoint, even_if_busy=True)
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return NoAnswerError("it is not a shardwire server")
         return NoAnswerError(_reason(error.details() or code.name))
@@ -96,7 +96,6 @@ class GrpcLink:
 
 _REASONS = {
     "connection refused": "connection refused",
-    "dns|resolv": "its name does not resolve",
     "ping timeout|keepalive": "it stopped answering pings",
     "http1|settings frame": "it does not speak gRPC",
     "timed out|timeout": "connecting timed out",

@@ -27,8 +27,10 @@ from shardwire_protos.errors import AuthError, ConfigError, ShardwireError, list
 _PROBE_DEADLINE_SECONDS = 5.0
 # How often to look for changes that no failure reveals, such as more servers behind a name...
 _CALM_SECONDS = 30.0
-# ...and how often to look up names while a server is down.
+# ...and how often to look up names while records have no holder, or just after a server failed.
 _URGENT_SECONDS = 0.5
+# As a failure ages, look-ups are this share of its age apart: every worker of a job makes them.
+_LOOK_UP_SHARE = 0.25
 
 _log = logging.getLogger("shardwire")
 
@@ -43,7 +45,6 @@ class Replica:
     reason: str = "not asked yet"
     pace: routing.Pace = field(default_factory=routing.Pace)
     backoff: Backoff = field(default_factory=Backoff)
-    failed_at: float = 0.0
     probed_at: float = field(default_factory=time.monotonic)
     next_probe: float = 0.0
 
@@ -65,7 +66,10 @@ class Replicas:
         self._looked_up_at = time.monotonic()
         self._refused: AuthError | None = None
         for address, held in holdings.items():
-            self._replicas[address.numeric] = Replica(address, held, np.zeros_like(held))
+            if held.any():
+                self._replicas[address.numeric] = Replica(address, held, np.zeros_like(held))
+            else:
+                self._add(address)
         for endpoint in endpoints:
             if not is_name(endpoint):
                 self._add(Address(endpoint, endpoint))
@@ -86,7 +90,8 @@ class Replicas:
         """When to hedge a fetch from `replica`, or None if no others hold all its shards."""
         with self._changes:
             self._hedges.earn()
-            others = [r for r in self._replicas.values() if r.down_since is None and r != replica]
+            # Also those that are down, since they may be back before the answer is.
+            others = [r for r in self._replicas.values() if r != replica]
         if not others or routing.assign(shards, [r.held for r in others]).min() < 0:
             return None
         return routing.late_after([r.pace for r in (replica, *others)], size)
@@ -107,7 +112,7 @@ class Replicas:
 
     def failed(self, replica: Replica, reason: str) -> None:
         with self._changes:
-            now = replica.failed_at = time.monotonic()
+            now = time.monotonic()
             replica.reason = reason
             if replica.down_since is None:
                 _log.info("%s is down: %s", replica.address, reason)
@@ -122,22 +127,21 @@ class Replicas:
                 replica.held[shard], replica.changed[shard] = False, True
 
     def may_return(self, shard: int, excluded: Collection[Replica], timeout: float) -> bool:
-        """Whether another holder of the shard is down, but not yet for `timeout` seconds."""
+        """Whether another server with the shard is down, but not yet for `timeout` seconds."""
         with self._changes:
-            since = [
-                r.down_since for r in self._replicas.values() if r.held[shard] and r not in excluded
-            ]
+            others = [r for r in self._replicas.values() if r not in excluded]
+            since = [r.down_since for r in others if r.held[shard] or r.changed[shard]]
         return any(at is not None and time.monotonic() - at < timeout for at in since)
 
     def wait_for_news(self, seconds: float, since: float) -> bool:
-        """Looks for holders. Returns whether every server has been tried since that moment."""
+        """Looks for holders. Returns whether every server has been probed since that moment."""
         with self._changes:
             self._start_probes(time.monotonic(), stranded=True)
             self._changes.wait(seconds)
             if refused := self._refused:
                 self._refused = None
                 raise refused
-            return all(max(r.probed_at, r.failed_at) >= since for r in self._replicas.values())
+            return all(r.probed_at >= since for r in self._replicas.values())
 
     def explain(self, shards: Ints) -> str:
         """Says why nobody can be asked for these shards."""
@@ -165,19 +169,22 @@ class Replicas:
 
     def _start_probes(self, now: float, stranded: bool = False) -> None:
         """`stranded` means that some shard has no holder, so any server may have taken it over."""
-        troubled = stranded
+        look_up_after = 0.0 if stranded else _CALM_SECONDS
         for replica in self._replicas.values():
             if replica.down_since is not None:
                 # An address that never held anything may be the other family of the same host.
-                troubled |= bool(replica.held.any())
+                if replica.held.any():
+                    look_up_after = min(look_up_after, (now - replica.down_since) * _LOOK_UP_SHARE)
                 due = now >= replica.next_probe
             elif stranded:
                 due = now - replica.probed_at > 2 * _URGENT_SECONDS
             else:
-                due = now - replica.probed_at > _CALM_SECONDS and bool(replica.changed.any())
+                due = now - replica.probed_at > _CALM_SECONDS and bool(
+                    replica.changed.any() or not replica.held.any()
+                )
             if due:
                 self._in_background(replica, partial(self._probe, replica))
-        if now - self._looked_up_at > (_URGENT_SECONDS if troubled else _CALM_SECONDS):
+        if now - self._looked_up_at > max(look_up_after, _URGENT_SECONDS):
             self._looked_up_at = now
             for name in self._names:
                 self._in_background(name, partial(self._look_up, name))
@@ -205,6 +212,7 @@ class Replicas:
         except ShardwireError as error:
             with self._changes:
                 self.failed(replica, str(error))
+                replica.probed_at = started
                 replica.next_probe = time.monotonic() + replica.backoff.next()
                 if isinstance(error, AuthError):
                     self._refused = error
@@ -231,5 +239,5 @@ class Replicas:
 
     def _replaced(self, replica: Replica) -> bool:
         """Until then it stays, so that errors can say who is missing."""
-        up = [r.held for r in self._replicas.values() if r.down_since is None]
+        up = [r.held | r.changed for r in self._replicas.values() if r.down_since is None]
         return bool(routing.assign(np.flatnonzero(replica.held), up).min(initial=0) >= 0)

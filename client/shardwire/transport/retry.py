@@ -8,7 +8,7 @@ _FIRST_PAUSE_SECONDS = 0.02
 _LONGEST_PAUSE_SECONDS = 0.4
 # A server answers within about a second, so this is mostly time for a large reply to travel.
 _FIRST_DEADLINE_SECONDS = 30.0
-SHORTEST_DEADLINE_SECONDS = 2.0
+_SHORTEST_DEADLINE_SECONDS = 2.0
 
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs after forks
 
@@ -45,4 +45,4 @@ class Patience:
     def deadline(self) -> float:
         """Seconds for the next attempt. It grows, so that a huge record on a slow link arrives."""
         spent = time.monotonic() - self.since
-        return max(SHORTEST_DEADLINE_SECONDS, min(_FIRST_DEADLINE_SECONDS + spent, self.left))
+        return max(_SHORTEST_DEADLINE_SECONDS, min(_FIRST_DEADLINE_SECONDS + spent, self.left))

@@ -1,5 +1,6 @@
 """Decides which replica to ask, and when to ask a second one. Numbers only: no I/O and no clock."""
 
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -31,21 +32,29 @@ class Pace:
     overdue: int = 0
 
     def record(self, seconds: float, size: int, now: float) -> None:
-        sample = max(seconds, 1e-6) / (size + _MESSAGE_COST_BYTES)
+        # Calls share a replica, and one that is fast must not look slow for being asked the most.
+        sample = max(seconds, 1e-6) / (size + _MESSAGE_COST_BYTES) / max(1, self.running)
         # A geometric mean, so that one hiccup does not outweigh a hundred good answers.
         earlier = self.seconds_per_byte or sample
-        self.seconds_per_byte = earlier * (sample / earlier) ** _NEW_SAMPLE_SHARE
+        share = 1 - (1 - _NEW_SAMPLE_SHARE) * self.memory(now)
+        self.seconds_per_byte = earlier * (sample / earlier) ** share
         self.measured_at = now
+
+    def memory(self, now: float) -> float:
+        """How much the measurement still counts, from 1 down to 0."""
+        return math.pow(0.5, (now - self.measured_at) / _HALF_LIFE_SECONDS)
 
 
 def preference(paces: Sequence[Pace], now: float, rng: random.Random) -> list[int]:
-    """A random order, in which a replica that is k times slower comes first 1/k² as often."""
+    """A random order, in which a replica that is k times slower comes first 1/k³ as often.
+
+    That is far less than it could carry, because a stream waits for its slowest fetch.
+    """
     fastest = min((pace.seconds_per_byte for pace in paces if pace.seconds_per_byte), default=1.0)
 
     def rank(pace: Pace) -> tuple[bool, float]:
-        memory = 0.5 ** ((now - pace.measured_at) / _HALF_LIFE_SECONDS)
-        slowness = ((pace.seconds_per_byte or fastest) / fastest) ** memory
-        return pace.overdue > 0, rng.expovariate(1.0) * (slowness * (1 + pace.running)) ** 2
+        slowness = ((pace.seconds_per_byte or fastest) / fastest) ** pace.memory(now)
+        return pace.overdue > 0, rng.expovariate(1.0) * (slowness * (1 + pace.running)) ** 3
 
     return sorted(range(len(paces)), key=lambda at: rank(paces[at]))
 
@@ -65,7 +74,7 @@ def assign(shards: Ints, holdings: Sequence[Mask]) -> Ints:
 def late_after(paces: Sequence[Pace], size: int) -> float:
     """Seconds after which a fetch of about `size` bytes is worth sending to another replica too."""
     usual = min((pace.seconds_per_byte for pace in paces if pace.seconds_per_byte), default=1.0)
-    expected = usual * (size + _MESSAGE_COST_BYTES)
+    expected = usual * (size + _MESSAGE_COST_BYTES) * (1 + max(pace.running for pace in paces))
     return min(max(_LATE_FACTOR * expected, _LATE_SECONDS[0]), _LATE_SECONDS[1])
 
 

@@ -15,11 +15,11 @@ import numpy as np
 from shardwire.per_process import PerProcess
 from shardwire.scatter import read_parts
 from shardwire.threads import in_thread
-from shardwire.transport import Fetch
+from shardwire.transport import Fetch, channels
 from shardwire.transport.grpc_link import NoAnswerError
 from shardwire.transport.lookup import Address
 from shardwire.transport.replicas import Replica, Replicas
-from shardwire.transport.retry import SHORTEST_DEADLINE_SECONDS, Patience
+from shardwire.transport.retry import Patience
 from shardwire_protos.arrays import Ints, Mask, distinct
 from shardwire_protos.description import Description
 from shardwire_protos.errors import (
@@ -34,11 +34,19 @@ from shardwire_protos.packing import Packed, Records, request_for
 
 # A link that damages this many messages in a row counts as down.
 _GARBLED_TRIES = 4
+# However short the timeout, it may be overrun by this much so that every replica gets a try.
+_OVERTIME_SECONDS = 2.0
 _POLL_SECONDS = 0.05
+# While a fetch waits for a replica that is down, those that refused it may have been mended.
+_ASK_AGAIN_SECONDS = 1.0
 
 
 class _TryElsewhere(Exception):
     """A replica failed, and has been noted as down or as refusing."""
+
+
+class _WentDown(_TryElsewhere):
+    """Unlike a refusal, this can happen again and again."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class _Attempt:
     patience: Patience
     # Replicas that are up but cannot give these records, and what they said.
     refusals: dict[Replica, Exception] = field(default_factory=dict)
+    started: float = field(default_factory=time.monotonic)
 
 
 class Servers:
@@ -67,6 +76,7 @@ class Servers:
         self._replicas: PerProcess[Replicas] = PerProcess()
 
     def fetch(self, fetch: Fetch) -> Records:
+        channels.check_usable()  # here, where its error cannot be taken for a server's
         replicas, patience = self._replicas.get(self._first_replicas), Patience(self._timeout)
         attempt, all_tried = _Attempt(replicas, patience), False
         while not fetch.cancelled.is_set():
@@ -75,16 +85,16 @@ class Servers:
                 try:
                     return self._from_each(chosen, owners, fetch, attempt)
                 except _TryElsewhere as failure:
-                    if patience.left < -SHORTEST_DEADLINE_SECONDS and not attempt.refusals:
+                    if isinstance(failure, _WentDown) and patience.left < -_OVERTIME_SECONDS:
                         raise self._unavailable(str(failure)) from None
                     continue
-            refusal = next(iter(attempt.refusals.values()), None)
+            refusal = next(iter(attempt.refusals.copy().values()), None)  # hedges may still add
             if refusal and len(fetch.shards) > 1:
                 # One record may be bad here and another there. The leading half is an answer too.
                 fetch = fetch.part(np.arange(len(fetch.shards) // 2), fetch.max_bytes)
                 attempt = _Attempt(replicas, patience)
                 continue
-            spent = patience.left <= (0 if all_tried else -SHORTEST_DEADLINE_SECONDS)
+            spent = patience.left <= (0 if all_tried else -_OVERTIME_SECONDS)
             shard = int(fetch.shards[0])
             if refusal and (
                 spent or not replicas.may_return(shard, attempt.refusals, self._timeout)
@@ -94,6 +104,8 @@ class Servers:
                 stranded = distinct(fetch.shards[owners < 0], len(self._description.shard_map))
                 raise self._unavailable(replicas.explain(stranded))
             all_tried = replicas.wait_for_news(_POLL_SECONDS, patience.since)
+            if refusal and time.monotonic() - attempt.started > _ASK_AGAIN_SECONDS:
+                attempt = _Attempt(replicas, patience)
         raise UnavailableError("The fetch was cancelled.")
 
     def close(self) -> None:
@@ -135,34 +147,36 @@ class Servers:
             return self._ask(replica, fetch, attempt)
         racing = replace(fetch, cancelled=threading.Event())
         first = in_thread(lambda: self._ask(replica, racing, attempt))
-        calls, asked = {first}, {replica}
+        calls, overdue = {first: {replica}}, False
         try:
             while not fetch.cancelled.is_set():
-                done, calls = wait(calls, timeout=delay, return_when=FIRST_COMPLETED)
-                for call in done:
+                done, _ = wait(calls, timeout=delay, return_when=FIRST_COMPLETED)
+                for call in sorted(done, key=lambda call: call.exception() is not None):
+                    del calls[call]
                     if not calls or not isinstance(call.exception(), _TryElsewhere):
                         return call.result()
-                if not done:
-                    calls |= self._hedge(first, asked, racing, attempt)
+                if done:
+                    continue
+                if not overdue:  # other fetches avoid it from now on, with or without a hedge
+                    overdue = True
+                    replicas.count(replica, overdue=1)
+                    first.add_done_callback(lambda _: replicas.count(replica, overdue=-1))
+                if hedge := self._hedge(set().union(*calls.values()), racing, attempt):
+                    calls |= hedge
+                    fetch.counters.add(replica.address.numeric, hedges=1)
             raise _TryElsewhere
         finally:
             racing.cancelled.set()
 
     def _hedge(
-        self, first: Future[Records], asked: set[Replica], fetch: Fetch, attempt: _Attempt
-    ) -> set[Future[Records]]:
-        """Starts one more call, if there is a replica to ask and budget for it."""
-        replicas = attempt.replicas
-        chosen, owners = replicas.route(fetch.shards, {*asked, *attempt.refusals})
-        if owners.min() < 0 or not replicas.may_hedge():
-            return set()
-        if len(asked) == 1:
-            [late] = asked
-            replicas.count(late, overdue=1)
-            first.add_done_callback(lambda _: replicas.count(late, overdue=-1))
-            fetch.counters.add(late.address.numeric, hedges=1)
-        asked.update(chosen[owner] for owner in distinct(owners, len(chosen)))
-        return {in_thread(lambda: self._from_each(chosen, owners, fetch, attempt, hedge=False))}
+        self, busy: set[Replica], fetch: Fetch, attempt: _Attempt
+    ) -> dict[Future[Records], set[Replica]]:
+        """One more call and whom it asks, if there are replicas to ask and budget for it."""
+        chosen, owners = attempt.replicas.route(fetch.shards, busy.union(attempt.refusals))
+        if owners.min() < 0 or not attempt.replicas.may_hedge():
+            return {}
+        call = in_thread(lambda: self._from_each(chosen, owners, fetch, attempt, hedge=False))
+        return {call: {chosen[owner] for owner in distinct(owners, len(chosen))}}
 
     def _ask(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
         replicas, endpoint = attempt.replicas, replica.address.numeric
@@ -171,7 +185,7 @@ class Servers:
         except UnavailableError as error:
             replicas.failed(replica, str(error))
             fetch.counters.add(endpoint, retries=1)
-            raise _TryElsewhere(f"no answer from {replica.address} ({error})") from None
+            raise _WentDown(f"no answer from {replica.address} ({error})") from None
         except AuthError:
             raise
         except ShardwireError as error:
@@ -187,7 +201,7 @@ class Servers:
             self._find_changed(replica, fetch, refusal, replicas)
         attempt.refusals[replica] = refusal
         fetch.counters.add(endpoint, retries=1)
-        raise _TryElsewhere(str(refusal))
+        raise _TryElsewhere
 
     def _find_changed(
         self, replica: Replica, fetch: Fetch, error: Exception, replicas: Replicas
@@ -214,11 +228,12 @@ class Servers:
                         raise
                     fetch.counters.add(replica.address.numeric, retries=1)
                     continue
-                if packed.count:
+                if packed.count or fetch.cancelled.is_set():  # if so, it is at best this slow
                     replicas.answered(replica, time.monotonic() - started, packed.size)
+                if packed.count:
                     return packed
                 attempt.patience.progressed()  # still loading
-            replicas.answered(replica, time.monotonic() - started, 0)  # at best this slow
+                garbled = 0
             raise _TryElsewhere
         finally:
             replicas.count(replica, running=-1)

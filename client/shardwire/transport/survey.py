@@ -64,7 +64,8 @@ def survey(
         if address not in found.answers and address not in running.values():
             link = GrpcLink(address.numeric, str(address))
             running[in_thread(partial(link.describe, dataset, patience.deadline))] = address
-            found.failures.setdefault(address, _SILENT)
+            if address not in found.refusals:
+                found.failures.setdefault(address, _SILENT)
 
     def note(target: Address | str, call: Future[Any]) -> None:
         address = Address(target, target) if isinstance(target, str) else target
@@ -87,7 +88,9 @@ def survey(
         now = time.monotonic()
         if not enough and now >= next_round and (patience.left > 0 or not next_round):
             for endpoint in endpoints:
-                if endpoint not in running.values():
+                if not is_name(endpoint):
+                    ask(Address(endpoint, endpoint))
+                elif endpoint not in running.values():
                     running[in_thread(partial(look_up, endpoint))] = endpoint
                     if not next_round:
                         found.failures[Address(endpoint, endpoint)] = _SILENT
