@@ -74,3 +74,12 @@ def parts(paths, servers, replicas):
 
 def endpoints(nodes):
     return [node.endpoint for node in nodes]
+
+
+@contextlib.contextmanager
+def frozen(node):
+    node.freeze()
+    try:
+        yield
+    finally:
+        node.thaw()
