@@ -1,4 +1,4 @@
-"""Decides who may have memory for a reply. Numbers only: no waiting and no I/O.
+"""Decides who may have memory. Numbers only: no waiting and no I/O.
 
 Half the limit is kept for connections that hold nothing, so however greedy some clients are, any
 other can always get one reply at a time.
@@ -10,10 +10,11 @@ from dataclasses import dataclass
 
 # A reply exists twice while it is sent: as ours, and as gRPC's copy.
 COPIES = 2
-_SHARE_OF_ONE_CONNECTION = 1 / 8
-# While others wait, a client gets this long to read a reply, and more for a large one.
+# While others wait, a client gets this long to read its replies, and more for large ones.
 _SENDING_SECONDS = 3.0
 _SLOWEST_BYTES_PER_SECOND = 4 << 20
+# Holds up to this size pass a queue, which they can hardly delay.
+_SMALL_BYTES = 256 << 10
 
 
 @dataclass(eq=False)
@@ -25,30 +26,38 @@ class Hold:
 
 
 class Ledger:
-    """Safe to call from any thread."""
+    """A connection's holds stop at its `share` of the limit. Safe to call from any thread."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, share: float = 1 / 8) -> None:
         self._limit = limit
+        self._share = int(limit * share)
         self._lock = threading.Lock()
         self._holds: set[Hold] = set()
         self._by_peer: Counter[str] = Counter()
         self._used = 0
-        self._oversized = False
+        self._has_oversized = False
+        # Set while memory is being saved up for someone, whom smaller holds would starve.
+        self.saving = False
 
     def holds_any(self, peer: str) -> bool:
         return peer in self._by_peer
 
-    def take(self, peer: str, size: int) -> Hold | None:
-        """Room for a reply of `size` bytes, if there is any for this connection now."""
-        cost = COPIES * size + 1
+    def oversized(self, cost: int) -> bool:
+        return cost > self._limit // 2
+
+    def take(self, peer: str, cost: int, in_turn: bool = False) -> Hold | None:
+        """That many bytes, if there are any for this connection now."""
+        cost = max(1, cost)
         with self._lock:
-            oversized = cost > self._limit // 2
+            oversized = self.oversized(cost)
             if oversized:  # it would never find room, so it gets in alone, on top of the limit
-                fits = not self._oversized
+                fits = not self._has_oversized
+            elif self.saving and not in_turn and cost > _SMALL_BYTES:
+                fits = False
             elif peer in self._by_peer:
                 fits = (
                     self._used + cost <= self._limit // 2
-                    and self._by_peer[peer] + cost <= self._limit * _SHARE_OF_ONE_CONNECTION
+                    and self._by_peer[peer] + cost <= self._share
                 )
             else:
                 fits = self._used + cost <= self._limit
@@ -59,20 +68,36 @@ class Ledger:
             self._count(hold, 1)
             return hold
 
+    def send(self, hold: Hold, peer: str, size: int, now: float) -> None:
+        """Notes a reply's true size, and who is to read it: not always who asked for it first."""
+        with self._lock:
+            self._count(hold, -1)
+            hold.peer, hold.cost, hold.sending_since = peer, max(1, COPIES * size), now
+            self._count(hold, 1)
+
     def release(self, hold: Hold) -> None:
         with self._lock:
             self._holds.remove(hold)
             self._count(hold, -1)
 
-    def stalled(self, now: float) -> set[str]:
-        """The connections that have left a reply unread for too long."""
+    def in_the_way(self, peer: str, cost: int, now: float) -> set[str]:
+        """The connections that leave their replies unread, and so keep `peer` waiting."""
         with self._lock:
+            oversized = self.oversized(cost)
+            if not oversized and peer in self._by_peer and self._by_peer[peer] + cost > self._share:
+                return set()  # it waits only for itself
+            unread: Counter[str] = Counter()  # a connection's replies share its link
+            for hold in self._holds:
+                if hold.sending_since is not None:
+                    unread[hold.peer] += hold.cost // COPIES
             return {
                 hold.peer
                 for hold in self._holds
-                if hold.sending_since is not None
+                if hold.peer != peer
+                and hold.oversized == oversized
+                and hold.sending_since is not None
                 and now - hold.sending_since
-                > _SENDING_SECONDS + hold.cost / COPIES / _SLOWEST_BYTES_PER_SECOND
+                > _SENDING_SECONDS + unread[hold.peer] / _SLOWEST_BYTES_PER_SECOND
             }
 
     def _count(self, hold: Hold, sign: int) -> None:
@@ -80,6 +105,6 @@ class Ledger:
         if not self._by_peer[hold.peer]:
             del self._by_peer[hold.peer]
         if hold.oversized:
-            self._oversized = sign > 0
+            self._has_oversized = sign > 0
         else:
             self._used += sign * hold.cost

@@ -38,9 +38,11 @@ class Placement:
                 f"The part {self.part}/{self.parts} does not exist: in I/N, I counts from 0 to "
                 f"N - 1, and N is at most {MAX_PARTS:,}."
             )
-        if not 1 <= self.replicas <= self.parts:
+        if type(self.replicas) is not int or self.replicas < 1:
+            raise ConfigError(f"replicas must be an integer from 1 up, not {self.replicas!r}.")
+        if self.replicas > self.parts:
             raise ConfigError(
-                f"{self.replicas} replicas need from 1 to N servers, but the part is "
+                f"{self.replicas} replicas need at least as many servers, but the part is "
                 f"{self.part}/{self.parts}; give each server its own part I/N."
             )
 
@@ -54,7 +56,7 @@ class Placement:
     def check(self, spec: DatasetSpec) -> None:
         if self.present_only and (item := open_ended(spec.paths, spec.folder)):
             raise ConfigError(
-                f"To serve only the shards that are present, name them all as name@N or in a "
+                f"To take only the shards that are present, name them all as name@N or in a "
                 f"list; {item} finds only this host's, and would hide a missing host."
             )
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import socket
+from collections.abc import Collection
 from urllib.parse import unquote
 
 from shardwire_protos.errors import ConfigError
@@ -18,6 +19,9 @@ def reserve(host: str, port: int, shared: bool = False) -> socket.socket:
 
     If `shared`, only this server's workers can bind it while the socket stays open.
     """
+    if shared and not port:  # a port that the system picked would be lost at the shutdown below
+        with reserve(host, 0) as free:
+            return reserve(host, free.getsockname()[1], shared)
     try:
         family, kind, _, _, target = socket.getaddrinfo(
             host.strip("[]"), port, type=socket.SOCK_STREAM
@@ -27,8 +31,10 @@ def reserve(host: str, port: int, shared: bool = False) -> socket.socket:
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reserved.bind(target)
             if shared:  # only after the bind, which must fail beside another server's workers
+                reserved.listen()  # or Linux lets the next SO_REUSEADDR bind through unchecked
                 reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
                 reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+                reserved.shutdown(socket.SHUT_RD)  # connections are for the workers
             on_failure.pop_all()
             return reserved
     except UnicodeError:
@@ -41,13 +47,14 @@ def reserve(host: str, port: int, shared: bool = False) -> socket.socket:
     raise ConfigError(f"Cannot listen on {address(host, port)}: {reason}.")
 
 
-def hang_up(peer: str) -> None:
-    """Shuts down this process's connection to a gRPC peer, such as `ipv4:127.0.0.1:5678`.
+def hang_up(peers: Collection[str]) -> list[str]:
+    """Shuts down the connections to gRPC peers, such as `ipv4:127.0.0.1:5678`, and lists them.
 
     That is the one way to make gRPC let go of replies that a live peer does not read.
     """
-    wanted = unquote(peer).partition(":")[2]
-    for descriptor in map(int, os.listdir("/dev/fd")):
+    wanted = {unquote(peer).partition(":")[2] for peer in peers}
+    dropped = []
+    for descriptor in map(int, os.listdir("/dev/fd") if wanted else ()):
         with contextlib.suppress(OSError):
             duplicate = os.dup(descriptor)  # so that the number cannot come to mean another socket
             try:
@@ -58,5 +65,7 @@ def hang_up(peer: str) -> None:
             with connection:
                 if connection.family in (socket.AF_INET, socket.AF_INET6):
                     host, port = connection.getpeername()[:2]
-                    if address(host.removeprefix("::ffff:"), port) == wanted:
+                    if (peer := address(host.removeprefix("::ffff:"), port)) in wanted:
                         connection.shutdown(socket.SHUT_RDWR)
+                        dropped.append(peer)
+    return dropped

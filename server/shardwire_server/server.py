@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping
 
 import grpc
 import uvloop
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from shardwire_protos.errors import ConfigError
@@ -19,6 +18,7 @@ from shardwire_server import ports
 from shardwire_server.catalog import Catalog
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.reader import Host
+from shardwire_server.health import HEALTH_SERVICE, Health
 from shardwire_server.progress import Progress, silent
 from shardwire_server.reads import Reads
 from shardwire_server.service import Service
@@ -28,7 +28,7 @@ from shardwire_server.supervisor import supervise
 
 # How long running calls have to finish after a signal.
 _GRACE_SECONDS = 10.0
-# After our last call, for its bytes to leave. Health's open streams would wait out the whole grace.
+# After our last call, for its bytes to leave. An idle peer or stream could use up the whole grace.
 _LAST_BYTES_SECONDS = 1.0
 
 _OPTIONS = (
@@ -36,7 +36,12 @@ _OPTIONS = (
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # or clients' pings get them dropped
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.max_concurrent_streams", 64),  # of one connection; more wait in their client
+    # Of one connection; more wait in their client. gRPC hands over calls first come, first served,
+    # and no faster than replies leave, so this is how far one connection can crowd out another.
+    ("grpc.max_concurrent_streams", 16),
+    # What a request that waits its turn can make us hold. A probed window would grow to 4 MiB.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 512 << 10),
     # Beyond these gRPC cancels calls at random, but a busy server should only be slow.
     ("grpc.server.max_pending_requests", 1 << 14),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 15),
@@ -82,23 +87,21 @@ async def _serve(catalog: Catalog, settings: Settings, on_ready: Callable[[str],
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     reads = Reads(settings.memory)
-    service = Service(catalog, reads, settings.memory)
+    service, health = Service(catalog, reads), Health()
     # By default gRPC would share its port with a second server, in silence.
     options = (*_OPTIONS, ("grpc.so_reuseport", int(settings.workers > 1)))
-    server = grpc.aio.server(handlers=[service.handler()], options=options)
-    checks = health.aio.HealthServicer()
-    await checks.set(SERVICE, health_pb2.HealthCheckResponse.SERVING)
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    names = (SERVICE, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    server = grpc.aio.server(handlers=[service.handler(), health.handler()], options=options)
+    names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     port = _bind(server, settings)
     await server.start()
     try:
         on_ready(ports.address(settings.host, port))
         stop = await signals.get()
-        await checks.enter_graceful_shutdown()
+        health.leaving.set()
         if stop == signal.SIGTERM:
-            await asyncio.sleep(settings.drain_seconds)
+            with contextlib.suppress(TimeoutError):  # a second signal cuts this short
+                await asyncio.wait_for(signals.get(), settings.drain_seconds)
     finally:
         await _stop(server, service, reads)
 

@@ -1,8 +1,9 @@
 """The gRPC calls. The event loop only passes messages on: every read runs in a thread."""
 
+import asyncio
 import logging
 import time
-from collections import Counter
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import TypeAlias, TypeVar
 
@@ -23,11 +24,10 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog import Catalog
 from shardwire_server.memory import Hold
 from shardwire_server.plain import prepare_get
-from shardwire_server.reads import Reads, Reply
+from shardwire_server.reads import PATIENCE_SECONDS, Reads, Reply
 
-# Requests being worked on may add this share to the memory limit, counted with their arrays.
-_REQUEST_SHARE = 1 / 4
-_REQUEST_COPIES = 4
+# Get copies its records twice as often as Fetch, and makes an object of each.
+_GET_COPIES, _OBJECT_BYTES = 2, 32
 # gRPC drops a call whose metadata exceeds 8 KiB, and the text is in it twice, escaped.
 _LONGEST_ERROR_BYTES = 1500
 
@@ -45,7 +45,7 @@ _M = TypeVar("_M", bound=Message)
 
 
 class Service:
-    def __init__(self, catalog: Catalog, reads: Reads, memory: int) -> None:
+    def __init__(self, catalog: Catalog, reads: Reads) -> None:
         self._catalog = catalog
         self._reads = reads
         self._descriptions = {
@@ -54,14 +54,14 @@ class Service:
             ).SerializeToString()
             for dataset in catalog
         }
-        self._request_room = memory * _REQUEST_SHARE / _REQUEST_COPIES
-        self.calls: Counter[str] = Counter()  # for each connection, until their replies are sent
+        self._doors = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self.calls = 0  # until their replies are sent
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Messages stay serialized on their way through gRPC, for checksums and fewer copies."""
         calls = {"Describe": self._describe, "Get": self._get, "Fetch": self._fetch}
         return grpc.method_handlers_generic_handler(
-            SERVICE, {name: self._unary(call) for name, call in calls.items()}
+            SERVICE, {name: self._handler(name, call) for name, call in calls.items()}
         )
 
     async def _describe(self, message: bytes, peer: str) -> Reply:
@@ -77,10 +77,11 @@ class Service:
         def prepare() -> tuple[int, Callable[[], bytes]]:
             request = _parse(pb.GetRequest, message)
             size, read = prepare_get(self._catalog.find(request.dataset), request)
+            size = _GET_COPIES * size + _OBJECT_BYTES * len(request.indices)
             seed = seed_for(message)
             return size, lambda: sealed(pb.GetResponse(records=read()).SerializeToString(), seed)
 
-        while not (reply := await self._reads.answer(b"get" + message, peer, prepare)):
+        while not (reply := await self._reads.answer(("Get", message), peer, prepare)):
             pass
         return reply
 
@@ -91,30 +92,40 @@ class Service:
             size = int(selection.sizes.sum()) + 4 * len(selection.sizes)
             return size, lambda: pack_reply(selection, seed_for(message))
 
-        reply = await self._reads.answer(message, peer, prepare)
+        reply = await self._reads.answer(("Fetch", message), peer, prepare)
         return reply or pack_reply(STILL_LOADING, seed_for(message))
 
-    def _unary(
-        self, call: Callable[[bytes, str], Awaitable[Reply | bytes]]
+    def _handler(
+        self, name: str, call: Callable[[bytes, str], Awaitable[Reply | bytes]]
     ) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        async def answer(message: bytes, context: _Context) -> bytes:
-            peer, size = context.peer(), len(message)
+        """The same on the wire as a unary handler, which would take in every request at once.
+
+        Here a connection's requests pass a door one by one, and flow control holds back the rest.
+        """
+
+        async def answer(_: object, context: _Context) -> bytes:
+            peer, due = context.peer(), time.monotonic() + PATIENCE_SECONDS
+            message = b""
+            leave: Callable[[], None] | None = None
             hold: Hold | None = None
 
             def sent(_: object) -> None:
-                self._request_room += size
-                self.calls[peer] -= 1
-                if not self.calls[peer]:
-                    del self.calls[peer]
+                self.calls -= 1
+                if leave:
+                    leave()
                 if hold:
-                    self._reads.release(hold)
+                    self._reads.replies.release(hold)
 
-            self._request_room -= size
-            self.calls[peer] += 1
+            self.calls += 1
             context.add_done_callback(sent)  # type: ignore[arg-type]
             try:
-                if self._request_room < 0 and self.calls[peer] > 1:
-                    raise UnavailableError("The server has too many requests waiting.")
+                async with self._doors.setdefault(peer, asyncio.Lock()):
+                    message = await _request(context)
+                    seconds = due - time.monotonic()
+                    while not (leave := await self._reads.admit((name, message), peer, seconds)):
+                        if name == "Fetch":
+                            return pack_reply(STILL_LOADING, seed_for(message))
+                        seconds = PATIENCE_SECONDS
                 reply = await call(message, peer)
             except Exception as error:
                 _report(error, message, context)
@@ -122,10 +133,17 @@ class Service:
             if isinstance(reply, bytes):
                 return reply
             hold = reply.hold
-            hold.sending_since = time.monotonic()
+            self._reads.replies.send(hold, peer, len(reply.message))
             return reply.message
 
-        return grpc.unary_unary_rpc_method_handler(answer)
+        return grpc.stream_unary_rpc_method_handler(answer)
+
+
+async def _request(context: _Context) -> bytes:
+    message: object = await context.read()
+    if not isinstance(message, bytes):
+        raise ConfigError("The call has no request.")
+    return message
 
 
 def _report(error: Exception, request: bytes, context: _Context) -> None:

@@ -1,42 +1,17 @@
 """A server as a process: its port, its descriptors, its event loop and its end."""
 
-import contextlib
 import os
 import signal
 import socket
-from pathlib import Path
 
 import pytest
 
 import shardwire
-from programs import start_python
+from server.processes import SERVE, SLOW_DISK, has_ended, running
 from server.wire import Wire
 from shards import make_records, write_shards
 from waiting import eventually
 
-SERVE = """
-import sys
-from shardwire_server.config import specs_from_arguments
-from shardwire_server.server import run
-from shardwire_server.settings import Settings
-
-specs = specs_from_arguments(sys.argv[1:], [], None)
-run(specs, Settings(port=0), lambda endpoint: print(endpoint, flush=True))
-"""
-# Stands in for a slow disk: reads of the dataset `slow` block until a file called `go` exists.
-SLOW_DISK = """
-import os, time
-from shardwire_server.dataset import Dataset
-
-def select(self, request, select=Dataset.select):
-    if request.dataset == "slow":
-        print("reading", flush=True)
-        while not os.path.exists("go"):
-            time.sleep(0.01)
-    return select(self, request)
-
-Dataset.select = select
-"""
 FEW_DESCRIPTORS = """
 import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
@@ -45,25 +20,6 @@ NO_MAPPINGS = """
 from shardwire_server.storage import mapping
 mapping._most_mappings = lambda: 0
 """
-
-
-@contextlib.contextmanager
-def running(code, *arguments, **options):
-    """The process, and the first line that it prints."""
-    with start_python(code, *arguments, **options) as process:
-        try:
-            line = process.stdout.readline().strip()
-            assert line, process.stderr.read()
-            yield process, line
-        finally:
-            process.kill()
-
-
-def has_ended(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return True
 
 
 def test_a_slow_read_is_still_loading_holds_up_nobody_and_is_done_once(tmp_path):

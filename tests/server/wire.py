@@ -8,7 +8,11 @@ import xxhash
 
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
-OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", -1)]
+OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.use_local_subchannel_pool", 1),  # a connection for each channel
+]
 
 
 def checksum_of(reply, request):
