@@ -1,12 +1,10 @@
-"""`ls`, `get` and `bench`, against one server."""
+"""`get` and `bench`, against one server."""
 
-import json
 import re
 import socket
 
 import pytest
 
-import shardwire
 from cli.commands import fails, run, serving, started, succeeds, write_bag
 
 RECORDS = [b"[red]plain[/]", "é\tz\n".encode(), b"", b"\xff\x00", b"\x1b[2J", b"x" * 1_000_000]
@@ -25,24 +23,6 @@ def folder(tmp_path_factory):
 def endpoint(folder):
     with serving("train=t@2.bagz", "none=none.bag", cwd=folder) as endpoint:
         yield endpoint
-
-
-def test_ls_describes_every_dataset(endpoint, folder):
-    listed = {row["name"]: row for row in json.loads(succeeds("ls", endpoint, "--json"))}
-    with shardwire.open(folder / "t@2.bagz") as source:
-        fingerprint = source.fingerprint
-    assert listed["none"]["records"] == 0
-    assert listed["train"] == {
-        "name": "train",
-        "format": "bagz",
-        "records": len(RECORDS),
-        "bytes": sum(path.stat().st_size for path in folder.glob("t-*")),
-        "shards": 2,
-        "fingerprint": fingerprint,
-        "endpoint": endpoint,
-    }
-    table = succeeds("ls", endpoint, env={"COLUMNS": "20"})
-    assert re.search(rf"^train +bagz +6 +\d+ B +2 +{fingerprint} +{endpoint}$", table, re.M)
 
 
 def test_get_prints_text_as_it_is_and_escapes_the_rest(endpoint):

@@ -26,7 +26,7 @@ def test_datasets_come_from_arguments_and_a_config_file(bag, tmp_path):
     config.write_text(f'[datasets.filed]\npaths = "{bag.name}"\n', encoding="utf-8")
     with serving(f"given={bag}", env={"SHARDWIRE_CONFIG": str(config)}) as endpoint:
         listed = json.loads(succeeds("ls", endpoint, "--json"))
-    assert {dataset["name"] for dataset in listed} == {"filed", "given"}
+    assert {dataset["name"] for dataset in listed["datasets"]} == {"filed", "given"}
 
 
 def test_options_reach_the_format(tmp_path):

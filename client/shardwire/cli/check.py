@@ -6,6 +6,7 @@ tried file by file, and a batch that does not read is halved until single record
 
 import os
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -17,6 +18,7 @@ from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireErro
 
 if TYPE_CHECKING:
     from shardwire import Source
+    from shardwire.cli.digests import Digest, Key
 
 # A batch is about this many stored bytes, and never more records than this.
 BATCH_BYTES = 4 << 20
@@ -32,21 +34,74 @@ def check(
         ),
     ],
     options: flags.Options = None,
+    digest_files: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--digests",
+            envvar="SHARDWIRE_CHECK_DIGESTS",
+            metavar="FILE",
+            help="Also compare every byte with these digests. May be repeated.",
+        ),
+    ] = None,
+    write_digests: Annotated[
+        Path | None,
+        typer.Option(
+            envvar="SHARDWIRE_CHECK_WRITE_DIGESTS",
+            metavar="FILE",
+            help="If nothing is damaged, write the SHA-256 of every file here.",
+        ),
+    ] = None,
+    present_only: Annotated[
+        bool,
+        typer.Option(
+            "--present-only",
+            envvar="SHARDWIRE_CHECK_PRESENT_ONLY",
+            help="Check just the shards that are on this host's disk.",
+        ),
+    ] = False,
 ) -> None:
     """Read every record once and report all damage."""
-    from shardwire_server.config import parse_options
+    from shardwire.cli import digests
+    from shardwire_server.config import parse_options, spec_from_value
+    from shardwire_server.formats import FORMATS, choose_format
+    from shardwire_server.placement import Placement
 
     parsed = parse_options(options or [])
     if "paths" in parsed:
         raise ConfigError("Paths are given as arguments, not with --option.")
+    expected = digests.load(digest_files or [])
+    if write_digests:
+        digests.check_writable(write_digests)
+    spec = spec_from_value({**parsed, "paths": paths})
+    Placement(present_only=present_only).check(spec)
+    shards = FORMATS[choose_format(spec)].list_shards(spec)
+    here = [path for path in shards if not present_only or os.path.lexists(path)]
+    if not here:
+        raise ConfigError(f"No shard of {', '.join(paths)} is on this host.")
+
     report = _Report()
-    _check_dataset(paths, parsed, report)
+    _check_dataset(here, parsed, report)
+    found: dict[Key, Digest] = {}
+    if digest_files or (write_digests and not report.problems):
+        files, absent = digests.files_of(spec, shards), set(shards) - set(here)
+        elsewhere = {key for key in files if files.get(key._replace(role="shard")) in absent}
+        found = _digests({key: files[key] for key in files if key not in elsewhere}, report)
+        if digest_files:
+            for difference in digests.differences(expected, found, excused=elsewhere):
+                report.add(difference)
     if report.problems:
         raise CorruptDataError(
             f"Found {counted(report.problems, 'problem')}; "
-            f"{counted(report.intact, 'record')} read without one."
+            f"{counted(report.intact, 'record')} could be read."
+            + (" No digests were written." if write_digests else "")
         )
-    say(f"ok: {counted(report.intact, 'record')} in {counted(report.shards, 'shard')}")
+    others = f" of {len(shards):,}" if len(here) < len(shards) else ""
+    say(f"ok: {counted(report.intact, 'record')} in {counted(report.shards, 'shard')}{others}")
+    if digest_files:
+        say(f"verified {counted(len(found), 'digest')}")
+    if write_digests:
+        digests.save(write_digests, found)
+        say(f"wrote {counted(len(found), 'digest')} to {write_digests}")
 
 
 class _Report:
@@ -60,14 +115,27 @@ class _Report:
         say(problem)
 
 
-def _check_dataset(paths: list[str], options: Mapping[str, Any], report: _Report) -> None:
-    whole = _try_open(paths, options)
+def _digests(files: Mapping["Key", str], report: _Report) -> dict["Key", "Digest"]:
+    from shardwire.cli.digests import digest_of
+
+    files = {key: path for key, path in files.items() if os.path.isfile(path)}
+    found = {}
+    with progress("Hashing", sum(map(os.path.getsize, files.values()))) as advance:
+        for key, path in files.items():
+            try:
+                found[key] = digest_of(path, advance)
+            except CorruptDataError as error:
+                report.add(str(error))
+    return found
+
+
+def _check_dataset(files: list[str], options: Mapping[str, Any], report: _Report) -> None:
+    whole = _try_open(files, options)
     if not isinstance(whole, ShardwireError):
         with whole:
             _check_records(whole, "Checking", report)
         return
 
-    files = _files(paths, options)
     if all(isinstance(_try_open([file], options), ConfigError) for file in files):
         raise whole  # the call is at fault, not the data
     for file in files:
@@ -86,15 +154,6 @@ def _try_open(paths: list[str], options: Mapping[str, Any]) -> "Source | Shardwi
         return shardwire.open(paths, **options)
     except ShardwireError as error:
         return error
-
-
-def _files(paths: list[str], options: Mapping[str, Any]) -> list[str]:
-    """The files that `paths` stand for, also those that are missing."""
-    from shardwire_server.config import spec_from_value
-    from shardwire_server.formats import FORMATS, choose_format
-
-    spec = spec_from_value({**options, "paths": paths})
-    return FORMATS[choose_format(spec)].list_shards(spec)
 
 
 def _check_records(source: "Source", label: str, report: _Report) -> None:

@@ -1,73 +1,175 @@
-"""`shardwire ls`: what servers hold."""
+"""`shardwire ls`: what servers hold, and how they are."""
 
 import json
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Annotated
+from functools import partial
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardwire.cli import flags
-from shardwire.cli.terminal import in_units, one_line, say
+from shardwire.cli.terminal import counted, in_units, one_line, say
+from shardwire_protos.errors import UnavailableError, list_some
+
+if TYPE_CHECKING:
+    from shardwire.cli.holdings import Listing
+    from shardwire.transport.lookup import Address
+    from shardwire.transport.survey import Survey
 
 
 @dataclass(frozen=True)
-class Row:
-    """One dataset on one server. The fields are the keys of `--json`."""
+class Server:
+    """The fields are keys of `--json`."""
 
-    name: str
-    format: str
-    records: int
-    bytes: int
-    shards: int
-    fingerprint: str
     endpoint: str
+    health: str
+    reason: str | None = None
 
 
 def ls(
     endpoints: flags.Endpoints,
+    shards: Annotated[
+        bool, typer.Option("--shards", envvar="SHARDWIRE_SHARDS", help="List each shard's holders.")
+    ] = False,
+    replicas: Annotated[
+        int | None,
+        typer.Option(
+            envvar="SHARDWIRE_LS_REPLICAS",
+            metavar="R",
+            min=1,
+            help="Fail unless every shard has this many holders.",
+        ),
+    ] = None,
     as_json: Annotated[
         bool, typer.Option("--json", envvar="SHARDWIRE_JSON", help="Print JSON, for scripts.")
     ] = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
 ) -> None:
-    """List the datasets that servers hold."""
+    """List datasets, their holders and the servers' health.
+
+    Fails if a dataset cannot be read from these servers.
+    """
+    from shardwire.cli.holdings import listings
     from shardwire.transport.endpoints import parse_endpoints
     from shardwire.transport.survey import survey
 
-    found = survey(parse_endpoints(endpoints), None, timeout, lambda found: bool(found.answers))
-    if not found.answers:
-        raise found.nobody_answered(timeout)
-
-    rows = [
-        Row(
-            name=dataset.name,
-            format=dataset.format,
-            records=int(dataset.length),
-            bytes=int(dataset.size),
-            shards=len(dataset.shard_map),
-            fingerprint=dataset.fingerprint,
-            endpoint=str(address),
-        )
-        for address, datasets in sorted(found.answers.items())
-        for dataset in datasets
-    ]
+    found = survey(parse_endpoints(endpoints), None, timeout, _all_heard)
+    answers = {str(address): found.answers[address] for address in _distinct(found.answers)}
+    servers, datasets = _servers(found, timeout), listings(answers, replicas)
     if as_json:
-        print(json.dumps([asdict(row) for row in rows], indent=2), flush=True)
+        document = {"datasets": datasets, "servers": servers}
+        print(json.dumps(document, default=asdict, indent=2), flush=True)
     else:
-        _print_table(rows)
+        _show(datasets, servers, shards)
+
+    if not answers:
+        raise found.nobody_answered(timeout)
+    if unreadable := [repr(each.name) for each in datasets if each.fingerprint is None]:
+        raise UnavailableError(f"{list_some(unreadable)} cannot be read from these servers.")
+    if replicas and (thin := [repr(each.name) for each in datasets if each.too_few_holders]):
+        raise UnavailableError(f"Shards of {list_some(thin)} have fewer than {replicas} holders.")
 
 
-def _print_table(rows: list[Row]) -> None:
-    """Aligns by hand, because rich would cut a fingerprint to fit the terminal."""
-    columns = [
-        ("<", ["DATASET", *(one_line(row.name) for row in rows)]),
-        ("<", ["FORMAT", *(row.format for row in rows)]),
-        (">", ["RECORDS", *(f"{row.records:,}" for row in rows)]),
-        (">", ["BYTES", *(in_units(row.bytes) for row in rows)]),
-        (">", ["SHARDS", *(f"{row.shards:,}" for row in rows)]),
-        ("<", ["FINGERPRINT", *(row.fingerprint for row in rows)]),
-        ("<", ["ENDPOINT", *(row.endpoint for row in rows)]),
-    ]
-    padded = [[f"{cell:{side}{max(map(len, cells))}}" for cell in cells] for side, cells in columns]
-    for line in zip(*padded, strict=True):
+def _all_heard(found: "Survey") -> bool:
+    """A server that is merely slow must not be listed as down."""
+    from shardwire.transport.survey import _SILENT
+
+    return bool(found.answers) and _SILENT not in found.down.values()
+
+
+def _distinct(addresses: Iterable["Address"]) -> list["Address"]:
+    """A server that is listed under two names is still one holder."""
+    return list({address.numeric: address for address in sorted(addresses)}.values())
+
+
+def _servers(found: "Survey", timeout: float) -> list[Server]:
+    from shardwire.threads import in_thread
+    from shardwire.transport.grpc_link import GrpcLink
+
+    checks = {
+        address: in_thread(partial(GrpcLink(address.numeric).health, timeout))
+        for address in _distinct([*found.answers, *found.refusals])
+    }
+    servers = [Server(str(address), check.result()) for address, check in checks.items()]
+    down = found.down
+    return servers + [Server(str(address), "down", down[address]) for address in _distinct(down)]
+
+
+def _show(datasets: list["Listing"], servers: list[Server], shards: bool) -> None:
+    if datasets:
+        _print_table(
+            ("DATASET", "FORMAT", ">RECORDS", ">BYTES", ">SHARDS", ">HOLDERS", "FINGERPRINT"),
+            [
+                (
+                    each.name,
+                    each.format,
+                    *_amounts(each.records, each.bytes),
+                    f"{len(each.shards):,}",
+                    f"{sum(map(bool, each.holders.values())):,}",
+                    each.fingerprint or "-",
+                )
+                for each in datasets
+            ],
+        )
+        say("")
+    _print_table(
+        ("SERVER", "HEALTH", "SHARDS HELD"),
+        [
+            (
+                server.endpoint,
+                f"{server.health} ({server.reason})" if server.reason else server.health,
+                _held_by(server.endpoint, datasets),
+            )
+            for server in servers
+        ],
+    )
+    if shards and datasets:
+        say("")
+        _print_table(
+            ("DATASET", "SHARD", ">RECORDS", ">BYTES", "HOLDERS"),
+            [
+                (
+                    each.name,
+                    shard.name,
+                    *_amounts(shard.records, shard.bytes),
+                    (", ".join(shard.holders) or "nobody") + " (differ)" * shard.copies_differ,
+                )
+                for each in datasets
+                for shard in each.shards
+            ],
+        )
+    if troubles := [trouble for each in datasets for trouble in _troubles(each)]:
+        for line in ("", *troubles):
+            say(line)
+
+
+def _amounts(records: int | None, size: int | None) -> tuple[str, str]:
+    return ("-", "-") if records is None or size is None else (f"{records:,}", in_units(size))
+
+
+def _held_by(server: str, datasets: list["Listing"]) -> str:
+    known = [each for each in datasets if server in each.holders]
+    return ", ".join(f"{each.name} {each.holders[server]:,}" for each in known) or "-"
+
+
+def _troubles(dataset: "Listing") -> Iterator[str]:
+    if dataset.disagreement:
+        yield f"{dataset.name}: {dataset.disagreement}"
+    for who, names in (
+        ("nobody holds", dataset.missing),
+        (f"fewer than {dataset.replicas} servers hold", dataset.too_few_holders),
+    ):
+        if names:
+            yield f"{dataset.name}: {who} {counted(len(names), 'shard')}: {list_some(names, 3)}"
+
+
+def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Aligns by hand, as rich would cut a fingerprint to fit the terminal. ">" means right."""
+    columns = []
+    for at, title in enumerate(titles):
+        cells = [title.lstrip(">"), *(one_line(row[at]) for row in rows)]
+        pad, width = str.rjust if title[0] == ">" else str.ljust, max(map(len, cells))
+        columns.append([pad(cell, width) for cell in cells])
+    for line in zip(*columns, strict=True):
         say("  ".join(line).rstrip())

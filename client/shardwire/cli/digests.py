@@ -1,0 +1,158 @@
+"""Full digests of a dataset's files, for `shardwire check`: taking, storing and comparing them.
+
+A file is known by its role and its shard's name without the folders that all shards share, so one
+list of digests fits every copy of the dataset.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from shardwire.cli import signals
+from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_server import options
+from shardwire_server.config import DatasetSpec, read_text
+from shardwire_server.paths import locate, short_names
+
+VERSION = 1
+_VERSION_KEY = "shardwire_digests"
+_CHUNK_BYTES = 1 << 20
+
+
+class Key(NamedTuple):
+    role: str  # "shard", "limits" or "dictionary"
+    shard: str  # empty for the dictionary, which may be called anything
+
+    def __str__(self) -> str:
+        if self.role == "shard":
+            return self.shard
+        return f"the {self.role} file" + (f" of {self.shard}" if self.shard else "")
+
+
+@dataclass(frozen=True)
+class Digest:
+    size: int
+    sha256: str
+
+
+def files_of(spec: DatasetSpec, shards: Sequence[str]) -> dict[Key, str]:
+    """The path of every file that the dataset's records depend on."""
+    separate = options.choice(spec, "limits", ("tail", "separate")) == "separate"
+    files: dict[Key, str] = {}
+    for name, path in zip(short_names(shards), shards, strict=True):
+        if files.setdefault(Key("shard", name), path) != path:
+            raise ConfigError(f"Two shards are both called {name} in UTF-8; rename one.")
+        if separate:
+            folder, base = os.path.split(path)
+            files[Key("limits", name)] = os.path.join(folder, f"limits.{base}")
+    if dictionary := options.path(spec, "dictionary"):
+        files[Key("dictionary", "")] = locate(dictionary, spec.folder)
+    return files
+
+
+def digest_of(path: str, advance: Callable[[int], None]) -> Digest:
+    hashed, size = hashlib.sha256(), 0
+    try:
+        with open(path, "rb", buffering=0) as file:
+            before = os.fstat(file.fileno())
+            while chunk := file.read(_CHUNK_BYTES):
+                hashed.update(chunk)
+                size += len(chunk)
+                advance(len(chunk))
+            after = os.fstat(file.fileno())
+    except OSError as error:
+        raise CorruptDataError(f"Cannot read {path}: {error.strerror}.") from None
+    if (before.st_size, before.st_mtime_ns) != (size, after.st_mtime_ns):
+        raise CorruptDataError(f"{path} was written to while it was read.")
+    return Digest(size, hashed.hexdigest())
+
+
+def differences(
+    expected: Mapping[Key, Digest], found: Mapping[Key, Digest], excused: Collection[Key]
+) -> Iterator[str]:
+    """A sentence for each file that is changed, missing or extra."""
+    lost = {key: digest for key, digest in expected.items() if key not in found}
+    former_names = {digest: key for key, digest in lost.items()}
+    for key, digest in found.items():
+        if key not in expected:
+            former = former_names.get(digest)
+            hint = f", but holds the bytes of {former}" if former else ""
+            yield f"extra: {key} has no digest{hint}."
+        elif digest.size != expected[key].size:
+            yield f"changed: {key} is {digest.size:,} bytes, but was {expected[key].size:,}."
+        elif digest != expected[key]:
+            yield f"changed: {key} has the same size, but other bytes."
+    for key in lost:
+        if key not in excused:
+            yield f"missing: {key} has a digest, but was not found."
+
+
+def load(paths: Sequence[Path]) -> dict[Key, Digest]:
+    """The digests of several files together, such as one from each host."""
+    digests: dict[Key, Digest] = {}
+    for path in paths:
+        for key, digest in _parse(path):
+            if digests.setdefault(key, digest) != digest:
+                raise ConfigError(f"{path} contradicts an earlier digest of {key}.")
+    return digests
+
+
+def check_writable(path: Path) -> None:
+    """Called before hours of reading. A slip of the hand must not replace a shard."""
+    if not path.parent.is_dir():
+        raise ConfigError(f"Cannot write {path}: there is no folder {path.parent}.")
+    if path.exists():
+        head = b""
+        if path.is_file():
+            with path.open("rb") as file:
+                head = file.read(64)
+        if _VERSION_KEY.encode() not in head:
+            raise ConfigError(f"{path} exists and is no file of digests; choose another name.")
+
+
+def save(path: Path, digests: Mapping[Key, Digest]) -> None:
+    """Replaces the file in one step. Each digest has a line of its own, for `diff`."""
+    lines = ",\n".join(json.dumps(key._asdict() | vars(each)) for key, each in digests.items())
+    draft = path.with_name(f".shardwire-digests-{secrets.token_hex(8)}")
+    with signals.deferred():
+        try:
+            with draft.open("x", encoding="ascii") as file:
+                file.write(f'{{"{_VERSION_KEY}": {VERSION}, "files": [\n{lines}\n]}}\n')
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()
+            raise ShardwireError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def _parse(path: Path) -> Iterator[tuple[Key, Digest]]:
+    foreign = ConfigError(f"{path} is not a file of digests as --write-digests makes them.")
+    try:
+        document = json.loads(read_text(path))
+        if (version := document[_VERSION_KEY]) != VERSION:
+            raise ConfigError(
+                f"{path} has version {version!r}, but this release reads only {VERSION}."
+            )
+        entries = list(document["files"])
+    except (json.JSONDecodeError, KeyError, TypeError, RecursionError):
+        raise foreign from None
+    for entry in entries:
+        match entry:
+            case {
+                "role": str(role),
+                "shard": str(shard),
+                "size": int(size),
+                "sha256": str(sha),
+            } if re.fullmatch("[0-9a-f]{64}", sha):
+                yield Key(role, shard), Digest(size, sha)
+            case _:
+                raise foreign

@@ -1,0 +1,94 @@
+"""Works out what `ls` shows from the servers' answers. No I/O.
+
+The fields of these classes are the keys of `ls --json`.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardwire.transport.assembly import assemble
+from shardwire_protos.description import Description
+from shardwire_protos.errors import ConfigError, DatasetChangedError
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Its records and bytes are None if nobody holds it, or if its copies differ."""
+
+    name: str
+    records: int | None
+    bytes: int | None
+    holders: list[str]
+    copies_differ: bool
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One dataset. Its records, bytes and fingerprint are None unless it can be read."""
+
+    name: str
+    format: str
+    records: int | None
+    bytes: int | None
+    fingerprint: str | None
+    replicas: int  # the holders that each shard should have
+    holders: dict[str, int]
+    missing: list[str]
+    too_few_holders: list[str]
+    disagreement: str | None
+    shards: list[Shard]
+
+
+def listings(answers: Mapping[str, list[Description]], replicas: int | None) -> list[Listing]:
+    """Servers do not tell their --replicas, so it defaults to the most holders of any shard."""
+    by_name: dict[str, dict[str, Description]] = {}
+    for server, descriptions in answers.items():
+        for description in descriptions:
+            by_name.setdefault(description.name, {})[server] = description
+    return [_listing(described, replicas) for described in by_name.values()]
+
+
+def _listing(described: Mapping[str, Description], replicas: int | None) -> Listing:
+    first = next(iter(described.values()))
+    try:
+        whole, disagreement = assemble(described), None
+    except (DatasetChangedError, ConfigError) as error:
+        whole, disagreement = None, str(error)
+    shards = _shards(described, agreed=whole is not None)
+    if whole and not whole.shard_map.whole:
+        whole = None
+    replicas = replicas or max(1, *(len(shard.holders) for shard in shards))
+    return Listing(
+        name=first.name,
+        format=first.format,
+        records=whole.length if whole else None,
+        bytes=whole.size if whole else None,
+        fingerprint=whole.fingerprint if whole else None,
+        replicas=replicas,
+        holders={server: int(each.shard_map.held.sum()) for server, each in described.items()},
+        missing=[shard.name for shard in shards if not shard.holders],
+        too_few_holders=[shard.name for shard in shards if 0 < len(shard.holders) < replicas],
+        disagreement=disagreement,
+        shards=shards,
+    )
+
+
+def _shards(described: Mapping[str, Description], agreed: bool) -> list[Shard]:
+    """Servers that agree may call a shard differently. Those that do not are matched by name."""
+    names: dict[tuple[int, str], str] = {}
+    copies: dict[tuple[int, str], dict[str, tuple[int, int, int]]] = {}
+    for server, description in described.items():
+        shards = description.shard_map
+        columns = shards.lengths.tolist(), shards.sizes.tolist(), shards.fingerprints.tolist()
+        for at, (name, *copy) in enumerate(zip(shards.names, *columns, strict=True)):
+            key = (at, "") if agreed else (0, name)
+            names.setdefault(key, name)
+            if shards.held[at]:
+                copies.setdefault(key, {})[server] = copy[0], copy[1], copy[2]
+    return [_shard(name, copies.get(key, {})) for key, name in names.items()]
+
+
+def _shard(name: str, copies: Mapping[str, tuple[int, int, int]]) -> Shard:
+    versions = list(set(copies.values()))
+    records, size = versions[0][:2] if len(versions) == 1 else (None, None)
+    return Shard(name, records, size, list(copies), copies_differ=len(versions) > 1)
