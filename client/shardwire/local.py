@@ -1,17 +1,19 @@
 """Makes sources and servers on this machine: the one place where the client uses the server."""
 
 import atexit
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from shardwire.instructions import FileInstruction, instructions_in, runs_of
+from shardwire.kinds import source_for
 from shardwire.source import Source
 from shardwire.transport import Fetch
 from shardwire.view import DatasetView
 from shardwire_protos.errors import ConfigError
-from shardwire_protos.packing import Records, read_selection, request_for
+from shardwire_protos.packing import Records, read_selection
 from shardwire_server.child import Child
-from shardwire_server.config import DatasetSpec, Paths, checked_name, spec_from_value
+from shardwire_server.config import DatasetSpec, PathLike, Paths, checked_name, spec_from_value
 from shardwire_server.dataset import Dataset
 from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.reader import Host
@@ -23,6 +25,8 @@ def open(
     paths: Paths | FileInstruction | Iterable[FileInstruction],
     *,
     format: str | None = None,
+    allow_pickle: bool = False,
+    cache_dir: PathLike | None = None,
     **options: object,
 ) -> Source:
     """Reads files in this process, as the same Source that `connect` gives.
@@ -36,23 +40,29 @@ def open(
     if isinstance(paths, Iterator):  # it is looked at twice
         paths = list(paths)
     if not (instructions := instructions_in(paths)):
-        return _open(spec_for(paths))
+        return _open(spec_for(paths), allow_pickle, cache_dir)
     specs = [spec_for(instruction.filename) for instruction in instructions]
     shards = [len(FORMATS[choose_format(spec)].list_shards(spec)) for spec in specs]
-    whole = _open(spec_for([instruction.filename for instruction in instructions]))
+    whole = _open(
+        spec_for([instruction.filename for instruction in instructions]), allow_pickle, cache_dir
+    )
     return whole._picked(runs_of(instructions, shards, whole.shard_map))
 
 
-def _open(spec: DatasetSpec) -> Source:
-    transport = _InProcess(spec)
-    return Source(DatasetView(transport.description, transport))
+def _open(spec: DatasetSpec, allow_pickle: bool, cache_dir: PathLike | None) -> Source:
+    transport = _InProcess(spec, Host(cache_dir=_absolute(cache_dir)))
+    return source_for(DatasetView(transport.description, transport, allow_pickle))
+
+
+def _absolute(path: PathLike | None) -> str | None:
+    return None if path is None else os.path.abspath(os.path.expanduser(path))
 
 
 class _InProcess:
     """The transport of `open`. A forked child shares the open files; others open them again."""
 
-    def __init__(self, spec: DatasetSpec) -> None:
-        self._spec = spec
+    def __init__(self, spec: DatasetSpec, host: Host) -> None:
+        self._spec, self._host = spec, host
         self._dataset: Dataset | None = None
         self.description = self._opened().description
 
@@ -60,7 +70,7 @@ class _InProcess:
         return {**vars(self), "_dataset": None}
 
     def fetch(self, fetch: Fetch) -> Records:
-        request = request_for(self.description, fetch.shards, fetch.indices, fetch.max_bytes)
+        request = fetch.request(self.description)
         return fetch.decode(read_selection(self._opened().select(request)))
 
     def close(self) -> None:
@@ -69,7 +79,7 @@ class _InProcess:
     def _opened(self) -> Dataset:
         dataset = self._dataset
         if dataset is None:
-            dataset = self._dataset = Dataset(self._spec.default_name, self._spec, Host())
+            dataset = self._dataset = Dataset(self._spec.default_name, self._spec, self._host)
         return dataset
 
 
@@ -83,6 +93,7 @@ def serve(
     replicas: int = 1,
     present_only: bool = False,
     memory: str | int = Settings.memory,
+    cache_dir: PathLike | None = None,
 ) -> "Server":
     """Starts a server in a child process, on a free port, and returns once it can answer.
 
@@ -97,7 +108,15 @@ def serve(
         )
     specs = {checked_name(name): spec_from_value(value) for name, value in datasets.items()}
     placement = Placement.parse(part, replicas, present_only)
-    settings = Settings(host, port, workers, placement, parse_size(memory), drain_seconds=0)
+    settings = Settings(
+        host,
+        port,
+        workers,
+        placement,
+        parse_size(memory),
+        drain_seconds=0,
+        cache_dir=_absolute(cache_dir),
+    )
     return Server(Child(specs, settings))
 
 

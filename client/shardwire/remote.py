@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from shardwire.kinds import source_for
 from shardwire.source import Source
 from shardwire.transport.assembly import assemble
 from shardwire.transport.endpoints import parse_endpoints
@@ -23,6 +24,7 @@ def connect(
     timeout: float = 600,
     connect_timeout: float = 10,
     fingerprint: str | None = None,
+    allow_pickle: bool = False,
 ) -> Source:
     """Connects to a dataset. Its name may be left out if the servers have only one.
 
@@ -49,7 +51,8 @@ def connect(
             f"{description.fingerprint}, but {fingerprint} was asked for."
         )
     holdings = {address: each.shard_map.held for address, each in described.items()}
-    return Source(DatasetView(description, Servers(addresses, description, holdings, timeout)))
+    servers = Servers(addresses, description, holdings, timeout)
+    return source_for(DatasetView(description, servers, allow_pickle))
 
 
 def _covers_a_dataset(found: Survey) -> bool:

@@ -54,7 +54,8 @@ class DatasetView:
 
     transforms = False
 
-    def __init__(self, description: Description, transport: Transport) -> None:
+    def __init__(self, description: Description, transport: Transport, allow_pickle: bool) -> None:
+        self._allow_pickle = allow_pickle
         self.description = description
         self.transport = transport
         self.name = description.name
@@ -82,7 +83,9 @@ class DatasetView:
         return records
 
     def _running(self) -> _Running:
-        return self._per_process.get(lambda: _Running(decoder_for(self.description), Counters()))
+        return self._per_process.get(
+            lambda: _Running(decoder_for(self.description, self._allow_pickle), Counters())
+        )
 
 
 def count_wait(view: View, seconds: float) -> None:

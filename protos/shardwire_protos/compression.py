@@ -25,12 +25,17 @@ MOST_EXPANSION = 32_768
 _STEP_BYTES = 2048
 
 
+def compressed_shards(description: Description) -> Mask:
+    shard_map = description.shard_map
+    return shard_map.details.get("compressed", np.zeros(len(shard_map))).astype(np.bool_)
+
+
 class Decompressor:
     """Gives the records of one dataset as `bytes`, whichever of its shards are compressed."""
 
     def __init__(self, description: Description) -> None:
         self._names = description.shard_map.names
-        self._compressed = description.shard_map.details["compressed"].astype(np.bool_)
+        self._compressed = compressed_shards(description)
         self._dictionary = description.details.get("dictionary")
         self._contexts = threading.local()
 

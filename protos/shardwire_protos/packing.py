@@ -26,6 +26,13 @@ _COUNT_TAG, _SIZES_TAG, _DATA_TAG = 0x08, 0x12, 0x1A
 _LONGEST_BYTES = 1 << 31
 
 
+class Units(NamedTuple):
+    """Asks for runs of `counts` units, such as tokens, in the place of records."""
+
+    unit: str
+    counts: Ints
+
+
 @dataclass(frozen=True)
 class Request:
     """A FetchRequest, with its arrays unpacked."""
@@ -35,6 +42,7 @@ class Request:
     indices: Ints
     fingerprints: Hashes
     max_bytes: int
+    units: Units | None = None
 
 
 @dataclass(frozen=True)
@@ -94,11 +102,17 @@ class Records(NamedTuple):
 STILL_LOADING = Selection(0, np.empty(0, np.int64), lambda out: None)
 
 
-def request_for(description: Description, shards: Ints, indices: Ints, max_bytes: int) -> Request:
+def request_for(
+    description: Description,
+    shards: Ints,
+    indices: Ints,
+    max_bytes: int,
+    units: Units | None = None,
+) -> Request:
     """A request that expects the data of `description`."""
     shard_map = description.shard_map
     fingerprints = shard_map.fingerprints[distinct(shards, len(shard_map))]
-    return Request(description.name, shards, indices, fingerprints, max_bytes)
+    return Request(description.name, shards, indices, fingerprints, max_bytes, units)
 
 
 def pack_request(request: Request) -> bytes:
@@ -108,6 +122,8 @@ def pack_request(request: Request) -> bytes:
         indices=request.indices.astype("<i8", copy=False).tobytes(),
         fingerprints=request.fingerprints.astype("<u8", copy=False).tobytes(),
         max_bytes=request.max_bytes,
+        unit=request.units.unit if request.units else "",
+        counts=request.units.counts.astype("<u4").tobytes() if request.units else b"",
     ).SerializeToString()
 
 
@@ -123,13 +139,19 @@ def unpack_request(message: bytes) -> Request:
             f"{len(fingerprints)} of fingerprints, but these are arrays of 4, 8 and 8 bytes an "
             "entry, and the first two are equally long."
         )
+    if len(fields.counts) != (len(shards) if fields.unit else 0):
+        raise ConfigError(
+            "The request must have a count for each index if it names a unit, or none."
+        )
     check_count(len(shards) // 4)
+    counts = np.frombuffer(fields.counts, "<u4").astype(np.int64)
     return Request(
         fields.dataset,
         np.frombuffer(shards, "<u4").astype(np.int64),
         np.frombuffer(indices, "<i8"),
         np.frombuffer(fingerprints, "<u8"),
         min(fields.max_bytes or MAX_FETCH_BYTES, MAX_FETCH_BYTES),
+        Units(fields.unit, counts) if fields.unit else None,
     )
 
 

@@ -1,14 +1,15 @@
 """An open dataset: its description, and the checks between a request and the format's reader."""
 
 import itertools
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwire_protos.arrays import Ints, distinct
+from shardwire_protos.arrays import distinct
 from shardwire_protos.description import Description
-from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError
+from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, unknown_name
 from shardwire_protos.packing import Request, Selection
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_server.config import DatasetSpec
@@ -42,7 +43,7 @@ class Dataset:
         )
         shard_map.check_layout()
         self.description = Description(name, format, shard_map, opened.details)
-        self._reader = opened.reader
+        self._reader, self._units = opened.reader, opened.units
         self._numbers = np.cumsum(held) - 1  # what the reader calls each shard
 
     def select(self, request: Request) -> Selection:
@@ -50,10 +51,8 @@ class Dataset:
         if not len(request.shards):
             raise ConfigError("The request names no record.")
         self._check_shards(request)
-        self._check_indices(request.shards, request.indices)
-        return self._reader.select(
-            self._numbers[request.shards], request.indices, request.max_bytes
-        )
+        self._check_indices(request)
+        return self._reader.select(replace(request, shards=self._numbers[request.shards]))
 
     def _check_shards(self, request: Request) -> None:
         name, shard_map = self.description.name, self.description.shard_map
@@ -76,10 +75,19 @@ class Dataset:
                 "with other options, than when the source was made."
             )
 
-    def _check_indices(self, shards: Ints, indices: Ints) -> None:
-        shard_map = self.description.shard_map
-        for at in np.flatnonzero((indices < 0) | (indices >= shard_map.lengths[shards])):
+    def _check_indices(self, request: Request) -> None:
+        shard_map, shards, indices = self.description.shard_map, request.shards, request.indices
+        if request.units is None:
+            unit, lengths = "records", shard_map.lengths[shards]
+            beyond = indices >= lengths
+        else:
+            unit = request.units.unit
+            if unit not in self._units:
+                raise unknown_name("unit", unit[:100], self._units)
+            lengths = shard_map.details[unit][shards]
+            beyond = indices > lengths - request.units.counts
+        for at in np.flatnonzero((indices < 0) | beyond):
             raise IndexError(
                 f"Index {indices[at]} is out of range for {shard_map.names[shards[at]]}, "
-                f"of {shard_map.lengths[shards[at]]:,} records."
+                f"of {lengths[at]:,} {unit}."
             )

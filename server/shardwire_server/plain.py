@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardwire_protos.compression import MOST_EXPANSION, Decompressor
+from shardwire_protos.compression import MOST_EXPANSION, Decompressor, compressed_shards
 from shardwire_protos.errors import ConfigError, DatasetChangedError
 from shardwire_protos.indices import checked_indices
 from shardwire_protos.limits import MAX_GET_BYTES
@@ -45,5 +45,5 @@ def prepare_get(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable
         return records[:]
 
     size = int(selection.sizes.sum())
-    compressed = description.shard_map.details["compressed"][shards].any()
+    compressed = compressed_shards(description)[shards].any()
     return max(size, min(size * MOST_EXPANSION, max_bytes)) if compressed else size, read

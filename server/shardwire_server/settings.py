@@ -22,6 +22,7 @@ class Settings:
     memory: int = 1 << 30
     # After SIGTERM it goes on serving for this long, so that health checks can see it leave.
     drain_seconds: float = 1.0
+    cache_dir: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.host, str) or not self.host:

@@ -91,6 +91,14 @@ def serve(
             envvar="SHARDWIRE_MEMORY", metavar="SIZE", help="What each worker may spend on replies."
         ),
     ] = "1GiB",
+    cache_dir: Annotated[
+        str | None,
+        typer.Option(
+            envvar="SHARDWIRE_CACHE_DIR",
+            metavar="DIR",
+            help="Where indexes are kept. By default ~/.cache/shardwire.",
+        ),
+    ] = None,
 ) -> None:
     """Serve datasets until Ctrl-C or SIGTERM.
 
@@ -104,7 +112,12 @@ def serve(
     run(
         specs_from_arguments(datasets or [], options or [], config),
         Settings(
-            host, port, workers, Placement.parse(part, replicas, present_only), parse_size(memory)
+            host,
+            port,
+            workers,
+            Placement.parse(part, replicas, present_only),
+            parse_size(memory),
+            cache_dir=cache_dir,
         ),
         on_ready=lambda endpoint: say(f"listening on {endpoint}"),
         progress=progress,

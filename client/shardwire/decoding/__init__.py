@@ -15,15 +15,16 @@ class Decoder(Protocol):
         """The leading records that fit in `max_bytes`, at least one."""
 
 
-_DECODERS: dict[str, Callable[[Description], Decoder]] = {
-    "bagz": Decompressor,
+# Each is given the dataset's description and `allow_pickle`.
+_DECODERS: dict[str, Callable[[Description, bool], Decoder]] = {
+    "bagz": lambda description, _: Decompressor(description),
 }
 
 
-def decoder_for(description: Description) -> Decoder:
+def decoder_for(description: Description, allow_pickle: bool) -> Decoder:
     if description.format not in _DECODERS:
         raise ConfigError(
             f"The dataset {description.name!r} has the format {description.format!r}, "
             "which needs a newer shardwire than this one."
         )
-    return _DECODERS[description.format](description)
+    return _DECODERS[description.format](description, allow_pickle)

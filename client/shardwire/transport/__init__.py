@@ -7,7 +7,8 @@ from typing import Protocol
 from shardwire.decoding import Decoder
 from shardwire.stats import Counters
 from shardwire_protos.arrays import Ints
-from shardwire_protos.packing import Packed, Records
+from shardwire_protos.description import Description
+from shardwire_protos.packing import Packed, Records, Request, Units, request_for
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,17 @@ class Fetch:
     decoder: Decoder
     counters: Counters
     cancelled: threading.Event
+    units: Units | None = None
 
     def part(self, positions: Ints, max_bytes: int) -> "Fetch":
         if len(positions) == len(self.shards) and max_bytes == self.max_bytes:
             return self
         shards, indices = self.shards[positions], self.indices[positions]
-        return replace(self, shards=shards, indices=indices, max_bytes=max_bytes)
+        units = self.units and Units(self.units.unit, self.units.counts[positions])
+        return replace(self, shards=shards, indices=indices, max_bytes=max_bytes, units=units)
+
+    def request(self, description: Description) -> Request:
+        return request_for(description, self.shards, self.indices, self.max_bytes, self.units)
 
     def decode(self, packed: Packed, endpoint: str | None = None) -> Records:
         count = packed.count

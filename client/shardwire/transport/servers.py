@@ -30,7 +30,7 @@ from shardwire_protos.errors import (
     ShardwireError,
     UnavailableError,
 )
-from shardwire_protos.packing import Packed, Records, request_for
+from shardwire_protos.packing import Packed, Records
 
 # A link that damages this many messages in a row counts as down.
 _GARBLED_TRIES = 4
@@ -200,7 +200,7 @@ class Servers:
             replicas.doubt(replica, suspects[0], error)
 
     def _call(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Packed:
-        request = request_for(self._description, fetch.shards, fetch.indices, fetch.max_bytes)
+        request = fetch.request(self._description)
         replicas, started, garbled = attempt.replicas, time.monotonic(), 0
         replicas.count(replica, running=1)
         try:

@@ -86,18 +86,22 @@ class GetResponse(_message.Message):
     def __init__(self, records: _Optional[_Iterable[bytes]] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("dataset", "shards", "indices", "fingerprints", "max_bytes")
+    __slots__ = ("dataset", "shards", "indices", "fingerprints", "max_bytes", "unit", "counts")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UNIT_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     shards: bytes
     indices: bytes
     fingerprints: bytes
     max_bytes: int
-    def __init__(self, dataset: _Optional[str] = ..., shards: _Optional[bytes] = ..., indices: _Optional[bytes] = ..., fingerprints: _Optional[bytes] = ..., max_bytes: _Optional[int] = ...) -> None: ...
+    unit: str
+    counts: bytes
+    def __init__(self, dataset: _Optional[str] = ..., shards: _Optional[bytes] = ..., indices: _Optional[bytes] = ..., fingerprints: _Optional[bytes] = ..., max_bytes: _Optional[int] = ..., unit: _Optional[str] = ..., counts: _Optional[bytes] = ...) -> None: ...
 
 class FetchResponse(_message.Message):
     __slots__ = ("count", "sizes", "data", "checksum")

@@ -11,7 +11,7 @@ import numpy as np
 from shardwire_protos.arrays import Bytes, Ints, fitting
 from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Selection
+from shardwire_protos.packing import Request, Selection
 from shardwire_server.storage.files import Files
 
 OFFSET_BYTES = 8
@@ -29,10 +29,11 @@ class RangeReader:
     tables: Files
     table_starts: Ints
 
-    def select(self, shards: Ints, indices: Ints, max_bytes: int) -> Selection:
+    def select(self, request: Request) -> Selection:
+        shards, indices = request.shards, request.indices
         starts, ends = self.bounds(shards, indices)
         sizes = ends - starts
-        count = fitting(sizes, max_bytes)
+        count = fitting(sizes, request.max_bytes)
         shards, starts, sizes = shards[:count], starts[:count], sizes[:count]
         if sizes[0] > MAX_RECORD_BYTES:  # a later one would not have fitted
             raise CorruptDataError(

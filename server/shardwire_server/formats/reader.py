@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from shardwire_protos.arrays import Hashes, Ints
-from shardwire_protos.packing import Selection
+from shardwire_protos.packing import Request, Selection
 from shardwire_server.config import DatasetSpec
 from shardwire_server.placement import Placement
 from shardwire_server.progress import Progress, silent
@@ -14,7 +14,7 @@ from shardwire_server.progress import Progress, silent
 class Reader(Protocol):
     """Finds records in the shards that this process holds, which it numbers from 0."""
 
-    def select(self, shards: Ints, indices: Ints, max_bytes: int) -> Selection:
+    def select(self, request: Request) -> Selection:
         """The leading records that fit, at least one. Shards and indices are in range."""
 
 
@@ -29,6 +29,8 @@ class Opened:
     shard_details: Mapping[str, Ints] = field(default_factory=dict)
     details: Mapping[str, bytes] = field(default_factory=dict)
     interleaved: bool = False
+    # The keys of `shard_details` that count units of which a request may ask for runs.
+    units: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Host:
 
     progress: Progress = silent
     placement: Placement = field(default_factory=Placement)
+    cache_dir: str | None = None
 
 
 @dataclass(frozen=True)

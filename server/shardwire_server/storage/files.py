@@ -15,6 +15,9 @@ class Files(Protocol):
     paths: Sequence[str]
     sizes: Ints
 
+    def identity(self, file: int) -> str:
+        """Text that changes whenever the file does, as it was when opened."""
+
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """Reads a few (start, size) ranges of one file, to find out what is in it."""
 

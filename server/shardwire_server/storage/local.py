@@ -25,6 +25,9 @@ class LocalFiles:
         self._mappings = Mappings(len(paths))
         self._identities = [self._map(file) for file in range(len(paths))]
 
+    def identity(self, file: int) -> str:
+        return "/".join(map(str, self._identities[file]))
+
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         with self._reopened(file) as descriptor:
             pieces = [os.pread(descriptor, size, start) for start, size in ranges]
