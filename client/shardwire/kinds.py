@@ -3,9 +3,12 @@
 from collections.abc import Callable
 
 from shardwire.source import Source
+from shardwire.tokens import TokenSource
 from shardwire.view import DatasetView
 
-_SOURCES: dict[str, Callable[[DatasetView], Source]] = {}
+_SOURCES: dict[str, Callable[[DatasetView], Source]] = {
+    "tokens": TokenSource,
+}
 
 
 def source_for(view: DatasetView) -> Source:

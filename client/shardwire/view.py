@@ -5,9 +5,11 @@ merging and the asyncio forms are all built on that call.
 """
 
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
+
+import numpy as np
 
 from shardwire.decoding import Decoder, decoder_for
 from shardwire.per_process import PerProcess
@@ -15,7 +17,9 @@ from shardwire.stats import Counters
 from shardwire.transport import Fetch, Transport
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
-from shardwire_protos.packing import Records
+from shardwire_protos.limits import MAX_REQUEST_INDICES
+from shardwire_protos.packing import Packed, Records, Units
+from shardwire_protos.shard_map import ShardMap
 
 
 class View(Protocol):
@@ -79,13 +83,61 @@ class DatasetView:
             Fetch(shards, local, max_bytes, running.decode, running.counters, cancelled)
         )
 
+    def read_units(
+        self,
+        shards: Ints,
+        firsts: Ints,
+        units: Units,
+        max_bytes: int,
+        cancelled: threading.Event,
+        decoder: Decoder | None = None,
+    ) -> Records:
+        """Like `read`, for runs of units, such as tokens, that each lie within a shard."""
+        running = self._running()
+        decoder = decoder or running.decode
+        fetch = Fetch(shards, firsts, max_bytes, decoder, running.counters, cancelled, units)
+        if len(shards) > MAX_REQUEST_INDICES:
+            fetch = fetch.part(np.arange(MAX_REQUEST_INDICES), max_bytes)
+        return self.transport.fetch(fetch)
+
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         return records
+
+    def part(self, shards: Ints, details: Mapping[str, bytes]) -> "DatasetView":
+        """A dataset of some of the shards, just as if only they had been opened."""
+        whole = self.description.shard_map
+        shard_map = ShardMap(
+            tuple(whole.names[shard] for shard in shards),
+            whole.lengths[shards],
+            whole.sizes[shards],
+            whole.fingerprints[shards],
+            {key: values[shards] for key, values in whole.details.items()},
+            whole.interleaved,
+        )
+        description = replace(self.description, shard_map=shard_map, details=details)
+        return DatasetView(description, _Renumbered(self.transport, shards), self._allow_pickle)
 
     def _running(self) -> _Running:
         return self._per_process.get(
             lambda: _Running(decoder_for(self.description, self._allow_pickle), Counters())
         )
+
+
+@dataclass(frozen=True)
+class _Renumbered:
+    """A transport whose shard i is shard `shards[i]` of another."""
+
+    whole: Transport
+    shards: Ints  # rising
+
+    def fetch(self, fetch: Fetch) -> Records:
+        def decode(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+            return fetch.decoder(packed, np.searchsorted(self.shards, shards), indices, max_bytes)
+
+        return self.whole.fetch(replace(fetch, shards=self.shards[fetch.shards], decoder=decode))
+
+    def close(self) -> None:
+        self.whole.close()
 
 
 def count_wait(view: View, seconds: float) -> None:

@@ -19,9 +19,13 @@ _SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", 
 _URL = re.compile(r"\s*[a-z][a-z0-9]+://")
 
 
-def expand(paths: Sequence[str], folder: str = "") -> list[str]:
-    """The absolute paths that `paths` name, in order. They need not exist, unless matched."""
-    return [file for item in split(paths, folder) for file in _expand_item(item, folder)]
+def expand(paths: Sequence[str], folder: str = "", stars_only: bool = False) -> list[str]:
+    """The absolute paths that `paths` name, in order. They need not exist, unless matched.
+
+    With `stars_only` globs are OLMo-core's: `?` and `[` are literal, and dot files match.
+    """
+    items = split(paths, folder)
+    return [file for item in items for file in _expand_item(item, folder, stars_only)]
 
 
 def split(paths: Sequence[str], folder: str) -> list[str]:
@@ -96,7 +100,7 @@ def short_names(files: Sequence[str]) -> tuple[str, ...]:
     return tuple(os.fsencode(file[start:]).decode(errors="replace") for file in files)
 
 
-def _expand_item(item: str, folder: str) -> list[str]:
+def _expand_item(item: str, folder: str, stars_only: bool) -> list[str]:
     path = locate(item, folder)
     if os.path.lexists(path):
         return [path]
@@ -105,17 +109,21 @@ def _expand_item(item: str, folder: str) -> list[str]:
     if match := _SHARDED.fullmatch(path):
         count = _count_on_disk(match) if match["count"] == "*" else match["count"]
         return shard_names(f"{match['stem']}@{count}{match['suffix']}")
-    return _matches(path) if glob.has_magic(item) else [path]
+    is_glob = "*" in item if stars_only else glob.has_magic(item)
+    return _matches(path, stars_only) if is_glob else [path]
 
 
-def _matches(pattern: str) -> list[str]:
+def _matches(pattern: str, stars_only: bool) -> list[str]:
     root = os.path.dirname(pattern)
     while not os.path.isdir(root):  # folders that exist are literal, whatever they are called
         root = os.path.dirname(root)
-    found = glob.glob(pattern[len(root) :].lstrip("/"), root_dir=root, recursive=True)
+    written = pattern[len(root) :].lstrip("/")
+    rest = re.sub(r"[?[]", r"[\g<0>]", written) if stars_only else written
+    found = glob.glob(rest, root_dir=root, recursive=True, include_hidden=stars_only)
     files = sorted(filter(_is_file, {os.path.join(root, name) for name in found}))
     if not files:
-        raise ConfigError(f"No file matches {pattern}.")
+        hint = "" if rest == written else ", in which only * and ** are special"
+        raise ConfigError(f"No file matches {pattern}{hint}.")
     return files
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from shardwire.decoding.tokens import TokenDecoder
 from shardwire_protos.arrays import Ints
 from shardwire_protos.compression import Decompressor
 from shardwire_protos.description import Description
@@ -18,6 +19,7 @@ class Decoder(Protocol):
 # Each is given the dataset's description and `allow_pickle`.
 _DECODERS: dict[str, Callable[[Description, bool], Decoder]] = {
     "bagz": lambda description, _: Decompressor(description),
+    "tokens": lambda description, _: TokenDecoder(description),
 }
 
 

@@ -1,0 +1,96 @@
+"""Finds the array in a file: all of it, or what follows the header that `np.save` writes."""
+
+import io
+import math
+import tokenize
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.lib import format as npy
+
+from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_server.formats.tokens.rules import Dtype, Rules, is_token_type
+from shardwire_server.storage.files import Files
+
+_MAGIC = b"\x93NUMPY"
+# NumPy itself refuses to read a header of over 10,000 bytes.
+_HEADER_BYTES = 12 << 10
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`count` items from byte `start` on."""
+
+    start: int
+    count: int
+    dtype: Dtype
+
+
+def token_layout(files: Files, file: int, rules: Rules) -> Layout:
+    path, size = files.paths[file], int(files.sizes[file])
+    if not size:
+        return Layout(0, 0, np.dtype(np.uint8))
+    layout = _saved_layout(files, file)
+    if layout is None:
+        dtype = rules.bare_dtype
+        if dtype is None:
+            raise ConfigError(
+                f"{path} has no header that gives its type; set the option dtype or vocab_size."
+            )
+        if size % dtype.itemsize:
+            raise CorruptDataError(
+                f"{path} is {size:,} bytes, which is no multiple of the {dtype.itemsize} bytes of "
+                f"a {dtype} token. Is the type wrong, or was the copy cut short?"
+            )
+        layout = Layout(0, size // dtype.itemsize, dtype)
+    elif not layout.count:  # np.save(path, []) says float64
+        return Layout(0, 0, np.dtype(np.uint8))
+    elif not is_token_type(layout.dtype):
+        raise ConfigError(f"{path} holds {layout.dtype}, but tokens are little-endian integers.")
+    elif rules.dtype is not None and rules.dtype != layout.dtype:
+        raise ConfigError(
+            f"The header of {path} says {layout.dtype}, but the option dtype is {rules.dtype}."
+        )
+    rules.check_ids_fit(layout.dtype, path)
+    return layout
+
+
+def mask_start(files: Files, file: int, tokens: Layout, tokens_path: str) -> int:
+    """Where a label mask's bytes begin, once it is known to have one for each token."""
+    path = files.paths[file]
+    mask = _saved_layout(files, file) or Layout(0, int(files.sizes[file]), np.dtype(np.bool_))
+    if mask.count and (mask.dtype.itemsize != 1 or mask.dtype.kind not in "bui"):
+        raise ConfigError(f"The label mask {path} holds {mask.dtype}, but must hold bool.")
+    if mask.count != tokens.count:
+        raise CorruptDataError(
+            f"The label mask {path} has {mask.count:,} entries, but {tokens_path} has "
+            f"{tokens.count:,} tokens."
+        )
+    return mask.start
+
+
+def _saved_layout(files: Files, file: int) -> Layout | None:
+    path, size = files.paths[file], int(files.sizes[file])
+    [head] = files.read(file, [(0, min(size, _HEADER_BYTES))])
+    if not head.startswith(_MAGIC):
+        return None
+    stream = io.BytesIO(head)
+    try:
+        major, _ = npy.read_magic(stream)
+        # Version 3 differs from 2 only in the encoding of field names, which integers lack.
+        read = npy.read_array_header_1_0 if major == 1 else npy.read_array_header_2_0
+        shape, by_column, dtype = read(stream)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
+        raise CorruptDataError(
+            f"{path} starts as np.save writes, but its header is damaged."
+        ) from None
+    if by_column and sum(length > 1 for length in shape) > 1:
+        raise ConfigError(f"{path} is stored column by column; save np.ascontiguousarray of it.")
+    layout = Layout(stream.tell(), math.prod(shape), dtype)
+    expected = layout.start + layout.count * dtype.itemsize
+    if size != expected and not dtype.hasobject:
+        raise CorruptDataError(
+            f"{path} is {size:,} bytes, but its header makes it {expected:,}. Was the copy cut "
+            "short, or appended to?"
+        )
+    return layout

@@ -1,0 +1,88 @@
+"""Lists a dataset's token files in order, each with its label and its mask, without reading any."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from shardwire_protos.errors import ConfigError
+from shardwire_server import options
+from shardwire_server.config import DatasetSpec
+from shardwire_server.formats.tokens.mixes import is_mix, read_mix
+from shardwire_server.formats.tokens.sidecars import SIDECAR_SUFFIX
+from shardwire_server.paths import expand, files_in, split
+from shardwire_server.placement import Placement
+
+SUFFIXES = (".npy",)
+
+
+@dataclass(frozen=True)
+class Shard:
+    path: str
+    label: str | None = None
+    mask: str | None = None
+
+
+def list_shards(spec: DatasetSpec) -> list[str]:
+    return [shard.path for shard in find_shards(spec, Placement())]
+
+
+def find_shards(spec: DatasetSpec, placement: Placement) -> list[Shard]:
+    items, mask_items = _items(spec), options.paths(spec, "label_mask_paths")
+    placement.check(replace(spec, paths=(*(item for _, item in items), *mask_items)))
+    masks = _files(mask_items, spec.folder)
+    not_tokens = set(masks)  # a glob or a folder finds these too, and the sidecars
+    shards = [
+        Shard(path, label)
+        for label, item in items
+        for path in _files([item], spec.folder)
+        if path not in not_tokens and not path.endswith(SIDECAR_SUFFIX)
+    ]
+    if not shards:
+        raise ConfigError("The paths name no token file, only label masks or sidecars.")
+    if masks:
+        if len(masks) != len(shards):
+            raise ConfigError(
+                f"Each token file needs one label mask, but the paths name {len(shards):,} and "
+                f"label_mask_paths names {len(masks):,}."
+            )
+        shards = [replace(shard, mask=mask) for shard, mask in zip(shards, masks, strict=True)]
+    seed = options.integer(spec, "source_permutation_seed")
+    if seed is not None:
+        random.Random(seed).shuffle(shards)
+    return shards
+
+
+def masks_of(held: Sequence[str], shards: Sequence[Shard]) -> list[str]:
+    """The mask of each held file, or none at all if the dataset has no masks."""
+    pairs = [(shard.path, shard.mask) for shard in shards if shard.mask]
+    if not pairs or list(held) == [path for path, _ in pairs]:
+        return [mask for _, mask in pairs]
+    masks: dict[str, str] = {}
+    for path, mask in pairs:
+        if masks.setdefault(path, mask) != mask:
+            raise ConfigError(
+                f"{path} is listed with two different label masks, which only a server that holds "
+                "every shard can tell apart; link it under a second name."
+            )
+    for path in set(held) - masks.keys():
+        raise ConfigError(f"{path} was removed while the dataset was being opened.")
+    return [masks[path] for path in held]
+
+
+def _items(spec: DatasetSpec) -> list[tuple[str | None, str]]:
+    """Each path or pattern, with its label if it comes from a mix."""
+    items = split(spec.paths, spec.folder)
+    mixes = [item for item in items if is_mix(item, spec)]
+    if not mixes:
+        return [(None, item) for item in items]
+    if len(mixes) < len(items):
+        raise ConfigError(
+            f"The paths must be all mixes or all token files, but {mixes[0]} is read as a mix "
+            "and others are not."
+        )
+    return [line for mix in mixes for line in read_mix(mix, spec)]
+
+
+def _files(items: Sequence[str], folder: str) -> list[str]:
+    paths = expand(items, folder, stars_only=True)
+    return [file for path in paths for file in files_in(path, SUFFIXES)]

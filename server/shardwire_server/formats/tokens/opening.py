@@ -1,0 +1,145 @@
+"""Opens the token files that this process holds: checks them, indexes them and describes them."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from shardwire_protos.arrays import Bytes, Ints
+from shardwire_protos.description import shard_fingerprint_of
+from shardwire_protos.errors import ConfigError
+from shardwire_server.config import DatasetSpec
+from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
+from shardwire_server.formats.reader import Host, Opened
+from shardwire_server.formats.tokens.layout import Layout, mask_start, token_layout
+from shardwire_server.formats.tokens.listing import find_shards, masks_of
+from shardwire_server.formats.tokens.rules import Rules
+from shardwire_server.formats.tokens.runs import RunReader
+from shardwire_server.formats.tokens.scan import scanned_ends, write_index
+from shardwire_server.formats.tokens.sidecars import listed_ends, sidecar_path
+from shardwire_server.progress import Advance
+from shardwire_server.storage.files import Files, sample
+from shardwire_server.storage.local import LocalFiles
+
+# A file of this many tokens is unlikely to be one document.
+_LARGE_FILE_TOKENS = 1 << 16
+
+_log = logging.getLogger(__name__)
+
+
+def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
+    rules, every = Rules.of(spec), find_shards(spec, host.placement)
+    masked, shards = every[0].mask is not None, range(len(paths))
+    files = _open_files([*paths, *masks_of(paths, every)])
+    layouts, mask_starts, samples = [], [], []
+    with host.progress("Opening shards", len(paths)) as advance:
+        for shard, mask in enumerate(range(len(paths), 2 * len(paths))):
+            layouts.append(token_layout(files, shard, rules))
+            if masked:
+                mask_starts.append(mask_start(files, mask, layouts[shard], paths[shard]))
+            mask_sample = sample(files, mask) if masked else b""
+            samples.append(shard_fingerprint_of(sample(files, shard), mask_sample))
+            advance(1)
+    token_bytes = _common_width(paths, layouts)
+    indexes = _index(_Leading(files, len(paths)), layouts, rules, host)
+    for shard in shards:
+        _warn_if_implausible(paths[shard], layouts[shard], indexes.notes[shard], rules)
+
+    num_tokens = np.array([layout.count for layout in layouts], np.int64)
+    starts = np.array([layout.start for layout in layouts] + mask_starts, np.int64)
+    fingerprints = [
+        _fingerprint(samples[shard], layouts[shard], indexes.notes[shard], rules)
+        for shard in shards
+    ]
+    details = {"label_mask": b"1"} if masked else {}
+    if every[0].label is not None:
+        details["labels"] = json.dumps([shard.label for shard in every]).encode()
+    return Opened(
+        RunReader(files, starts, token_bytes, masked, indexes.files, num_tokens, rules.truncate_at),
+        indexes.counts - 1,
+        files.sizes.reshape(1 + masked, -1).sum(axis=0),
+        np.array(fingerprints, np.uint64),
+        {
+            "tokens": num_tokens,
+            "offsets": indexes.counts - 1,
+            # By shard, since a header may decide it, and a server reads only its own shards'.
+            "token_bytes": np.array([layout.dtype.itemsize for layout in layouts], np.int64),
+            "signed": np.array([layout.dtype.kind == "i" for layout in layouts], np.int64),
+        },
+        details,
+        units=("tokens", "offsets"),
+    )
+
+
+def _open_files(paths: Sequence[str]) -> Files:
+    """The one place that knows where token files, masks and sidecars are stored."""
+    return LocalFiles(paths)
+
+
+def _common_width(paths: Sequence[str], layouts: Sequence[Layout]) -> int:
+    types = {each.dtype: path for path, each in zip(paths, layouts, strict=True) if each.count}
+    if len(types) > 1:
+        found = " and ".join(f"{path} is {dtype}" for dtype, path in types.items())
+        raise ConfigError(f"A dataset has one type of token, but {found}.")
+    return next((int(dtype.itemsize) for dtype in types), 1)
+
+
+def _index(tokens: Files, layouts: Sequence[Layout], rules: Rules, host: Host) -> Indexes:
+    scanned = _open_files(list(map(sidecar_path, tokens.paths))) if rules.sidecar else tokens
+
+    def recipe(file: int) -> str:
+        # A sidecar's index also depends on how many tokens it must cover.
+        shape = layouts[file].count if rules.sidecar else layouts[file].dtype.str
+        return json.dumps(["tokens", shape, rules.eos, rules.bos, rules.fragment_at])
+
+    def scan(file: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:
+        layout = layouts[file]
+        if rules.eos is None:
+            ends = listed_ends(scanned, file, layout.count, advance)
+        else:
+            ends = scanned_ends(scanned, file, layout, rules.eos, rules.bos, advance)
+        return write_index(ends, layout.count, rules.fragment_at, emit)
+
+    return load_indexes(scanned, recipe, scan, host)
+
+
+def _warn_if_implausible(path: str, layout: Layout, notes: Notes, rules: Rules) -> None:
+    if rules.sidecar and notes["last_end"] < layout.count:
+        _log.warning(
+            "The sidecar of %s covers %s of its %s tokens, so the rest is one more document; is "
+            "the type wrong?",
+            *(path, f"{notes['last_end']:,}", f"{layout.count:,}"),
+        )
+    elif layout.count >= _LARGE_FILE_TOKENS and not notes["last_end"]:
+        followed = "" if rules.bos is None else f" followed by BOS ({rules.bos})"
+        _log.warning(
+            "%s has no EOS (%s)%s in its %s tokens of %s; is an id or the type wrong?",
+            *(path, rules.eos, followed, f"{layout.count:,}", layout.dtype),
+        )
+
+
+def _fingerprint(samples: int, layout: Layout, notes: Notes, rules: Rules) -> int:
+    """The index's digest stands for a sidecar, whose own bytes hold the time of its writing."""
+    settings = [layout.dtype.str, rules.eos, rules.bos, rules.truncate_at, rules.fragment_at]
+    return shard_fingerprint_of(json.dumps([samples, notes["digest"], *settings]).encode())
+
+
+class _Leading:
+    """The first `count` of some files."""
+
+    def __init__(self, files: Files, count: int) -> None:
+        self._files = files
+        self.paths, self.sizes = files.paths[:count], files.sizes[:count]
+
+    def identity(self, file: int) -> str:
+        return self._files.identity(file)
+
+    def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        return self._files.read(file, ranges)
+
+    def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
+        self._files.gather(files, starts, sizes, out)
+
+    def check_unchanged(self, files: Ints) -> None:
+        self._files.check_unchanged(files)

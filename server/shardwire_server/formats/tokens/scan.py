@@ -1,0 +1,71 @@
+"""Finds where documents end, a chunk at a time.
+
+An index is 0 and then the end of each document, in tokens, so document i is entries i and i + 1.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import xxhash
+
+from shardwire_protos.arrays import Ints, starts_of
+from shardwire_server.formats.tokens.layout import Layout
+from shardwire_server.progress import Advance
+from shardwire_server.storage.files import Files
+
+# Stays in the CPU's cache between the read and the comparison.
+CHUNK_BYTES = 1 << 20
+# Ends that are worked on at once, which bounds memory where nearly every token is one.
+BLOCK_ENDS = 1 << 16
+
+
+def scanned_ends(
+    files: Files, file: int, layout: Layout, eos: int, bos: int | None, advance: Advance
+) -> Iterator[Ints]:
+    """The place after each EOS, or only after those that a BOS follows."""
+    width = layout.dtype.itemsize
+    step, overlap = max(1, CHUNK_BYTES // width), int(bos is not None)
+    advance(int(files.sizes[file]) - layout.count * width)
+    for first in range(0, layout.count, step):
+        count = min(step + overlap, layout.count - first)
+        [chunk] = files.read(file, [(layout.start + first * width, count * width)])
+        tokens = np.frombuffer(chunk, layout.dtype)
+        ends = np.flatnonzero(tokens[: count - overlap] == eos)
+        ends += 1
+        for at in range(0, len(ends), BLOCK_ENDS):
+            block = ends[at : at + BLOCK_ENDS]
+            yield first + (block if bos is None else block[tokens[block] == bos])
+        advance(min(step, count) * width)
+
+
+def write_index(
+    ends: Iterable[Ints], num_tokens: int, fragment_at: int | None, emit: Callable[[Ints], None]
+) -> dict[str, int]:
+    """Passes on the index of the documents at `ends`, and of whatever follows the last of them."""
+    digest, last = xxhash.xxh3_64(), 0
+
+    def add(block: Ints) -> None:
+        for piece in [block] if fragment_at is None else _fragments(last, block, fragment_at):
+            digest.update(piece.astype("<i8").tobytes())
+            emit(piece)
+
+    emit(np.zeros(1, np.int64))
+    for block in ends:
+        if len(block):
+            add(block)
+            last = int(block[-1])
+    if last < num_tokens:
+        add(np.array([num_tokens]))
+    return {"last_end": last, "digest": digest.intdigest()}
+
+
+def _fragments(start: int, ends: Ints, length: int) -> Iterator[Ints]:
+    """The ends of the pieces of consecutive documents, the first of which begins at `start`."""
+    starts = np.concatenate([[start], ends[:-1]])
+    first_pieces = starts_of(np.maximum(1, -((starts - ends) // length)))
+    total = int(first_pieces[-1])
+    for at in range(0, total, BLOCK_ENDS):
+        pieces = np.arange(at, min(at + BLOCK_ENDS, total))
+        documents = np.searchsorted(first_pieces, pieces, side="right") - 1
+        whole = starts[documents] + (pieces - first_pieces[documents] + 1) * length
+        yield np.minimum(whole, ends[documents])
