@@ -14,11 +14,13 @@ PROTOC := .venvs/protos/bin/python -m grpc_tools.protoc -Iprotos
 install.demo := --editable .
 install.test := --editable '.[test]'
 install.all := --editable '.[test-all,lint,bench]' $(TORCH)
+# OLMo-core's dependencies hold rich and huggingface-hub below what `all` needs.
+install.olmo := --editable '.[olmo,test]' psutil $(TORCH)
 # This generator's output runs on old and new protobuf alike; a later one's demands the newest.
 install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
 .PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
-.PHONY: test-frameworks check-python
+.PHONY: test-frameworks test-olmo check-python
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -29,16 +31,19 @@ demo: .venvs/demo/ready ## Pack real files, serve them and read them from severa
 test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
 	.venvs/test/bin/python -m pytest $(ARGS)
 
-test-all: test test-frameworks ## Run those, and the tests against the heavy frameworks
+test-all: test test-frameworks test-olmo ## Run those, and the tests against the heavy frameworks
 
-test-frameworks: .venvs/all/ready ## Run only the latter
+test-frameworks: .venvs/all/ready ## Run only the tests against PyTorch, its trainers, Grain and JAX
 	.venvs/all/bin/python -m pytest tests/frameworks $(ARGS)
+
+test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core
+	.venvs/olmo/bin/python -m pytest tests/olmo $(ARGS)
 
 fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
 	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/test_fork.py $(ARGS)
 
-bench: .venvs/all/ready ## Run the benchmarks; ARGS picks suites, or --quick
-	@.venvs/all/bin/python -m benchmarks $(ARGS)
+bench: .venvs/all/ready .venvs/olmo/ready ## Run the benchmarks; ARGS picks suites, or --quick
+	@.venvs/all/bin/python -m benchmarks --olmo-python .venvs/olmo/bin/python $(ARGS)
 
 lint: .venvs/all/ready ## Check style, types and the direction of imports
 	.venvs/all/bin/ruff check .

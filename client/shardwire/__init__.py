@@ -49,7 +49,7 @@ __all__ = [
 
 # Modules load on first use, so that the command line starts at once and a process that only
 # connects never loads the server.
-_ADAPTERS = ("grain", "torch")
+_ADAPTERS = ("grain", "olmo", "torch")
 _HOMES = {
     "shardwire.combine": ("Mix", "concat", "mix"),
     "shardwire.local": ("Server", "open", "serve"),
