@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+import torch
 from numpy.random.bit_generator import ISpawnableSeedSequence
 from torch.utils.data import default_collate
 
 from shardwire.plan import Plan
+from shardwire_protos.errors import ConfigError
 
 Augment: TypeAlias = Callable[[Any, np.random.Generator], Any]
 Collate: TypeAlias = Callable[[list[Any]], Any]
@@ -17,7 +19,35 @@ Collate: TypeAlias = Callable[[list[Any]], Any]
 
 def collate(records: list[Any]) -> Any:
     """What a loader does without a `collate_fn`."""
+    if all(isinstance(record, dict) and _are_ids(record.get("input_ids")) for record in records):
+        return _collate_tokens(records)
     return default_collate(records)
+
+
+def _are_ids(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.kind in "iu"
+
+
+def _collate_tokens(records: list[dict[str, Any]]) -> dict[str, Any]:
+    """Widens ids to int64: torch's embeddings and losses refuse the types that files hold."""
+    lengths = {len(record["input_ids"]) for record in records}
+    if len(lengths) > 1:
+        raise ConfigError(
+            f"This batch has documents of {min(lengths):,} to {max(lengths):,} tokens, but a "
+            "tensor needs one length. Read source.windows(length), or pass a collate_fn that pads."
+        )
+    if any("label_mask" in record for record in records):  # a mix may have masks in only one part
+        unmasked = {"label_mask": np.ones(lengths.pop(), np.bool_)}
+        records = [record if "label_mask" in record else record | unmasked for record in records]
+    return {key: _collate_field(key, [record[key] for record in records]) for key in records[0]}
+
+
+def _collate_field(key: str, values: list[Any]) -> Any:
+    if key in ("input_ids", "labels") and all(map(_are_ids, values)):
+        return torch.from_numpy(np.stack(values, dtype=np.int64))
+    if key == "label_mask":
+        return torch.from_numpy(np.stack(values))  # torch would warn of a read-only array
+    return default_collate(values)
 
 
 @dataclass(frozen=True)
