@@ -5,6 +5,7 @@ A suite is a module of this package with `run(settings)`, which yields the rows 
 
 import argparse
 import importlib
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.harness import MissingToolError, Settings
 
-SUITES = ("transport", "prefetch", "pytorch", "grain_reads")
+SUITES = ("transport", "prefetch", "pytorch", "grain_reads", "tokens", "pickles")
 ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
 
 
@@ -21,6 +22,8 @@ def main() -> int:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--quick", action="store_true", help="little data: only shows that it runs")
     parser.add_argument("--rounds", type=int, help=f"default: {ROUNDS}, or 1 with --quick")
+    parser.add_argument("--olmo-python", help="runs the tokens suite (default: this interpreter)")
+    parser.add_argument("--rows-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     for name in args.suites:
         if name not in SUITES:
@@ -29,23 +32,39 @@ def main() -> int:
         parser.error("--rounds must be at least 1")
     rounds = args.rounds or (1 if args.quick else ROUNDS)
 
-    print(report.machine(), end="\n\n")
-    print(f"Rounds: {rounds}. Figures are medians, with the lowest and highest in brackets.")
-    if args.quick:
-        print("This is a quick run, too short for its figures to be quoted.")
+    if not args.rows_only:
+        print(report.machine(), end="\n\n")
+        print(f"Rounds: {rounds}. Figures are medians, with the lowest and highest in brackets.")
+        if args.quick:
+            print("This is a quick run, too short for its figures to be quoted.")
 
     status = 0
     with tempfile.TemporaryDirectory(prefix="shardwire-bench-") as folder:
         settings = Settings(Path(folder), rounds, args.quick)
         for name in args.suites or SUITES:
-            print(f"\n### {name}\n\n{report.HEADER}", flush=True)
-            try:
-                for row in importlib.import_module(f"benchmarks.{name}").run(settings):
-                    print(row, flush=True)
-            except MissingToolError as error:
-                print(f"Cannot run {name}: {error}", file=sys.stderr)
-                status = 1
+            if not args.rows_only:
+                print(f"\n### {name}\n\n{report.HEADER}", flush=True)
+            if name == "tokens" and args.olmo_python:
+                status |= run_under(args.olmo_python, name, settings)
+            else:
+                status |= run_here(name, settings)
     return status
+
+
+def run_here(name: str, settings: Settings) -> int:
+    try:
+        for row in importlib.import_module(f"benchmarks.{name}").run(settings):
+            print(row, flush=True)
+    except MissingToolError as error:
+        print(f"Cannot run {name}: {error}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def run_under(python: str, name: str, settings: Settings) -> int:
+    """Has another interpreter print the suite's rows."""
+    flags = ["--rows-only", f"--rounds={settings.rounds}", *(["--quick"] if settings.quick else [])]
+    return int(subprocess.call([python, "-m", "benchmarks", name, *flags]) != 0)
 
 
 if __name__ == "__main__":
