@@ -23,22 +23,13 @@ class Shard:
 
 
 def list_shards(spec: DatasetSpec) -> list[str]:
-    return [shard.path for shard in find_shards(spec, Placement())]
+    shards, _ = _listed(spec, Placement())
+    return [shard.path for shard in _permuted(shards, spec)]
 
 
 def find_shards(spec: DatasetSpec, placement: Placement) -> list[Shard]:
-    items, mask_items = _items(spec), options.paths(spec, "label_mask_paths")
-    placement.check(replace(spec, paths=(*(item for _, item in items), *mask_items)))
-    masks = _files(mask_items, spec.folder)
-    not_tokens = set(masks)  # a glob or a folder finds these too, and the sidecars
-    shards = [
-        Shard(path, label)
-        for label, item in items
-        for path in _files([item], spec.folder)
-        if path not in not_tokens and not path.endswith(SIDECAR_SUFFIX)
-    ]
-    if not shards:
-        raise ConfigError("The paths name no token file, only label masks or sidecars.")
+    """The same files, with their labels and masks."""
+    shards, masks = _listed(spec, placement)
     if masks:
         if len(masks) != len(shards):
             raise ConfigError(
@@ -46,10 +37,7 @@ def find_shards(spec: DatasetSpec, placement: Placement) -> list[Shard]:
                 f"label_mask_paths names {len(masks):,}."
             )
         shards = [replace(shard, mask=mask) for shard, mask in zip(shards, masks, strict=True)]
-    seed = options.integer(spec, "source_permutation_seed")
-    if seed is not None:
-        random.Random(seed).shuffle(shards)
-    return shards
+    return _permuted(shards, spec)
 
 
 def masks_of(held: Sequence[str], shards: Sequence[Shard]) -> list[str]:
@@ -67,6 +55,30 @@ def masks_of(held: Sequence[str], shards: Sequence[Shard]) -> list[str]:
     for path in set(held) - masks.keys():
         raise ConfigError(f"{path} was removed while the dataset was being opened.")
     return [masks[path] for path in held]
+
+
+def _listed(spec: DatasetSpec, placement: Placement) -> tuple[list[Shard], list[str]]:
+    """The token files and the masks, each in the order written."""
+    items, mask_items = _items(spec), options.paths(spec, "label_mask_paths")
+    placement.check(replace(spec, paths=(*(item for _, item in items), *mask_items)))
+    masks = _files(mask_items, spec.folder)
+    not_tokens = set(masks)  # a glob or a folder finds these too, and the sidecars
+    shards = [
+        Shard(path, label)
+        for label, item in items
+        for path in _files([item], spec.folder)
+        if path not in not_tokens and not path.endswith(SIDECAR_SUFFIX)
+    ]
+    if not shards:
+        raise ConfigError("The paths name no token file, only label masks or sidecars.")
+    return shards, masks
+
+
+def _permuted(shards: list[Shard], spec: DatasetSpec) -> list[Shard]:
+    seed = options.integer(spec, "source_permutation_seed")
+    if seed is not None:
+        random.Random(seed).shuffle(shards)
+    return shards
 
 
 def _items(spec: DatasetSpec) -> list[tuple[str | None, str]]:
