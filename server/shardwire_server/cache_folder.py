@@ -1,32 +1,54 @@
 """Where indexes and cached data are kept, since the folders of the data are often read-only."""
 
-import functools
+import atexit
+import errno
 import logging
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
+from shardwire_protos.errors import ConfigError
+
 _log = logging.getLogger(__name__)
+_stand_ins: dict[Path, Path] = {}
+
+
+def wanted_folder(chosen: str | None, part: str) -> Path:
+    """Under the chosen cache folder or else the user's. It may be read-only, or not exist."""
+    user = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardwire")
+    return Path(os.path.expanduser(chosen or os.environ.get("SHARDWIRE_CACHE_DIR") or user), part)
 
 
 def cache_folder(chosen: str | None, part: str) -> Path:
-    """A folder to write in, under the chosen cache folder or else the user's."""
-    user = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "shardwire")
-    folder = Path(os.path.expanduser(chosen or os.environ.get("SHARDWIRE_CACHE_DIR") or user), part)
+    """A folder to write in: the wanted one, or else one that lasts as long as this process."""
+    folder = wanted_folder(chosen, part)
     try:
+        if folder.parts[0] == "~":  # as in a container that runs under an unlisted user id
+            raise OSError(errno.ENOENT, "this user has no home folder")
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
-        return Path(_stand_in(folder, error.strerror).name)
+        if not (folder in _stand_ins and _stand_ins[folder].is_dir()):
+            _stand_ins[folder] = _stand_in(f"Cannot write in {folder} ({error.strerror})")
+        return _stand_ins[folder]
     return folder.absolute()
 
 
-@functools.cache
-def _stand_in(folder: Path, reason: str | None) -> "tempfile.TemporaryDirectory[str]":
+def _stand_in(problem: str) -> Path:
+    try:
+        folder = tempfile.mkdtemp(prefix="shardwire-")
+    except OSError:
+        raise ConfigError(
+            f"{problem} or in a temporary folder; set SHARDWIRE_CACHE_DIR to a writable one."
+        ) from None
     _log.warning(
-        "Cannot write in %s (%s), so a temporary folder is used; set SHARDWIRE_CACHE_DIR to keep "
-        "its contents.",
-        folder,
-        reason,
+        "%s, so a temporary folder is used; set SHARDWIRE_CACHE_DIR to keep its contents.", problem
     )
-    return tempfile.TemporaryDirectory(prefix="shardwire-")
+    atexit.register(_remove, folder, os.getpid())
+    return Path(folder)
+
+
+def _remove(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked worker must leave it to its parent
+        shutil.rmtree(folder, ignore_errors=True)

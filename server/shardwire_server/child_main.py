@@ -8,6 +8,7 @@ import threading
 import time
 
 from shardwire_protos.errors import ShardwireError
+from shardwire_server.progress import if_long
 from shardwire_server.server import run, run_worker
 
 _PARENT_POLL_SECONDS = 0.2
@@ -24,7 +25,10 @@ def main() -> None:
 
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     try:
-        (run_worker if worker else run)(specs, settings, report)
+        if worker:
+            run_worker(specs, settings, report)
+        else:
+            run(specs, settings, report, if_long)
     except ShardwireError as error:
         report(error)
 

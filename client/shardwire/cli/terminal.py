@@ -6,13 +6,8 @@ control characters escaped. Only the progress bar goes through rich.
 
 import re
 import sys
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-
-# A bar is redrawn this often, however often it is advanced.
-REDRAW_SECONDS = 0.1
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
@@ -48,39 +43,8 @@ def rate(records: int, size: int, seconds: float) -> str:
     return f"{records / seconds:,.0f} records/s, {in_units(size / seconds)}/s"
 
 
-@contextmanager
-def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Shows a bar while the block runs, and yields the function that advances it.
+def progress(label: str, total: int | None) -> AbstractContextManager[Callable[[int], None]]:
+    """Shows a bar on a terminal while the block runs, and gives the function that advances it."""
+    from shardwire_server.progress import on_terminal
 
-    Any thread may advance it, for every record. Off a terminal nothing is shown.
-    """
-    if not sys.stderr.isatty():
-        yield lambda amount: None
-        return
-
-    from rich import progress as bars
-    from rich.console import Console
-
-    bar = bars.Progress(
-        bars.TextColumn("{task.description}", markup=False),
-        bars.BarColumn(),
-        bars.TaskProgressColumn(),
-        bars.TimeRemainingColumn(),
-        console=Console(stderr=True, markup=False, emoji=False, highlight=False),
-        transient=True,
-        redirect_stdout=sys.stdout.isatty(),  # or results meant for a pipe would reach the screen
-    )
-    task = bar.add_task(one_line(label), total=total)
-    lock = threading.Lock()
-    done, due = 0, 0.0
-
-    def advance(amount: int) -> None:
-        nonlocal done, due
-        with lock:
-            done += amount
-            if (now := time.monotonic()) >= due:
-                due = now + REDRAW_SECONDS
-                bar.update(task, completed=done)
-
-    with bar:
-        yield advance
+    return on_terminal(one_line(label), total)

@@ -11,7 +11,8 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,21 +22,26 @@ import numpy as np
 import xxhash
 
 from shardwire_protos.arrays import Ints
-from shardwire_protos.errors import UnavailableError
-from shardwire_server.cache_folder import cache_folder
+from shardwire_protos.errors import ShardwireError, UnavailableError
+from shardwire_server.cache_folder import cache_folder, wanted_folder
 from shardwire_server.formats.reader import Host
 from shardwire_server.progress import Advance
-from shardwire_server.storage.files import Files
+from shardwire_server.storage.files import Files, sample
 from shardwire_server.storage.local import LocalFiles
 
 VERSION = 1
 _CHUNK_BYTES = 1 << 20
 _MOST_THREADS = 8  # each holds a few chunks of its file
+_LOCK_POLL_SECONDS = 0.05
+# Between its check and its opening, an index may be deleted, or replaced by a process that sees
+# other data under the same path.
+_TRIES = 3
 
 Notes: TypeAlias = dict[str, Any]
 # Given a file's number, passes its index to the first function, piece by piece, and the bytes that
 # it has read to the second. It returns anything else worth keeping, as JSON values.
 Scan: TypeAlias = Callable[[int, Callable[[Ints], None], Advance], Notes]
+_Stamp: TypeAlias = list[int | str]
 
 
 @dataclass(frozen=True)
@@ -53,104 +59,163 @@ class _Interrupted(Exception):
 
 def load_indexes(data: Files, recipe: Callable[[int], str], scan: Scan, host: Host) -> Indexes:
     """The index of each file. `recipe` names all else that a file's scan depends on."""
-    folder = cache_folder(host.cache_dir, "indexes")
     files = range(len(data.paths))
     keys = [json.dumps([data.paths[file], recipe(file)]) for file in files]
+    # The sample catches a new file that has the old one's inode, size and time.
+    stamps: list[_Stamp] = [
+        [VERSION, keys[file], data.identity(file), xxhash.xxh3_64_hexdigest(sample(data, file))]
+        for file in files
+    ]
+    folder = wanted_folder(host.cache_dir, "indexes").absolute()
     paths = [folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.index" for key in keys]
-    stamps = [[VERSION, keys[file], data.identity(file)] for file in files]
-    trailers = [_read_trailer(paths[file], stamps[file]) for file in files]
-    missing = [file for file in files if trailers[file] is None]
+    for _ in range(_TRIES):
+        if missing := [file for file in files if not _is_current(paths[file], stamps[file])]:
+            folder = cache_folder(host.cache_dir, "indexes")
+            for file in missing:
+                paths[file] = folder / paths[file].name
+            _build(data, missing, paths, stamps, scan, host)
+        if indexes := _opened(paths, stamps):
+            return indexes
+    raise UnavailableError(
+        f"Other processes keep replacing the indexes in {folder}; "
+        "give this one a SHARDWIRE_CACHE_DIR of its own."
+    )
+
+
+def _build(
+    data: Files,
+    missing: list[int],
+    paths: Sequence[Path],
+    stamps: Sequence[_Stamp],
+    scan: Scan,
+    host: Host,
+) -> None:
     stopped = threading.Event()
 
-    def build(file: int, advance: Advance) -> Notes:
+    def build(file: int, advance: Advance) -> None:
         def advance_or_stop(amount: int) -> None:
             if stopped.is_set():
                 raise _Interrupted
             advance(amount)
 
-        with _locked(paths[file], lambda: advance_or_stop(0)):  # another process may be at it
-            return _read_trailer(paths[file], stamps[file]) or _write(
-                paths[file], stamps[file], lambda emit: scan(file, emit, advance_or_stop)
-            )
+        def checked_scan(emit: Callable[[Ints], None]) -> Notes:
+            notes = scan(file, emit, advance_or_stop)
+            data.check_unchanged(np.array([file]))
+            return notes
 
-    if missing:
-        threads = min(_MOST_THREADS, max(2, os.cpu_count() or 1))
-        with (
-            host.progress("Indexing", int(data.sizes[missing].sum())) as advance,
-            ThreadPoolExecutor(threads, "shardwire-scan") as pool,
-        ):
-            try:
-                builds = [pool.submit(build, file, advance) for file in missing]
-                for file, built in zip(missing, builds, strict=True):
-                    trailers[file] = built.result()
-            finally:
-                stopped.set()
-    whole = [trailer for trailer in trailers if trailer]
-    return Indexes(
-        LocalFiles([str(path) for path in paths]),
-        np.array([trailer["count"] for trailer in whole], np.int64),
-        [trailer["notes"] for trailer in whole],
-    )
+        with _turn(paths[file], lambda: advance_or_stop(0)) as partial:
+            if _is_current(paths[file], stamps[file]):  # another process had its turn first
+                advance(int(data.sizes[file]))
+            else:
+                _write(partial, paths[file], stamps[file], checked_scan)
+
+    with host.progress("Indexing", int(data.sizes[missing].sum())) as advance:
+        pool = ThreadPoolExecutor(min(_MOST_THREADS, max(2, os.cpu_count() or 1)), "shardwire-scan")
+        try:
+            for built in [pool.submit(build, file, advance) for file in missing]:
+                built.result()
+        finally:
+            stopped.set()
+            pool.shutdown(cancel_futures=True)
 
 
-def _read_trailer(path: Path, stamp: list[Any]) -> Notes | None:
-    """None unless the index is there, whole, and of the file as it is now."""
+def _is_current(path: Path, stamp: _Stamp) -> bool:
+    """Whether the index is there, whole, and of the file as it is now."""
     try:
-        with path.open("rb") as file:
-            end = file.seek(-16, os.SEEK_END)
-            length, checksum = np.frombuffer(file.read(16), "<u8").tolist()
-            file.seek(end - length)
-            trailer: Notes = json.loads(file.read(length))
-            if trailer["stamp"] != stamp:
-                return None
-            file.seek(0)
-            digest = xxhash.xxh3_64()
-            for start in range(0, end + 8, _CHUNK_BYTES):
-                digest.update(file.read(min(_CHUNK_BYTES, end + 8 - start)))
-    except (OSError, ValueError, KeyError, TypeError, OverflowError):
+        index = LocalFiles([str(path)])
+        end, digest = int(index.sizes[0]) - 8, xxhash.xxh3_64()
+        if end < 8:
+            return False
+        for start in range(0, end, _CHUNK_BYTES):
+            digest.update(*index.read(0, [(start, min(_CHUNK_BYTES, end - start))]))
+        whole = index.read(0, [(end, 8)]) == [digest.intdigest().to_bytes(8, "little")]
+        return whole and _trailer(index, 0, stamp) is not None
+    except ShardwireError:
+        return False
+
+
+def _opened(paths: Sequence[Path], stamps: Sequence[_Stamp]) -> Indexes | None:
+    try:
+        files = LocalFiles([str(path) for path in paths])
+        found = [_trailer(files, file, stamp) for file, stamp in enumerate(stamps)]
+    except ShardwireError:
         return None
-    return trailer if digest.intdigest() == checksum else None
+    trailers = [trailer for trailer in found if trailer]
+    if len(trailers) < len(found):
+        return None
+    counts = np.array([trailer["count"] for trailer in trailers], np.int64)
+    return Indexes(files, counts, [trailer["notes"] for trailer in trailers])
 
 
-def _write(path: Path, stamp: list[Any], scan: Callable[[Callable[[Ints], None]], Notes]) -> Notes:
-    partial = path.with_suffix(".partial")  # one name will do, under the lock
-    digest = xxhash.xxh3_64()
+def _trailer(indexes: Files, file: int, stamp: _Stamp) -> Notes | None:
+    """None unless it has that stamp."""
+    end = int(indexes.sizes[file]) - 16
+    length = int.from_bytes(indexes.read(file, [(end, 8)])[0], "little") if end > 0 else 0
+    if not 0 < length <= end:
+        return None
     try:
-        with partial.open("wb") as file:
+        trailer: Notes = json.loads(indexes.read(file, [(end - length, length)])[0])
+        return trailer if trailer["stamp"] == stamp else None
+    except (ValueError, KeyError, TypeError):
+        return None
 
-            def write(data: bytes) -> None:
-                digest.update(data)
-                file.write(data)
 
-            notes = scan(lambda numbers: write(numbers.astype("<i8", copy=False).tobytes()))
-            trailer = {"stamp": stamp, "count": file.tell() // 8, "notes": notes}
-            text = json.dumps(trailer).encode()
-            write(text + len(text).to_bytes(8, "little"))
-            file.write(digest.intdigest().to_bytes(8, "little"))
-        partial.replace(path)  # no fsync: what a crash leaves fails its checksum
+def _write(
+    partial: Path, path: Path, stamp: _Stamp, scan: Callable[[Callable[[Ints], None]], Notes]
+) -> None:
+    digest = xxhash.xxh3_64()
+    with _writing(path):
+        partial.unlink(missing_ok=True)  # a killed builder's, and perhaps another user's
+        file = partial.open("wb")
+
+    def write(data: bytes) -> None:
+        digest.update(data)
+        with _writing(path):  # not around the scan, whose errors are its own
+            file.write(data)
+
+    try:
+        notes = scan(lambda numbers: write(numbers.astype("<i8", copy=False).tobytes()))
+        text = json.dumps({"stamp": stamp, "count": file.tell() // 8, "notes": notes}).encode()
+        write(text + len(text).to_bytes(8, "little"))
+        write(digest.intdigest().to_bytes(8, "little"))
+        with _writing(path):
+            file.close()
+            partial.replace(path)  # no fsync: what a crash leaves fails its checksum
+    except BaseException:
+        with contextlib.suppress(OSError), contextlib.closing(file):
+            partial.unlink()
+        raise
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise UnavailableError(
             f"Cannot write an index in {path.parent}: {error.strerror}; make room, or set "
             "SHARDWIRE_CACHE_DIR."
         ) from None
-    finally:
-        partial.unlink(missing_ok=True)
-    return trailer
 
 
 @contextlib.contextmanager
-def _locked(path: Path, between_tries: Callable[[], None]) -> Iterator[None]:
-    """The lock ends with its process, so a killed one leaves nothing in the way."""
-    descriptor = os.open(path.with_suffix(".lock"), os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        while True:
-            between_tries()
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except BlockingIOError:
-                time.sleep(0.05)
-        yield
-    finally:
-        fcntl.flock(descriptor, fcntl.LOCK_UN)  # a child forked meanwhile shares the descriptor
-        os.close(descriptor)
+def _turn(path: Path, between_tries: Callable[[], None]) -> Iterator[Path]:
+    """Waits for other builders of an index, and gives the name to write it under.
+
+    A lock ends with its process, so a killed one leaves nothing in the way. It only saves work:
+    where there is none to be had, each builder writes a file of its own.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            lock = stack.enter_context(path.with_suffix(".lock").open("ab"))
+            while True:
+                between_tries()
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(_LOCK_POLL_SECONDS)
+            stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a child forked meanwhile shares it
+            partial = path.with_suffix(".partial")
+        except OSError:
+            partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
+        yield partial
