@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from shardwire.combine import Mix, concat, mix
     from shardwire.local import Server, open, serve
+    from shardwire.pickle_writer import PickleWriter, write_pickles
     from shardwire.plan import Plan
     from shardwire.remote import connect
     from shardwire.source import Source
@@ -33,6 +34,7 @@ __all__ = [
     "CorruptDataError",
     "DatasetChangedError",
     "Mix",
+    "PickleWriter",
     "Plan",
     "Server",
     "ShardMap",
@@ -45,6 +47,7 @@ __all__ = [
     "mix",
     "open",
     "serve",
+    "write_pickles",
 ]
 
 # Modules load on first use, so that the command line starts at once and a process that only
@@ -53,6 +56,7 @@ _ADAPTERS = ("grain", "olmo", "torch")
 _HOMES = {
     "shardwire.combine": ("Mix", "concat", "mix"),
     "shardwire.local": ("Server", "open", "serve"),
+    "shardwire.pickle_writer": ("PickleWriter", "write_pickles"),
     "shardwire.plan": ("Plan",),
     "shardwire.remote": ("connect",),
     "shardwire.source": ("Source",),

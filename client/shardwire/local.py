@@ -3,10 +3,11 @@
 import atexit
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, BinaryIO, Self
 
 from shardwire.instructions import FileInstruction, instructions_in, runs_of
 from shardwire.kinds import source_for
+from shardwire.open_files import OnDisk, is_open_file
 from shardwire.source import Source
 from shardwire.transport import Fetch
 from shardwire.view import DatasetView
@@ -18,11 +19,12 @@ from shardwire_server.dataset import Dataset
 from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.reader import Host
 from shardwire_server.placement import Placement
+from shardwire_server.progress import if_long
 from shardwire_server.settings import Settings, parse_size
 
 
 def open(
-    paths: Paths | FileInstruction | Iterable[FileInstruction],
+    paths: Paths | BinaryIO | FileInstruction | Iterable[FileInstruction],
     *,
     format: str | None = None,
     allow_pickle: bool = False,
@@ -37,10 +39,15 @@ def open(
     def spec_for(paths: object) -> DatasetSpec:
         return spec_from_value({"paths": paths, "format": format, **options})
 
-    if isinstance(paths, Iterator):  # it is looked at twice
-        paths = list(paths)
-    if not (instructions := instructions_in(paths)):
-        return _open(spec_for(paths), allow_pickle, cache_dir)
+    if is_open_file(paths):
+        file = OnDisk(paths)
+        suffixes = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)
+        if format is None and not file.path.lower().endswith(suffixes):
+            format = "pickle"
+        return _open(spec_for(file.path), allow_pickle, file.folder or cache_dir, file)
+    listed = list(paths) if isinstance(paths, Iterator) else paths  # it is looked at twice
+    if not (instructions := instructions_in(listed)):
+        return _open(spec_for(listed), allow_pickle, cache_dir)
     specs = [spec_for(instruction.filename) for instruction in instructions]
     shards = [len(FORMATS[choose_format(spec)].list_shards(spec)) for spec in specs]
     whole = _open(
@@ -49,8 +56,10 @@ def open(
     return whole._picked(runs_of(instructions, shards, whole.shard_map))
 
 
-def _open(spec: DatasetSpec, allow_pickle: bool, cache_dir: PathLike | None) -> Source:
-    transport = _InProcess(spec, Host(cache_dir=_absolute(cache_dir)))
+def _open(
+    spec: DatasetSpec, allow_pickle: bool, cache_dir: PathLike | None, file: OnDisk | None = None
+) -> Source:
+    transport = _InProcess(spec, Host(if_long, cache_dir=_absolute(cache_dir)), file)
     return source_for(DatasetView(transport.description, transport, allow_pickle))
 
 
@@ -61,8 +70,9 @@ def _absolute(path: PathLike | None) -> str | None:
 class _InProcess:
     """The transport of `open`. A forked child shares the open files; others open them again."""
 
-    def __init__(self, spec: DatasetSpec, host: Host) -> None:
+    def __init__(self, spec: DatasetSpec, host: Host, file: OnDisk | None) -> None:
         self._spec, self._host = spec, host
+        self._file = file  # whose copy lasts as long as it is referred to
         self._dataset: Dataset | None = None
         self.description = self._opened().description
 

@@ -156,6 +156,8 @@ def _check_escapes(values: Iterable[object]) -> None:
 
 
 def _as_paths(value: object) -> tuple[str, ...]:
+    if hasattr(value, "read"):  # or its lines would be taken for paths
+        raise ConfigError("An open file can be read only by shardwire.open; give its path here.")
     many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
     paths = []
     for item in value if many and isinstance(value, Iterable) else [value]:

@@ -47,10 +47,14 @@ def bench(
             help="How long to stream.",
         ),
     ] = 3.0,
+    allow_pickle: flags.AllowPickle = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
 ) -> None:
     """Measure the latency of single reads and the rate of a stream."""
-    with shardwire.connect(endpoints, dataset, timeout=timeout, connect_timeout=timeout) as source:
+    from shardwire.cli.records import for_inspection
+
+    with shardwire.connect(endpoints, dataset, timeout=timeout, connect_timeout=timeout) as served:
+        source = for_inspection(served, allow_pickle)
         if not len(source):
             raise ConfigError(f"The dataset at {endpoints} has no records to measure with.")
         stored = max(1, int(sum(source.shard_map.sizes)) // len(source))
@@ -64,7 +68,7 @@ def bench(
         )
 
         batch_size = min(batch_size or min(BATCH_RECORDS, BATCH_BYTES // stored or 1), len(source))
-        measured = _time_stream(source, batch_size, seconds)
+        measured = _time_stream(source, batch_size, seconds, stored)
         say(f"stream        {rate(*measured)} (shuffled batches of {batch_size:,})")
 
 
@@ -85,17 +89,23 @@ def _time_single_reads(source: "Source", seconds: float) -> list[float]:
     return waits
 
 
-def _time_stream(source: "Source", batch_size: int, seconds: float) -> tuple[int, int, float]:
-    """Returns the records and the decoded bytes that arrived, and the seconds that they took."""
+def _time_stream(
+    source: "Source", batch_size: int, seconds: float, stored: int
+) -> tuple[int, int, float]:
+    """Returns the records and the bytes that arrived, and the seconds that they took.
+
+    A record that is not `bytes` counts as `stored`, the mean size.
+    """
     # A new order for each run, or a second one would find its records in the server's page cache.
     plan = shardwire.Plan(source, batch_size=batch_size, seed=random.getrandbits(32), epochs=None)
     records = size = shown = 0
+    plain = source._view.datasets[0].description.format == "bagz"
     with progress("Streaming", int(seconds * 1000)) as advance:
         start = time.perf_counter()
         with source.stream(plan) as batches:
             for batch in batches:
                 records += len(batch)
-                size += sum(map(len, batch))
+                size += sum(map(len, batch)) if plain else stored * len(batch)
                 elapsed = time.perf_counter() - start
                 advance(int(elapsed * 1000) - shown)
                 shown = int(elapsed * 1000)

@@ -32,6 +32,7 @@ def check(
         ),
     ],
     options: flags.Options = None,
+    allow_pickle: flags.AllowPickle = False,
 ) -> None:
     """Read every record once and report all damage."""
     from shardwire_server.config import parse_options
@@ -39,8 +40,10 @@ def check(
     parsed = parse_options(options or [])
     if "paths" in parsed:
         raise ConfigError("Paths are given as arguments, not with --option.")
+    if "allow_pickle" in parsed:
+        raise ConfigError("allow_pickle is the flag --allow-pickle, not an option.")
     report = _Report()
-    _check_dataset(paths, parsed, report)
+    _check_dataset(paths, parsed, allow_pickle, report)
     if report.problems:
         raise CorruptDataError(
             f"Found {counted(report.problems, 'problem')}; "
@@ -60,11 +63,15 @@ class _Report:
         say(problem)
 
 
-def _check_dataset(paths: list[str], options: Mapping[str, Any], report: _Report) -> None:
+def _check_dataset(
+    paths: list[str], options: Mapping[str, Any], allow_pickle: bool, report: _Report
+) -> None:
+    from shardwire.cli.records import for_inspection
+
     whole = _try_open(paths, options)
     if not isinstance(whole, ShardwireError):
         with whole:
-            _check_records(whole, "Checking", report)
+            _check_records(for_inspection(whole, allow_pickle), "Checking", report)
         return
 
     files = _files(paths, options)
@@ -76,7 +83,8 @@ def _check_dataset(paths: list[str], options: Mapping[str, Any], report: _Report
             report.add(str(source))
         else:
             with source:
-                _check_records(source, f"Checking {os.path.basename(file)}", report)
+                label = f"Checking {os.path.basename(file)}"
+                _check_records(for_inspection(source, allow_pickle), label, report)
     if report.shards == len(files):  # each file opens, but they do not fit together
         report.add(str(whole))
 

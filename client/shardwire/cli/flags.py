@@ -42,6 +42,14 @@ Timeout = Annotated[
         help="How long to keep trying a server that does not answer.",
     ),
 ]
+AllowPickle = Annotated[
+    bool,
+    typer.Option(
+        "--allow-pickle",
+        envvar="SHARDWIRE_ALLOW_PICKLE",
+        help="Load pickles of any class. They can run any code, so the data must be trusted.",
+    ),
+]
 Options = Annotated[
     list[str] | None,
     typer.Option(

@@ -33,9 +33,12 @@ def get(
             help="Write the records' exact bytes, with nothing between them.",
         ),
     ] = False,
+    allow_pickle: flags.AllowPickle = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
 ) -> None:
     """Print records: text as it is, anything else escaped."""
+    from shardwire.cli.records import as_bytes, for_inspection
+
     for argument in (endpoints, *indices):
         if argument.startswith("--"):  # the parser lets unknown flags through, for the sake of -1
             known = [flag for each in context.command.params for flag in each.opts if "--" in flag]
@@ -46,8 +49,9 @@ def get(
         for index in wanted:  # before anything is printed
             if not -len(source) <= index < len(source):
                 raise IndexError(f"Index {index} is out of range for {len(source):,} records.")
+        records = as_bytes(source) if raw else for_inspection(source, allow_pickle)
         for start in range(0, len(wanted), BATCH_RECORDS):
-            for record in source.get_batch(wanted[start : start + BATCH_RECORDS]):
+            for record in records.get_batch(wanted[start : start + BATCH_RECORDS]):
                 if raw:
                     sys.stdout.buffer.write(record)
                 else:
@@ -69,4 +73,6 @@ def _readable(record: object) -> str:
         with suppress(UnicodeDecodeError):
             if not _NOT_TEXT.search(text := record.decode()):
                 return text
-    return repr(record)
+    if isinstance(record, str) and not _NOT_TEXT.search(record):
+        return record
+    return _NOT_TEXT.sub(lambda found: repr(found[0])[1:-1], repr(record))  # a class writes its own

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from shardwire.decoding.pickles import PickleDecoder
 from shardwire.decoding.tokens import TokenDecoder
 from shardwire_protos.arrays import Ints
 from shardwire_protos.compression import Decompressor
@@ -19,6 +20,7 @@ class Decoder(Protocol):
 # Each is given the dataset's description and `allow_pickle`.
 _DECODERS: dict[str, Callable[[Description, bool], Decoder]] = {
     "bagz": lambda description, _: Decompressor(description),
+    "pickle": PickleDecoder,
     "tokens": lambda description, _: TokenDecoder(description),
 }
 

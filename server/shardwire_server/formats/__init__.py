@@ -4,12 +4,13 @@ import os
 
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_server.config import DatasetSpec
-from shardwire_server.formats import bagz, tokens
+from shardwire_server.formats import bagz, pickles, tokens
 from shardwire_server.formats.reader import Format
 from shardwire_server.paths import expand, files_in
 
 FORMATS: dict[str, Format] = {
     "bagz": bagz.FORMAT,
+    "pickle": pickles.FORMAT,
     "tokens": tokens.FORMAT,
 }
 

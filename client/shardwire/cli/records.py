@@ -1,0 +1,40 @@
+"""Reads records as the commands need them, which is not always as a training job does."""
+
+import threading
+
+from shardwire.decoding import Decoder
+from shardwire.decoding.pickles import PickleDecoder
+from shardwire.source import Source
+from shardwire.transport import Fetch
+from shardwire.view import DatasetView
+from shardwire_protos.arrays import Ints
+from shardwire_protos.packing import Records
+
+
+def for_inspection(source: Source, allow_pickle: bool) -> Source:
+    """The same dataset, with an `Unloaded` for each pickle that may not be loaded."""
+    [dataset] = source._view.datasets
+    if dataset.description.format != "pickle":
+        return source
+    decoder = PickleDecoder(dataset.description, allow_pickle, placeholders=True)
+    return Source(_Redecoded(dataset, decoder))
+
+
+def as_bytes(source: Source) -> Source:
+    """The same dataset, with the bytes of each record. Only BagZ's compression is undone."""
+    [dataset] = source._view.datasets
+    if dataset.description.format == "bagz":
+        return source
+    return Source(_Redecoded(dataset, lambda packed, *_: Records(packed, packed.size)))
+
+
+class _Redecoded(DatasetView):
+    def __init__(self, dataset: DatasetView, decoder: Decoder) -> None:
+        super().__init__(dataset.description, dataset.transport, allow_pickle=False)
+        self._decoder = decoder
+
+    def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
+        shards, local = self.description.shard_map.locate(indices)
+        return self.transport.fetch(
+            Fetch(shards, local, max_bytes, self._decoder, self.counters, cancelled)
+        )

@@ -1,0 +1,152 @@
+"""Steps over the opcodes of pickles without running any. No I/O, and only the standard library.
+
+An opcode's argument has a fixed size, states its size, or is a line or two. A regular expression
+takes whole runs of opcodes with short arguments, so Python sees only the others.
+"""
+
+import functools
+import pickle
+import re
+from typing import NamedTuple
+
+LONGEST_HEAD_BYTES = 9  # an opcode and the size of its argument
+
+# The bytes of an opcode's argument, the bytes that state its size, or its lines.
+_FIXED = {
+    **dict.fromkeys(b"N]ael)t}dsu02(1RboQ\x81\x85\x86\x87\x88\x89\x8f", 0),
+    **dict.fromkeys(b"\x90\x91\x92\x93\x94\x97\x98", 0),
+    **dict.fromkeys(b"Khq\x80\x82", 1),
+    **dict.fromkeys(b"M\x83", 2),
+    **dict.fromkeys(b"Jjr\x84", 4),
+    **dict.fromkeys(b"G\x95", 8),
+}
+_COUNTED = {
+    **dict.fromkeys(b"CU\x8a\x8c", 1),
+    **dict.fromkeys(b"BTX\x8b", 4),
+    **dict.fromkeys(b"\x8d\x8e\x96", 8),
+}
+_LINES = {**dict.fromkeys(b"FILPSVgp", 1), **dict.fromkeys(b"ci", 2)}
+
+_STOP, _BUILD, _PROTO = pickle.STOP[0], pickle.BUILD[0], pickle.PROTO[0]
+_EXTENSIONS = pickle.EXT1 + pickle.EXT2 + pickle.EXT4
+_OUTSIDE = pickle.PERSID + pickle.BINPERSID + pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
+_MEMO = pickle.PUT + pickle.LONG_BINPUT
+_SMALL_MEMO = (rb"r..\0\0", rb"p[0-9]{1,4}\n")
+_SHORT_BYTES = 256
+_RUN_OPCODES = 512  # the matcher keeps a note of each
+
+
+class Walked(NamedTuple):
+    """What a chunk holds. Offsets count from the chunk's start."""
+
+    ends: list[int]  # of the pickles that end in it
+    next: int  # where the next chunk must start, which is beyond this one after a long argument
+    lines: int = 0  # that are still to be skipped there
+    stuck: bool = False  # the byte at `next` is no opcode
+
+
+def walk(chunk: bytes, lines: int) -> Walked:
+    """Walks from an opcode, or from within an argument that has `lines` left.
+
+    It gets ahead in any chunk of LONGEST_HEAD_BYTES or more.
+    """
+    run, size = _runs(b"", ()).match, len(chunk)
+    ends: list[int] = []
+    at = 0
+    while at < size:
+        if lines:
+            at = chunk.find(b"\n", at) + 1
+            if not at:
+                return Walked(ends, size, lines)
+            lines -= 1
+            continue
+        at = run(chunk, at).end()  # type: ignore[union-attr]  # an empty run matches too
+        if at == size:
+            break
+        code = chunk[at]
+        if code == _STOP:
+            at += 1
+            ends.append(at)
+        elif code in _COUNTED:
+            start = at + 1 + _COUNTED[code]
+            if start > size:
+                break
+            at = start + int.from_bytes(chunk[at + 1 : start], "little")
+        elif code in _FIXED:
+            at += 1 + _FIXED[code]
+        elif code in _LINES:
+            at, lines = at + 1, _LINES[code]
+        else:
+            return Walked(ends, at, stuck=True)
+    return Walked(ends, at, lines)
+
+
+class Outline(NamedTuple):
+    builds: list[int]  # where its BUILD opcodes are
+    payload: int  # bytes in long strings
+    extensions: bool  # whether it names classes by copyreg's codes
+
+
+def outline(record: bytes) -> Outline:
+    """Raises ValueError unless this is one pickle, which stands alone and states no false size."""
+    run = _runs(pickle.BUILD + pickle.PROTO + _EXTENSIONS + _OUTSIDE + _MEMO, _SMALL_MEMO).match
+    builds: list[int] = []
+    size, payload, extensions = len(record), 0, False
+    at = 2 if record.startswith(pickle.PROTO) else 0
+    while at < size and (at := run(record, at).end()) < size:  # type: ignore[union-attr]
+        code, start = record[at], at + 1
+        if code == _STOP:
+            if start < size:
+                raise ValueError(f"it goes on after its end at byte {start:,}")
+            return Outline(builds, payload, extensions)
+        if code == _BUILD:
+            builds.append(at)
+            at = start
+        elif code in _COUNTED:
+            length = int.from_bytes(record[start : start + _COUNTED[code]], "little")
+            at = start + _COUNTED[code] + length
+            payload += length
+        elif code == _PROTO:
+            raise ValueError(f"it is cut at byte {at:,}, where another pickle starts")
+        elif code in _OUTSIDE:
+            raise ValueError("it refers to a persistent id or a buffer outside itself")
+        elif code in _FIXED or code in _LINES:
+            at = start + _FIXED.get(code, 0)
+            for _ in range(_LINES.get(code, 0)):
+                at = record.find(b"\n", at) + 1 or size
+            extensions |= code in _EXTENSIONS
+            if code in _MEMO:  # the unpickler would make a table as long as the number
+                text = record[start:at]
+                if (int(text) if code in _LINES else int.from_bytes(text, "little")) > size:
+                    raise ValueError("it numbers more objects than it can hold")
+        else:
+            raise ValueError(f"its byte {at:,} is no opcode")
+    raise ValueError("it has no end")
+
+
+@functools.cache
+def _runs(without: bytes, others: tuple[bytes, ...]) -> re.Pattern[bytes]:
+    """Matches opcodes with short arguments, apart from STOP and those of `without`."""
+
+    def any_of(table: dict[int, int], value: int) -> bytes:
+        codes = bytes(code for code in table if table[code] == value and code not in without)
+        return b"[%b]" % re.escape(codes)
+
+    def counted(width: int) -> bytes:
+        sizes = (
+            re.escape(size.to_bytes(width, "little")) + b".{%d}" % size
+            for size in range(_SHORT_BYTES)
+        )
+        return any_of(_COUNTED, width) + b"(?:%b)" % b"|".join(sizes)
+
+    line = rb"[^\n]{0,%d}\n" % _SHORT_BYTES
+    choices = [
+        any_of(_FIXED, 0),
+        *(any_of(_FIXED, size) + b"." * size for size in (1, 2, 4, 8)),
+        counted(1),
+        counted(4),
+        any_of(_LINES, 1) + line,
+        any_of(_LINES, 2) + line + line,
+        *others,
+    ]
+    return re.compile(b"(?:%b){0,%d}" % (b"|".join(choices), _RUN_OPCODES), re.DOTALL)

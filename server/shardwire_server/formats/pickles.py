@@ -1,0 +1,108 @@
+"""Pickles back to back, with no header and no index, as Chainer's PickleDataset keeps them.
+
+A scan finds where each one ends by walking its opcodes. Nothing is ever unpickled here.
+"""
+
+import contextlib
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from shardwire_protos.arrays import Ints
+from shardwire_protos.description import shard_fingerprint_of
+from shardwire_protos.errors import CorruptDataError
+from shardwire_protos.pickle_opcodes import walk
+from shardwire_server import options
+from shardwire_server.config import DatasetSpec
+from shardwire_server.formats.indexes import Notes, load_indexes
+from shardwire_server.formats.ranges import RangeReader
+from shardwire_server.formats.reader import Format, Host, Opened
+from shardwire_server.paths import expand, files_in
+from shardwire_server.pickle_walker import Walker
+from shardwire_server.progress import Advance
+from shardwire_server.storage.files import Files, sample
+from shardwire_server.storage.local import LocalFiles
+
+_SUFFIXES = (".pkl", ".pickle")
+_RECIPE = "pickle ends 1"
+# Chunks double from the first size to the second, and start again after a long payload.
+_FIRST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 8 << 10, 1 << 20
+_LONG_PAYLOAD_BYTES = 64 << 10
+# A child takes about as long to start as a megabyte of small records takes to walk.
+_CHILD_FILE_BYTES = 4 << 20
+
+_log = logging.getLogger(__name__)
+
+
+def _list_shards(spec: DatasetSpec) -> list[str]:
+    return [file for path in expand(spec.paths, spec.folder) for file in files_in(path, _SUFFIXES)]
+
+
+def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
+    allow_partial = options.flag(spec, "allow_partial")
+    data = LocalFiles(paths)
+    large = data.sizes >= _CHILD_FILE_BYTES
+
+    def scan(file: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:
+        return _scan(data, file, emit, advance, in_child=large[file] and large.sum() > 1)
+
+    indexes = load_indexes(data, lambda file: _RECIPE, scan, host)
+    ends = np.array([notes["end"] for notes in indexes.notes], np.int64)
+    for file in np.flatnonzero(ends < data.sizes).tolist():
+        damage = _damage(data, file, int(indexes.counts[file]), indexes.notes[file])
+        if not allow_partial:
+            to = "serve those" if indexes.counts[file] else "take it as empty"
+            raise CorruptDataError(f"{damage}; set the option allow_partial=true to {to}.")
+        _log.warning(
+            "%s; its last %s bytes are left out.", damage, f"{(data.sizes - ends)[file]:,}"
+        )
+    fingerprints = [
+        shard_fingerprint_of(sample(data, file), end.to_bytes(8, "little"))
+        for file, end in enumerate(ends.tolist())
+    ]
+    return Opened(
+        RangeReader(data, ends, indexes.files, np.zeros_like(ends)),
+        indexes.counts,
+        data.sizes,
+        np.array(fingerprints, np.uint64),
+    )
+
+
+def _scan(
+    data: Files, file: int, emit: Callable[[Ints], None], advance: Advance, in_child: bool
+) -> Notes:
+    """Notes where the last whole record ends, and where a byte was no opcode, if one was."""
+    size, chunk_bytes = int(data.sizes[file]), _FIRST_CHUNK_BYTES
+    at = lines = end = 0
+    with contextlib.closing(Walker()) as walker:
+        while at < size:
+            [chunk] = data.read(file, [(at, min(chunk_bytes, size - at))])
+            apart = in_child and len(chunk) >= _LONG_PAYLOAD_BYTES  # or the trip costs more
+            walked = (walker.walk if apart else walk)(chunk, lines)
+            if walked.ends:
+                emit(at + np.array(walked.ends, np.int64))
+                end = at + walked.ends[-1]
+            if walked.stuck:
+                return {"end": end, "stuck": at + walked.next}
+            if not walked.next:  # the file ends within an opcode
+                break
+            advance(min(walked.next, size - at))
+            at, lines = at + walked.next, walked.lines
+            skipped = walked.next - len(chunk) >= _LONG_PAYLOAD_BYTES
+            chunk_bytes = min(2 * chunk_bytes, _LARGEST_CHUNK_BYTES)
+            if skipped:
+                chunk_bytes = _FIRST_CHUNK_BYTES
+    return {"end": end, "stuck": None}
+
+
+def _damage(data: Files, file: int, count: int, notes: Notes) -> str:
+    path, end, stuck = data.paths[file], notes["end"], notes["stuck"]
+    whole = f"after {count:,} whole record{'' if count == 1 else 's'}"
+    if stuck is None:
+        return f"{path} is cut short in the pickle that starts at byte {end:,}, {whole}"
+    where = "" if stuck == end else f" (byte {stuck:,} is no opcode)"
+    return f"{path} holds something other than a pickle from byte {end:,} on{where}, {whole}"
+
+
+FORMAT = Format(_SUFFIXES, ("allow_partial",), _list_shards, _open)
