@@ -125,7 +125,8 @@ def test_a_record_is_writable_and_holds_only_its_own_memory(tokens):
         first, twin, *_ = source.get_batch([0, 0, *range(50)])
         for key, array in first.items():
             assert array.flags.aligned
-            assert memoryview(array if array.base is None else array.base).nbytes == array.nbytes
+            owner = array if array.base is None else array.base
+            assert memoryview(memoryview(owner).obj).nbytes == array.nbytes
             array[:] = ~array
             assert (array != twin[key]).all()
 

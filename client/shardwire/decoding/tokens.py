@@ -51,26 +51,22 @@ class _Uncut:
     def __getitem__(self, span: slice, /) -> list[TokenRecord]:
         first, last, _ = span.indices(len(self))
         runs = itertools.pairwise(self.bounds[first : last + 1].tolist())
-        data, dtype, step = (
-            memoryview(self.buffer),
-            self.decoder.dtype,
-            self.decoder.bytes_per_token,
-        )
+        data, dtype = memoryview(self.buffer), self.decoder.dtype
         # Copied by bytearray: NumPy would release the GIL for each record, and then wait 5 ms to
         # get it back from a busy trainer.
         if not self.decoder.masked:
             return [
-                {"input_ids": np.ndarray((end - start) // step, dtype, bytearray(data[start:end]))}
+                {"input_ids": np.frombuffer(bytearray(data[start:end]), dtype)}
                 for start, end in runs
             ]
         records: list[TokenRecord] = []
         for start, end in runs:
-            count = (end - start) // step
+            count = (end - start) // self.decoder.bytes_per_token
             tokens, mask = bytearray(data[start : end - count]), bytearray(data[end - count : end])
             records.append(
                 {
-                    "input_ids": np.ndarray(count, dtype, tokens),
-                    "label_mask": np.ndarray(count, _BOOL, mask.translate(_ZERO_OR_ONE)),
+                    "input_ids": np.frombuffer(tokens, dtype),
+                    "label_mask": np.frombuffer(mask.translate(_ZERO_OR_ONE), _BOOL),
                 }
             )
         return records
