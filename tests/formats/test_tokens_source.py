@@ -131,6 +131,20 @@ def test_a_record_is_writable_and_holds_only_its_own_memory(tokens):
             assert (array != twin[key]).all()
 
 
+@pytest.mark.parametrize("length", [3, 2048, 20_000])
+def test_a_window_without_a_mask_holds_only_a_small_block(spec, whole, length):
+    windows = shardwire.open(spec["paths"], **OPTIONS).windows(length)
+    plan = np.array_split(np.arange(100, 170), 9)
+    with windows.stream(plan) as batches:
+        arrays = [record["input_ids"] for batch in batches for record in batch]
+    for index, array in enumerate(arrays, 100):
+        assert np.array_equal(array, whole["input_ids"][index * length : (index + 1) * length])
+        array[:] = 0
+        while isinstance(array.base, np.ndarray):
+            array = array.base
+        assert len(memoryview(array.base).obj) <= max(64 << 10, 4 * length)
+
+
 def test_parts_and_windows_pickle(tokens, whole):
     part = pickle.loads(pickle.dumps(tokens.split_by_source(6)[1]))
     start = sum(SIZES[:6])

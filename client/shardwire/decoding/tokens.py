@@ -1,6 +1,7 @@
 """Turns runs of tokens into `{"input_ids": array}`, with `"label_mask"` where there are masks.
 
-Each array gets memory of its own, so it is writable, and keeping one keeps no message alive.
+Arrays are copied out of their message, so they are writable and keep no message alive. `bytearray`
+does the copying: NumPy would release the GIL each time, and wait 5 ms for it behind a busy trainer.
 """
 
 import itertools
@@ -17,6 +18,8 @@ from shardwire_protos.packing import Packed, Records
 
 TokenRecord: TypeAlias = dict[str, NDArray[Any]]
 
+# Records of one size, as windows are, are rows of blocks this large: a third of the time to make.
+_BLOCK_BYTES = 64 << 10
 _BOOL = np.dtype(np.bool_)
 _ZERO_OR_ONE = bytes([0] + [1] * 255)  # NumPy's bools misbehave with any other byte
 
@@ -29,7 +32,8 @@ class TokenDecoder:
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
         bounds = packed.start + starts_of(packed.sizes)
-        return Records(_Uncut(self, packed.buffer, bounds), packed.size)
+        equal_bytes = int(packed.sizes[0]) if (packed.sizes == packed.sizes[0]).all() else 0
+        return Records(_Uncut(self, packed.buffer, bounds, equal_bytes), packed.size)
 
     def blank(self, count: int) -> TokenRecord:
         """A record of `count` tokens, to be filled in."""
@@ -44,32 +48,38 @@ class _Uncut:
     decoder: TokenDecoder
     buffer: bytes
     bounds: Ints
+    equal_bytes: int  # the size of every record, or 0 if they differ
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
     def __getitem__(self, span: slice, /) -> list[TokenRecord]:
         first, last, _ = span.indices(len(self))
-        runs = itertools.pairwise(self.bounds[first : last + 1].tolist())
+        bounds = self.bounds[first : max(first, last) + 1].tolist()
         data, dtype = memoryview(self.buffer), self.decoder.dtype
-        # Copied by bytearray: NumPy would release the GIL for each record, and then wait 5 ms to
-        # get it back from a busy trainer.
-        if not self.decoder.masked:
-            return [
-                {"input_ids": np.frombuffer(bytearray(data[start:end]), dtype)}
-                for start, end in runs
-            ]
-        records: list[TokenRecord] = []
-        for start, end in runs:
-            count = (end - start) // self.decoder.bytes_per_token
-            tokens, mask = bytearray(data[start : end - count]), bytearray(data[end - count : end])
-            records.append(
-                {
-                    "input_ids": np.frombuffer(tokens, dtype),
-                    "label_mask": np.frombuffer(mask.translate(_ZERO_OR_ONE), _BOOL),
-                }
+        if self.decoder.masked:
+            return [self._masked(data[start:end]) for start, end in itertools.pairwise(bounds)]
+        if 0 < self.equal_bytes < _BLOCK_BYTES:
+            blocks = itertools.pairwise(
+                bounds[: -1 : _BLOCK_BYTES // self.equal_bytes] + bounds[-1:]
             )
-        return records
+            shape = -1, self.equal_bytes // dtype.itemsize
+            return [
+                {"input_ids": row}
+                for start, end in blocks
+                for row in np.frombuffer(bytearray(data[start:end]), dtype).reshape(shape)
+            ]
+        return [
+            {"input_ids": np.frombuffer(bytearray(data[start:end]), dtype)}
+            for start, end in itertools.pairwise(bounds)
+        ]
+
+    def _masked(self, run: memoryview) -> TokenRecord:
+        cut = len(run) - len(run) // self.decoder.bytes_per_token
+        return {
+            "input_ids": np.frombuffer(bytearray(run[:cut]), self.decoder.dtype),
+            "label_mask": np.frombuffer(bytearray(run[cut:]).translate(_ZERO_OR_ONE), _BOOL),
+        }
 
 
 def _dtype(description: Description) -> np.dtype[Any]:
