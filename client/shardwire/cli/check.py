@@ -59,6 +59,7 @@ def check(
             help="Check just the shards that are on this host's disk.",
         ),
     ] = False,
+    allow_pickle: flags.AllowPickle = False,
 ) -> None:
     """Read every record once and report all damage."""
     from shardwire.cli import digests
@@ -69,6 +70,8 @@ def check(
     parsed = parse_options(options or [])
     if "paths" in parsed:
         raise ConfigError("Paths are given as arguments, not with --option.")
+    if "allow_pickle" in parsed:
+        raise ConfigError("allow_pickle is the flag --allow-pickle, not an option.")
     expected = digests.load(digest_files or [])
     if write_digests:
         digests.check_writable(write_digests)
@@ -80,7 +83,7 @@ def check(
         raise ConfigError(f"No shard of {', '.join(paths)} is on this host.")
 
     report = _Report()
-    _check_dataset(here, parsed, report)
+    _check_dataset(here if present_only else paths, here, parsed, allow_pickle, report)
     found: dict[Key, Digest] = {}
     if digest_files or (write_digests and not report.problems):
         files, absent = digests.files_of(spec, shards), set(shards) - set(here)
@@ -129,11 +132,20 @@ def _digests(files: Mapping["Key", str], report: _Report) -> dict["Key", "Digest
     return found
 
 
-def _check_dataset(files: list[str], options: Mapping[str, Any], report: _Report) -> None:
-    whole = _try_open(files, options)
+def _check_dataset(
+    paths: list[str],
+    files: list[str],
+    options: Mapping[str, Any],
+    allow_pickle: bool,
+    report: _Report,
+) -> None:
+    """`files` are those that `paths` name. They are tried one by one if they fail together."""
+    from shardwire.cli.records import for_inspection
+
+    whole = _try_open(paths, options)
     if not isinstance(whole, ShardwireError):
         with whole:
-            _check_records(whole, "Checking", report)
+            _check_records(for_inspection(whole, allow_pickle), "Checking", report)
         return
 
     if all(isinstance(_try_open([file], options), ConfigError) for file in files):
@@ -144,7 +156,8 @@ def _check_dataset(files: list[str], options: Mapping[str, Any], report: _Report
             report.add(str(source))
         else:
             with source:
-                _check_records(source, f"Checking {os.path.basename(file)}", report)
+                label = f"Checking {os.path.basename(file)}"
+                _check_records(for_inspection(source, allow_pickle), label, report)
     if report.shards == len(files):  # each file opens, but they do not fit together
         report.add(str(whole))
 

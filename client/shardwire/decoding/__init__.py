@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from shardwire.decoding.pickles import PickleDecoder
+from shardwire.decoding.tokens import TokenDecoder
 from shardwire_protos.arrays import Ints
 from shardwire_protos.compression import Decompressor
 from shardwire_protos.description import Description
@@ -15,15 +17,18 @@ class Decoder(Protocol):
         """The leading records that fit in `max_bytes`, at least one."""
 
 
-_DECODERS: dict[str, Callable[[Description], Decoder]] = {
-    "bagz": Decompressor,
+# Each is given the dataset's description and `allow_pickle`.
+_DECODERS: dict[str, Callable[[Description, bool], Decoder]] = {
+    "bagz": lambda description, _: Decompressor(description),
+    "pickle": PickleDecoder,
+    "tokens": lambda description, _: TokenDecoder(description),
 }
 
 
-def decoder_for(description: Description) -> Decoder:
+def decoder_for(description: Description, allow_pickle: bool) -> Decoder:
     if description.format not in _DECODERS:
         raise ConfigError(
             f"The dataset {description.name!r} has the format {description.format!r}, "
             "which needs a newer shardwire than this one."
         )
-    return _DECODERS[description.format](description)
+    return _DECODERS[description.format](description, allow_pickle)
