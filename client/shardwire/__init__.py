@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardwire.remote import connect
     from shardwire.source import Source
     from shardwire.stream import AsyncStream, Stream
+    from shardwire.tokens import TokenSource
     from shardwire_protos.errors import (
         AuthError,
         ConfigError,
@@ -41,6 +42,7 @@ __all__ = [
     "ShardwireError",
     "Source",
     "Stream",
+    "TokenSource",
     "UnavailableError",
     "concat",
     "connect",
@@ -61,6 +63,7 @@ _HOMES = {
     "shardwire.remote": ("connect",),
     "shardwire.source": ("Source",),
     "shardwire.stream": ("AsyncStream", "Stream"),
+    "shardwire.tokens": ("TokenSource",),
     "shardwire_protos.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "shardwire_protos.shard_map": ("ShardMap",),
 }

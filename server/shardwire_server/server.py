@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.limits import MAX_REQUEST_BYTES
-from shardwire_protos.methods import KEEPALIVE_OPTIONS, SERVICE
+from shardwire_protos.methods import keepalive_options, SERVICE
 from shardwire_server import ports
 from shardwire_server.catalog import Catalog
 from shardwire_server.config import DatasetSpec
@@ -32,7 +32,7 @@ _GRACE_SECONDS = 10.0
 _LAST_BYTES_SECONDS = 1.0
 
 _OPTIONS = (
-    *KEEPALIVE_OPTIONS,
+    *keepalive_options(patience_ms=20_000),  # its pings queue behind its replies on a slow link
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # or clients' pings get them dropped
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),

@@ -15,7 +15,11 @@ COMMAND = [sys.executable, "-m", "shardwire"]
 
 
 def environment(extra: dict[str, str] | None = None) -> dict[str, str]:
-    inherited = {key: value for key, value in os.environ.items() if "SHARDWIRE_" not in key}
+    inherited = {
+        key: value
+        for key, value in os.environ.items()
+        if "SHARDWIRE_" not in key or key == "SHARDWIRE_CACHE_DIR"
+    }
     return inherited | (extra or {})
 
 

@@ -73,9 +73,9 @@ def ls(
 
 def _all_heard(found: "Survey") -> bool:
     """A server that is merely slow must not be listed as down."""
-    from shardwire.transport.survey import _SILENT
+    from shardwire.transport.survey import SILENT
 
-    return bool(found.answers) and _SILENT not in found.down.values()
+    return bool(found.answers) and SILENT not in found.down.values()
 
 
 def _distinct(addresses: Iterable["Address"]) -> list["Address"]:

@@ -16,10 +16,10 @@ import grpc
 
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.limits import MAX_FETCH_BYTES
-from shardwire_protos.methods import KEEPALIVE_OPTIONS
+from shardwire_protos.methods import keepalive_options
 
 _OPTIONS = (
-    *KEEPALIVE_OPTIONS,
+    *keepalive_options(patience_ms=3000),
     ("grpc.use_local_subchannel_pool", 1),  # or a child finds its parent's connections
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even loopback
     ("grpc.enable_retries", 0),

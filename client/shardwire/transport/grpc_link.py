@@ -18,7 +18,10 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 class NoAnswerError(UnavailableError):
     """The server gave no intact answer, or has none to give now. Its text is the bare reason."""
 
-    garbled = False
+    def __init__(self, reason: str, garbled: bool = False, reported: bool = False) -> None:
+        super().__init__(reason)
+        self.garbled = garbled
+        self.reported = reported  # by the server itself, which is therefore up
 
 
 class GrpcLink:
@@ -44,14 +47,14 @@ class GrpcLink:
             datasets = pb.DescribeResponse.FromString(reply).datasets
             return [Description.from_message(message) for message in datasets]
         except (DecodeError, ValueError):
-            raise self._garbled("its reply is no description of datasets") from None
+            raise NoAnswerError("its reply is no description of datasets", garbled=True) from None
 
     def fetch(self, request: Request, timeout: float) -> Packed:
         reply = self._call(methods.FETCH, pack_request(request), timeout)
         try:
             return unpack_reply(reply, len(request.indices))
         except GarbledError as error:
-            raise self._garbled(str(error)) from None
+            raise NoAnswerError(str(error), garbled=True) from None
 
     def close(self) -> None:
         channels.close(self.endpoint)
@@ -67,7 +70,7 @@ class GrpcLink:
                 check_seal(reply, seed)
                 return reply
         except GarbledError as error:
-            failure = self._garbled(str(error))
+            failure = NoAnswerError(str(error), garbled=True)
         raise failure  # out here it has no RpcError as its context, which would not pickle
 
     def _translate(self, error: grpc.RpcError, seed: int, timeout: float) -> Exception:
@@ -76,7 +79,7 @@ class GrpcLink:
                 check_seal(value, seed)  # type: ignore[has-type]
                 reported = pb.Error.FromString(value)  # type: ignore[has-type]
                 if reported.kind == UnavailableError.__name__:
-                    return NoAnswerError(reported.message.rstrip("."))
+                    return NoAnswerError(reported.message.rstrip("."), reported=True)
                 return error_named(reported.kind, f"{self._label}: {reported.message}")
         code = error.code()
         if code != grpc.StatusCode.UNAVAILABLE:
@@ -87,11 +90,6 @@ class GrpcLink:
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return NoAnswerError("it is not a shardwire server")
         return NoAnswerError(_reason(error.details() or code.name))
-
-    def _garbled(self, reason: str) -> NoAnswerError:
-        error = NoAnswerError(reason)
-        error.garbled = True
-        return error
 
 
 _REASONS = {

@@ -32,10 +32,16 @@ class Patience:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.progressed()
+        self.since = time.monotonic()
+        self._first_letdown: float | None = None
 
     def progressed(self) -> None:
         self.since = time.monotonic()
+
+    def let_down(self) -> None:
+        """A server that said "still loading" has given up. If it keeps doing so, as when its store
+        is down, its loading was no progress."""
+        self.since = self._first_letdown = self._first_letdown or self.since
 
     @property
     def left(self) -> float:

@@ -223,6 +223,8 @@ class Servers:
                     packed = replica.link.fetch(request, attempt.patience.deadline)
                 except NoAnswerError as error:
                     garbled += 1
+                    if error.reported:
+                        attempt.patience.let_down()
                     fetch.counters.add(replica.address.numeric, checksum_failures=error.garbled)
                     if not error.garbled or garbled == _GARBLED_TRIES:
                         raise

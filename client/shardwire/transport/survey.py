@@ -16,7 +16,7 @@ from shardwire_protos.errors import ConfigError, UnavailableError, list_some
 
 # Once the answers suffice, a server that is frozen or cut off delays the rest by only this much.
 _STRAGGLER_SECONDS = 0.5
-_SILENT = "no answer yet"
+SILENT = "no answer yet"
 
 
 @dataclass
@@ -65,7 +65,7 @@ def survey(
             link = GrpcLink(address.numeric, str(address))
             running[in_thread(partial(link.describe, dataset, patience.deadline))] = address
             if address not in found.refusals:
-                found.failures.setdefault(address, _SILENT)
+                found.failures.setdefault(address, SILENT)
 
     def note(target: Address | str, call: Future[Any]) -> None:
         address = Address(target, target) if isinstance(target, str) else target
@@ -93,7 +93,7 @@ def survey(
                 elif endpoint not in running.values():
                     running[in_thread(partial(look_up, endpoint))] = endpoint
                     if not next_round:
-                        found.failures[Address(endpoint, endpoint)] = _SILENT
+                        found.failures[Address(endpoint, endpoint)] = SILENT
             next_round = now + backoff.next()
         if not running:
             time.sleep(max(0.0, next_round - now))
