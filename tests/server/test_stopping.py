@@ -30,7 +30,8 @@ def start_get(wire):
 
 def refuses_calls(wire):
     try:
-        health_pb2_grpc.HealthStub(wire.channel).Check(ANY, timeout=30)
+        # gRPC may leave a call that arrives at the very moment of stopping without any answer.
+        health_pb2_grpc.HealthStub(wire.channel).Check(ANY, timeout=2)
     except grpc.RpcError:
         return True
     return False
