@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shardwire.combine import Mix, concat, mix
+    from shardwire.decoding.objects import Object
     from shardwire.local import Server, open, serve
     from shardwire.pickle_writer import PickleWriter, write_pickles
     from shardwire.plan import Plan
@@ -34,6 +35,7 @@ __all__ = [
     "CorruptDataError",
     "DatasetChangedError",
     "Mix",
+    "Object",
     "PickleWriter",
     "Plan",
     "Server",
@@ -55,6 +57,7 @@ __all__ = [
 _ADAPTERS = ("grain", "olmo", "torch")
 _HOMES = {
     "shardwire.combine": ("Mix", "concat", "mix"),
+    "shardwire.decoding.objects": ("Object",),
     "shardwire.local": ("Server", "open", "serve"),
     "shardwire.pickle_writer": ("PickleWriter", "write_pickles"),
     "shardwire.plan": ("Plan",),

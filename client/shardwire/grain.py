@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from reprlib import repr as brief
 from typing import Any
 
-from shardwire.extras import require
 from shardwire.grain_stats import record_read, record_stage
 from shardwire.plan import Plan
 from shardwire.source import Source
 from shardwire.stream import DEFAULT_MAX_BYTES, Stream
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.extras import require
 
 require("grain")
 

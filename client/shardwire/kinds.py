@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from shardwire.objects import ObjectSource
 from shardwire.source import Source
 from shardwire.tokens import TokenSource
 from shardwire.view import DatasetView
 
 _SOURCES: dict[str, Callable[[DatasetView], Source]] = {
+    "objects": ObjectSource,
     "tokens": TokenSource,
 }
 

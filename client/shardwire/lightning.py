@@ -6,7 +6,7 @@ state is not even restored. So on resume the loader's position is the truth, and
 """
 
 # ruff: noqa: E402
-from shardwire.extras import require
+from shardwire_protos.extras import require
 
 require("lightning")
 

@@ -10,8 +10,9 @@ from shardwire.kinds import source_for
 from shardwire.open_files import OnDisk, is_open_file
 from shardwire.source import Source
 from shardwire.transport import Fetch
+from shardwire.transport.retry import Backoff, Patience, checked_seconds
 from shardwire.view import DatasetView
-from shardwire_protos.errors import ConfigError
+from shardwire_protos.errors import ConfigError, UnavailableError
 from shardwire_protos.packing import Records, read_selection
 from shardwire_server.child import Child
 from shardwire_server.config import DatasetSpec, PathLike, Paths, checked_name, spec_from_value
@@ -29,6 +30,8 @@ def open(
     format: str | None = None,
     allow_pickle: bool = False,
     cache_dir: PathLike | None = None,
+    cache_size: str | int = Settings.cache_size,
+    timeout: float = 600,
     **options: object,
 ) -> Source:
     """Reads files in this process, as the same Source that `connect` gives.
@@ -39,28 +42,25 @@ def open(
     def spec_for(paths: object) -> DatasetSpec:
         return spec_from_value({"paths": paths, "format": format, **options})
 
+    def opened(paths: object, file: OnDisk | None = None) -> Source:
+        folder = _absolute((file and file.folder) or cache_dir)
+        host = Host(if_long, cache_dir=folder, cache_size=parse_size(cache_size))
+        transport = _InProcess(spec_for(paths), host, checked_seconds("timeout", timeout), file)
+        return source_for(DatasetView(transport.description, transport, allow_pickle))
+
     if is_open_file(paths):
         file = OnDisk(paths)
         suffixes = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)
         if format is None and not file.path.lower().endswith(suffixes):
             format = "pickle"
-        return _open(spec_for(file.path), allow_pickle, file.folder or cache_dir, file)
+        return opened(file.path, file)
     listed = list(paths) if isinstance(paths, Iterator) else paths  # it is looked at twice
     if not (instructions := instructions_in(listed)):
-        return _open(spec_for(listed), allow_pickle, cache_dir)
+        return opened(listed)
     specs = [spec_for(instruction.filename) for instruction in instructions]
     shards = [len(FORMATS[choose_format(spec)].list_shards(spec)) for spec in specs]
-    whole = _open(
-        spec_for([instruction.filename for instruction in instructions]), allow_pickle, cache_dir
-    )
+    whole = opened([instruction.filename for instruction in instructions])
     return whole._picked(runs_of(instructions, shards, whole.shard_map))
-
-
-def _open(
-    spec: DatasetSpec, allow_pickle: bool, cache_dir: PathLike | None, file: OnDisk | None = None
-) -> Source:
-    transport = _InProcess(spec, Host(if_long, cache_dir=_absolute(cache_dir)), file)
-    return source_for(DatasetView(transport.description, transport, allow_pickle))
 
 
 def _absolute(path: PathLike | None) -> str | None:
@@ -70,8 +70,8 @@ def _absolute(path: PathLike | None) -> str | None:
 class _InProcess:
     """The transport of `open`. A forked child shares the open files; others open them again."""
 
-    def __init__(self, spec: DatasetSpec, host: Host, file: OnDisk | None) -> None:
-        self._spec, self._host = spec, host
+    def __init__(self, spec: DatasetSpec, host: Host, timeout: float, file: OnDisk | None) -> None:
+        self._spec, self._host, self._timeout = spec, host, timeout
         self._file = file  # whose copy lasts as long as it is referred to
         self._dataset: Dataset | None = None
         self.description = self._opened().description
@@ -81,7 +81,14 @@ class _InProcess:
 
     def fetch(self, fetch: Fetch) -> Records:
         request = fetch.request(self.description)
-        return fetch.decode(read_selection(self._opened().select(request)))
+        patience, backoff = Patience(self._timeout), Backoff()
+        while True:
+            try:
+                return fetch.decode(read_selection(self._opened().select(request)))
+            except UnavailableError:  # a store or a network disk may come back
+                if patience.left <= 0 or fetch.cancelled.wait(backoff.next()):
+                    raise
+                fetch.counters.add(retries=1)
 
     def close(self) -> None:
         self._dataset = None
@@ -104,6 +111,7 @@ def serve(
     present_only: bool = False,
     memory: str | int = Settings.memory,
     cache_dir: PathLike | None = None,
+    cache_size: str | int = Settings.cache_size,
 ) -> "Server":
     """Starts a server in a child process, on a free port, and returns once it can answer.
 
@@ -126,6 +134,7 @@ def serve(
         parse_size(memory),
         drain_seconds=0,
         cache_dir=_absolute(cache_dir),
+        cache_size=parse_size(cache_size),
     )
     return Server(Child(specs, settings))
 

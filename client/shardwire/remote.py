@@ -1,6 +1,5 @@
 """Makes a Source that reads from servers."""
 
-import numbers
 from collections.abc import Iterable
 
 import numpy as np
@@ -10,6 +9,7 @@ from shardwire.source import Source
 from shardwire.transport.assembly import assemble
 from shardwire.transport.endpoints import parse_endpoints
 from shardwire.transport.lookup import Address
+from shardwire.transport.retry import checked_seconds
 from shardwire.transport.servers import Servers
 from shardwire.transport.survey import Survey, survey
 from shardwire.view import DatasetView
@@ -34,9 +34,8 @@ def connect(
     that and `connect_timeout`. `fingerprint` demands that very data.
     """
     addresses = parse_endpoints(endpoints)
-    for name, seconds in (("timeout", timeout), ("connect_timeout", connect_timeout)):
-        if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
-            raise ConfigError(f"{name} must be a number of seconds, 0 or more, not {seconds!r}.")
+    timeout = checked_seconds("timeout", timeout)
+    connect_timeout = checked_seconds("connect_timeout", connect_timeout)
     if not isinstance(dataset, str | None):
         raise ConfigError(f"A dataset's name is text, not {dataset!r}.")
     waited = min(timeout, connect_timeout)

@@ -13,7 +13,6 @@ import numpy as np
 from shardwire.composed import Mapped, Picked, Picks, Runs
 from shardwire.grain_stats import record_read
 from shardwire.merging import Merger
-from shardwire.per_process import PerProcess
 from shardwire.stats import summary
 from shardwire.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
 from shardwire.threads import in_turn
@@ -21,6 +20,7 @@ from shardwire.view import View, count_wait, read_all
 from shardwire.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
 from shardwire_protos.arrays import Ints
 from shardwire_protos.indices import Indices, checked_index, checked_indices
+from shardwire_protos.per_process import PerProcess
 from shardwire_protos.shard_map import ShardMap
 
 # The batch that is due may exceed max_bytes, so plain iteration keeps its batches small.

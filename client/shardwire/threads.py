@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from shardwire.per_process import PerProcess
+from shardwire_protos.per_process import PerProcess
 
 _IDLE_SECONDS = 5.0
 _FEW_THREADS = 16

@@ -6,7 +6,7 @@ position in `trainer_state.json`, and works out the epoch and the steps still to
 """
 
 # ruff: noqa: E402
-from shardwire.extras import require
+from shardwire_protos.extras import require
 
 require("transformers")
 

@@ -12,13 +12,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardwire.decoding import Decoder, decoder_for
-from shardwire.per_process import PerProcess
 from shardwire.stats import Counters
 from shardwire.transport import Fetch, Transport
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
 from shardwire_protos.limits import MAX_REQUEST_INDICES
 from shardwire_protos.packing import Packed, Records, Units
+from shardwire_protos.per_process import PerProcess
 from shardwire_protos.shard_map import ShardMap
 
 

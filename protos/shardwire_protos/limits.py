@@ -8,6 +8,8 @@ MAX_RECORD_BYTES = 1 << 30
 MAX_FETCH_BYTES = 16 << 20
 # The same for one Get, counted after decompression.
 MAX_GET_BYTES = 64 << 20
+# Of a dataset of objects, in one run of the unit "keys".
+MAX_KEYS_IN_A_RUN = 4096
 # Indices in one request. The Python client cuts longer batches by itself.
 MAX_REQUEST_INDICES = 1 << 18
 # A zstd dictionary, which every description carries. zstd's own tool has the same limit.

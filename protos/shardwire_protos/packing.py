@@ -21,7 +21,7 @@ from shardwire_protos.lazy import lazy
 from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUEST_INDICES
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
-_COUNT_TAG, _SIZES_TAG, _DATA_TAG = 0x08, 0x12, 0x1A
+_COUNT_TAG, _SIZES_TAG, _DATA_TAG, _ANNEX_TAG = 0x08, 0x12, 0x1A, 0x22
 # ctypes makes a class for each length of array, so one length stands for all.
 _LONGEST_BYTES = 1 << 31
 
@@ -52,6 +52,7 @@ class Selection:
     count: int
     sizes: Ints
     copy_to: Callable[[Bytes], None]
+    annex: bytes = b""
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,7 @@ class Packed:
     sizes: Ints
     buffer: bytes
     start: int = 0
+    annex: bytes = b""
 
     @property
     def size(self) -> int:
@@ -172,10 +174,12 @@ def pack_reply(selection: Selection, seed: int) -> bytes:
         + sizes
         + _field(_DATA_TAG, size)
     )
-    end = len(head) + size
+    annex = selection.annex and _field(_ANNEX_TAG, len(selection.annex)) + selection.annex
+    end = len(head) + size + len(annex)
     message, array = _blank_bytes(end + SEAL_BYTES)
     array.data[: len(head)] = head
-    selection.copy_to(array[len(head) : end])
+    selection.copy_to(array[len(head) : len(head) + size])
+    array.data[end - len(annex) : end] = annex
     array.data[end:] = seal_for(array.data[:end], seed)
     return message
 
@@ -184,7 +188,7 @@ def read_selection(selection: Selection) -> Packed:
     """Reads the selected records for use in this process."""
     buffer, array = _blank_bytes(int(selection.sizes.sum()))
     selection.copy_to(array)
-    return Packed(selection.count, selection.sizes, buffer)
+    return Packed(selection.count, selection.sizes, buffer, annex=selection.annex)
 
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
@@ -208,12 +212,13 @@ def unpack_reply(message: bytes, asked: int) -> Packed:
     count, at = _read_field(message, 0, end, _COUNT_TAG)
     sizes_bytes, sizes_at = _read_field(message, at, end, _SIZES_TAG)
     size, start = _read_field(message, sizes_at + sizes_bytes, end, _DATA_TAG)
-    if count > asked or sizes_bytes != 4 * count or start + size != end:
+    annex_bytes, annex_at = _read_field(message, start + size, end, _ANNEX_TAG)
+    if count > asked or sizes_bytes != 4 * count or annex_at + annex_bytes != end:
         raise GarbledError("the parts of its reply do not add up")
     sizes = np.frombuffer(message, "<u4", sizes_bytes // 4, sizes_at).astype(np.int64)
     if sizes.sum() != size or sizes.max(initial=0) > MAX_RECORD_BYTES:
         raise GarbledError("the record sizes in its reply do not add up")
-    return Packed(count, sizes, message, start)
+    return Packed(count, sizes, message, start, message[annex_at:end])
 
 
 def _field(tag: int, number: int) -> bytes:

@@ -7,10 +7,14 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_protos.lazy import lazy
 from shardwire_server.paths import split
+
+if TYPE_CHECKING:
+    from shardwire_server.storage.places import Places
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
@@ -29,6 +33,19 @@ class DatasetSpec:
     format: str | None = None
     options: Mapping[str, object] = field(default_factory=dict)
     folder: str = field(default_factory=os.getcwd)
+    # Whether the paths came as a list, which makes a difference to the addresses of objects.
+    listed: bool = False
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "places"}
+
+    @lazy
+    def places(self) -> "Places":
+        """Finds and opens the files, and remembers every listing."""
+        from shardwire_server.options import store_options
+        from shardwire_server.storage.places import Places
+
+        return Places(self.folder, store_options(self))
 
     @property
     def default_name(self) -> str:
@@ -47,9 +64,10 @@ def spec_from_value(value: Paths | Mapping[str, object], folder: str | None = No
     if "paths" not in options:
         found = ", ".join(map(repr, options)) or "nothing"
         raise ConfigError(f"A dataset needs the key 'paths', but has {found}.")
+    listed = not isinstance(options["paths"], str | bytes | os.PathLike)
     paths, format = _as_paths(options.pop("paths")), options.pop("format", None)
     return DatasetSpec(
-        paths, None if format is None else str(format), options, folder or os.getcwd()
+        paths, None if format is None else str(format), options, folder or os.getcwd(), listed
     )
 
 
@@ -90,7 +108,7 @@ def specs_from_arguments(
         else:
             bare.append(argument)
     if bare:
-        spec = spec_from_value({**shared, "paths": bare})
+        spec = spec_from_value({**shared, "paths": bare if len(bare) > 1 else bare[0]})
         named.append((spec.default_name, spec))
     specs = read_config(config) if config else {}
     for name, spec in named:

@@ -44,6 +44,8 @@ class Dataset:
         shard_map.check_layout()
         self.description = Description(name, format, shard_map, opened.details)
         self._reader, self._units = opened.reader, opened.units
+        growing = format == "objects"
+        self._advice = "; `shardwire snapshot` freezes a listing" if growing else ""
         self._numbers = np.cumsum(held) - 1  # what the reader calls each shard
 
     def select(self, request: Request) -> Selection:
@@ -59,7 +61,7 @@ class Dataset:
         if request.shards.max() >= len(shard_map):
             raise DatasetChangedError(
                 f"The dataset {name!r} has {len(shard_map):,} shards, "
-                f"but the request expects a shard {request.shards.max():,}."
+                f"but the request expects a shard {request.shards.max():,}{self._advice}."
             )
         shards = distinct(request.shards, len(shard_map))
         if len(shards) != len(request.fingerprints):
@@ -72,7 +74,7 @@ class Dataset:
         for shard in shards[shard_map.fingerprints[shards] != request.fingerprints]:
             raise DatasetChangedError(
                 f"The shard {shard_map.names[shard]} of {name!r} holds other data, or is read "
-                "with other options, than when the source was made."
+                f"with other options, than when the source was made{self._advice}."
             )
 
     def _check_indices(self, request: Request) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_server.config import DatasetSpec, spec_from_value
+from shardwire_server.storage.s3.addresses import StoreOptions
 
 
 def choice(spec: DatasetSpec, key: str, choices: Sequence[str]) -> str:
@@ -63,3 +64,13 @@ def flag(spec: DatasetSpec, key: str) -> bool:
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ConfigError(f"The option {key!r} must be true or false, not {value!r}.")
     return word in ("true", "yes", "on", "1")
+
+
+def store_options(spec: DatasetSpec) -> StoreOptions:
+    """The options that every format takes, for paths in a store."""
+    return StoreOptions(
+        text(spec, "region"),
+        text(spec, "endpoint_url"),
+        flag(spec, "anonymous"),
+        flag(spec, "path_style"),
+    )

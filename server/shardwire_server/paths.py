@@ -15,7 +15,7 @@ from shardwire_protos.errors import ConfigError
 # Five digits number the shards of a sharded name.
 MAX_SHARDS = 99_999
 
-_SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
+SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
 _URL = re.compile(r"\s*[a-z][a-z0-9]+://")
 
 
@@ -85,7 +85,7 @@ def resolve(path: str, folder: str) -> str:
 
 def shard_names(name: str) -> list[str]:
     """The files of `train@8.bagz`, or just `name` if it is not sharded."""
-    match = _SHARDED.fullmatch(name)
+    match = SHARDED.fullmatch(name)
     if not match or match["count"] == "*":
         return [name]
     count = int(match["count"])
@@ -105,9 +105,13 @@ def _expand_item(item: str, folder: str, stars_only: bool) -> list[str]:
     if os.path.lexists(path):
         return [path]
     if _URL.match(item):
-        raise ConfigError(f"{item.strip()} is a URL, but only files on a disk can be read.")
-    if match := _SHARDED.fullmatch(path):
-        count = _count_on_disk(match) if match["count"] == "*" else match["count"]
+        raise ConfigError(
+            f"{item.strip()} is a URL, but only paths and s3:// addresses can be read."
+        )
+    if match := SHARDED.fullmatch(path):
+        count = match["count"]
+        if count == "*":
+            count = only_count(match, glob.glob(glob.escape(match["stem"]) + "-*"))
         return shard_names(f"{match['stem']}@{count}{match['suffix']}")
     is_glob = "*" in item if stars_only else glob.has_magic(item)
     return _matches(path, stars_only) if is_glob else [path]
@@ -131,11 +135,12 @@ def _is_file(path: str) -> bool:
     return not os.path.isdir(path)  # a broken link stays in, to be named when it is opened
 
 
-def _count_on_disk(name: re.Match[str]) -> int:
+def only_count(name: re.Match[str], files: Sequence[str]) -> int:
+    """The N that `name@*` stands for, given the files that start like it."""
     digits = "[0-9]" * 5
     stem, suffix = name["stem"], name["suffix"]
-    files = glob.glob(f"{glob.escape(stem)}-{digits}-of-{digits}{glob.escape(suffix)}")
-    counts = sorted({int(file.removesuffix(suffix)[-5:]) for file in files})
+    shard = re.compile(f"{re.escape(stem)}-{digits}-of-({digits}){re.escape(suffix)}")
+    counts = sorted({int(match[1]) for match in map(shard.fullmatch, files) if match})
     if not counts:
         raise ConfigError(f"No file matches {name[0]}, such as {stem}-00000-of-00001{suffix}.")
     if len(counts) > 1:

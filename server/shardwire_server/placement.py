@@ -19,6 +19,7 @@ from shardwire_protos.arrays import Mask
 from shardwire_protos.errors import ConfigError
 from shardwire_server.config import DatasetSpec
 from shardwire_server.paths import open_ended
+from shardwire_server.storage.s3.addresses import is_s3
 
 MAX_PARTS = 4096
 
@@ -52,6 +53,8 @@ class Placement:
         return cls(int(match[1]), int(match[2]), replicas, present_only)
 
     def check(self, spec: DatasetSpec) -> None:
+        if self.present_only and any(is_s3(path.strip()) for path in spec.paths):
+            raise ConfigError("Every host sees all of a store, so divide it with a part I/N.")
         if self.present_only and (item := open_ended(spec.paths, spec.folder)):
             raise ConfigError(
                 f"To serve only the shards that are present, name them all as name@N or in a "

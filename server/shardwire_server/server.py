@@ -74,7 +74,9 @@ def run_worker(
 
 
 def _open(specs: Mapping[str, DatasetSpec], settings: Settings, progress: Progress) -> Catalog:
-    return Catalog(specs, Host(progress, settings.placement, settings.cache_dir))
+    return Catalog(
+        specs, Host(progress, settings.placement, settings.cache_dir, settings.cache_size)
+    )
 
 
 async def _serve(catalog: Catalog, settings: Settings, on_ready: Callable[[str], None]) -> None:

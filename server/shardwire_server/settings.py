@@ -10,6 +10,7 @@ from shardwire_server.placement import Placement
 # Two replies of the largest usual size, each in two copies.
 SMALLEST_MEMORY_BYTES = 64 << 20
 MAX_WORKERS = 256
+DEFAULT_CACHE_BYTES = 10 << 30
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Settings:
     # After SIGTERM it goes on serving for this long, so that health checks can see it leave.
     drain_seconds: float = 1.0
     cache_dir: str | None = None
+    cache_size: int = DEFAULT_CACHE_BYTES
 
     def __post_init__(self) -> None:
         if not isinstance(self.host, str) or not self.host:

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardwire.cli import bench, check, demo, get, ls, pack, serve
+from shardwire.cli import bench, check, demo, get, ls, pack, serve, snapshot
 from shardwire.cli.terminal import warn
 from shardwire_protos.errors import ConfigError, ShardwireError
 
@@ -31,6 +31,7 @@ app.command()(ls.ls)
 app.command(context_settings={"ignore_unknown_options": True})(get.get)  # -1 is an index
 app.command()(bench.bench)
 app.command()(pack.pack)
+app.command()(snapshot.snapshot)
 app.command()(check.check)
 
 

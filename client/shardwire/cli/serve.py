@@ -96,9 +96,17 @@ def serve(
         typer.Option(
             envvar="SHARDWIRE_CACHE_DIR",
             metavar="DIR",
-            help="Where indexes are kept. By default ~/.cache/shardwire.",
+            help="Where indexes and cached data are kept. By default ~/.cache/shardwire.",
         ),
     ] = None,
+    cache_size: Annotated[
+        str,
+        typer.Option(
+            envvar="SHARDWIRE_CACHE_SIZE",
+            metavar="SIZE",
+            help="The most that cached data may take on disk. 0 turns it off.",
+        ),
+    ] = "10GiB",
 ) -> None:
     """Serve datasets until Ctrl-C or SIGTERM.
 
@@ -118,6 +126,7 @@ def serve(
             Placement.parse(part, replicas, present_only),
             parse_size(memory),
             cache_dir=cache_dir,
+            cache_size=parse_size(cache_size),
         ),
         on_ready=lambda endpoint: say(f"listening on {endpoint}"),
         progress=progress,

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from shardwire.decoding.objects import decode_objects
 from shardwire.decoding.pickles import PickleDecoder
 from shardwire.decoding.tokens import TokenDecoder
 from shardwire_protos.arrays import Ints
@@ -20,6 +21,7 @@ class Decoder(Protocol):
 # Each is given the dataset's description and `allow_pickle`.
 _DECODERS: dict[str, Callable[[Description, bool], Decoder]] = {
     "bagz": lambda description, _: Decompressor(description),
+    "objects": lambda description, _: decode_objects,
     "pickle": PickleDecoder,
     "tokens": lambda description, _: TokenDecoder(description),
 }

@@ -6,7 +6,7 @@ for batch in loader:
 saved = loader.state_dict()  # restores on any number of ranks and workers
 """
 
-from shardwire.extras import require
+from shardwire_protos.extras import require
 
 require("torch")
 

@@ -19,6 +19,11 @@ def assemble(described: Mapping[str, Description]) -> Description:
         if _difference(whole, theirs):
             for earlier in servers[:number]:
                 if difference := _difference(described[earlier], theirs):
+                    if whole.format == "objects":
+                        difference = (
+                            "they listed different objects; freeze one listing for all of them "
+                            "with `shardwire snapshot`"
+                        )
                     raise DatasetChangedError(
                         f"{earlier} and {server} disagree about {whole.name!r}: {difference}."
                     )

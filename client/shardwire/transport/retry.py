@@ -1,7 +1,10 @@
 """Decides how long to wait between attempts, and when to give up."""
 
+import numbers
 import random
 import time
+
+from shardwire_protos.errors import ConfigError
 
 _FIRST_PAUSE_SECONDS = 0.02
 # With gRPC's own backoff of 1 s, a server that returns is used again within 2 s.
@@ -11,6 +14,12 @@ _FIRST_DEADLINE_SECONDS = 30.0
 SHORTEST_DEADLINE_SECONDS = 2.0
 
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs after forks
+
+
+def checked_seconds(name: str, seconds: object) -> float:
+    if not isinstance(seconds, numbers.Real) or not float(seconds) >= 0:
+        raise ConfigError(f"{name} must be a number of seconds, 0 or more, not {seconds!r}.")
+    return float(seconds)
 
 
 class Backoff:

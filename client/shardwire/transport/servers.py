@@ -12,7 +12,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shardwire.per_process import PerProcess
 from shardwire.scatter import read_parts
 from shardwire.threads import in_thread
 from shardwire.transport import Fetch
@@ -31,6 +30,7 @@ from shardwire_protos.errors import (
     UnavailableError,
 )
 from shardwire_protos.packing import Packed, Records
+from shardwire_protos.per_process import PerProcess
 
 # A link that damages this many messages in a row counts as down.
 _GARBLED_TRIES = 4

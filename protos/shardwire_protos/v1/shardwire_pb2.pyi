@@ -104,16 +104,18 @@ class FetchRequest(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., shards: _Optional[bytes] = ..., indices: _Optional[bytes] = ..., fingerprints: _Optional[bytes] = ..., max_bytes: _Optional[int] = ..., unit: _Optional[str] = ..., counts: _Optional[bytes] = ...) -> None: ...
 
 class FetchResponse(_message.Message):
-    __slots__ = ("count", "sizes", "data", "checksum")
+    __slots__ = ("count", "sizes", "data", "annex", "checksum")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    ANNEX_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     count: int
     sizes: bytes
     data: bytes
+    annex: bytes
     checksum: int
-    def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
+    def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., annex: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message", "checksum")

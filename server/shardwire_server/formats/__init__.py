@@ -1,15 +1,17 @@
 """How a file divides into records: one module a format, and one line in this table."""
 
-import os
+from dataclasses import replace
 
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_server.config import DatasetSpec
-from shardwire_server.formats import bagz, pickles, tokens
+from shardwire_server.formats import bagz, objects, pickles, tokens
 from shardwire_server.formats.reader import Format
-from shardwire_server.paths import expand, files_in
+from shardwire_server.storage.s3 import addresses
+from shardwire_server.storage.snapshots import Snapshot
 
 FORMATS: dict[str, Format] = {
     "bagz": bagz.FORMAT,
+    "objects": objects.FORMAT,
     "pickle": pickles.FORMAT,
     "tokens": tokens.FORMAT,
 }
@@ -20,27 +22,38 @@ def choose_format(spec: DatasetSpec) -> str:
     name = _by_suffix(spec) if spec.format is None else spec.format.lower()
     if name not in FORMATS:
         raise unknown_name("format", spec.format, FORMATS)
+    known = ["format", *FORMATS[name].options, *addresses.OPTIONS]
     for key in spec.options:
-        if key not in FORMATS[name].options:
-            known = ["format", *FORMATS[name].options]
+        if key not in known:
             raise unknown_name("option", key, known, f" for the format {name}")
     return name
 
 
+def take_snapshot(spec: DatasetSpec) -> Snapshot:
+    """The files that `spec` names now. Its other options are given again when it is served."""
+    name = choose_format(spec)
+    if name == "objects":
+        return Snapshot(name, objects.list_objects(spec))
+    unshuffled = {k: v for k, v in spec.options.items() if k != "source_permutation_seed"}
+    spec = replace(spec, options=unshuffled)
+    return Snapshot(name, spec.places.entries(FORMATS[name].list_shards(spec)))
+
+
 def _by_suffix(spec: DatasetSpec) -> str:
+    if snapshot := spec.places.snapshot(spec.paths[0]):
+        return snapshot.format
     names = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
     examples: dict[str, str] = {}
-    for path in expand(spec.paths, spec.folder):
-        for file in files_in(path, tuple(names)):
-            name = names.get("." + file.rpartition(".")[2].lower())
-            if name is None:
-                if not os.path.lexists(file):
-                    raise ConfigError(f"The file or folder {file} does not exist.")
-                raise ConfigError(
-                    f"{file} does not end in {' or '.join(names)}; check the path, or name its "
-                    f"format ({', '.join(FORMATS)}) with the option `format`."
-                )
-            examples.setdefault(name, file)
+    for file in spec.places.expand(spec.paths, tuple(names)):
+        name = names.get("." + file.rpartition(".")[2].lower())
+        if name is None:
+            if not addresses.is_s3(file) and not spec.places.exists(file):
+                raise ConfigError(f"The file or folder {file} does not exist.")
+            raise ConfigError(
+                f"{file} does not end in {' or '.join(names)}; check the path, or name its "
+                f"format ({', '.join(FORMATS)}) with the option `format`."
+            )
+        examples.setdefault(name, file)
     if len(examples) > 1:
         found = " and ".join(f"{file} is {name}" for name, file in examples.items())
         raise ConfigError(f"A dataset has one format, but {found}.")

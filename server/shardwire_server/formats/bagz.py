@@ -5,30 +5,32 @@ foreign shows only in limits that make no sense.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import zstandard
 
+from shardwire_protos.arrays import Ints
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import ConfigError, CorruptDataError
 from shardwire_protos.limits import MAX_DICTIONARY_BYTES
 from shardwire_server import options
 from shardwire_server.config import DatasetSpec
+from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened
-from shardwire_server.paths import expand, files_in, locate
-from shardwire_server.storage.files import Files, sample
-from shardwire_server.storage.local import LocalFiles
+from shardwire_server.progress import Advance
+from shardwire_server.storage.files import Files, each_file, sample
 
 _SUFFIXES = (".bag", ".bagz")
 _LIMITS_PREFIX = "limits."
 # Checked at each end of a table when it is opened. The rest are checked as they are used.
 _CHECKED_LIMITS = 2048
+_COPIED_BYTES = 8 << 20
 
 
 def _list_shards(spec: DatasetSpec) -> list[str]:
-    paths = [file for path in expand(spec.paths, spec.folder) for file in files_in(path, _SUFFIXES)]
+    paths = spec.places.expand(spec.paths, _SUFFIXES)
     if not _separate(spec):
         return paths
     tables = {_limits_path(path) for path in paths}  # a glob matches these too
@@ -39,38 +41,52 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     interleaved = options.choice(spec, "layout", ("concatenated", "interleaved")) == "interleaved"
     separate = _separate(spec)
     compression = options.choice(spec, "compression", ("auto", "zstd", "none"))
-    dictionary = _read_dictionary(spec)
+    dictionary = _read_dictionary(spec, host)
     compressed = [
         path.lower().endswith(".bagz") if compression == "auto" else compression == "zstd"
         for path in paths
     ]
-    data = LocalFiles(paths)
-    tables = LocalFiles([_limits_path(path) for path in paths]) if separate else data
-    data_sizes, fingerprints = [], []
+    data = host.open_files(spec, paths)
+    tables = host.open_files(spec, list(map(_limits_path, paths))) if separate else data
     dictionary_hash = shard_fingerprint_of(dictionary).to_bytes(8, "little")
-    with host.progress("Opening shards", len(paths)) as advance:
-        for shard in range(len(paths)):
-            data_sizes.append(_data_size(data, tables, shard))
-            fingerprints.append(
-                shard_fingerprint_of(
-                    sample(data, shard),
-                    sample(tables, shard) if separate else b"",
-                    b"zstd" + dictionary_hash if compressed[shard] else b"none",
-                )
-            )
-            advance(1)
-    ends = np.array(data_sizes, np.int64)
+
+    def look_at(shard: int) -> tuple[int, int]:
+        return _data_size(data, tables, shard), shard_fingerprint_of(
+            sample(data, shard),
+            sample(tables, shard) if separate else b"",
+            b"zstd" + dictionary_hash if compressed[shard] else b"none",
+        )
+
+    seen = each_file(data, look_at, host.progress)
+    ends = np.array([end for end, _ in seen], np.int64)
     table_starts = np.zeros_like(ends) if separate else ends
     lengths = (tables.sizes - table_starts) // OFFSET_BYTES
+    if tables.remote:  # or every record would cost two round trips
+        tables, table_starts = _copied(tables, table_starts, host), np.zeros_like(ends)
     return Opened(
         RangeReader(data, ends, tables, table_starts),
         lengths,
         data.sizes,
-        np.array(fingerprints, np.uint64),
+        np.array([fingerprint for _, fingerprint in seen], np.uint64),
         {"compressed": np.array(compressed, np.int64)},
         {"dictionary": dictionary} if dictionary else {},
         interleaved,
     )
+
+
+def _copied(tables: Files, starts: Ints, host: Host) -> Files:
+    """Each table alone, as an index in the cache folder."""
+
+    def copy(file: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:
+        first, end = int(starts[file]), int(tables.sizes[file])
+        advance(first)
+        for start in range(first, end, _COPIED_BYTES):
+            [piece] = tables.read(file, [(start, min(_COPIED_BYTES, end - start))])
+            emit(np.frombuffer(piece, "<i8"))
+            advance(len(piece))
+        return {}
+
+    return load_indexes(tables, lambda file: f"bagz limits from {starts[file]}", copy, host).files
 
 
 def _separate(spec: DatasetSpec) -> bool:
@@ -106,11 +122,11 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
     return end
 
 
-def _read_dictionary(spec: DatasetSpec) -> bytes:
+def _read_dictionary(spec: DatasetSpec, host: Host) -> bytes:
     path = options.path(spec, "dictionary")
     if path is None:
         return b""
-    files = LocalFiles([locate(path, spec.folder)])
+    files = host.open_files(spec, [spec.places.locate(path)])
     path, size = files.paths[0], int(files.sizes[0])
     if size > MAX_DICTIONARY_BYTES:
         raise ConfigError(

@@ -26,7 +26,7 @@ from shardwire_protos.errors import ShardwireError, UnavailableError
 from shardwire_server.cache_folder import cache_folder, wanted_folder
 from shardwire_server.formats.reader import Host
 from shardwire_server.progress import Advance
-from shardwire_server.storage.files import Files, sample
+from shardwire_server.storage.files import Files, each_file, sample
 from shardwire_server.storage.local import LocalFiles
 
 VERSION = 1
@@ -62,9 +62,9 @@ def load_indexes(data: Files, recipe: Callable[[int], str], scan: Scan, host: Ho
     files = range(len(data.paths))
     keys = [json.dumps([data.paths[file], recipe(file)]) for file in files]
     # The sample catches a new file that has the old one's inode, size and time.
+    samples = each_file(data, lambda file: xxhash.xxh3_64_hexdigest(sample(data, file)))
     stamps: list[_Stamp] = [
-        [VERSION, keys[file], data.identity(file), xxhash.xxh3_64_hexdigest(sample(data, file))]
-        for file in files
+        [VERSION, keys[file], data.identity(file), samples[file]] for file in files
     ]
     folder = wanted_folder(host.cache_dir, "indexes").absolute()
     paths = [folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.index" for key in keys]
@@ -110,7 +110,8 @@ def _build(
                 _write(partial, paths[file], stamps[file], checked_scan)
 
     with host.progress("Indexing", int(data.sizes[missing].sum())) as advance:
-        pool = ThreadPoolExecutor(min(_MOST_THREADS, max(2, os.cpu_count() or 1)), "shardwire-scan")
+        threads = _MOST_THREADS if data.remote else min(_MOST_THREADS, max(2, os.cpu_count() or 1))
+        pool = ThreadPoolExecutor(threads, "shardwire-scan")
         try:
             for built in [pool.submit(build, file, advance) for file in missing]:
                 built.result()

@@ -18,11 +18,9 @@ from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened
-from shardwire_server.paths import expand, files_in
 from shardwire_server.pickle_walker import Walker
 from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files, sample
-from shardwire_server.storage.local import LocalFiles
 
 _SUFFIXES = (".pkl", ".pickle")
 _RECIPE = "pickle ends 1"
@@ -36,12 +34,12 @@ _log = logging.getLogger(__name__)
 
 
 def _list_shards(spec: DatasetSpec) -> list[str]:
-    return [file for path in expand(spec.paths, spec.folder) for file in files_in(path, _SUFFIXES)]
+    return spec.places.expand(spec.paths, _SUFFIXES)
 
 
 def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     allow_partial = options.flag(spec, "allow_partial")
-    data = LocalFiles(paths)
+    data = host.open_files(spec, paths)
     large = data.sizes >= _CHILD_FILE_BYTES
 
     def scan(file: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:

@@ -1,19 +1,26 @@
 """The seam between formats and storage: a numbered set of files that is read by byte ranges."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol, TypeVar
 
 from shardwire_protos.arrays import Bytes, Ints
+from shardwire_server.progress import Progress, silent
 
 # What a quick fingerprint reads of a file. Saved plan states depend on these numbers.
 _END_SAMPLE_BYTES = 16 << 10
 _INNER_SAMPLE_BYTES = 4 << 10
 _INNER_SAMPLES = 3
+_REMOTE_THREADS = 32
+
+_T = TypeVar("_T")
 
 
 class Files(Protocol):
     paths: Sequence[str]
     sizes: Ints
+    # Whether a read that is not cached costs a round trip.
+    remote: bool
 
     def identity(self, file: int) -> str:
         """Text that changes whenever the file does, as it was when opened."""
@@ -26,6 +33,22 @@ class Files(Protocol):
 
     def check_unchanged(self, files: Ints) -> None:
         """Raises DatasetChangedError unless all that was gathered so far is the data opened."""
+
+
+def each_file(
+    files: Files, work: Callable[[int], _T], progress: Progress = silent, count: int | None = None
+) -> list[_T]:
+    """Calls `work` for each file, or the first `count`: many at a time where each must wait."""
+    numbers, results = range(len(files.paths) if count is None else count), []
+    pool = ThreadPoolExecutor(_REMOTE_THREADS, "shardwire-open")
+    try:
+        with progress("Opening shards", len(numbers)) as advance:
+            for result in pool.map(work, numbers) if files.remote else map(work, numbers):
+                results.append(result)
+                advance(1)
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    return results
 
 
 def sample(files: Files, file: int) -> bytes:

@@ -16,10 +16,14 @@ from shardwire_protos.arrays import Bytes, Ints, distinct, starts_of
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_server.storage.gather import gather
 from shardwire_server.storage.mapping import Mappings
+from shardwire_server.storage.s3.addresses import Entry
 
 
 class LocalFiles:
-    def __init__(self, paths: Sequence[str]) -> None:
+    remote = False
+
+    def __init__(self, paths: Sequence[str], mapped: bool = True) -> None:
+        self._mapped = mapped
         self.paths = paths
         self.sizes = np.zeros(len(paths), np.int64)
         self._mappings = Mappings(len(paths))
@@ -45,6 +49,8 @@ class LocalFiles:
             self._gather_by_reading(files, starts, sizes, out)
 
     def check_unchanged(self, files: Ints) -> None:
+        if not self._mapped:  # plain reads check for themselves
+            return
         paths, identities = self.paths, self._identities
         for file in distinct(files, len(paths)).tolist():
             try:
@@ -70,7 +76,8 @@ class LocalFiles:
                 kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
                 raise ConfigError(f"{path} is {kind}, where a file was expected.")
             self.sizes[file] = status.st_size
-            self._mappings.add(file, descriptor, status.st_size)
+            if self._mapped:
+                self._mappings.add(file, descriptor, status.st_size)
             return _identity(status)
         finally:
             os.close(descriptor)
@@ -115,6 +122,29 @@ class LocalFiles:
         return ConfigError(
             f"{len(missing):,} of {len(self.paths):,} files do not exist: {list_some(missing, 3)}."
         )
+
+
+def files_below(path: str) -> list[Entry]:
+    """Every file at any depth below a folder, in the byte order of their keys, or just one file.
+
+    Names that start with a dot are left out, and links to folders are not followed.
+    """
+    found, folders = [], [(path, "")]
+    try:
+        if not os.path.isdir(path):
+            return [Entry(path, os.stat(path).st_size, key=os.path.basename(path))]
+        for folder, prefix in folders:
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if entry.name.startswith("."):
+                        continue
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append((entry.path, f"{prefix}{entry.name}/"))
+                    elif stat.S_ISREG((status := entry.stat()).st_mode):
+                        found.append(Entry(entry.path, status.st_size, key=prefix + entry.name))
+    except OSError as error:
+        raise ConfigError(f"Cannot list {error.filename}: {error.strerror}.") from None
+    return sorted(found, key=lambda entry: os.fsencode(entry.key))
 
 
 def _identity(status: os.stat_result) -> tuple[int, int, int]:

@@ -9,7 +9,7 @@ from shardwire_server import options
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.tokens.mixes import is_mix, read_mix
 from shardwire_server.formats.tokens.sidecars import SIDECAR_SUFFIX
-from shardwire_server.paths import expand, files_in, split
+from shardwire_server.paths import split
 from shardwire_server.placement import Placement
 
 SUFFIXES = (".npy",)
@@ -61,12 +61,12 @@ def _listed(spec: DatasetSpec, placement: Placement) -> tuple[list[Shard], list[
     """The token files and the masks, each in the order written."""
     items, mask_items = _items(spec), options.paths(spec, "label_mask_paths")
     placement.check(replace(spec, paths=(*(item for _, item in items), *mask_items)))
-    masks = _files(mask_items, spec.folder)
+    masks = _files(mask_items, spec)
     not_tokens = set(masks)  # a glob or a folder finds these too, and the sidecars
     shards = [
         Shard(path, label)
         for label, item in items
-        for path in _files([item], spec.folder)
+        for path in _files([item], spec)
         if path not in not_tokens and not path.endswith(SIDECAR_SUFFIX)
     ]
     if not shards:
@@ -84,7 +84,7 @@ def _permuted(shards: list[Shard], spec: DatasetSpec) -> list[Shard]:
 def _items(spec: DatasetSpec) -> list[tuple[str | None, str]]:
     """Each path or pattern, with its label if it comes from a mix."""
     items = split(spec.paths, spec.folder)
-    mixes = [item for item in items if is_mix(item, spec)]
+    mixes = [item for item in items if not spec.places.snapshot(item) and is_mix(item, spec)]
     if not mixes:
         return [(None, item) for item in items]
     if len(mixes) < len(items):
@@ -95,6 +95,5 @@ def _items(spec: DatasetSpec) -> list[tuple[str | None, str]]:
     return [line for mix in mixes for line in read_mix(mix, spec)]
 
 
-def _files(items: Sequence[str], folder: str) -> list[str]:
-    paths = expand(items, folder, stars_only=True)
-    return [file for path in paths for file in files_in(path, SUFFIXES)]
+def _files(items: Sequence[str], spec: DatasetSpec) -> list[str]:
+    return spec.places.expand(items, SUFFIXES, stars_only=True)

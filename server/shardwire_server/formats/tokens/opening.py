@@ -19,8 +19,7 @@ from shardwire_server.formats.tokens.runs import RunReader
 from shardwire_server.formats.tokens.scan import scanned_ends, write_index
 from shardwire_server.formats.tokens.sidecars import listed_ends, sidecar_path
 from shardwire_server.progress import Advance
-from shardwire_server.storage.files import Files, sample
-from shardwire_server.storage.local import LocalFiles
+from shardwire_server.storage.files import Files, each_file, sample
 
 # A file of this many tokens is unlikely to be one document.
 _LARGE_FILE_TOKENS = 1 << 16
@@ -31,18 +30,22 @@ _log = logging.getLogger(__name__)
 def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     rules, every = Rules.of(spec), find_shards(spec, host.placement)
     masked, shards = every[0].mask is not None, range(len(paths))
-    files = _open_files([*paths, *masks_of(paths, every)])
-    layouts, mask_starts, samples = [], [], []
-    with host.progress("Opening shards", len(paths)) as advance:
-        for shard, mask in enumerate(range(len(paths), 2 * len(paths))):
-            layouts.append(token_layout(files, shard, rules))
-            if masked:
-                mask_starts.append(mask_start(files, mask, layouts[shard], paths[shard]))
-            mask_sample = sample(files, mask) if masked else b""
-            samples.append(shard_fingerprint_of(sample(files, shard), mask_sample))
-            advance(1)
+    files = host.open_files(spec, [*paths, *masks_of(paths, every)])
+
+    def look_at(shard: int) -> tuple[Layout, int, int]:
+        layout, mask = token_layout(files, shard, rules), len(paths) + shard
+        start = mask_start(files, mask, layout, paths[shard]) if masked else 0
+        mask_sample = sample(files, mask) if masked else b""
+        return layout, start, shard_fingerprint_of(sample(files, shard), mask_sample)
+
+    seen = each_file(files, look_at, host.progress, len(paths))
+    layouts, samples = [layout for layout, _, _ in seen], [each for _, _, each in seen]
+    mask_starts = [start for _, start, _ in seen if masked]
     token_bytes = _common_width(paths, layouts)
-    indexes = _index(_Leading(files, len(paths)), layouts, rules, host)
+    scanned: Files = _Leading(files, len(paths))
+    if rules.sidecar:
+        scanned = host.open_files(spec, list(map(sidecar_path, paths)))
+    indexes = _index(scanned, layouts, rules, host)
     for shard in shards:
         _warn_if_implausible(paths[shard], layouts[shard], indexes.notes[shard], rules)
 
@@ -72,11 +75,6 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     )
 
 
-def _open_files(paths: Sequence[str]) -> Files:
-    """The one place that knows where token files, masks and sidecars are stored."""
-    return LocalFiles(paths)
-
-
 def _common_width(paths: Sequence[str], layouts: Sequence[Layout]) -> int:
     types = {each.dtype: path for path, each in zip(paths, layouts, strict=True) if each.count}
     if len(types) > 1:
@@ -85,8 +83,8 @@ def _common_width(paths: Sequence[str], layouts: Sequence[Layout]) -> int:
     return next((int(dtype.itemsize) for dtype in types), 1)
 
 
-def _index(tokens: Files, layouts: Sequence[Layout], rules: Rules, host: Host) -> Indexes:
-    scanned = _open_files(list(map(sidecar_path, tokens.paths))) if rules.sidecar else tokens
+def _index(scanned: Files, layouts: Sequence[Layout], rules: Rules, host: Host) -> Indexes:
+    """`scanned` are the token files, or their sidecars."""
 
     def recipe(file: int) -> str:
         # A sidecar's index also depends on how many tokens it must cover.
@@ -129,7 +127,7 @@ class _Leading:
     """The first `count` of some files."""
 
     def __init__(self, files: Files, count: int) -> None:
-        self._files = files
+        self._files, self.remote = files, files.remote
         self.paths, self.sizes = files.paths[:count], files.sizes[:count]
 
     def identity(self, file: int) -> str:

@@ -1,0 +1,133 @@
+"""Objects: each record is a whole file, in a store or below a folder.
+
+However many there are, they are dealt in runs into at most 256 shards, so the shard map stays small.
+The keys stay on the server, and travel with the records that they name.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import xxhash
+
+from shardwire_protos.arrays import Bytes, Ints, fitting, starts_of
+from shardwire_protos.description import shard_fingerprint_of
+from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_protos.limits import MAX_KEYS_IN_A_RUN, MAX_RECORD_BYTES
+from shardwire_protos.packing import Request, Selection
+from shardwire_server.config import DatasetSpec
+from shardwire_server.formats.reader import Format, Host, Opened
+from shardwire_server.storage.files import Files
+from shardwire_server.storage.s3.addresses import Entry, is_s3, split
+
+# Fingerprints depend on this.
+_MOST_SHARDS = 256
+# More local files than this are read with plain calls, to leave mappings for other datasets.
+_MOST_MAPPED_FILES = 16_384
+# What a name adds to a reply, about.
+_NAME_BYTES = 128
+
+
+def list_objects(spec: DatasetSpec) -> list[Entry]:
+    entries = spec.places.objects(spec.paths, spec.listed)
+    if suffixes := _suffixes(spec):
+        entries = [entry for entry in entries if entry.path.lower().endswith(suffixes)]
+        if not entries:
+            raise ConfigError(f"No object under {spec.paths[0]} ends in {' or '.join(suffixes)}.")
+    return entries
+
+
+def _suffixes(spec: DatasetSpec) -> tuple[str, ...]:
+    value = spec.options.get("suffixes") or ()
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
+        raise ConfigError(f"The option 'suffixes' is a list such as '.jpg,.png', not {value!r}.")
+    return tuple(item.strip().lower() for item in items if item.strip())
+
+
+def _list_shards(spec: DatasetSpec) -> list[str]:
+    return _shard_names(len(list_objects(spec)))
+
+
+def _shard_names(objects: int) -> list[str]:
+    count = min(objects, _MOST_SHARDS)
+    return [f"objects-{shard:03}-of-{count:03}" for shard in range(count)]
+
+
+def _open(spec: DatasetSpec, names: Sequence[str], host: Host) -> Opened:
+    if host.placement.present_only:
+        raise ConfigError("Objects cannot be served as they are present; use a part I/N.")
+    entries = list_objects(spec)
+    every = _shard_names(len(entries))
+    borders = [len(entries) * shard // len(every) for shard in range(len(every) + 1)]
+    groups = {name: entries[borders[at] : borders[at + 1]] for at, name in enumerate(every)}
+    fingerprints = {name: _fingerprint(group) for name, group in groups.items()}
+    held = [entry for name in names for entry in groups[name]]
+    files = host.open_files(spec, [entry.path for entry in held], len(held) <= _MOST_MAPPED_FILES)
+    lengths = np.array([len(groups[name]) for name in names], np.int64)
+    firsts = starts_of(lengths)
+    listing = np.array(list(fingerprints.values()), "<u8").tobytes()
+    return Opened(
+        _Reader(files, held, firsts),
+        lengths,
+        np.diff(starts_of(files.sizes)[firsts]),
+        np.array([fingerprints[name] for name in names], np.uint64),
+        {"keys": lengths},
+        # So that servers which share no shard still notice that they listed different things.
+        {"listing": xxhash.xxh3_128_digest(listing)},
+        units=("keys",),
+    )
+
+
+def _fingerprint(entries: Sequence[Entry]) -> int:
+    listed = [(_name(entry)[1], entry.size, entry.etag.strip('"')) for entry in entries]
+    return shard_fingerprint_of(b"objects", json.dumps(listed).encode())
+
+
+def _name(entry: Entry) -> tuple[str, str]:
+    return split(entry.path) if is_s3(entry.path) else ("", entry.key)
+
+
+@dataclass(frozen=True)
+class _Reader:
+    files: Files
+    entries: Sequence[Entry]
+    firsts: Ints
+
+    def select(self, request: Request) -> Selection:
+        numbers = self.firsts[request.shards] + request.indices
+        if request.units:
+            return self._keys(numbers, request.units.counts, request.max_bytes)
+        sizes = self.files.sizes[numbers]
+        count = fitting(sizes + _NAME_BYTES, request.max_bytes)
+        numbers, sizes = numbers[:count], sizes[:count]
+        if sizes[0] > MAX_RECORD_BYTES:
+            raise CorruptDataError(
+                f"{self.files.paths[numbers[0]]} is {sizes[0]:,} bytes, but the limit is 1 GiB."
+            )
+
+        def copy_to(out: Bytes) -> None:
+            self.files.gather(numbers, np.zeros_like(sizes), sizes, out)
+            self.files.check_unchanged(numbers)
+
+        names = [_name(self.entries[number]) for number in numbers.tolist()]
+        return Selection(count, sizes, copy_to, json.dumps(names).encode())
+
+    def _keys(self, firsts: Ints, counts: Ints, max_bytes: int) -> Selection:
+        """Each run is a JSON list."""
+        if counts.max() > MAX_KEYS_IN_A_RUN:
+            raise ConfigError(f"A run may have {MAX_KEYS_IN_A_RUN:,} keys at most.")
+        runs: list[bytes] = []
+        for first, count in zip(firsts.tolist(), counts.tolist(), strict=True):
+            keys = [_name(entry)[1] for entry in self.entries[first : first + count]]
+            run = json.dumps(keys).encode()
+            if (max_bytes := max_bytes - len(run)) < 0 and runs:
+                break
+            runs.append(run)
+        data = np.frombuffer(b"".join(runs), np.uint8)
+        sizes = np.array(list(map(len, runs)), np.int64)
+        return Selection(len(runs), sizes, lambda out: np.copyto(out, data))
+
+
+FORMAT = Format((), ("suffixes",), _list_shards, _open)

@@ -1,0 +1,239 @@
+"""A bounded cache of byte strings on disk, which any number of processes may share.
+
+An entry is one file: a checksum for each page, then the data. It appears by a rename and never
+changes, and every read checks the pages that it uses. So readers take no lock, and whatever a crash
+or a bad disk leaves is just a miss. Writers take turns at a small file that counts the bytes in each
+subfolder. Room is made by deleting the oldest entries of one subfolder after another, which also
+corrects that subfolder's count.
+"""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from shardwire_protos.per_process import PerProcess
+from shardwire_server.cache_folder import cache_folder
+
+PAGE_BYTES = 16 << 10
+# The folder's name is the version of its layout.
+_FOLDER = "data-1"
+_SUBFOLDERS = 64
+_ENTRY = re.compile(r"[0-9a-f]{32}\.entry")
+_DISK_BLOCK_BYTES = 4096
+_EVICTED_SHARE = 1 / 8
+# After a failed write, as on a full disk, nothing is written for this long.
+_PAUSE_SECONDS = 60.0
+
+_log = logging.getLogger(__name__)
+_caches: PerProcess[dict[Path, "DiskCache"]] = PerProcess()
+
+
+def key_for(*parts: object) -> int:
+    return xxhash.xxh3_128_intdigest(ascii(parts).encode())
+
+
+def disk_cache(cache_dir: str | None, capacity: int) -> "DiskCache":
+    """This process's one cache for a folder. A second would undo the first one's file locks."""
+    folder, caches = cache_folder(cache_dir, _FOLDER), _caches.get(dict)
+    cache = caches.get(folder) or caches.setdefault(folder, DiskCache(folder))
+    cache.resize(capacity)
+    return cache
+
+
+class DiskCache:
+    def __init__(self, folder: Path) -> None:
+        self.capacity = 0
+        self._folder = str(folder)
+        self._writing = threading.Lock()
+        self._paused_until = 0.0
+        self._claims: int | None = None
+
+    @property
+    def writable(self) -> bool:
+        return self.capacity > 0 and time.monotonic() >= self._paused_until
+
+    def resize(self, capacity: int) -> None:
+        """0 turns it off, and leaves its files alone."""
+        self.capacity = capacity
+        if capacity:
+            with self._turn() as usage:
+                if usage is not None:
+                    self._make_room(usage, 0)
+
+    def read(self, key: int, size: int, ranges: Sequence[tuple[int, memoryview]]) -> bool:
+        """Fills each view from its offset in an entry of `size` bytes. False if it is absent."""
+        if not self.capacity:
+            return False
+        try:
+            descriptor = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
+        except OSError:
+            return False
+        try:
+            if _read_checked(descriptor, key, size, ranges):
+                return True
+        except OSError:
+            pass
+        finally:
+            os.close(descriptor)
+        _log.warning("The cache entry %s is damaged, and will be replaced.", self._path(key))
+        return False
+
+    def write(self, key: int, data: bytes | memoryview) -> None:
+        """Keeps `data` if it can. It never fails."""
+        table = _checksums(memoryview(data), key, 0)
+        cost = _on_disk(len(table) + len(data))
+        if not self.writable or cost > self.capacity:
+            return
+        with self._turn() as usage:
+            if usage is None:
+                return
+            path, partial = self._path(key), f"{self._folder}/partial"
+            self._make_room(usage, cost)
+            usage[key % _SUBFOLDERS] += cost
+            self._save(usage)  # first, so that a crash can only count too much
+            try:
+                flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
+                with open(os.open(partial, flags, 0o600), "wb") as file:
+                    file.writelines((table, data))
+                os.makedirs(os.path.dirname(path), exist_ok=True)
+                os.replace(partial, path)
+            except OSError:
+                with contextlib.suppress(OSError):
+                    os.unlink(partial)
+                raise
+
+    def claim(self, key: int) -> bool:
+        """Tells other processes that this one is fetching an entry. False if another one is."""
+        try:
+            if self.writable:
+                fcntl.lockf(self._claims_file(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, key >> 66)
+        except (BlockingIOError, PermissionError):
+            return self._claims is None
+        except OSError:
+            pass  # without locks, the worst is a second fetch
+        return True
+
+    def unclaim(self, key: int) -> None:
+        if self._claims is not None:
+            with contextlib.suppress(OSError):
+                fcntl.lockf(self._claims, fcntl.LOCK_UN, 1, key >> 66)
+
+    def _claims_file(self) -> int:
+        if self._claims is None:
+            self._claims = os.open(f"{self._folder}/claims", os.O_RDWR | os.O_CREAT, 0o600)
+        return self._claims
+
+    def _path(self, key: int) -> str:
+        return f"{self._folder}/{key % _SUBFOLDERS:02}/{key:032x}.entry"
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator["np.ndarray | None"]:
+        """Yields the bytes in each subfolder and then whose turn it is, or None after a failure."""
+        with self._writing, contextlib.ExitStack() as stack:
+            try:
+                os.makedirs(self._folder, exist_ok=True)
+                self._usage = os.open(f"{self._folder}/usage", os.O_RDWR | os.O_CREAT, 0o600)
+                stack.callback(os.close, self._usage)
+                fcntl.lockf(self._usage, fcntl.LOCK_EX)  # ends with the process, and is not forked
+                usage = self._load()
+            except OSError as error:
+                self._pause(error)
+                usage = None
+            try:
+                yield usage
+            except OSError as error:
+                self._pause(error)
+
+    def _load(self) -> np.ndarray:
+        saved = os.pread(self._usage, 8 * (_SUBFOLDERS + 2), 0)
+        if saved[-8:] == xxhash.xxh3_64_digest(saved[:-8]):
+            return np.frombuffer(saved[:-8], "<i8").copy()
+        usage = np.zeros(_SUBFOLDERS + 1, "<i8")
+        for subfolder in range(_SUBFOLDERS):
+            usage[subfolder] = sum(cost for _, cost, _ in self._entries(subfolder))
+        self._save(usage)
+        return usage
+
+    def _save(self, usage: np.ndarray) -> None:
+        os.pwrite(self._usage, usage.tobytes() + xxhash.xxh3_64_digest(usage.tobytes()), 0)
+
+    def _make_room(self, usage: np.ndarray, cost: int) -> None:
+        while usage[:-1].sum() + cost > self.capacity:
+            subfolder = usage[-1] = (int(usage[-1]) + 1) % _SUBFOLDERS
+            entries = sorted(self._entries(subfolder))
+            usage[subfolder] = sum(cost for _, cost, _ in entries)
+            if usage[:-1].sum() + cost > self.capacity:
+                for _, freed, path in entries[: 1 + int(len(entries) * _EVICTED_SHARE)]:
+                    Path(path).unlink(missing_ok=True)
+                    usage[subfolder] -= freed
+            self._save(usage)
+
+    def _entries(self, subfolder: int) -> Iterator[tuple[int, int, str]]:
+        """The age, cost and path of each. Files by any other name are not ours to count."""
+        with (
+            contextlib.suppress(FileNotFoundError),
+            os.scandir(f"{self._folder}/{subfolder:02}") as found,
+        ):
+            for entry in found:
+                if _ENTRY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
+                    status = entry.stat()
+                    yield status.st_mtime_ns, _on_disk(status.st_size), entry.path
+
+    def _pause(self, error: OSError) -> None:
+        if time.monotonic() >= self._paused_until:
+            _log.warning(
+                "Cannot write in %s (%s), so caching is off for now; reads go on.",
+                self._folder,
+                error.strerror,
+            )
+        self._paused_until = time.monotonic() + _PAUSE_SECONDS
+
+
+def _read_checked(
+    descriptor: int, key: int, size: int, ranges: Sequence[tuple[int, memoryview]]
+) -> bool:
+    table = os.pread(descriptor, 8 * -(-size // PAGE_BYTES), 0)
+
+    def load(start: int, into: memoryview) -> bool:
+        page = start // PAGE_BYTES
+        return os.preadv(descriptor, [into], len(table) + start) == len(into) and table.startswith(
+            _checksums(into, key, page), 8 * page
+        )
+
+    if len(table) != 8 * -(-size // PAGE_BYTES):
+        return False
+    if len(ranges) == 1 and len(ranges[0][1]) == size:
+        return load(*ranges[0])
+    pages, first = memoryview(b""), 0
+    whole = len(ranges) * PAGE_BYTES > size  # then one call is cheaper than many
+    for start, view in ranges:
+        end = start + len(view)
+        if start < first or end > first + len(pages):
+            first = 0 if whole else start // PAGE_BYTES * PAGE_BYTES
+            last = size if whole else min(size, -(-end // PAGE_BYTES) * PAGE_BYTES)
+            pages = np.empty(last - first, np.uint8).data
+            if not load(first, pages):
+                return False
+        view[:] = pages[start - first : end - first]
+    return True
+
+
+def _checksums(data: memoryview, key: int, first_page: int) -> bytes:
+    """Seeded with the key and the page's number, so that data in the wrong place is noticed too."""
+    return b"".join(
+        xxhash.xxh3_64_digest(data[start : start + PAGE_BYTES], (key + page) % 2**64)
+        for page, start in enumerate(range(0, len(data), PAGE_BYTES), first_page)
+    )
+
+
+def _on_disk(size: int) -> int:
+    return -(-size // _DISK_BLOCK_BYTES) * _DISK_BLOCK_BYTES

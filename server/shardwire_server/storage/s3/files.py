@@ -1,0 +1,103 @@
+"""Objects in a store, read by ranges through the disk cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from shardwire_protos.arrays import Bytes, Ints, starts_of
+from shardwire_protos.per_process import PerProcess
+from shardwire_server.storage.disk_cache import DiskCache, key_for
+from shardwire_server.storage.s3.addresses import Entry
+from shardwire_server.storage.s3.downloads import Deliver, Downloads
+from shardwire_server.storage.s3.pieces import BLOCK_BYTES, Credit, Piece, by_block
+from shardwire_server.storage.s3.store import Store, run
+
+_Ranges = list[tuple[int, memoryview]]
+
+
+@dataclass(frozen=True)
+class _Running:
+    cache: DiskCache
+    downloads: Downloads
+    credit: Credit
+
+
+class S3Files:
+    """`place` tells the store from others, whose objects may have the same names and ETags."""
+
+    remote = True
+
+    def __init__(
+        self,
+        entries: Sequence[Entry],
+        place: str,
+        store: Callable[[], Store],
+        cache: Callable[[], DiskCache],
+    ) -> None:
+        self.paths: Sequence[str] = [entry.path for entry in entries]
+        self.sizes = np.array([entry.size for entry in entries], np.int64)
+        self._entries, self._place, self._store, self._cache = entries, place, store, cache
+        self._per_process: PerProcess[_Running] = PerProcess()
+
+    def identity(self, file: int) -> str:
+        return f"{self._place}/{self._entries[file].size}/{self._entries[file].etag}"
+
+    def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        starts, sizes = np.array(ranges, np.int64).reshape(-1, 2).T
+        places = starts_of(sizes)
+        out = np.empty(places[-1], np.uint8)
+        scanning = len(out) >= BLOCK_BYTES // 4  # then the rest of its blocks is wanted next
+        self._gather(np.full(len(sizes), file), starts, sizes, out, on_credit=scanning)
+        return [piece.tobytes() for piece in np.split(out, places[1:])[:-1]]
+
+    def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
+        self._gather(files, starts, sizes, out, on_credit=True)
+
+    def check_unchanged(self, files: Ints) -> None:
+        """Every request and every cache entry is tied to the ETag, so they cannot have changed."""
+
+    def _gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes, on_credit: bool) -> None:
+        running = self._per_process.get(self._start)
+        cache, view = running.cache, out.data
+        missing: dict[Piece, _Ranges] = {}
+        for wanted in by_block(files, starts, sizes, self.sizes):
+            block = wanted.block
+            ranges = [
+                (offset, view[place : place + size])
+                for offset, size, place in zip(*wanted[1:], strict=True)
+            ]
+            if cache.read(self._key(block), block.size, ranges):
+                continue
+            if wanted.dense or running.downloads.has(block):
+                missing[block] = ranges
+                continue
+            absent: dict[Piece, _Ranges] = {}
+            for offset, into in ranges:
+                piece = Piece(block.file, block.start + offset, len(into))
+                if not cache.read(self._key(piece), piece.size, [(0, into)]):
+                    absent.setdefault(piece, []).append((0, into))
+            if absent and on_credit and cache.writable and running.credit.spend(block.size):
+                missing[block] = ranges
+            else:
+                missing |= absent
+        if missing:
+            receivers: dict[Piece, Deliver] = {
+                piece: partial(_copy, ranges) for piece, ranges in missing.items()
+            }
+            run(running.downloads.fetch(receivers))
+        running.credit.earn(len(out))
+
+    def _key(self, piece: Piece) -> int:
+        return key_for(self._place, *self._entries[piece.file], piece.start, piece.size)
+
+    def _start(self) -> _Running:
+        cache = self._cache()
+        downloads = Downloads(self._store(), cache, self._entries, self._key)
+        return _Running(cache, downloads, Credit(int(self.sizes.sum()), cache.capacity))
+
+
+def _copy(ranges: _Ranges, data: memoryview) -> None:
+    for offset, into in ranges:
+        into[:] = data[offset : offset + len(into)]

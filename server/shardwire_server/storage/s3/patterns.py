@@ -1,0 +1,50 @@
+"""Expands sharded names, globs and folders in a store, as `paths` does on a disk. No I/O."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Sequence
+
+from shardwire_protos.errors import ConfigError
+from shardwire_server.paths import SHARDED, only_count, shard_names
+from shardwire_server.storage.s3.addresses import Entry, split
+
+
+def expand(
+    address: str,
+    suffixes: tuple[str, ...],
+    under: Callable[[str], Sequence[Entry]],
+    stars_only: bool,
+) -> list[str]:
+    """`under` lists a prefix. An address with none of `suffixes` may be a folder of such files."""
+    if match := SHARDED.fullmatch(address):
+        count = match["count"]
+        if count == "*":
+            count = only_count(match, [entry.path for entry in under(match["stem"] + "-")])
+        return shard_names(f"{match['stem']}@{count}{match['suffix']}")
+    if wildcard := re.search(r"\*" if stars_only else r"[*?[]", address):
+        found = [entry.path for entry in under(address[: wildcard.start()])]
+        if address in found:
+            return [address]
+        pattern = (re.sub(r"[?[]", r"[\g<0>]", address) if stars_only else address).split("/")
+        if not (found := [path for path in found if _matches(pattern, path.split("/"))]):
+            raise ConfigError(f"No object matches {address}.")
+        return found
+    is_folder = address.endswith("/") or not split(address)[1]
+    if address.lower().endswith(suffixes) and not is_folder:
+        return [address]
+    folder = address.removesuffix("/") + "/"
+    names = [entry.path.removeprefix(folder) for entry in under(folder)]
+    found = [folder + name for name in names if "/" not in name and name.lower().endswith(suffixes)]
+    if not found and (names or is_folder):
+        raise ConfigError(f"{folder} holds no object that ends in {' or '.join(suffixes)}.")
+    return found or [address]
+
+
+def _matches(pattern: list[str], parts: list[str]) -> bool:
+    if not pattern or not parts:
+        return not pattern and not parts
+    if pattern[0] == "**":
+        return len(pattern) == 1 or any(
+            _matches(pattern[1:], parts[skipped:]) for skipped in range(len(parts))
+        )
+    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])

@@ -1,0 +1,241 @@
+"""Requests to an S3 store. The library's errors become ours here, and nowhere else.
+
+They run on an event loop in a thread of their own, which each process starts for itself, so that
+they work after a fork and never hold up a server's loop.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+import os
+import random
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, TypeVar
+
+import aiohttp
+import botocore.parsers
+from aiobotocore.config import AioConfig
+from aiobotocore.session import get_session
+from botocore import exceptions
+
+from shardwire_protos.errors import AuthError, ConfigError, DatasetChangedError, UnavailableError
+from shardwire_protos.per_process import PerProcess
+from shardwire_server.storage.s3.addresses import SCHEME, Entry, StoreOptions, split
+
+# Enough to keep one core busy when each takes 100 ms.
+CONNECTIONS = 64
+# A page of a listing costs about as much as looking up this many keys one by one.
+_KEYS_WORTH_A_PAGE = 50
+_CONNECT_SECONDS, _SILENT_SECONDS = 5, 20
+# Pauses between tries, before jitter. After the last it is the caller's turn to be patient.
+_PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
+_REGION_CODES = {
+    "AuthorizationHeaderMalformed",
+    "IllegalLocationConstraintException",
+    "PermanentRedirect",
+    "301",
+}
+_CREDENTIAL_CODES = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired"}
+_BROKEN_LINK = (
+    exceptions.HTTPClientError,
+    exceptions.ConnectionError,
+    exceptions.IncompleteReadError,
+    botocore.parsers.ResponseParserError,
+    aiohttp.ClientError,
+    OSError,
+)
+
+_log = logging.getLogger(__name__)
+_jitter = random.SystemRandom()
+_loop: PerProcess[asyncio.AbstractEventLoop] = PerProcess()
+_T = TypeVar("_T")
+
+
+def run(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    """Runs a coroutine on this process's loop for stores, and waits for it."""
+    call = asyncio.run_coroutine_threadsafe(coroutine, _loop.get(_start_loop))
+    try:
+        return call.result()
+    finally:
+        call.cancel()  # after Ctrl-C
+
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    loop = asyncio.SelectorEventLoop()
+    threading.Thread(target=loop.run_forever, name="shardwire-s3", daemon=True).start()
+    return loop
+
+
+class _Retry(Exception):
+    """A request failed in a way that may pass."""
+
+
+class Store:
+    """Belongs to one process. Its coroutines go through `run`."""
+
+    def __init__(self, options: StoreOptions) -> None:
+        self._options = options
+        self._client: Any = None
+        self._starting = asyncio.Lock()
+        variable = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+        # Tells this store from others, whose objects may have the same names and ETags.
+        self.place = options.endpoint_url or variable or ""
+
+    run = staticmethod(run)
+
+    async def list(self, prefix: str, most_pages: float = math.inf) -> list[Entry]:
+        """The objects whose address starts with this text, less folder markers, in byte order."""
+        bucket, start = split(prefix)
+        found: list[Entry] = []
+        place: dict[str, str] = {}
+        while True:
+            page = await self._request(
+                prefix, lambda s3: s3.list_objects_v2(Bucket=bucket, Prefix=start, **place)
+            )
+            found += (
+                Entry(f"{SCHEME}{bucket}/{each['Key']}", each["Size"], each.get("ETag", ""))
+                for each in page.get("Contents", ())
+                if not each["Key"].endswith("/")
+            )
+            if not page.get("IsTruncated") or (most_pages := most_pages - 1) <= 0:
+                return sorted(found)  # code points sort as their UTF-8 does; stores differ
+            place["ContinuationToken"] = page["NextContinuationToken"]
+
+    async def look_up(self, addresses: Sequence[str]) -> "Sequence[Entry | None]":
+        """None for each that does not exist."""
+        listed: dict[str, Entry] = {}
+        shared = os.path.commonprefix(addresses)  # noqa: RUF071
+        if len(addresses) > _KEYS_WORTH_A_PAGE and "/" in shared.removeprefix(SCHEME):
+            with contextlib.suppress(AuthError):  # reading may be allowed where listing is not
+                entries = await self.list(shared, len(addresses) // _KEYS_WORTH_A_PAGE)
+                listed = {entry.path: entry for entry in entries}
+        found = [listed.get(address) for address in addresses]
+        queue = ((at, address) for at, address in enumerate(addresses) if not found[at])
+
+        async def work() -> None:
+            for at, address in queue:
+                found[at] = await self._look_up(address)
+
+        workers = [asyncio.create_task(work()) for _ in range(min(CONNECTIONS, len(addresses)))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return found
+
+    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+        """Bytes of the object as it was listed, or DatasetChangedError."""
+        bucket, key = split(entry.path)
+        arguments = {"Bucket": bucket, "Key": key}
+        if entry.etag:
+            arguments["IfMatch"] = entry.etag
+        if size < entry.size:
+            arguments["Range"] = f"bytes={start}-{start + size - 1}"
+
+        async def get(s3: Any) -> bytes:
+            reply = await s3.get_object(**arguments)
+            async with reply["Body"] as body:
+                total = reply.get("ContentRange", "").rpartition("/")[2] or reply["ContentLength"]
+                etag = reply.get("ETag", entry.etag)  # some stores ignore If-Match
+                if str(total) != str(entry.size) or entry.etag.strip('"') not in etag:
+                    raise _changed(entry.path, "overwritten")
+                if reply["ContentLength"] != size:
+                    raise ConfigError(f"The store of {entry.path} does not serve byte ranges.")
+                data: bytes = await body.read()
+            if len(data) != size:
+                raise _Retry(f"{len(data):,} of {size:,} bytes arrived")
+            return data
+
+        try:
+            return await self._request(entry.path, get)
+        except FileNotFoundError:
+            raise _changed(entry.path, "deleted") from None
+
+    async def _look_up(self, address: str) -> Entry | None:
+        bucket, key = split(address)
+        try:
+            if key:
+                head = await self._request(
+                    address, lambda s3: s3.head_object(Bucket=bucket, Key=key)
+                )
+                return Entry(address, head["ContentLength"], head.get("ETag", ""))
+        except FileNotFoundError:
+            pass
+        return None
+
+    async def _request(self, address: str, send: Callable[[Any], Awaitable[_T]]) -> _T:
+        """Raises FileNotFoundError for a missing key."""
+        for pause in (*_PAUSE_SECONDS, None):
+            try:
+                return await send(self._client or await self._start())
+            except exceptions.ClientError as error:
+                failure = _translate(error.response, address)
+            except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
+                failure = AuthError(
+                    f"There are no AWS credentials for {address}; set them as for any AWS tool, "
+                    "or set the option anonymous=true for a public bucket."
+                )
+            except (_Retry, *_BROKEN_LINK) as error:
+                failure = _Retry(str(error) or type(error).__name__)
+            except exceptions.BotoCoreError as error:
+                failure = ConfigError(f"Cannot read {address}: {' '.join(str(error).split())}")
+            if not isinstance(failure, _Retry):
+                raise failure
+            if pause is not None:
+                _log.info("Trying %s again: %s", address, failure)
+                await asyncio.sleep(_jitter.uniform(pause / 2, pause))
+        raise UnavailableError(f"The store does not deliver {address}: {str(failure).rstrip('.')}.")
+
+    async def _start(self) -> Any:
+        options = self._options
+        config = AioConfig(
+            signature_version=botocore.UNSIGNED if options.anonymous else None,
+            s3={"addressing_style": "path"} if options.path_style else None,
+            max_pool_connections=CONNECTIONS,
+            connect_timeout=_CONNECT_SECONDS,
+            read_timeout=_SILENT_SECONDS,
+            retries={"total_max_attempts": 1},  # its own would not cover a body that breaks off
+        )
+        async with self._starting:
+            if self._client is None:
+                try:
+                    self._client = (
+                        await get_session()
+                        .create_client(
+                            "s3", options.region, endpoint_url=options.endpoint_url, config=config
+                        )
+                        .__aenter__()
+                    )
+                except ValueError as error:
+                    raise ConfigError(f"{error}; write it like https://HOST:PORT.") from None
+        return self._client
+
+
+def _translate(response: dict[str, Any], address: str) -> Exception:
+    code = response.get("Error", {}).get("Code", "")
+    metadata = response.get("ResponseMetadata", {})
+    status = metadata.get("HTTPStatusCode", 0)
+    if code in _TRANSIENT_CODES or status in (408, 429) or (status >= 500 and status != 501):
+        return _Retry(f"it answers {status} {code}")
+    if code == "NoSuchBucket":
+        return ConfigError(f"The bucket of {address} does not exist.")
+    if code in _REGION_CODES:
+        region = metadata.get("HTTPHeaders", {}).get("x-amz-bucket-region")
+        region = region or response["Error"].get("Region") or "that of the bucket"
+        return ConfigError(f"{address} is in another region; set the option region to {region}.")
+    if status in (401, 403) or code in _CREDENTIAL_CODES:
+        return AuthError(f"The store refuses these credentials for {address} ({code}).")
+    if status in (412, 416):
+        return _changed(address, "overwritten")
+    if status == 404:
+        return FileNotFoundError(address)
+    return ConfigError(f"The store refuses {address} with {status} {code}.")
+
+
+def _changed(address: str, how: str) -> DatasetChangedError:
+    return DatasetChangedError(f"{address} was {how} after it was listed.")
