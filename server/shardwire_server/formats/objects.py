@@ -1,7 +1,7 @@
 """Objects: each record is a whole file, in a store or below a folder.
 
-However many there are, they are dealt in runs into at most 256 shards, so the shard map stays small.
-The keys stay on the server, and travel with the records that they name.
+However many there are, they are dealt in runs into at most 256 shards, so the shard map stays
+small. The keys stay on the server, and travel with the records that they name.
 """
 
 import json

@@ -2,9 +2,9 @@
 
 An entry is one file: a checksum for each page, then the data. It appears by a rename and never
 changes, and every read checks the pages that it uses. So readers take no lock, and whatever a crash
-or a bad disk leaves is just a miss. Writers take turns at a small file that counts the bytes in each
-subfolder. Room is made by deleting the oldest entries of one subfolder after another, which also
-corrects that subfolder's count.
+or a bad disk leaves is just a miss. Writers take turns at a small file that counts the bytes in
+each subfolder. Room is made by deleting the oldest entries of one subfolder after another, which
+also corrects that subfolder's count.
 """
 
 import contextlib

@@ -1,7 +1,7 @@
 """Finds and opens a dataset's files, on a disk or in a store.
 
-It asks about each place once and remembers the answer, so a dataset sees one listing from the moment
-its shards are counted to its last read.
+It asks about each place once and remembers the answer, so a dataset sees one listing from the
+moment its shards are counted to its last read.
 """
 
 import contextlib
@@ -54,7 +54,8 @@ class Places:
     def objects(self, addresses: Sequence[str], listed: bool) -> list[Entry]:
         """Every object that literal addresses, prefixes, folders and snapshots stand for.
 
-        In a list an address names one object, unless it ends in a slash, or is alone and names none.
+        In a list an address names one object, unless it ends in a slash, or is alone and names
+        none.
         """
         exact = [a for a in addresses if listed and is_s3(a) and split(a)[1][-1:] not in ("", "/")]
         if len(addresses) == len(exact) == 1 and not self.exists(exact[0]):

@@ -1,7 +1,7 @@
 """Freezes a listing in a file, so that servers agree on it however its source grows.
 
-The file is JSON lines: a header with the version, the format and the count, then a line of path, size,
-ETag and key for each entry. Files below the snapshot's own folder are written relative to it.
+The file is JSON lines: a header with the version, the format and the count, then a line of path,
+size, ETag and key for each entry. Files below the snapshot's own folder are written relative to it.
 """
 
 import json

@@ -1,7 +1,7 @@
 """Brings pieces from a store into the cache, each only once however many want it at a time.
 
-Within a process, readers queue behind one download. Between processes that share a cache, one claims
-the piece and the others look for it in the cache.
+Within a process, readers queue behind one download. Between processes that share a cache, one
+claims the piece and the others look for it in the cache.
 """
 
 import asyncio

@@ -17,7 +17,8 @@ _DENSE_SHARE = 3 / 4
 MOST_REQUEST_BYTES = 8 << 20
 # A request may fetch this share more than is wanted, to bridge gaps between neighbours.
 _GAP_SHARE = 1 / 4
-# Of the bytes served, this share may be fetched on top for blocks. With gaps it stays under 2 times.
+# Of the bytes served, this share may be fetched on top for blocks. With gaps it stays under 2
+# times.
 _EARNED_SHARE = 1 / 4
 
 
