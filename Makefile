@@ -20,7 +20,7 @@ install.olmo := --editable '.[olmo,test]' psutil $(TORCH)
 install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
 .PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
-.PHONY: test-frameworks test-olmo check-python
+.PHONY: test-frameworks test-olmo seaweedfs check-python
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -33,8 +33,8 @@ test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
 
 test-all: test test-frameworks test-olmo ## Run those, and the tests against the heavy frameworks
 
-test-frameworks: .venvs/all/ready ## Run only the tests against PyTorch, its trainers, Grain and JAX
-	.venvs/all/bin/python -m pytest tests/frameworks $(ARGS)
+test-frameworks: .venvs/all/ready seaweedfs ## Run only the tests against PyTorch, Grain, JAX and S3
+	.venvs/all/bin/python -m pytest tests/frameworks tests/s3 $(ARGS)
 
 test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core
 	.venvs/olmo/bin/python -m pytest tests/olmo $(ARGS)
@@ -42,8 +42,19 @@ test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core
 fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
 	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/test_fork.py $(ARGS)
 
-bench: .venvs/all/ready .venvs/olmo/ready ## Run the benchmarks; ARGS picks suites, or --quick
+bench: .venvs/all/ready .venvs/olmo/ready seaweedfs ## Run the benchmarks; ARGS picks suites, or --quick
 	@.venvs/all/bin/python -m benchmarks --olmo-python .venvs/olmo/bin/python $(ARGS)
+
+# It writes to standard error, because the output of `bench` is a document.
+seaweedfs: ## Install the S3 server for tests and benchmarks, if micromamba is there
+	@if [ -n "$$SHARDWIRE_TEST_WEED" ] || command -v weed >/dev/null || \
+		[ -x .venvs/seaweedfs/bin/weed ]; then :; \
+	elif command -v micromamba >/dev/null; then \
+		rm -rf .venvs/seaweedfs && micromamba create --yes --quiet --prefix ./.venvs/seaweedfs \
+			--override-channels --channel conda-forge 'seaweedfs>=4.18' >&2; \
+	else \
+		echo "Neither weed nor micromamba is on PATH, so what needs SeaweedFS cannot run." >&2; \
+	fi
 
 lint: .venvs/all/ready ## Check style, types and the direction of imports
 	.venvs/all/bin/ruff check .
