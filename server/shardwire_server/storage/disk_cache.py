@@ -21,7 +21,7 @@ import numpy as np
 import xxhash
 
 from shardwire_protos.per_process import PerProcess
-from shardwire_server.cache_folder import cache_folder
+from shardwire_server.cache_folder import cache_folder, wanted_folder
 
 PAGE_BYTES = 16 << 10
 # The folder's name is the version of its layout.
@@ -43,6 +43,8 @@ def key_for(*parts: object) -> int:
 
 def disk_cache(cache_dir: str | None, capacity: int) -> "DiskCache":
     """This process's one cache for a folder. A second would undo the first one's file locks."""
+    if not capacity:  # which must not turn it off for the process's other datasets
+        return DiskCache(wanted_folder(cache_dir, _FOLDER))
     folder, caches = cache_folder(cache_dir, _FOLDER), _caches.get(dict)
     cache = caches.get(folder) or caches.setdefault(folder, DiskCache(folder))
     cache.resize(capacity)
@@ -85,14 +87,16 @@ class DiskCache:
         finally:
             os.close(descriptor)
         _log.warning("The cache entry %s is damaged, and will be replaced.", self._path(key))
+        with contextlib.suppress(OSError):  # its bytes stay counted until room is next made there
+            os.unlink(self._path(key))
         return False
 
     def write(self, key: int, data: bytes | memoryview) -> None:
         """Keeps `data` if it can. It never fails."""
-        table = _checksums(memoryview(data), key, 0)
-        cost = _on_disk(len(table) + len(data))
+        cost = _on_disk(8 * -(-len(data) // PAGE_BYTES) + len(data))
         if not self.writable or cost > self.capacity:
             return
+        table = _checksums(memoryview(data), key, 0)
         with self._turn() as usage:
             if usage is None:
                 return
@@ -185,7 +189,10 @@ class DiskCache:
         ):
             for entry in found:
                 if _ENTRY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
-                    status = entry.stat()
+                    try:
+                        status = entry.stat()
+                    except FileNotFoundError:  # a reader has just found it damaged
+                        continue
                     yield status.st_mtime_ns, _on_disk(status.st_size), entry.path
 
     def _pause(self, error: OSError) -> None:

@@ -54,17 +54,22 @@ class Downloads:
         new = [piece for piece in wanted if piece not in self._running]
         for piece in new:
             self._running[piece] = _Download(asyncio.get_running_loop().create_future())
-        for piece, deliver in wanted.items():
-            self._running[piece].receivers.append(deliver)
-        outcomes = [self._running[piece].done for piece in wanted]
+        joined = [(self._running[piece], deliver) for piece, deliver in wanted.items()]
+        for download, deliver in joined:
+            download.receivers.append(deliver)
         outage: list[Exception] = []
         for pieces in into_requests(new):
             task = asyncio.create_task(self._download(pieces, outage))
             self._tasks.add(task)
             task.add_done_callback(self._tasks.discard)
-        for outcome in outcomes:
-            if error := outcome.result() if outcome.done() else await asyncio.shield(outcome):
-                raise copy.copy(error)  # each reader's traceback is its own
+        try:
+            for download, _ in joined:
+                done = download.done
+                if error := done.result() if done.done() else await asyncio.shield(done):
+                    raise copy.copy(error)  # each reader's traceback is its own
+        finally:  # downloads outlive a reader that fails, and must not write to its buffer then
+            for download, deliver in joined:
+                download.receivers.remove(deliver)
 
     async def _download(self, pieces: list[Piece], outage: list[Exception]) -> None:
         """`outage` is shared by the requests of one read, so that they all give up together."""

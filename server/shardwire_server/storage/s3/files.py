@@ -78,7 +78,7 @@ class S3Files:
                 piece = Piece(block.file, block.start + offset, len(into))
                 if not cache.read(self._key(piece), piece.size, [(0, into)]):
                     absent.setdefault(piece, []).append((0, into))
-            if absent and on_credit and cache.writable and running.credit.spend(block.size):
+            if absent and on_credit and cache.writable and running.credit.spend(block):
                 missing[block] = ranges
             else:
                 missing |= absent
@@ -87,7 +87,7 @@ class S3Files:
                 piece: partial(_copy, ranges) for piece, ranges in missing.items()
             }
             run(running.downloads.fetch(receivers))
-        running.credit.earn(len(out))
+        running.credit.earn(len(out), missing)
 
     def _key(self, piece: Piece) -> int:
         return key_for(self._place, *self._entries[piece.file], piece.start, piece.size)

@@ -89,12 +89,17 @@ class Credit:
         # cache is shared, the credit runs out.
         self._fits = data_bytes <= 0.9 * cache_bytes
         self._most = self._left = float(data_bytes)
+        # Paid for and yet to arrive. Readers side by side, or tries in an outage, pay only once.
+        self._ordered: set[Piece] = set()
 
-    def earn(self, served: int) -> None:
+    def earn(self, served: int, arrived: Iterable[Piece]) -> None:
+        self._ordered.difference_update(arrived)
         self._left = min(self._most, self._left + served * _EARNED_SHARE)
 
-    def spend(self, size: int) -> bool:
-        if not self._fits or size > self._left:
-            return False
-        self._left -= size
+    def spend(self, block: Piece) -> bool:
+        if block not in self._ordered:
+            if not self._fits or block.size > self._left:
+                return False
+            self._ordered.add(block)
+            self._left -= block.size
         return True

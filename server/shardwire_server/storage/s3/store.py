@@ -5,11 +5,13 @@ they work after a fork and never hold up a server's loop.
 """
 
 import asyncio
+import atexit
 import contextlib
 import logging
 import math
 import os
 import random
+import selectors
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, TypeVar
@@ -31,6 +33,7 @@ _KEYS_WORTH_A_PAGE = 50
 _CONNECT_SECONDS, _SILENT_SECONDS = 5, 20
 # Pauses between tries, before jitter. After the last it is the caller's turn to be patient.
 _PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_CLOSE_SECONDS = 1.0
 
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
 _REGION_CODES = {
@@ -44,6 +47,7 @@ _BROKEN_LINK = (
     exceptions.HTTPClientError,
     exceptions.ConnectionError,
     exceptions.IncompleteReadError,
+    exceptions.FlexibleChecksumError,
     botocore.parsers.ResponseParserError,
     aiohttp.ClientError,
     OSError,
@@ -65,9 +69,19 @@ def run(coroutine: Coroutine[Any, Any, _T]) -> _T:
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:
-    loop = asyncio.SelectorEventLoop()
+    # Not epoll, whose set of sockets a forked child shares, and would empty as it exits.
+    loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+    # Readers get every failure. What comes here is about connections that an exit left behind.
+    loop.set_exception_handler(lambda _, context: _log.debug("%s", context["message"]))
     threading.Thread(target=loop.run_forever, name="shardwire-s3", daemon=True).start()
     return loop
+
+
+def _close(client: Any, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child leaves its parent's connections alone
+        closing = asyncio.run_coroutine_threadsafe(client.close(), _loop.get(_start_loop))
+        with contextlib.suppress(TimeoutError):
+            closing.result(_CLOSE_SECONDS)
 
 
 class _Retry(Exception):
@@ -93,9 +107,14 @@ class Store:
         found: list[Entry] = []
         place: dict[str, str] = {}
         while True:
-            page = await self._request(
-                prefix, lambda s3: s3.list_objects_v2(Bucket=bucket, Prefix=start, **place)
-            )
+            try:
+                page = await self._request(
+                    prefix, lambda s3: s3.list_objects_v2(Bucket=bucket, Prefix=start, **place)
+                )
+            except FileNotFoundError:
+                raise ConfigError(
+                    f"The bucket of {prefix} does not exist, or the endpoint is no S3 store."
+                ) from None
             found += (
                 Entry(f"{SCHEME}{bucket}/{each['Key']}", each["Size"], each.get("ETag", ""))
                 for each in page.get("Contents", ())
@@ -158,15 +177,22 @@ class Store:
 
     async def _look_up(self, address: str) -> Entry | None:
         bucket, key = split(address)
+        if not key:
+            return None
+
+        async def ask_why(s3: Any) -> None:
+            reply = await s3.get_object(Bucket=bucket, Key=key, Range="bytes=0-0")
+            reply["Body"].close()
+
         try:
-            if key:
-                head = await self._request(
-                    address, lambda s3: s3.head_object(Bucket=bucket, Key=key)
-                )
-                return Entry(address, head["ContentLength"], head.get("ETag", ""))
+            head = await self._request(address, lambda s3: s3.head_object(Bucket=bucket, Key=key))
         except FileNotFoundError:
-            pass
-        return None
+            return None
+        except (AuthError, ConfigError):  # the refusal of a HEAD has no body to give its reason
+            with contextlib.suppress(FileNotFoundError, DatasetChangedError):
+                await self._request(address, ask_why)
+            raise
+        return Entry(address, head["ContentLength"], head.get("ETag", ""))
 
     async def _request(self, address: str, send: Callable[[Any], Awaitable[_T]]) -> _T:
         """Raises FileNotFoundError for a missing key."""
@@ -201,18 +227,20 @@ class Store:
             read_timeout=_SILENT_SECONDS,
             retries={"total_max_attempts": 1},  # its own would not cover a body that breaks off
         )
+        region = options.region or os.environ.get("AWS_REGION") or None  # botocore ignores this one
         async with self._starting:
             if self._client is None:
                 try:
                     self._client = (
                         await get_session()
                         .create_client(
-                            "s3", options.region, endpoint_url=options.endpoint_url, config=config
+                            "s3", region, endpoint_url=options.endpoint_url, config=config
                         )
                         .__aenter__()
                     )
                 except ValueError as error:
                     raise ConfigError(f"{error}; write it like https://HOST:PORT.") from None
+                atexit.register(_close, self._client, os.getpid())
         return self._client
 
 

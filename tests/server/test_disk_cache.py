@@ -1,0 +1,178 @@
+import contextlib
+import random
+import resource
+import shutil
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardwire_server.storage.disk_cache import PAGE_BYTES, DiskCache, key_for
+from waiting import eventually
+
+CAPACITY = 1 << 20
+SIZE = 3 * PAGE_BYTES + 100
+
+
+def opened(folder, capacity=CAPACITY):
+    cache = DiskCache(folder)
+    cache.resize(capacity)
+    return cache
+
+
+def content(number, size=SIZE):
+    return random.Random(number).randbytes(size)
+
+
+def fill(cache, numbers):
+    for number in numbers:
+        cache.write(key_for(number), content(number))
+
+
+def read(cache, number, ranges=((0, SIZE),), size=SIZE):
+    views = [(start, memoryview(bytearray(length))) for start, length in ranges]
+    return [bytes(view) for _, view in views] if cache.read(key_for(number), size, views) else None
+
+
+def used(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*.entry"))
+
+
+@contextlib.contextmanager
+def program(folder, code):
+    """Runs `code` in another process, with `cache` on the same folder."""
+    start = (
+        "import itertools, pathlib, random, sys\n"
+        "from shardwire_server.storage.disk_cache import DiskCache, key_for\n"
+        f"cache = DiskCache(pathlib.Path(sys.argv[1])); cache.resize({CAPACITY})\n"
+    )
+    command = [sys.executable, "-c", start + code, folder]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@settings(max_examples=50)
+@given(st.integers(1, 5 * PAGE_BYTES) | st.just(2 * PAGE_BYTES), st.data())
+def test_any_ranges_of_an_entry_read_back(tmp_path_factory, size, data):
+    cache, whole = opened(tmp_path_factory.mktemp("cache")), content(0, size)
+    pairs = st.tuples(st.integers(0, size - 1), st.integers(1, size))
+    ranges = [(at, min(n, size - at)) for at, n in data.draw(st.lists(pairs, max_size=8))]
+    cache.write(key_for(0), whole)
+    assert read(cache, 0, ranges, size) == [whole[at : at + n] for at, n in ranges]
+
+
+@settings(max_examples=50)
+@given(st.integers(0, SIZE + 31), st.booleans())
+def test_a_damaged_entry_is_a_miss_and_is_deleted(tmp_path_factory, at, cut):
+    folder = tmp_path_factory.mktemp("cache")
+    cache = opened(folder)
+    fill(cache, [0])
+    [path] = folder.rglob("*.entry")
+    stored = bytearray(path.read_bytes())
+    stored[at] ^= 1
+    path.write_bytes(stored[:at] if cut else stored)
+    assert read(cache, 0) is None
+    assert not path.exists()
+
+
+def test_an_entry_under_another_name_is_a_miss(tmp_path):
+    cache = opened(tmp_path)
+    fill(cache, [0, 1])
+    first, second = tmp_path.rglob("*.entry")
+    for old, new in (first, tmp_path / "spare"), (second, first), (tmp_path / "spare", second):
+        old.rename(new)
+    assert (read(cache, 0), read(cache, 1)) == (None, None)
+
+
+def test_it_stays_within_its_size_and_keeps_the_latest_entry(tmp_path):
+    cache, rng = opened(tmp_path), random.Random(0)
+    for number in range(150):
+        size = rng.choice([1, 5000, 100_000])
+        cache.write(key_for(number), content(number, size))
+        assert read(cache, number, [(0, size)], size) == [content(number, size)]
+        assert used(tmp_path) <= CAPACITY
+    assert used(tmp_path) > CAPACITY / 2
+
+
+def test_an_entry_larger_than_the_cache_evicts_nothing(tmp_path):
+    cache = opened(tmp_path)
+    fill(cache, [0])
+    cache.write(key_for(1), bytes(CAPACITY))
+    assert read(cache, 0) == [content(0)]
+
+
+@pytest.mark.parametrize("usage", [None, b"", b"nonsense" * 66])
+def test_reopening_with_a_smaller_size_shrinks_it_whatever_its_count_says(tmp_path, usage):
+    fill(opened(tmp_path), range(30))
+    if usage is not None:
+        (tmp_path / "usage").write_bytes(usage)
+    opened(tmp_path, CAPACITY // 4)
+    assert 0 < used(tmp_path) <= CAPACITY // 4
+
+
+def test_foreign_files_are_never_deleted(tmp_path):
+    foreign = [tmp_path / "notes.txt"]
+    for number in range(64):
+        folder = tmp_path / f"{number:02}"
+        (folder / f"{0:032}.entry").mkdir(parents=True)
+        (folder / f"{1:032}.entry").symlink_to(foreign[0])
+        foreign += [folder / name for name in ("a.txt", f"{0:032}.entry/b", f"{1:032}.entry")]
+    for path in foreign:
+        path.write_text("mine")
+    cache = opened(tmp_path)
+    fill(cache, range(100))
+    cache.resize(1)
+    assert all(path.read_text() == "mine" for path in foreign)
+    assert not any(read(cache, number) for number in range(100))
+
+
+def test_its_folder_may_be_deleted_at_any_time(tmp_path):
+    cache = opened(tmp_path / "cache")
+    fill(cache, [0])
+    shutil.rmtree(tmp_path / "cache")
+    fill(cache, [1])
+    assert (read(cache, 0), read(cache, 1)) == (None, [content(1)])
+
+
+def test_a_write_that_breaks_off_turns_caching_off_with_one_warning(tmp_path, caplog):
+    cache = opened(tmp_path)
+    fill(cache, [0])
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (SIZE // 2, limits[1]))
+    try:
+        fill(cache, [1, 2])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert caplog.text.count("caching is off") == 1
+    assert (read(cache, 0), read(cache, 1)) == ([content(0)], None)
+    assert not cache.writable
+    assert not (tmp_path / "partial").exists()
+
+
+def test_writers_that_are_killed_leave_it_bounded_and_undamaged(tmp_path, caplog):
+    code = (
+        "for n in itertools.count():\n"
+        f"    cache.write(key_for(n % 200), random.Random(n % 200).randbytes({SIZE}))\n"
+        "    if n == 100: print(flush=True)"
+    )
+    with program(tmp_path, code) as first, program(tmp_path, code) as second:
+        assert first.stdout.readline() and second.stdout.readline()
+    assert used(tmp_path) <= CAPACITY
+    cache = opened(tmp_path)
+    found = {number: data for number in range(200) if (data := read(cache, number))}
+    assert found and all(data == [content(number)] for number, data in found.items())
+    assert "damaged" not in caplog.text
+
+
+def test_a_claim_holds_off_other_processes_until_its_owner_dies(tmp_path):
+    cache = opened(tmp_path)
+    with program(tmp_path, "print(cache.claim(key_for(0)), flush=True); input()") as owner:
+        assert owner.stdout.readline() == b"True\n"
+        assert not cache.claim(key_for(0))
+        assert cache.claim(key_for(1))
+    assert eventually(lambda: cache.claim(key_for(0)))
