@@ -24,7 +24,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 ACCESS_KEY = "testkey"
 SECRET_KEY = "testsecret"
 REGION = "us-east-1"
-START_SECONDS = 90  # about 4 on an idle machine
+START_SECONDS = 90  # up to 20 on an idle machine
 UPLOAD_THREADS = 8
 NO_WEED = (
     "SeaweedFS is not installed. Put `weed` on PATH, name it in SHARDWIRE_TEST_WEED, "
@@ -129,8 +129,12 @@ def seaweed(volume_mb: int = 1024) -> Iterator[Store]:
         "-s3.port.iceberg=0",
         *(f"-{flag}={port}" for flag, port in zip(flags, ports, strict=True)),
     ]
-    with _running(command, ports[0]) as store:
-        yield store
+    try:
+        with _running(command, ports[0], WEED_MASTER_VOLUME_GROWTH_COPY_1="1") as store:
+            yield store
+    finally:
+        for flag, port in zip(flags, ports, strict=True):  # no flag moves these
+            Path(f"/tmp/seaweedfs-{flag.split('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
 
 
 def free_ports(count: int) -> list[int]:
@@ -142,7 +146,7 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextlib.contextmanager
-def _running(command: list[str], port: int) -> Iterator[Store]:
+def _running(command: list[str], port: int, **variables: str) -> Iterator[Store]:
     endpoint = f"http://127.0.0.1:{port}"
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     with tempfile.TemporaryDirectory(prefix="shardwire-store-") as folder:
@@ -151,7 +155,7 @@ def _running(command: list[str], port: int) -> Iterator[Store]:
             process = subprocess.Popen(
                 command,
                 cwd=folder,
-                env=inherited | environment(endpoint),
+                env=inherited | environment(endpoint) | variables,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -169,7 +173,8 @@ def _wait_until_writable(store: Store, process: subprocess.Popen, log: Path) -> 
     deadline = time.monotonic() + START_SECONDS
     while True:
         try:
-            store.bucket({"ready": b"ready"})
+            for _ in range(2):  # SeaweedFS may serve one bucket, then pause for its election
+                store.bucket({"ready": b"ready"})
             return
         except (BotoCoreError, ClientError) as error:
             if process.poll() is not None or time.monotonic() > deadline:

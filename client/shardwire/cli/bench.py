@@ -94,18 +94,21 @@ def _time_stream(
 ) -> tuple[int, int, float]:
     """Returns the records and the bytes that arrived, and the seconds that they took.
 
-    A record that is not `bytes` counts as `stored`, the mean size.
+    A record that is neither `bytes` nor an object counts as `stored`, the mean size.
     """
     # A new order for each run, or a second one would find its records in the server's page cache.
     plan = shardwire.Plan(source, batch_size=batch_size, seed=random.getrandbits(32), epochs=None)
     records = size = shown = 0
-    plain = source._view.datasets[0].description.format == "bagz"
+    format = source._view.datasets[0].description.format
     with progress("Streaming", int(seconds * 1000)) as advance:
         start = time.perf_counter()
         with source.stream(plan) as batches:
             for batch in batches:
                 records += len(batch)
-                size += sum(map(len, batch)) if plain else stored * len(batch)
+                if format == "objects":
+                    size += sum(len(record.data) for record in batch)
+                else:
+                    size += sum(map(len, batch)) if format == "bagz" else stored * len(batch)
                 elapsed = time.perf_counter() - start
                 advance(int(elapsed * 1000) - shown)
                 shown = int(elapsed * 1000)

@@ -1,11 +1,14 @@
 """`shardwire snapshot`: freezes a listing."""
 
+import os
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from shardwire.cli import flags
-from shardwire.cli.terminal import in_units, say
+from shardwire.cli.terminal import counted, in_units, say
+from shardwire_protos.errors import ConfigError
 
 
 def snapshot(
@@ -29,18 +32,31 @@ def snapshot(
     ] = False,
 ) -> None:
     """Freeze names, sizes and ETags in a file that any server takes as its paths."""
-    import os
-
-    from shardwire_protos.errors import ConfigError
     from shardwire_server.config import parse_options, spec_from_value
     from shardwire_server.formats import take_snapshot
     from shardwire_server.storage import snapshots
+    from shardwire_server.storage.s3.addresses import is_s3
 
+    if is_s3(output):
+        raise ConfigError(f"A snapshot is a local file, so it cannot be written to {output}.")
     if os.path.lexists(output) and not force:
         raise ConfigError(f"{output} exists, and checkpoints may depend on it; use --force.")
     taken = take_snapshot(
         spec_from_value({**parse_options(options or []), "paths": paths if paths[1:] else paths[0]})
     )
+    if len({is_s3(entry.path) for entry in taken.entries}) > 1:
+        raise ConfigError("A dataset is on a disk or in a store; take a snapshot of each part.")
+    if itself := [entry for entry in taken.entries if _is_file_at(entry.path, output)]:
+        if not snapshots.read(output) or len(itself) == len(taken.entries):
+            raise ConfigError(f"{output} is one of the files to list; choose another output.")
+        taken = replace(taken, entries=[entry for entry in taken.entries if entry not in itself])
     snapshots.write(output, taken)
     size = in_units(sum(entry.size for entry in taken.entries))
-    say(f"Wrote {output}: {len(taken.entries):,} files of the format {taken.format}, {size}.")
+    files = counted(len(taken.entries), "file")
+    say(f"Wrote {output}: {files} of the format {taken.format}, {size}.")
+
+
+def _is_file_at(path: str, output: str) -> bool:
+    if os.path.basename(path) != os.path.basename(output):  # which spares millions of calls
+        return False
+    return os.path.exists(path) and os.path.realpath(path) == os.path.realpath(output)

@@ -9,12 +9,17 @@ import numpy as np
 import torch
 from numpy.random.bit_generator import ISpawnableSeedSequence
 from torch.utils.data import default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
+from shardwire.decoding.objects import Object
 from shardwire.plan import Plan
 from shardwire_protos.errors import ConfigError
 
 Augment: TypeAlias = Callable[[Any, np.random.Generator], Any]
 Collate: TypeAlias = Callable[[list[Any]], Any]
+
+# Objects stay a list, as bytes do, however deep in a record. This is torch's way to add a type.
+default_collate_fn_map[Object] = lambda objects, **_: list(objects)
 
 
 def collate(records: list[Any]) -> Any:

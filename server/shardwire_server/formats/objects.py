@@ -5,6 +5,7 @@ small. The keys stay on the server, and travel with the records that they name.
 """
 
 import json
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -30,11 +31,12 @@ _NAME_BYTES = 128
 
 
 def list_objects(spec: DatasetSpec) -> list[Entry]:
-    entries = spec.places.objects(spec.paths, spec.listed)
+    addresses = [path for path in spec.paths if path.strip()]  # or it would be the current folder
+    entries = spec.places.objects(addresses, spec.listed)
     if suffixes := _suffixes(spec):
         entries = [entry for entry in entries if entry.path.lower().endswith(suffixes)]
         if not entries:
-            raise ConfigError(f"No object under {spec.paths[0]} ends in {' or '.join(suffixes)}.")
+            raise ConfigError(f"No object under {addresses[0]} ends in {' or '.join(suffixes)}.")
     return entries
 
 
@@ -86,7 +88,9 @@ def _fingerprint(entries: Sequence[Entry]) -> int:
 
 
 def _name(entry: Entry) -> tuple[str, str]:
-    return split(entry.path) if is_s3(entry.path) else ("", entry.key)
+    if is_s3(entry.path):
+        return split(entry.path)
+    return "", entry.key or os.path.basename(entry.path)  # other formats' snapshots have no keys
 
 
 @dataclass(frozen=True)

@@ -127,19 +127,23 @@ class LocalFiles:
 def files_below(path: str) -> list[Entry]:
     """Every file at any depth below a folder, in the byte order of their keys, or just one file.
 
-    Names that start with a dot are left out, and links to folders are not followed.
+    Names that start with a dot are left out, and links are followed.
     """
-    found, folders = [], [(path, "")]
+    found = []
+    folders: list[tuple[str, str, frozenset[tuple[int, int]]]] = [(path, "", frozenset())]
     try:
         if not os.path.isdir(path):
             return [Entry(path, os.stat(path).st_size, key=os.path.basename(path))]
-        for folder, prefix in folders:
+        for folder, prefix, parents in folders:
+            status = os.stat(folder)
+            if (inode := (status.st_dev, status.st_ino)) in parents:
+                raise ConfigError(f"{folder} leads back to a folder above it; remove the link.")
             with os.scandir(folder) as entries:
                 for entry in entries:
                     if entry.name.startswith("."):
                         continue
-                    if entry.is_dir(follow_symlinks=False):
-                        folders.append((entry.path, f"{prefix}{entry.name}/"))
+                    if entry.is_dir():
+                        folders.append((entry.path, f"{prefix}{entry.name}/", parents | {inode}))
                     elif stat.S_ISREG((status := entry.stat()).st_mode):
                         found.append(Entry(entry.path, status.st_size, key=prefix + entry.name))
     except OSError as error:

@@ -6,6 +6,8 @@ size, ETag and key for each entry. Files below the snapshot's own folder are wri
 
 import json
 import os
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardwire_protos.errors import ConfigError, CorruptDataError
@@ -13,6 +15,9 @@ from shardwire_server.storage.s3.addresses import Entry, is_s3
 
 VERSION = 1
 _MARK = "shardwire_snapshot"
+# Lenient, because a snapshot that went unnoticed would be served as a dataset of one object.
+_START = re.compile(rf'(\s*(#|//|```).*\n)*[\s\[]*\{{[^{{}}]*"{_MARK}')
+_START_BYTES = 512
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,14 @@ class Snapshot:
 
 def write(path: str, snapshot: Snapshot) -> None:
     """Replaces `path` in one step."""
-    folder = os.path.dirname(os.path.abspath(path)) + "/"
+    folder = os.path.join(os.path.dirname(os.path.abspath(path)), "")
     partial = f"{path}.{os.getpid()}.partial"
     header = {_MARK: VERSION, "format": snapshot.format, "count": len(snapshot.entries)}
     try:
         with open(partial, "w", encoding="ascii") as file:
             print(json.dumps(header), file=file)
             for entry in snapshot.entries:
-                print(json.dumps([entry.path.removeprefix(folder), *entry[1:]]), file=file)
+                print(json.dumps([_relative(entry.path, folder), *entry[1:]]), file=file)
             file.flush()
             os.fsync(file.fileno())
         os.replace(partial, path)
@@ -41,38 +46,84 @@ def write(path: str, snapshot: Snapshot) -> None:
             os.unlink(partial)
 
 
+def _relative(path: str, folder: str) -> str:
+    rest = path.removeprefix(folder).lstrip("/")
+    return rest if path.startswith(folder) and ".." not in rest.split("/") else path
+
+
 def read(path: str) -> Snapshot | None:
-    """None if the file is no snapshot, or cannot be read at all."""
+    """None if the file is no snapshot, or cannot be opened at all."""
     if not os.path.isfile(path):
         return None
     try:
         with open(path, "rb") as file:
-            if not file.peek(64).removeprefix(b"\xef\xbb\xbf").startswith(b'{"' + _MARK.encode()):
-                return None
-            lines = (json.loads(line) for line in file if line.strip())
-            header = next(lines)
-            if header[_MARK] != VERSION:
-                raise ConfigError(
-                    f"{path} is a snapshot of version {header[_MARK]}; upgrade shardwire."
-                )
-            entries = [_entry(os.path.dirname(path), *line) for line in lines]
-            count, format = header["count"], str(header["format"])
+            start = file.read(_START_BYTES)
     except OSError:
         return None
-    except ConfigError:
-        raise
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise CorruptDataError(f"The snapshot {path} is damaged ({error}).") from None
-    if len(entries) != count or not entries:
+    encoding = json.detect_encoding(start)
+    if not _START.match(start.decode(encoding, "replace")):
+        return None
+    try:
+        with open(path, encoding=encoding) as lines:
+            return _parse(path, lines)
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeError:
+        raise CorruptDataError(f"The snapshot {path} is damaged: it is not {encoding}.") from None
+
+
+def _parse(path: str, lines: Iterable[str]) -> Snapshot:
+    folder = os.path.dirname(path)
+    format, count, entries = "", 0, []
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError):
+            value = None
+        if count and (entry := _entry(folder, value)):
+            entries.append(entry)
+        elif not count and (header := _header(path, value)):
+            format, count = header
+        else:
+            expected = "[path, size, ETag, key]" if count else "its version, format and count"
+            raise CorruptDataError(
+                f"The snapshot {path} is damaged: line {number:,} should hold {expected} as JSON."
+            )
+    if len(entries) != count:
         raise CorruptDataError(
-            f"The snapshot {path} lists {len(entries):,} of {count} files. Was the copy cut short?"
+            f"The snapshot {path} lists {len(entries):,} files, but its first line says {count:,}. "
+            "Was it edited, or the copy cut short?"
         )
     return Snapshot(format, entries)
 
 
-def _entry(folder: str, path: object, size: object, etag: object, key: object) -> Entry:
-    if not (isinstance(path, str) and isinstance(etag, str) and isinstance(key, str)):
-        raise TypeError("a name is not text")
-    if not isinstance(size, int) or not 0 <= size < 1 << 62:
-        raise TypeError("a size is not a number of bytes")
-    return Entry(path if is_s3(path) else os.path.join(folder, path), size, etag, key)
+def _header(path: str, value: object) -> tuple[str, int] | None:
+    if not isinstance(value, dict) or type(version := value.get(_MARK)) is not int:
+        return None
+    if version > VERSION:
+        raise ConfigError(
+            f"{path} is a snapshot of version {version}, but this shardwire reads version "
+            f"{VERSION}; upgrade it."
+        )
+    format, count = value.get("format"), value.get("count")
+    if version == VERSION and isinstance(format, str) and type(count) is int and count > 0:
+        return format, count
+    return None
+
+
+def _entry(folder: str, value: object) -> Entry | None:
+    if not isinstance(value, list) or list(map(type, value)) != [str, int, str, str]:
+        return None
+    path, size, etag, key = value
+    if not 0 <= size < 1 << 62:
+        return None
+    try:
+        if is_s3(path):
+            path.encode()
+            return Entry(path, size, etag, key)
+        usable = path and b"\0" not in os.fsencode(path)
+    except UnicodeEncodeError:
+        return None
+    return Entry(os.path.join(folder, path), size, etag, key) if usable else None

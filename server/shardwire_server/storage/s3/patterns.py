@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from shardwire_protos.errors import ConfigError
 from shardwire_server.paths import SHARDED, only_count, shard_names
-from shardwire_server.storage.s3.addresses import Entry, split
+from shardwire_server.storage.s3.addresses import SCHEME, Entry, split
 
 
 def expand(
@@ -22,11 +22,14 @@ def expand(
             count = only_count(match, [entry.path for entry in under(match["stem"] + "-")])
         return shard_names(f"{match['stem']}@{count}{match['suffix']}")
     if wildcard := re.search(r"\*" if stars_only else r"[*?[]", address):
+        if "/" not in address[: wildcard.start()].removeprefix(SCHEME):
+            raise ConfigError(f"{address} has a wildcard in its bucket; only a key may have one.")
         found = [entry.path for entry in under(address[: wildcard.start()])]
         if address in found:
             return [address]
         pattern = (re.sub(r"[?[]", r"[\g<0>]", address) if stars_only else address).split("/")
-        if not (found := [path for path in found if _matches(pattern, path.split("/"))]):
+        found = [path for path in found if _matches(pattern, path.split("/"), hidden=stars_only)]
+        if not found:
             raise ConfigError(f"No object matches {address}.")
         return found
     is_folder = address.endswith("/") or not split(address)[1]
@@ -34,17 +37,24 @@ def expand(
         return [address]
     folder = address.removesuffix("/") + "/"
     names = [entry.path.removeprefix(folder) for entry in under(folder)]
-    found = [folder + name for name in names if "/" not in name and name.lower().endswith(suffixes)]
+    direct = [name for name in names if "/" not in name and not name.startswith(".")]
+    found = [folder + name for name in direct if name.lower().endswith(suffixes)]
     if not found and (names or is_folder):
         raise ConfigError(f"{folder} holds no object that ends in {' or '.join(suffixes)}.")
     return found or [address]
 
 
-def _matches(pattern: list[str], parts: list[str]) -> bool:
+def _matches(pattern: list[str], parts: list[str], hidden: bool) -> bool:
+    """Without `hidden`, no wildcard stands for the dot that starts a name."""
     if not pattern or not parts:
         return not pattern and not parts
+    allowed = hidden or pattern[0].startswith(".") or not parts[0].startswith(".")
     if pattern[0] == "**":
-        return len(pattern) == 1 or any(
-            _matches(pattern[1:], parts[skipped:]) for skipped in range(len(parts))
+        return _matches(pattern[1:] or ["*"], parts, hidden) or (
+            allowed and _matches(pattern, parts[1:], hidden)
         )
-    return fnmatch.fnmatchcase(parts[0], pattern[0]) and _matches(pattern[1:], parts[1:])
+    return (
+        allowed
+        and fnmatch.fnmatchcase(parts[0], pattern[0])
+        and _matches(pattern[1:], parts[1:], hidden)
+    )
