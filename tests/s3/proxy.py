@@ -36,6 +36,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.faults, self.always = deque(), None
         self.dropped_headers = set()
         self.delay = 0
+        self.waiting, self.most_at_a_time = set(), 0
         self.gate = threading.Event()  # requests wait while it is cleared
         self.gate.set()
         self.forget()
@@ -70,8 +71,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         proxy = self.server
         proxy.requests.append((self.command, self.path, self.headers["Range"]))
+        proxy.waiting.add(self)
+        proxy.most_at_a_time = max(proxy.most_at_a_time, len(proxy.waiting))
         proxy.gate.wait()
         time.sleep(proxy.delay)
+        proxy.waiting.remove(self)
         try:
             fault = proxy.faults.popleft()
         except IndexError:

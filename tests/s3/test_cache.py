@@ -75,12 +75,10 @@ def test_neighbouring_records_share_a_request(uploads, proxy, tmp_path):
 
 def test_read_ahead_becomes_many_requests_at_a_time(uploads, proxy, tmp_path):
     source = uploads["objects"].open(proxy, tmp_path)
-    proxy.forget()
-    proxy.gate.clear()
+    proxy.delay = 0.2
     with source.stream([index] for index in range(len(RECORDS))) as batches:
-        eventually(lambda: len(proxy.requests) >= 16)
-        proxy.gate.set()
         assert plain(record for [record] in batches) == RECORDS
+    assert proxy.most_at_a_time >= 16
 
 
 @pytest.mark.parametrize("cache_size", [0, "1GiB"])
@@ -139,7 +137,7 @@ def test_damaged_entries_are_fetched_again_and_replaced(uploads, proxy, format, 
     expected = epoch(source)
     for number, path in enumerate(entries(tmp_path)):
         good = path.read_bytes()
-        path.write_bytes([good[::-1], good[: len(good) // 2], b"", bytes(len(good))][number % 4])
+        path.write_bytes([good[::-1], good[:100], b"", bytes(len(good))][number % 4])
     assert epoch(source) == expected
     assert "is damaged" in caplog.text
     proxy.forget()

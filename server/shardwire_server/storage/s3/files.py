@@ -60,7 +60,7 @@ class S3Files:
 
     def _gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes, on_credit: bool) -> None:
         running = self._per_process.get(self._start)
-        cache, view = running.cache, out.data
+        cache, credit, view = running.cache, running.credit, out.data
         missing: dict[Piece, _Ranges] = {}
         for wanted in by_block(files, starts, sizes, self.sizes):
             block = wanted.block
@@ -70,15 +70,15 @@ class S3Files:
             ]
             if cache.read(self._key(block), block.size, ranges):
                 continue
-            if wanted.dense or running.downloads.has(block):
-                missing[block] = ranges
-                continue
+            whole = wanted.dense or running.downloads.has(block)
             absent: dict[Piece, _Ranges] = {}
             for offset, into in ranges:
                 piece = Piece(block.file, block.start + offset, len(into))
-                if not cache.read(self._key(piece), piece.size, [(0, into)]):
+                if piece == block or not cache.read(self._key(piece), piece.size, [(0, into)]):
                     absent.setdefault(piece, []).append((0, into))
-            if absent and on_credit and cache.writable and running.credit.spend(block):
+                    if whole:
+                        break
+            if absent and (whole or (on_credit and cache.writable and credit.spend(block))):
                 missing[block] = ranges
             else:
                 missing |= absent
@@ -87,7 +87,7 @@ class S3Files:
                 piece: partial(_copy, ranges) for piece, ranges in missing.items()
             }
             run(running.downloads.fetch(receivers))
-        running.credit.earn(len(out), missing)
+        credit.earn(len(out), missing)
 
     def _key(self, piece: Piece) -> int:
         return key_for(self._place, *self._entries[piece.file], piece.start, piece.size)
