@@ -23,6 +23,7 @@ SUITES = (
     "greedy",
     "tokens",
     "pickles",
+    "s3",
 )
 ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
 

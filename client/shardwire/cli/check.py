@@ -66,6 +66,7 @@ def check(
     from shardwire_server.config import parse_options, spec_from_value
     from shardwire_server.formats import FORMATS, choose_format
     from shardwire_server.placement import Placement
+    from shardwire_server.storage.s3.addresses import is_s3
 
     parsed = parse_options(options or [])
     if "paths" in parsed:
@@ -77,7 +78,12 @@ def check(
         digests.check_writable(write_digests)
     spec = spec_from_value({**parsed, "paths": paths})
     Placement(present_only=present_only).check(spec)
-    shards = FORMATS[choose_format(spec)].list_shards(spec)
+    format = choose_format(spec)
+    shards = FORMATS[format].list_shards(spec)
+    if (digest_files or write_digests) and (format == "objects" or any(map(is_s3, shards))):
+        raise ConfigError(
+            "Digests are for shards on a disk; pin objects with `shardwire snapshot`."
+        )
     here = [path for path in shards if not present_only or os.path.lexists(path)]
     if not here:
         raise ConfigError(f"No shard of {', '.join(paths)} is on this host.")
