@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection
 
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.limits import MAX_REQUEST_BYTES
-from shardwire_protos.methods import keepalive_options, SERVICE
+from shardwire_protos.methods import SERVICE, keepalive_options
 from shardwire_server import ports
 from shardwire_server.catalog import Catalog
 from shardwire_server.config import DatasetSpec
