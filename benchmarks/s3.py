@@ -24,7 +24,7 @@ from benchmarks.report import Row, ratios, spread
 from benchmarks.trainer import ROUND_TRIP_SECONDS
 
 OBJECT_BYTES = 100_000
-OBJECTS, QUICK_OBJECTS = 2000, 100
+OBJECTS, QUICK_OBJECTS = 1000, 100
 # It takes one round trip for each, so a few give its rate.
 CONNECTOR_OBJECTS = 150
 # A cached epoch is over too soon to be timed alone.

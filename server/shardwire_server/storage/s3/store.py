@@ -7,6 +7,7 @@ they work after a fork and never hold up a server's loop.
 import asyncio
 import atexit
 import contextlib
+import email.utils
 import logging
 import math
 import os
@@ -14,10 +15,12 @@ import random
 import selectors
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from datetime import datetime
 from typing import Any, TypeVar
 
 import aiohttp
 import botocore.parsers
+import botocore.utils
 from aiobotocore.config import AioConfig
 from aiobotocore.session import get_session
 from botocore import exceptions
@@ -230,18 +233,27 @@ class Store:
         region = options.region or os.environ.get("AWS_REGION") or None  # botocore ignores this one
         async with self._starting:
             if self._client is None:
+                session = get_session()
+                parsers = session.get_component("response_parser_factory")
+                parsers.set_parser_defaults(timestamp_parser=_parse_time)
                 try:
-                    self._client = (
-                        await get_session()
-                        .create_client(
-                            "s3", region, endpoint_url=options.endpoint_url, config=config
-                        )
-                        .__aenter__()
-                    )
+                    self._client = await session.create_client(
+                        "s3", region, endpoint_url=options.endpoint_url, config=config
+                    ).__aenter__()
                 except ValueError as error:
                     raise ConfigError(f"{error}; write it like https://HOST:PORT.") from None
                 atexit.register(_close, self._client, os.getpid())
         return self._client
+
+
+def _parse_time(value: Any) -> Any:
+    """The library's own parser takes a tenth of a read's time, and runs for every listed key."""
+    with contextlib.suppress(ValueError):
+        if str(value).endswith("Z"):
+            return datetime.fromisoformat(value)
+        if str(value).endswith(" GMT"):
+            return email.utils.parsedate_to_datetime(value)
+    return botocore.utils.parse_timestamp(value)
 
 
 def _translate(response: dict[str, Any], address: str) -> Exception:
