@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 
 from shardwire_protos.checksum import sealed, seed_for
 from shardwire_protos.errors import (
+    AuthError,
     ConfigError,
     CorruptDataError,
     DatasetChangedError,
@@ -33,6 +34,7 @@ _LONGEST_ERROR_BYTES = 1500
 
 _STATUS: dict[type[Exception], grpc.StatusCode] = {
     ConfigError: grpc.StatusCode.INVALID_ARGUMENT,
+    AuthError: grpc.StatusCode.PERMISSION_DENIED,
     IndexError: grpc.StatusCode.OUT_OF_RANGE,
     DatasetChangedError: grpc.StatusCode.FAILED_PRECONDITION,
     CorruptDataError: grpc.StatusCode.DATA_LOSS,

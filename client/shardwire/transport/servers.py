@@ -22,7 +22,6 @@ from shardwire.transport.retry import Patience
 from shardwire_protos.arrays import Ints, Mask, distinct
 from shardwire_protos.description import Description
 from shardwire_protos.errors import (
-    AuthError,
     ConfigError,
     CorruptDataError,
     DatasetChangedError,
@@ -186,8 +185,6 @@ class Servers:
             replicas.failed(replica, str(error))
             fetch.counters.add(endpoint, retries=1)
             raise _WentDown(f"no answer from {replica.address} ({error})") from None
-        except AuthError:
-            raise
         except ShardwireError as error:
             refusal = error
         else:
