@@ -54,7 +54,7 @@ __all__ = [
 
 # Modules load on first use, so that the command line starts at once and a process that only
 # connects never loads the server.
-_ADAPTERS = ("grain", "lightning", "olmo", "torch", "transformers")
+_ADAPTERS = ("grain", "lightning", "olmo", "ray", "spark", "tensorflow", "torch", "transformers")
 _HOMES = {
     "shardwire.combine": ("Mix", "concat", "mix"),
     "shardwire.decoding.objects": ("Object",),

@@ -12,9 +12,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shardwire.scatter import groups, read_parts
+from shardwire.scatter import read_parts
 from shardwire.view import DatasetView, View
-from shardwire_protos.arrays import Ints, starts_of
+from shardwire_protos.arrays import Ints, groups, starts_of
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.errors import list_some
 from shardwire_protos.packing import Records

@@ -7,8 +7,17 @@ from shardwire.source import Source
 from shardwire.tokens import TokenSource
 from shardwire.view import DatasetView
 
+
+def _table_source(view: DatasetView) -> Source:
+    from shardwire.tables import TableSource  # only now, since it needs the extra `tables`
+
+    return TableSource(view)
+
+
 _SOURCES: dict[str, Callable[[DatasetView], Source]] = {
+    "carbon": _table_source,
     "objects": ObjectSource,
+    "parquet": _table_source,
     "tokens": TokenSource,
 }
 

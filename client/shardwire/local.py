@@ -31,6 +31,7 @@ def open(
     allow_pickle: bool = False,
     cache_dir: PathLike | None = None,
     cache_size: str | int = Settings.cache_size,
+    memory_cache_size: str | int = Settings.memory_cache_size,
     timeout: float = 600,
     **options: object,
 ) -> Source:
@@ -44,7 +45,12 @@ def open(
 
     def opened(paths: object, file: OnDisk | None = None) -> Source:
         folder = _absolute((file and file.folder) or cache_dir)
-        host = Host(if_long, cache_dir=folder, cache_size=parse_size(cache_size))
+        host = Host(
+            if_long,
+            cache_dir=folder,
+            cache_size=parse_size(cache_size),
+            memory_cache_size=parse_size(memory_cache_size),
+        )
         transport = _InProcess(spec_for(paths), host, checked_seconds("timeout", timeout), file)
         return source_for(DatasetView(transport.description, transport, allow_pickle))
 
@@ -112,6 +118,7 @@ def serve(
     memory: str | int = Settings.memory,
     cache_dir: PathLike | None = None,
     cache_size: str | int = Settings.cache_size,
+    memory_cache_size: str | int = Settings.memory_cache_size,
 ) -> "Server":
     """Starts a server in a child process, on a free port, and returns once it can answer.
 
@@ -135,6 +142,7 @@ def serve(
         drain_seconds=0,
         cache_dir=_absolute(cache_dir),
         cache_size=parse_size(cache_size),
+        memory_cache_size=parse_size(memory_cache_size),
     )
     return Server(Child(specs, settings))
 

@@ -1,25 +1,16 @@
 """Reads a batch whose records lie in several places, all at once, and puts them back in order."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from shardwire.threads import in_thread
-from shardwire_protos.arrays import Ints
+from shardwire_protos.arrays import Ints, groups
 from shardwire_protos.packing import Records
 
 # Given a part, positions in the batch and a byte budget, returns the leading records that fit.
 ReadPart = Callable[[int, Ints, int], Records]
-
-
-def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each different part, with the positions at which it occurs, in rising order."""
-    narrow = parts.astype(np.min_scalar_type(parts.max(initial=0)))  # 16 bits get a radix sort
-    order = np.argsort(narrow, kind="stable")
-    for positions in np.split(order, np.flatnonzero(np.diff(narrow[order])) + 1):
-        if len(positions):
-            yield int(parts[positions[0]]), positions
 
 
 def read_parts(parts: Ints, read: ReadPart, max_bytes: int) -> Records:

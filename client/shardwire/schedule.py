@@ -15,8 +15,7 @@ from fractions import Fraction
 import numpy as np
 
 from shardwire.permutation import Permutation
-from shardwire.scatter import groups
-from shardwire_protos.arrays import Hashes, Ints
+from shardwire_protos.arrays import Hashes, Ints, groups
 
 _HALF = 1 << 63  # shares are counted in units of 2^-64
 

@@ -76,11 +76,21 @@ class DatasetView:
     def counters(self) -> Counters:
         return self._running().counters
 
-    def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
+    @property
+    def decoder(self) -> Decoder:
+        return self._running().decode
+
+    def read(
+        self,
+        indices: Ints,
+        max_bytes: int,
+        cancelled: threading.Event,
+        decoder: Decoder | None = None,
+    ) -> Records:
         running = self._running()
         shards, local = self.description.shard_map.locate(indices)
         return self.transport.fetch(
-            Fetch(shards, local, max_bytes, running.decode, running.counters, cancelled)
+            Fetch(shards, local, max_bytes, decoder or running.decode, running.counters, cancelled)
         )
 
     def read_units(

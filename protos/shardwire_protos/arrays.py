@@ -1,5 +1,6 @@
 """Names for the NumPy arrays that are passed around, and the few operations they all need."""
 
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import numpy as np
@@ -30,3 +31,12 @@ def distinct(numbers: Ints, bound: int) -> Ints:
     seen = np.zeros(bound, np.bool_)  # several times faster than the sort in np.unique
     seen[numbers] = True
     return np.flatnonzero(seen)
+
+
+def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each different part, with the positions at which it occurs, in rising order."""
+    narrow = parts.astype(np.min_scalar_type(parts.max(initial=0)))  # 16 bits get a radix sort
+    order = np.argsort(narrow, kind="stable")
+    for positions in np.split(order, np.flatnonzero(np.diff(narrow[order])) + 1):
+        if len(positions):
+            yield int(parts[positions[0]]), positions

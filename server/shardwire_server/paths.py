@@ -8,7 +8,8 @@ import glob
 import os
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from urllib.parse import unquote
 
 from shardwire_protos.errors import ConfigError
 
@@ -16,6 +17,7 @@ from shardwire_protos.errors import ConfigError
 MAX_SHARDS = 99_999
 
 SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
+_MARKER = re.compile(r"[_.].*|.*\.(crc|carbonindex|carbonindexmerge)", re.DOTALL)
 _URL = re.compile(r"\s*[a-z][a-z0-9]+://")
 
 
@@ -50,6 +52,8 @@ def open_ended(paths: Sequence[str], folder: str) -> str | None:
 def locate(path: str, folder: str) -> str:
     """The absolute path of one file. Forgives stray spaces, Windows' backslashes, and accents
     that are composed otherwise than on disk, as macOS leaves them."""
+    if local := re.match(r"\s*file://(?:localhost)?(/.*)", path, re.DOTALL):
+        path = local[1] if os.path.lexists(resolve(local[1], folder)) else unquote(local[1])
     exact = resolve(path, folder)
     if os.path.lexists(exact):
         return exact
@@ -62,15 +66,36 @@ def locate(path: str, folder: str) -> str:
     )
 
 
-def files_in(path: str, suffixes: tuple[str, ...]) -> list[str]:
-    """The files with these suffixes directly in a folder, or just `path` if it is no folder."""
+def files_in(path: str, suffixes: tuple[str, ...], nested: tuple[str, ...] = ()) -> list[str]:
+    """The files that `chosen_in_folder` picks in a folder, or just `path` if it is no folder."""
     if not os.path.isdir(path):
         return [path]
-    found = sorted(glob.glob("*", root_dir=path))
-    names = [name for name in found if name.lower().endswith(suffixes)]
-    if not names:
+    names = chosen_in_folder(glob.glob("*", root_dir=path), suffixes, ())
+    if nested and all(name.lower().endswith(nested) for name in names):
+        names = chosen_in_folder(glob.glob("**", root_dir=path, recursive=True), suffixes, nested)
+    files = [file for name in names if _is_file(file := os.path.join(path, name))]
+    if not files:
         raise ConfigError(f"The folder {path} holds no file that ends in {' or '.join(suffixes)}.")
-    return [os.path.join(path, name) for name in names]
+    return files
+
+
+def chosen_in_folder(
+    names: Iterable[str], suffixes: tuple[str, ...], nested: tuple[str, ...]
+) -> list[str]:
+    """Those with `suffixes`, in order. Only those with `nested` may be in folders below, and none
+    of them in a writer's own, such as `_temporary`."""
+
+    def chosen(name: str) -> bool:
+        if not name.lower().endswith(nested):
+            return "/" not in name
+        return not any(part.startswith(("_", ".")) and "=" not in part for part in name.split("/"))
+
+    return sorted(name for name in names if name.lower().endswith(suffixes) and chosen(name))
+
+
+def without_markers(files: list[str]) -> list[str]:
+    """Leaves out what writers of tables put beside the data, such as `_SUCCESS`."""
+    return [file for file in files if not _MARKER.fullmatch(os.path.basename(file))] or files
 
 
 def resolve(path: str, folder: str) -> str:
@@ -104,7 +129,7 @@ def _expand_item(item: str, folder: str, stars_only: bool) -> list[str]:
     path = locate(item, folder)
     if os.path.lexists(path):
         return [path]
-    if _URL.match(item):
+    if _URL.match(item) and not re.match(r"\s*file://(localhost)?/", item):
         raise ConfigError(
             f"{item.strip()} is a URL, but only paths and s3:// addresses can be read."
         )

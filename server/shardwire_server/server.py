@@ -75,7 +75,14 @@ def run_worker(
 
 def _open(specs: Mapping[str, DatasetSpec], settings: Settings, progress: Progress) -> Catalog:
     return Catalog(
-        specs, Host(progress, settings.placement, settings.cache_dir, settings.cache_size)
+        specs,
+        Host(
+            progress,
+            settings.placement,
+            settings.cache_dir,
+            settings.cache_size,
+            settings.memory_cache_size,
+        ),
     )
 
 

@@ -11,6 +11,7 @@ from shardwire_server.placement import Placement
 SMALLEST_MEMORY_BYTES = 64 << 20
 MAX_WORKERS = 256
 DEFAULT_CACHE_BYTES = 10 << 30
+DEFAULT_MEMORY_CACHE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Settings:
     drain_seconds: float = 1.0
     cache_dir: str | None = None
     cache_size: int = DEFAULT_CACHE_BYTES
+    memory_cache_size: int = DEFAULT_MEMORY_CACHE_BYTES
 
     def __post_init__(self) -> None:
         if not isinstance(self.host, str) or not self.host:

@@ -107,6 +107,14 @@ def serve(
             help="The most that cached data may take on disk. 0 turns it off.",
         ),
     ] = "10GiB",
+    memory_cache_size: Annotated[
+        str,
+        typer.Option(
+            envvar="SHARDWIRE_MEMORY_CACHE_SIZE",
+            metavar="SIZE",
+            help="The most that decoded pages of tables may take in each worker's memory.",
+        ),
+    ] = "1GiB",
 ) -> None:
     """Serve datasets until Ctrl-C or SIGTERM.
 
@@ -127,6 +135,7 @@ def serve(
             parse_size(memory),
             cache_dir=cache_dir,
             cache_size=parse_size(cache_size),
+            memory_cache_size=parse_size(memory_cache_size),
         ),
         on_ready=lambda endpoint: say(f"listening on {endpoint}"),
         progress=progress,

@@ -10,6 +10,7 @@ from shardwire_protos.arrays import Ints
 from shardwire_protos.compression import Decompressor
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.extras import require
 from shardwire_protos.packing import Packed, Records
 
 
@@ -18,10 +19,19 @@ class Decoder(Protocol):
         """The leading records that fit in `max_bytes`, at least one."""
 
 
+def _table_decoder(description: Description, allow_pickle: bool) -> Decoder:
+    require("pyarrow", "tables")
+    from shardwire.decoding.tables import TableDecoder
+
+    return TableDecoder(description)
+
+
 # Each is given the dataset's description and `allow_pickle`.
 _DECODERS: dict[str, Callable[[Description, bool], Decoder]] = {
     "bagz": lambda description, _: Decompressor(description),
+    "carbon": _table_decoder,
     "objects": lambda description, _: decode_objects,
+    "parquet": _table_decoder,
     "pickle": PickleDecoder,
     "tokens": lambda description, _: TokenDecoder(description),
 }

@@ -4,14 +4,17 @@ from dataclasses import replace
 
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_server.config import DatasetSpec
-from shardwire_server.formats import bagz, objects, pickles, tokens
+from shardwire_server.formats import bagz, objects, pickles, tables, tokens
 from shardwire_server.formats.reader import Format
+from shardwire_server.paths import without_markers
 from shardwire_server.storage.s3 import addresses
 from shardwire_server.storage.snapshots import Snapshot
 
 FORMATS: dict[str, Format] = {
     "bagz": bagz.FORMAT,
+    "carbon": tables.CARBON,
     "objects": objects.FORMAT,
+    "parquet": tables.PARQUET,
     "pickle": pickles.FORMAT,
     "tokens": tokens.FORMAT,
 }
@@ -44,7 +47,7 @@ def _by_suffix(spec: DatasetSpec) -> str:
         return snapshot.format
     names = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
     examples: dict[str, str] = {}
-    for file in spec.places.expand(spec.paths, tuple(names)):
+    for file in without_markers(spec.places.expand(spec.paths, tuple(names), tables.NESTED)):
         name = names.get("." + file.rpartition(".")[2].lower())
         if name is None:
             if not addresses.is_s3(file) and not spec.places.exists(file):

@@ -9,7 +9,7 @@ from shardwire_protos.packing import Request, Selection
 from shardwire_server.config import DatasetSpec
 from shardwire_server.placement import Placement
 from shardwire_server.progress import Progress, silent
-from shardwire_server.settings import DEFAULT_CACHE_BYTES
+from shardwire_server.settings import DEFAULT_CACHE_BYTES, DEFAULT_MEMORY_CACHE_BYTES
 from shardwire_server.storage.files import Files
 
 
@@ -43,6 +43,7 @@ class Host:
     placement: Placement = field(default_factory=Placement)
     cache_dir: str | None = None
     cache_size: int = DEFAULT_CACHE_BYTES
+    memory_cache_size: int = DEFAULT_MEMORY_CACHE_BYTES
 
     def open_files(self, spec: DatasetSpec, paths: Sequence[str], mapped: bool = True) -> Files:
         return spec.places.open(paths, self.cache_dir, self.cache_size, mapped)

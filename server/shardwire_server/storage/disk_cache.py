@@ -14,7 +14,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -86,6 +86,25 @@ class DiskCache:
             os.close(descriptor)
         _log.warning("The cache entry %s is damaged, and will be replaced.", self._path(key))
         return False
+
+    def locate(self, key: int) -> tuple[str, int, Callable[[], bool]] | None:
+        """Checks a whole entry, for a caller that maps it. Returns its path, where its data starts,
+        and a function that says whether the file is still the one that was checked."""
+        path = self._path(key)
+
+        def state() -> tuple[int, int, int] | None:
+            with contextlib.suppress(OSError):
+                status = os.stat(path)
+                return status.st_ino, status.st_size, status.st_mtime_ns
+            return None
+
+        if not self.capacity or not (checked := state()):
+            return None
+        start = 8 * -(-checked[1] // (PAGE_BYTES + 8))
+        size = checked[1] - start
+        if size <= 0 or not self.read(key, size, [(0, np.empty(size, np.uint8).data)]):
+            return None
+        return path, start, lambda: state() == checked
 
     def write(self, key: int, data: bytes | memoryview) -> None:
         """Keeps `data` if it can. It never fails."""

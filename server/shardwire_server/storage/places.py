@@ -37,18 +37,22 @@ class Places:
         self._snapshots: dict[str, snapshots.Snapshot | None] = {}
 
     def expand(
-        self, paths: Sequence[str], suffixes: tuple[str, ...], stars_only: bool = False
+        self,
+        paths: Sequence[str],
+        suffixes: tuple[str, ...],
+        nested: tuple[str, ...] = (),
+        stars_only: bool = False,
     ) -> list[str]:
         """The files that `paths` name, in order. A folder stands for its files with `suffixes`."""
         files: list[str] = []
         for item in local_paths.split(paths, self._folder):
             if is_s3(item.strip()):
-                files += patterns.expand(item.strip(), suffixes, self._under, stars_only)
+                files += patterns.expand(item.strip(), suffixes, nested, self._under, stars_only)
             elif snapshot := self.snapshot(item):
                 files += (entry.path for entry in snapshot.entries)
             else:
                 for path in local_paths.expand([item], self._folder, stars_only):
-                    files += local_paths.files_in(path, suffixes)
+                    files += local_paths.files_in(path, suffixes, nested)
         return files
 
     def objects(self, addresses: Sequence[str], listed: bool) -> list[Entry]:

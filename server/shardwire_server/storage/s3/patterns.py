@@ -5,13 +5,14 @@ import re
 from collections.abc import Callable, Sequence
 
 from shardwire_protos.errors import ConfigError
-from shardwire_server.paths import SHARDED, only_count, shard_names
+from shardwire_server.paths import SHARDED, chosen_in_folder, only_count, shard_names
 from shardwire_server.storage.s3.addresses import Entry, split
 
 
 def expand(
     address: str,
     suffixes: tuple[str, ...],
+    nested: tuple[str, ...],
     under: Callable[[str], Sequence[Entry]],
     stars_only: bool,
 ) -> list[str]:
@@ -34,7 +35,7 @@ def expand(
         return [address]
     folder = address.removesuffix("/") + "/"
     names = [entry.path.removeprefix(folder) for entry in under(folder)]
-    found = [folder + name for name in names if "/" not in name and name.lower().endswith(suffixes)]
+    found = [folder + name for name in chosen_in_folder(names, suffixes, nested)]
     if not found and (names or is_folder):
         raise ConfigError(f"{folder} holds no object that ends in {' or '.join(suffixes)}.")
     return found or [address]

@@ -1,0 +1,96 @@
+"""Makes a dict of each row of the Arrow batch that a server sends."""
+
+import json
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardwire.decoding.cells import Codec
+from shardwire.decoding.unischema import codecs_of
+from shardwire_protos import codecs
+from shardwire_protos.arrays import Ints
+from shardwire_protos.description import Description
+from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_protos.packing import Packed, Records
+
+# What a value takes as a Python object in a dict, beyond its data.
+_VALUE_BYTES = 72
+_LIST_ITEM_GROWTH = 5  # a number in a list is an object too
+
+
+class TableDecoder:
+    def __init__(self, description: Description) -> None:
+        self._names = description.shard_map.names
+        self.schema = pa.ipc.read_schema(pa.py_buffer(description.details["schema"]))
+        if declared := description.details.get("codecs"):
+            found = {name: Codec(codec) for name, codec in json.loads(declared).items()}
+        elif pickled := description.details.get("unischema"):
+            found = codecs_of(pickled, description.name)
+        else:
+            found = {}
+        self.codecs = {name: found[name] for name in self.schema.names if name in found}
+        for name, codec in self.codecs.items():
+            type = self.schema.field(name).type
+            if codec.name != codecs.SCALAR and type not in (pa.binary(), pa.large_binary()):
+                raise ConfigError(f"The codec {codec.name} needs binary, but {name!r} is {type}.")
+
+    def batch(self, packed: Packed) -> pa.RecordBatch:
+        try:
+            data = pa.py_buffer(packed.buffer).slice(packed.start, packed.size)
+            # Arrow reads numbers in place only if they are aligned.
+            data = pa.py_buffer(data.to_pybytes()) if data.address % 8 else data
+            batch = pa.ipc.open_stream(data).read_next_batch()
+            batch.validate(full=True)
+        except (pa.ArrowException, OSError, StopIteration) as error:
+            raise CorruptDataError(f"A reply is not an Arrow batch ({error}).") from None
+        if len(batch) != packed.count or batch.schema != self.schema:
+            raise CorruptDataError("A reply does not have the rows or the columns that it should.")
+        return batch
+
+    def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+        batch = self.batch(packed)
+        nested = sum(column.nbytes for column in batch.columns if pa.types.is_nested(column.type))
+        size = packed.size + nested * _LIST_ITEM_GROWTH
+        size += _VALUE_BYTES * (batch.num_columns + 2) * len(batch)
+        if not self.codecs:
+            return Records(_Rows(batch), size)
+        rows, total = [], 0
+        for at, row in enumerate(_Rows(batch)[:]):
+            total += size // len(batch)
+            for name, codec in self.codecs.items():
+                try:
+                    row[name] = value = codec.decode(row[name])
+                except Exception as error:
+                    raise CorruptDataError(
+                        f"The column {name!r} in row {indices[at]} of {self._names[shards[at]]} "
+                        f"does not decode as {codec.name} ({str(error)[:200]})."
+                    ) from None
+                total += getattr(value, "nbytes", 0)
+            rows.append(row)
+            if total > max_bytes:
+                break
+        return Records(rows, total)
+
+
+class _Rows:
+    def __init__(self, batch: pa.RecordBatch) -> None:
+        self._batch = batch
+
+    def __len__(self) -> int:
+        return len(self._batch)
+
+    def __getitem__(self, span: slice, /) -> list[dict[str, Any]]:
+        batch = self._batch[span]
+        names, columns = batch.schema.names, map(_values, batch.columns)
+        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _values(column: pa.Array) -> list[Any]:
+    """What `to_pylist` gives, by a shorter way for plain columns."""
+    type = column.type
+    number = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
+    if (number and not column.null_count) or type in (pa.string(), pa.binary()):
+        values: list[Any] = np.asarray(column.to_numpy(zero_copy_only=False)).tolist()
+        return values
+    return list(column.to_pylist())

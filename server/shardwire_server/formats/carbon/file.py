@@ -1,0 +1,120 @@
+"""One CarbonData file: finds its pages, and names the file in whatever goes wrong."""
+
+import contextlib
+import re
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_server.formats.carbon import pages, thrift
+from shardwire_server.formats.carbon.columns import Column, top_columns
+from shardwire_server.formats.carbon.faults import Damaged, Unsupported
+
+_VERSION = 3
+_MOST_PAGE_ROWS = 32_767  # rows are numbered with 16 bits
+_MOST_METADATA_BYTES = 64 << 20
+_HEADER_GUESS_BYTES = 16 << 10
+_FIRST_LITTLE_ENDIAN_WRITER = (1, 5, 1)
+# What a field of the wrong type, or a number out of range, leads to.
+_NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
+
+
+@dataclass(frozen=True)
+class _Blocklet:
+    chunk_starts: list[int]
+    # Of each chunk's own header, which its pages follow.
+    header_sizes: list[int]
+
+
+class CarbonFile:
+    """`read(start, size)` gives bytes of a file of `size` bytes."""
+
+    def __init__(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
+        self._path, self._size, self._read_bytes = path, size, read
+        with self._naming_faults():
+            self._columns = {column.name: column for column in top_columns(self._header()[2])}
+            self.schema = pa.schema([(name, each.type) for name, each in self._columns.items()])
+            footer_at = int.from_bytes(self._read(size - 8, 8), signed=True)
+            footer = self._metadata(footer_at, size - 8 - footer_at)
+            written = re.findall(rb"\d+", footer.get(7, {}).get(b"version", b""))[:3]
+            self._old_writer = tuple(map(int, written)) < _FIRST_LITTLE_ENDIAN_WRITER
+            self._pages: list[tuple[_Blocklet, int]] = []
+            rows: list[int] = []
+            for fields in footer.get(4, ()):
+                blocklet = _Blocklet(fields[2], fields[3])
+                counts = fields.get(7) or [page[11] for page in self._chunk(blocklet, 0)[1]]
+                if sum(counts) != fields[1] or not all(0 <= n <= _MOST_PAGE_ROWS for n in counts):
+                    raise Damaged("the rows of a blocklet's pages do not add up")
+                self._pages += [(blocklet, page) for page in range(len(counts))]
+                rows += counts
+            if sum(rows) != footer[1]:
+                raise Damaged(f"its footer counts {footer[1]:,} rows and its pages {sum(rows):,}")
+            self.page_rows = np.array(rows, np.int64)
+
+    def decoded_with(self, page: int) -> range:
+        return range(page, page + 1)
+
+    def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        return (self._page(page, columns) for page in pages)
+
+    def _page(self, page: int, columns: Sequence[str]) -> pa.RecordBatch:
+        blocklet, number = self._pages[page]
+
+        def page_of(column: Column) -> pages.Page:
+            chunk = self._chunk(blocklet, column.chunk)
+            start = blocklet.chunk_starts[column.chunk] + blocklet.header_sizes[column.chunk]
+            body = self._read(start + chunk[2][number], chunk[3][number])
+            return pages.Page(chunk[1][number], body, chunk.get(4), self._old_writer)
+
+        with self._naming_faults():
+            count = int(self.page_rows[page])
+            arrays = [pages.decode(self._columns[name], count, page_of) for name in columns]
+            batch = pa.RecordBatch.from_arrays(arrays, names=list(columns))
+            batch.validate(full=True)
+            return batch
+
+    def _header(self) -> thrift.Struct:
+        try:
+            header = self._metadata(0, min(self._size, _HEADER_GUESS_BYTES))
+        except Damaged:  # it does not say how long it is
+            header = self._metadata(0, min(self._size, _MOST_METADATA_BYTES))
+        if not isinstance(header.get(1), int) or not isinstance(header.get(2), list):
+            raise Damaged("it does not start with a CarbonData header")
+        if header[1] != _VERSION:
+            raise Unsupported(f"version {header[1]} of the format, where only {_VERSION} is read")
+        if header.get(3) is False:
+            raise Unsupported("the streaming row format")
+        return header
+
+    def _chunk(self, blocklet: _Blocklet, chunk: int) -> thrift.Struct:
+        return self._metadata(blocklet.chunk_starts[chunk], blocklet.header_sizes[chunk])
+
+    def _metadata(self, start: int, size: int) -> thrift.Struct:
+        if size > _MOST_METADATA_BYTES:
+            raise Damaged(f"it claims {size:,} bytes of metadata")
+        return thrift.parse(self._read(start, size))
+
+    def _read(self, start: int, size: int) -> bytes:
+        if not 0 <= start <= start + size <= self._size:
+            raise Damaged(f"it points to byte {max(start, start + size):,} of {self._size:,}")
+        return self._read_bytes(start, size)
+
+    @contextlib.contextmanager
+    def _naming_faults(self) -> Iterator[None]:
+        try:
+            yield
+        except ShardwireError:
+            raise
+        except Unsupported as what:
+            raise ConfigError(
+                f"{self._path} uses {what}, which cannot be read; export the table to Parquet."
+            ) from None
+        except (Damaged, pa.ArrowException, *_NONSENSE) as error:
+            found = error if isinstance(error, Damaged) else f"it makes no sense ({error!r:.200})"
+            raise CorruptDataError(
+                f"{self._path} is cut, damaged or not CarbonData: {found}."
+            ) from None

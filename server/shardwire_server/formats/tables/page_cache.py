@@ -1,0 +1,73 @@
+"""Keeps decoded pages, so that a shuffle decodes each of them once and not for every row.
+
+A page stays in memory while there is room. Otherwise it goes to the disk cache as plain Arrow and
+is mapped from there, so picking a row from it costs only that row.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from shardwire_server.storage.disk_cache import DiskCache
+
+# Each takes one of the process's mappings, of which it has about 65,000.
+_MOST_MAPPED_PAGES = 8192
+
+
+class PageCache:
+    """Safe to call from any thread. Pages are known by a key of the disk cache."""
+
+    def __init__(self, memory: int, disk: Callable[[], DiskCache]) -> None:
+        self._memory, self._disk = memory, disk
+        self._lock = threading.Lock()
+        self._held: OrderedDict[int, tuple[pa.RecordBatch, int]] = OrderedDict()
+        self._mapped: OrderedDict[int, tuple[pa.RecordBatch, Callable[[], bool]]] = OrderedDict()
+        self.held_bytes = 0
+
+    def get(self, key: int) -> pa.RecordBatch | None:
+        with self._lock:
+            if held := self._held.get(key):
+                self._held.move_to_end(key)
+                return held[0]
+            mapped = self._mapped.pop(key, None)
+        if not (mapped and mapped[1]()):
+            if not (entry := self._disk().locate(key)):
+                return None
+            path, start, intact = entry
+            try:
+                with pa.memory_map(path) as file:  # the buffer outlives it, with no descriptor
+                    data = file.read_buffer().slice(start)
+            except OSError:  # just evicted
+                return None
+            mapped = pa.ipc.open_stream(data).read_next_batch(), intact
+        with self._lock:
+            self._mapped[key] = mapped
+            if len(self._mapped) > _MOST_MAPPED_PAGES:
+                self._mapped.popitem(last=False)
+        return mapped[0]
+
+    def put(self, key: int, page: pa.RecordBatch) -> None:
+        size, spilled = page.get_total_buffer_size(), []
+        with self._lock:
+            if key not in self._held:
+                self._held[key] = page, size
+                self.held_bytes += size
+            while self.held_bytes > self._memory:
+                spilled.append(self._held.popitem(last=size > self._memory))
+                self.held_bytes -= spilled[-1][1][1]
+        for old_key, (old_page, _) in spilled:
+            if self._disk().writable:
+                self._disk().write(old_key, memoryview(serialized(old_page)))
+
+
+def serialized(batch: pa.RecordBatch) -> pa.Buffer:
+    """An Arrow stream of one batch."""
+    counter = pa.MockOutputStream()
+    with pa.ipc.new_stream(counter, batch.schema) as writer:
+        writer.write_batch(batch)
+    buffer = pa.allocate_buffer(counter.size())  # a growing one would copy it several times
+    with pa.ipc.new_stream(pa.FixedSizeBufferWriter(buffer), batch.schema) as writer:
+        writer.write_batch(batch)
+    return buffer

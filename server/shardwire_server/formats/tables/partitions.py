@@ -1,0 +1,46 @@
+"""Reads the columns that Hive's layout keeps in folder names, as in `year=2024/part-0.parquet`."""
+
+import re
+from collections.abc import Sequence
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from shardwire_protos.errors import ConfigError
+
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+# As it would be written back, so that `007` stays text.
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+
+
+def partitions(paths: Sequence[str]) -> dict[str, dict[str, pa.Scalar]]:
+    """Each file's values. A column is a number if it is one for all of them."""
+    texts = {path: _folders(path) for path in paths}
+    first = texts[paths[0]]
+    for path, values in texts.items():
+        if values.keys() != first.keys():
+            raise ConfigError(
+                f"{paths[0]} is partitioned by {', '.join(first) or 'nothing'}, "
+                f"but {path} by {', '.join(values) or 'nothing'}."
+            )
+    typed: dict[str, dict[str, pa.Scalar]] = {path: {} for path in paths}
+    for name in first:
+        every = [values[name] for values in texts.values() if values[name] != _NULL]
+        numbers = bool(every) and all(map(_INTEGER.fullmatch, every))
+        wide = numbers and max(abs(int(text)) for text in every) >= 1 << 31
+        type = pa.int64() if wide else pa.int32() if numbers else pa.string()
+        for path, values in texts.items():
+            text = values[name]
+            typed[path][name] = pa.scalar(None if text == _NULL else text, pa.string()).cast(type)
+    return typed
+
+
+def _folders(path: str) -> dict[str, str]:
+    """The KEY=VALUE folders directly above a file, outermost first."""
+    found: dict[str, str] = {}
+    for folder in reversed(path.split("/")[:-1]):
+        name, equals, value = folder.partition("=")
+        if not (name and equals):
+            break
+        found = {unquote(name): unquote(value), **found}
+    return found

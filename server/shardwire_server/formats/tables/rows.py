@@ -1,0 +1,144 @@
+"""Picks rows from decoded pages, as one Arrow batch in the order asked."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardwire_protos.arrays import Bytes, Ints, fitting, groups, starts_of
+from shardwire_protos.errors import CorruptDataError
+from shardwire_protos.limits import MAX_RECORD_BYTES
+from shardwire_protos.packing import Request, Selection
+from shardwire_protos.per_process import PerProcess
+from shardwire_server.formats.tables.page_cache import PageCache, serialized
+from shardwire_server.formats.tables.table_file import TableFile
+from shardwire_server.storage.disk_cache import key_for
+from shardwire_server.storage.files import Files
+
+# Decoding holds a page and its makings outside the cache, so only this many are at it at once.
+_DECODERS = 4
+_VERSION = 1  # of a page in the disk cache
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A file, and the columns that its folders add."""
+
+    file: TableFile
+    constants: dict[str, pa.Scalar]
+
+    def read(self, pages: range, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        stored = [name for name in schema.names if name not in self.constants]
+        batches = self.file.read(pages, stored) if stored else None
+        for page in pages:
+            batch, rows = next(batches) if batches else {}, int(self.file.page_rows[page])
+            arrays = [
+                batch[each.name].cast(each.type)
+                if each.name in stored
+                else pa.repeat(self.constants[each.name], rows)
+                for each in schema
+            ]
+            yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+
+
+class RowReader:
+    """`kept` holds, for each shard, the numbers of the rows that a filter has left."""
+
+    def __init__(
+        self,
+        files: Files,
+        shards: Sequence[Shard],
+        schema: pa.Schema,
+        kept: Files | None,
+        cache: Callable[[], PageCache],
+    ) -> None:
+        self._files, self._shards, self._schema, self._kept = files, shards, schema, kept
+        self._cache = cache
+        page_rows = [shard.file.page_rows for shard in shards]
+        self._first_pages = starts_of(np.array(list(map(len, page_rows)), np.int64))
+        self._first_rows = starts_of(np.concatenate([np.zeros(0, np.int64), *page_rows]))
+        recipe = _VERSION, schema.serialize().to_pybytes()
+        self._keys = [
+            key_for(recipe, path, files.identity(at)) for at, path in enumerate(files.paths)
+        ]
+        self._decoders: PerProcess[list[threading.Lock]] = PerProcess()
+        self._row_bytes = 1.0  # in the last reply
+
+    def select(self, request: Request) -> Selection:
+        count = max(1, int(request.max_bytes / self._row_bytes))
+        shards, rows = request.shards[:count], request.indices[:count]
+        if self._kept:
+            places, rows = 8 * rows, np.empty(len(rows), "<i8")
+            self._kept.gather(shards, places, np.full(len(rows), 8), rows.view(np.uint8))
+            self._kept.check_unchanged(shards)
+        rows = rows + self._first_rows[self._first_pages[shards]]
+        batch = self._pick(shards, rows, request.max_bytes)
+        data = serialized(batch)
+        self._row_bytes = max(1.0, batch.nbytes / len(batch))
+        sizes = np.zeros(len(batch), np.int64)
+        sizes[0] = len(data)
+
+        def copy_to(out: Bytes) -> None:
+            out[:] = np.frombuffer(data, np.uint8)
+
+        return Selection(len(batch), sizes, copy_to)
+
+    def _pick(self, shards: Ints, rows: Ints, max_bytes: int) -> pa.RecordBatch:
+        """The leading rows that fit. Sizes become known page by page, and cut the count short."""
+        pages = np.searchsorted(self._first_rows, rows, side="right") - 1
+        count, total, sizes = len(rows), 0, np.zeros(len(rows), np.int64)
+        pieces, places = [], []
+        for number, at in groups(pages):
+            if not len(at := at[at < count]):
+                continue
+            shard = int(shards[at[0]])
+            page = self._page(shard, number - int(self._first_pages[shard]))
+            within = rows[at] - self._first_rows[number]
+            sizes[at] = page.column(len(self._schema)).to_numpy()[within]
+            if (total := total + int(sizes[at].sum())) > max_bytes:
+                count = fitting(sizes[:count], max_bytes)
+                total = int(sizes[:count].sum())
+            if sizes[0] > MAX_RECORD_BYTES:
+                raise CorruptDataError(f"A row of {self._files.paths[shard]} is over 1 GiB.")
+            pieces.append(page.take(within[at < count]))
+            places.append(at[at < count])
+        order = np.argsort(np.concatenate(places))[:count]
+        batch = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces).take(order)
+        return batch.remove_column(len(self._schema))
+
+    def _page(self, shard: int, page: int) -> pa.RecordBatch:
+        """With one more column at its end: the size of each row."""
+        cache, key = self._cache(), self._keys[shard]
+        if (found := cache.get(key ^ page)) is not None:
+            return found
+        pages = self._shards[shard].file.decoded_with(page)
+        locks = self._decoders.get(lambda: [threading.Lock() for _ in range(_DECODERS)])
+        with locks[hash((shard, pages.start)) % _DECODERS]:
+            if (found := cache.get(key ^ page)) is not None:  # another thread was at it
+                return found
+            for number, batch in zip(
+                pages, self._shards[shard].read(pages, self._schema), strict=True
+            ):
+                batch = batch.append_column("", pa.array(sum(map(_sizes, batch.columns))))
+                cache.put(key ^ number, batch)
+                found = batch if number == page else found
+        return found
+
+
+def _sizes(array: pa.Array) -> Ints:
+    """About how many bytes each value takes."""
+    type, sizes = array.type, np.full(len(array), 4, np.int64)
+    if isinstance(array, pa.ExtensionArray):
+        return _sizes(array.storage)
+    if pa.types.is_struct(type):
+        return sum(map(_sizes, array.flatten()), sizes)
+    if isinstance(array, pa.ListArray | pa.LargeListArray):  # maps too
+        borders: Ints = starts_of(_sizes(array.values))[array.offsets.to_numpy()]
+        return sizes + np.diff(borders)
+    if type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
+        lengths: Ints = pc.binary_length(array).fill_null(0).to_numpy()
+        return sizes + lengths
+    return np.full(len(array), -(-array.nbytes // max(1, len(array))), np.int64)
