@@ -126,7 +126,7 @@ def _stored(view: View) -> list[DatasetView] | None:
     if isinstance(view, Picked):
         return _stored(view._parent)
     if isinstance(view, Joined):
-        parts = [_stored(part) for part in view._parts]
+        parts = [_stored(part) for part in view._parents]
         return [each for part in parts for each in part or ()] if all(parts) else None
     return None
 
