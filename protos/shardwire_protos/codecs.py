@@ -20,6 +20,7 @@ _NAMES = {
     "npz": COMPRESSED_ARRAY,
     "png": IMAGE,
     "jpeg": IMAGE,
+    "jpg": IMAGE,
 }
 
 

@@ -12,6 +12,10 @@ from shardwire_protos import codecs
 from shardwire_protos.extras import require
 from shardwire_protos.limits import MAX_RECORD_BYTES
 
+_PLAIN_MODES = {"1": "L", "P": "RGB", "CMYK": "RGB"}
+# A PNG's bit depth and colour type.
+_DEEP_COLOUR = (b"\x10\x02", b"\x10\x04", b"\x10\x06")
+
 
 @dataclass(frozen=True)
 class Codec:
@@ -36,7 +40,11 @@ class Codec:
         if self.name == codecs.COMPRESSED_ARRAY:
             with zipfile.ZipFile(io.BytesIO(cell)) as archive:
                 [member] = archive.infolist()
-                return _array(archive.open(member), min(member.file_size, MAX_RECORD_BYTES))
+                # zipfile puts no bound on what its other methods inflate to.
+                known = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
+                if not known or member.file_size > MAX_RECORD_BYTES:
+                    raise ValueError("the array is over 1 GiB, or NumPy did not compress it")
+                return _array(archive.open(member), member.file_size)
         return _image(cell)
 
 
@@ -56,6 +64,11 @@ def _array(file: IO[bytes], most_bytes: int) -> np.ndarray:
 def _image(cell: bytes) -> np.ndarray:
     from PIL import Image
 
+    if cell.startswith(b"\x89PNG") and cell[24:26] in _DEEP_COLOUR:
+        raise ValueError("Pillow would cut this 16-bit colour PNG to 8 bits")
     # Some of Pillow's other formats start programs.
     with Image.open(io.BytesIO(cell), formats=("PNG", "JPEG", "BMP", "TIFF", "WEBP")) as image:
-        return np.array(image.convert("RGB") if image.mode in ("P", "CMYK") else image)
+        mode = _PLAIN_MODES.get(image.mode)
+        pixels = np.array(image.convert(mode) if mode else image)
+        # Older releases of Pillow widen 16-bit grey to int32.
+        return pixels.astype(np.uint16) if (image.format, image.mode) == ("PNG", "I") else pixels

@@ -6,7 +6,8 @@ Every name in the pickle resolves to a stand-in that only remembers what it was 
 import io
 import pickle
 import pickletools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from shardwire.decoding.cells import Codec
 from shardwire_protos import codecs
@@ -24,6 +25,7 @@ _PACKAGES = (
 _BUILTINS = ("builtins", "__builtin__", "copyreg", "copy_reg")
 _NUMBERS = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _NUMBERS |= {"bool", "bool_", "float16", "float32", "float64"}
+_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 
 
 class _StandIn:
@@ -43,7 +45,21 @@ class _StandIn:
         self.items.append((key, value))
 
 
+def _as_list(load_tuple: Callable[[Any], None]) -> Callable[[Any], None]:
+    def load(unpickler: Any) -> None:
+        load_tuple(unpickler)
+        unpickler.stack[-1] = list(unpickler.stack[-1])
+
+    return load
+
+
 class _Unpickler(pickle._Unpickler):  # the C one sizes its memo by a number in the pickle
+    # Tuples become lists, which cannot be keys: hashing nested ones can take for ever, or crash.
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
+        code: _as_list(load) if code in _TUPLES else load
+        for code, load in pickle._Unpickler.dispatch.items()
+    }
+
     def find_class(self, module: str, name: str) -> type:
         if module.partition(".")[0] not in _PACKAGES + _BUILTINS:
             raise pickle.UnpicklingError(f"it names {module}.{name}")
@@ -59,7 +75,10 @@ def codecs_of(pickled: bytes, dataset: str) -> dict[str, Codec]:
             pairs = list(fields.items())
         else:  # an OrderedDict, which Python 2 gives its items as an argument
             pairs = fields.items or (fields.arguments[0] if fields.arguments else [])
-        return {str(name): codec for name, field in pairs if (codec := _codec(field))}
+        found = {name: _codec(name, field) for name, field in dict(pairs).items()}
+        # CarbonData's writers put the names of columns in lower case.
+        found = {name.lower(): codec for name, codec in found.items()} | found
+        return {name: codec for name, codec in found.items() if codec}
     except Exception as error:
         raise ConfigError(
             f"The Unischema in the _common_metadata of {dataset!r} cannot be read "
@@ -67,12 +86,12 @@ def codecs_of(pickled: bytes, dataset: str) -> dict[str, Codec]:
         ) from None
 
 
-def _codec(field: _StandIn) -> Codec | None:
+def _codec(name: str, field: _StandIn) -> Codec | None:
     # Under protocol 0 or 1, and under PySpark's own pickler, a tuple is made by a function.
     values = field.arguments[2] if field.name in ("_reconstructor", "_restore") else field.arguments
-    name, dtype, shape, codec = values[:4]
+    dtype, shape, codec = values[1:4]
     number = dtype.name.rstrip("_") if dtype.name in _NUMBERS else None
-    sizes = tuple(None if size is None else int(size) for size in shape)
+    sizes = tuple(None if size is None else int(size) for size in shape or ())
     if codec is None:
         return Codec(codecs.SCALAR, number, ()) if not sizes else None
     kind = codec.arguments[0].name if codec.name == "_reconstructor" else codec.name

@@ -11,6 +11,7 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from torch.utils.data import default_collate
 
 from shardwire.plan import Plan
+from shardwire.torch.rows import collate_column
 from shardwire_protos.errors import ConfigError
 
 Augment: TypeAlias = Callable[[Any, np.random.Generator], Any]
@@ -21,6 +22,8 @@ def collate(records: list[Any]) -> Any:
     """What a loader does without a `collate_fn`."""
     if all(isinstance(record, dict) and _are_ids(record.get("input_ids")) for record in records):
         return _collate_tokens(records)
+    if all(type(record) is dict for record in records):
+        return collate_column(records)
     return default_collate(records)
 
 
@@ -47,7 +50,7 @@ def _collate_field(key: str, values: list[Any]) -> Any:
         return torch.from_numpy(np.stack(values, dtype=np.int64))
     if key == "label_mask":
         return torch.from_numpy(np.stack(values))  # torch would warn of a read-only array
-    return default_collate(values)
+    return collate_column(values)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,8 @@ def _column(
     chunk: int, fields: Struct, remaining: Iterator[tuple[int, Struct]], depth: int
 ) -> Column:
     kind, name = fields[1], fields[2].decode()
+    if _DICTIONARY in fields.get(5, ()) and kind != _DATE:
+        raise Unsupported(f"a global dictionary or dictionary timestamp, in the column {name!r}")
     if kind in (_ARRAY, _STRUCT, _MAP):
         if depth == _DEEPEST:
             raise Damaged(f"its columns are nested more than {_DEEPEST} deep")
@@ -60,9 +62,9 @@ def _column(
                 raise Damaged(f"the column {name!r} has more children than there are columns")
             children.append(_column(*child, remaining, depth + 1))
         return Column(name, _nested_type(kind, name, children), chunk, tuple(children))
-    if _DICTIONARY in fields.get(5, ()) and kind != _DATE:
-        raise Unsupported(f"a global dictionary or dictionary timestamp, in the column {name!r}")
     if kind == _DECIMAL:
+        if not 0 <= fields[8] <= fields[9]:
+            raise Damaged(f"the column {name!r} has {fields[8]} of {fields[9]} digits as decimals")
         return Column(name, pa.decimal128(fields[9], fields[8]), chunk)
     if kind not in _TYPES:
         raise Unsupported(f"the type {kind}, in the column {name!r}")

@@ -1,6 +1,7 @@
 """One CarbonData file: finds its pages, and names the file in whatever goes wrong."""
 
 import contextlib
+import functools
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -13,14 +14,17 @@ from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireErro
 from shardwire_server.formats.carbon import pages, thrift
 from shardwire_server.formats.carbon.columns import Column, top_columns
 from shardwire_server.formats.carbon.faults import Damaged, Unsupported
+from shardwire_server.formats.carbon.pages import MOST_PAGE_ROWS
 
 _VERSION = 3
-_MOST_PAGE_ROWS = 32_767  # rows are numbered with 16 bits
 _MOST_METADATA_BYTES = 64 << 20
 _HEADER_GUESS_BYTES = 16 << 10
 _FIRST_LITTLE_ENDIAN_WRITER = (1, 5, 1)
 # What a field of the wrong type, or a number out of range, leads to.
 _NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError, struct.error)
+# A chunk's header describes all its pages, and takes longer to parse than one of them to decode.
+_parse_remembered = functools.lru_cache(maxsize=64)(thrift.parse)
+_MOST_REMEMBERED_BYTES = 64 << 10
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ class CarbonFile:
     def __init__(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
         self._path, self._size, self._read_bytes = path, size, read
         with self._naming_faults():
-            self._columns = {column.name: column for column in top_columns(self._header()[2])}
+            listed = self._header()[2]
+            self._columns = {column.name: column for column in top_columns(listed)}
             self.schema = pa.schema([(name, each.type) for name, each in self._columns.items()])
             footer_at = int.from_bytes(self._read(size - 8, 8), signed=True)
             footer = self._metadata(footer_at, size - 8 - footer_at)
@@ -46,8 +51,10 @@ class CarbonFile:
             rows: list[int] = []
             for fields in footer.get(4, ()):
                 blocklet = _Blocklet(fields[2], fields[3])
+                if not len(listed) == len(fields[2]) == len(fields[3]):
+                    raise Damaged(f"a blocklet has {len(fields[2])} of its {len(listed)} columns")
                 counts = fields.get(7) or [page[11] for page in self._chunk(blocklet, 0)[1]]
-                if sum(counts) != fields[1] or not all(0 <= n <= _MOST_PAGE_ROWS for n in counts):
+                if sum(counts) != fields[1] or not all(0 <= n <= MOST_PAGE_ROWS for n in counts):
                     raise Damaged("the rows of a blocklet's pages do not add up")
                 self._pages += [(blocklet, page) for page in range(len(counts))]
                 rows += counts
@@ -91,7 +98,10 @@ class CarbonFile:
         return header
 
     def _chunk(self, blocklet: _Blocklet, chunk: int) -> thrift.Struct:
-        return self._metadata(blocklet.chunk_starts[chunk], blocklet.header_sizes[chunk])
+        start, size = blocklet.chunk_starts[chunk], blocklet.header_sizes[chunk]
+        if size <= _MOST_REMEMBERED_BYTES:
+            return _parse_remembered(bytes(self._read(start, size)))
+        return self._metadata(start, size)
 
     def _metadata(self, start: int, size: int) -> thrift.Struct:
         if size > _MOST_METADATA_BYTES:
@@ -116,5 +126,5 @@ class CarbonFile:
         except (Damaged, pa.ArrowException, *_NONSENSE) as error:
             found = error if isinstance(error, Damaged) else f"it makes no sense ({error!r:.200})"
             raise CorruptDataError(
-                f"{self._path} is cut, damaged or not CarbonData: {found}."
+                f"{self._path} is cut, damaged or not CarbonData V3: {found}."
             ) from None

@@ -16,6 +16,8 @@ _STEP_BYTES = 1 << 20
 
 
 def inflate(data: bytes, compressor: str, limit: int = MOST_PAGE_BYTES) -> bytes:
+    if not data:
+        return b""
     limit = min(limit, MOST_PAGE_BYTES)
     try:
         if compressor == "snappy":
@@ -37,12 +39,9 @@ def inflate(data: bytes, compressor: str, limit: int = MOST_PAGE_BYTES) -> bytes
 
 
 def bitmap(data: bytes, compressor: str, count: int) -> Mask:
-    """The first `count` bits. Zeros at the end are not stored."""
-    stored = inflate(data, compressor, count // 8 + 8) if data else b""
-    bits = np.zeros(count, np.bool_)
-    unpacked = np.unpackbits(np.frombuffer(stored, np.uint8), bitorder="little")[:count]
-    bits[: len(unpacked)] = unpacked
-    return bits
+    """At most `count` bits, since zeros at the end are not stored."""
+    stored = np.frombuffer(inflate(data, compressor, count // 8 + 8), np.uint8)
+    return np.unpackbits(stored, bitorder="little")[:count].view(np.bool_)
 
 
 def _snappy(data: bytes, limit: int) -> bytes:

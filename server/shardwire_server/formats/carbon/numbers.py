@@ -19,6 +19,8 @@ _DECIMAL, BYTE_ARRAY, _THREE_BYTES, _OLD_BINARY = 10, 15, 16, 19
 _TYPES = {2: "q", 3: "b", 4: "h", 5: "i", 6: "f", 7: "q", 8: "d", 14: "b"}
 # Bytes in the widest stored number: a decimal of 38 digits.
 WIDEST_BYTES = 16
+_MOST_LONG_DIGITS = 18
+_MOST_DECIMAL_PLACES = 308  # beyond this the factor is no float
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Meta:
 def decode(data: bytes, count: int, encoding: int, meta: Meta, type: pa.DataType) -> NDArray[Any]:
     """The values of a page. A decimal is a row of two 64-bit halves."""
     if meta.store_type == _DECIMAL:
+        if type.precision <= _MOST_LONG_DIGITS:
+            raise Unsupported(f"the store type {_DECIMAL} for {type}")
         width = (10**type.precision - 1).bit_length() // 8 + 1
         return big_endian(data, count, width, WIDEST_BYTES, signed=True)
     stored: NDArray[Any]
@@ -62,10 +66,13 @@ def decode(data: bytes, count: int, encoding: int, meta: Meta, type: pa.DataType
     if encoding == _DELTA_INTEGRAL:
         stored = int(meta.largest) - stored
     elif encoding in (_FLOATING, _DELTA_FLOATING):
+        if abs(meta.decimal_places) > _MOST_DECIMAL_PLACES:
+            raise Damaged(f"a page claims {meta.decimal_places} decimal places")
         factor = 10.0**meta.decimal_places
         if encoding == _DELTA_FLOATING:  # truncated, and in the column's own precision, as Java did
             real = np.float32 if type == pa.float32() else np.float64
-            stored = int(real(factor) * real(meta.largest)) - stored
+            with np.errstate(over="raise"):
+                stored = int(real(factor) * real(meta.largest)) - stored
         stored = stored / factor
     if pa.types.is_decimal(type):
         return np.stack([stored, stored >> 63], axis=1)

@@ -16,6 +16,8 @@ from shardwire_server.formats.carbon.thrift import Struct
 _DICTIONARY, _RLE, _INVERTED_INDEX, _DIRECT_DICTIONARY, _LONG_TEXT, _LONG_CHILD = 0, 2, 3, 5, 14, 15
 _KNOWN = {_DICTIONARY, _RLE, _INVERTED_INDEX, _DIRECT_DICTIONARY, _LONG_TEXT, _LONG_CHILD}
 _KNOWN |= set(numbers.ENCODINGS)
+_STORED_AS_BYTES = (pa.string(), pa.binary(), pa.date32())
+MOST_PAGE_ROWS = 32_767  # rows are numbered with 16 bits
 _MOST_VALUES = MOST_PAGE_BYTES // 8
 
 
@@ -40,7 +42,8 @@ class Page:
         return inflate(self.body[: self.header[3]], self.compressor, limit)
 
     def nulls(self, count: int) -> Mask:
-        return bitmap(self.header.get(6, {}).get(2, b""), self.compressor, count)
+        stored = bitmap(self.header.get(6, {}).get(2, b""), self.compressor, count)
+        return np.concatenate([stored, np.zeros(count - len(stored), np.bool_)])
 
 
 def decode(column: Column, count: int, page_of: Callable[[Column], Page]) -> pa.Array:
@@ -48,6 +51,9 @@ def decode(column: Column, count: int, page_of: Callable[[Column], Page]) -> pa.
     page = page_of(column)
     for encoding in set(page.encodings) - _KNOWN:
         raise Unsupported(f"the encoding {encoding}, in the column {column.name!r}")
+    sizes = [page.header[3], page.header.get(4, 0), page.header.get(5, 0)]
+    if min(sizes) < 0 or max(sizes) > len(page.body):
+        raise Damaged(f"the parts of a page of {column.name!r} do not fit into it")
     if pa.types.is_struct(column.type):
         numbers.fixed(page.data(2 * count), count, ">i2")
         members = [decode(child, count, page_of) for child in column.children]
@@ -60,8 +66,10 @@ def decode(column: Column, count: int, page_of: Callable[[Column], Page]) -> pa.
 
 def _list(column: Column, count: int, page: Page, page_of: Callable[[Column], Page]) -> pa.Array:
     """An array or a map. A null one is stored as one null element."""
-    lengths = numbers.fixed(page.data(8 * count), 2 * count, ">i4")[::2].astype(np.int64)
-    if lengths.min(initial=0) < 0 or lengths.sum() > _MOST_VALUES:
+    entries = numbers.fixed(page.data(8 * count), 2 * count, ">i4").astype(np.int64)
+    lengths, starts = entries[::2], entries[1::2]
+    misplaced = (lengths > 0) & (starts != starts_of(lengths)[:-1])
+    if lengths.min(initial=0) < 0 or lengths.sum() > _MOST_VALUES or misplaced.any():
         raise Damaged(f"the lengths of the arrays in {column.name!r} are impossible")
     elements = decode(column.children[0], int(lengths.sum()), page_of)
     nulls = (lengths == 1) & np.append(_nulls(elements), False)[starts_of(lengths)[:-1]]
@@ -81,9 +89,11 @@ def _leaf(column: Column, count: int, page: Page) -> pa.Array:
     meta = None
     if encodings and encodings[0] in numbers.ENCODINGS:
         meta = numbers.Meta.parse(page.header[9][0])
-    elif type not in (pa.string(), pa.binary(), pa.date32()):
+    elif type not in _STORED_AS_BYTES:
         raise Unsupported(f"a plain page of {type} in {column.name!r}, as by writers before 1.5.0")
     if meta and meta.store_type != numbers.BYTE_ARRAY:
+        if type in _STORED_AS_BYTES:
+            raise Unsupported(f"the store type {meta.store_type} for {type}, in {column.name!r}")
         if page.old_writer and page.compressor == "zstd":
             raise Unsupported("zstd pages of numbers from a writer before 1.5.1")
         data = page.data(stored * numbers.WIDEST_BYTES)
@@ -109,7 +119,7 @@ def _places(page: Page, count: int) -> tuple[int, Ints | None]:
     stored, places = count, None
     if _RLE in page.encodings and (size := page.header.get(5, 0)) > 0:
         runs = np.frombuffer(page.body[runs_at : runs_at + size], ">i2")[1::2].astype(np.int64)
-        if runs.min(initial=0) < 0 or runs.sum() != count:
+        if runs.min(initial=0) < 0 or runs.sum() != count or count > MOST_PAGE_ROWS:
             raise Damaged(f"the runs of a page do not add up to its {count:,} rows")
         stored, places = len(runs), np.repeat(np.arange(len(runs)), runs)
     if _INVERTED_INDEX in page.encodings:
@@ -126,7 +136,7 @@ def _sorted_rows(block: bytes, count: int) -> Ints:
     lengths = np.ones(len(ids), np.int64)
     lengths[runs] = ids[runs + 1] - ids[runs] + 1
     lengths[runs + 1] = 0
-    if lengths.min(initial=0) >= 0 and lengths.sum() == count:
+    if lengths.min(initial=0) >= 0 and lengths.sum() == count <= MOST_PAGE_ROWS:
         rows = np.repeat(ids - starts_of(lengths)[:-1], lengths) + np.arange(count)
         if np.array_equal(np.sort(rows), np.arange(count)):
             return rows

@@ -76,5 +76,8 @@ def _unscaled(packed: bytes, scale: int) -> bytes:
     """`packed` is a byte of its own scale, and then the digits."""
     shift = scale - int.from_bytes(packed[:1], signed=True)
     digits = int.from_bytes(packed[1:], signed=True)
-    digits = digits * 10**shift if shift >= 0 else digits // 10**-shift
+    if shift >= 0:
+        digits *= 10**shift
+    else:  # halves go away from zero, as in Java
+        digits = (abs(digits) + 10**-shift // 2) // 10**-shift * (-1 if digits < 0 else 1)
     return int(digits).to_bytes(numbers.WIDEST_BYTES, "little", signed=True)

@@ -7,6 +7,8 @@ from shardwire_server.formats.carbon.faults import Damaged
 Struct: TypeAlias = dict[int, Any]
 
 _DEEPEST = 16
+# A value can take one byte in the file, but a microsecond and 200 bytes once parsed.
+_MOST_VALUES = 1 << 20
 _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
 
 
@@ -17,13 +19,14 @@ def parse(data: bytes) -> Struct:
 
 class _Parser:
     def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
+        self._data, self._at, self._values = data, 0, 0
 
     def struct(self, depth: int) -> Struct:
         fields, number = {}, 0
         while head := self._take(1)[0]:
             number = number + (head >> 4) if head >> 4 else self._signed()
             kind = head & 15
+            self._count(1)
             fields[number] = kind == _TRUE if kind in (_TRUE, _FALSE) else self._value(kind, depth)
         return fields
 
@@ -42,18 +45,23 @@ class _Parser:
             raise Damaged("its metadata is nested too deeply")
         if kind == _STRUCT:
             return self.struct(depth + 1)
-        # Every element takes a byte at least, so a false count soon runs into the end.
         if kind in (_LIST, _SET):
             head = self._take(1)[0]
-            count = self._varint() if head >> 4 == 15 else head >> 4
+            count = self._count(self._varint() if head >> 4 == 15 else head >> 4)
             return [self._value(head & 15, depth + 1) for _ in range(count)]
         if kind == _MAP:
-            count = self._varint()
+            count = self._count(self._varint())
             key, value = divmod(self._take(1)[0], 16) if count else (0, 0)
             return {
                 self._value(key, depth + 1): self._value(value, depth + 1) for _ in range(count)
             }
         raise Damaged(f"its metadata has a field of the unknown type {kind}")
+
+    def _count(self, values: int) -> int:
+        self._values += values
+        if self._values > _MOST_VALUES:
+            raise Damaged(f"its metadata claims more than {_MOST_VALUES:,} values")
+        return values
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
