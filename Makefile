@@ -33,7 +33,7 @@ test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
 
 test-all: test test-frameworks test-olmo ## Run those, and the tests against the heavy frameworks
 
-test-frameworks: .venvs/all/ready ## Run only the tests against PyTorch, its trainers, Grain and JAX
+test-frameworks: .venvs/all/ready ## Run only the tests against PyTorch, JAX, TensorFlow, Spark and Ray
 	.venvs/all/bin/python -m pytest tests/frameworks $(ARGS)
 
 test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core

@@ -1,0 +1,79 @@
+"""A source as a Ray dataset: each read task gets the pickled source and one range of indices."""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from reprlib import repr as brief
+from typing import Any
+
+import pyarrow as pa
+import ray.data
+from ray.data.block import Block, BlockAccessor, BlockMetadata
+
+from shardwire import scan
+from shardwire.source import Source
+from shardwire.tables import TableSource
+from shardwire_protos.errors import ConfigError
+
+
+def read(source: Source, **read_options: Any) -> ray.data.Dataset:
+    """A row for each record, in order, read in parallel tasks.
+
+        rows = shardwire.ray.read(shardwire.connect("a:7470", "train"), concurrency=8)
+
+    The options are those of `ray.data.read_datasource`.
+    """
+    if not isinstance(source, Source):
+        raise ConfigError(
+            f"A source from shardwire.connect or shardwire.open is needed, not {brief(source)}."
+        )
+    dataset: ray.data.Dataset = ray.data.read_datasource(
+        ShardwireDatasource(source), **read_options
+    )
+    dataset.context.execution_options.preserve_order = True  # a copy, for this dataset alone
+    return dataset
+
+
+class ShardwireDatasource(ray.data.Datasource):  # Ray shows this name in plans and progress
+    def __init__(self, source: Source) -> None:
+        super().__init__()
+        self._source = source
+        self._record_bytes = scan.stored_bytes(source)
+
+    def estimate_inmemory_data_size(self) -> int:
+        return int(self._record_bytes * len(self._source))
+
+    def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
+        length = len(self._source)
+        tasks = max(1, min(parallelism, length))
+        bounds = [length * task // tasks for task in range(tasks + 1)]
+        return [self._task(range(start, stop)) for start, stop in itertools.pairwise(bounds)]
+
+    def _task(self, indices: range) -> ray.data.ReadTask:
+        metadata = BlockMetadata(
+            num_rows=len(indices),
+            size_bytes=int(self._record_bytes * len(indices)),
+            input_files=None,
+            exec_stats=None,
+        )
+        return ray.data.ReadTask(functools.partial(_read_range, self._source, indices), metadata)
+
+
+def _read_range(source: Source, indices: range) -> Iterator[Block]:
+    with source:  # the task's own copy, in a process that Ray keeps for other work
+        yield from _blocks(source, indices)
+
+
+def _blocks(source: Source, indices: range) -> Iterator[Block]:
+    if not isinstance(source, TableSource) or source._view.transforms:
+        yield from map(BlockAccessor.batch_to_block, scan.columns(source, indices))
+    elif not indices:
+        yield source.schema.empty_table()
+    elif not source.codecs:
+        yield from map(source.get_table, scan.chunks(source, indices))
+    else:
+        # Without their types, columns would differ from block to block, as where all is null.
+        plain = [field for field in source.schema if field.name not in source.codecs]
+        for columns in scan.columns(source, indices):
+            typed = {field.name: pa.array(columns[field.name], field.type) for field in plain}
+            yield BlockAccessor.batch_to_block(columns | typed)

@@ -1,0 +1,181 @@
+"""A Spark data source, with a partition for each shard.
+
+Spark asks for the schema, plans and reads in different processes, and pickles the data source from
+one to the next. The Source travels with it, so every task reads the very data that was planned.
+"""
+
+import inspect
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import shardwire
+from shardwire import scan
+from shardwire.source import Source
+from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_protos.extras import require
+
+require("pyspark", "spark")
+require("pyarrow", "spark")
+
+import pyarrow as pa  # noqa: E402
+from pyarrow.compute import CastOptions  # noqa: E402
+from pyspark.sql import SparkSession  # noqa: E402
+from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition  # noqa: E402
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema  # noqa: E402
+from pyspark.sql.types import StructType  # noqa: E402
+
+from shardwire.decoding.tokens import TokenDecoder  # noqa: E402
+from shardwire.tables import TableSource  # noqa: E402
+
+__all__ = ["register"]
+
+_CONNECT_OPTIONS = ("endpoints", "dataset", "timeout", "connect_timeout", "fingerprint")
+_MOST_DIGITS = 38  # of a decimal in Spark
+_REPLACEMENTS = {
+    pa.uint8(): pa.int16(),
+    pa.uint16(): pa.int32(),
+    pa.uint32(): pa.int64(),
+    pa.uint64(): pa.decimal128(20, 0),
+    pa.float16(): pa.float32(),
+    pa.date64(): pa.date32(),
+    pa.large_string(): pa.string(),
+    pa.string_view(): pa.string(),
+    pa.large_binary(): pa.binary(),
+    pa.binary_view(): pa.binary(),
+}
+
+
+def register(spark: SparkSession) -> None:
+    """Adds the format "shardwire" to a session.
+
+    spark.read.format("shardwire").options(endpoints="a:7470", dataset="train").load()
+    spark.read.format("shardwire").option("columns", "image,digit").load("data/mnist")
+    """
+    spark.dataSource.register(_DataSource)
+
+
+class _DataSource(DataSource):
+    _source: Source | None = None
+
+    @classmethod
+    def name(cls) -> str:
+        return "shardwire"
+
+    def schema(self) -> StructType:
+        return from_arrow_schema(_schema_of(self._opened()), prefer_timestamp_ntz=True)
+
+    def reader(self, schema: StructType) -> DataSourceReader:
+        source = self._opened()
+        names = _schema_of(source).names
+        for name in schema.names:  # the caller may have given a schema
+            if name not in names:
+                raise unknown_name("column", name, names, " in the schema")
+        return _Reader(source, _arrow_schema(schema))
+
+    def _opened(self) -> Source:
+        if self._source is None:
+            self._source = _open(self.options)
+            self._source.close()  # Spark keeps its Python processes for other work
+        return self._source
+
+
+class _Reader(DataSourceReader):
+    def __init__(self, source: Source, schema: pa.Schema) -> None:
+        self._source, self._schema = source, schema
+
+    def partitions(self) -> list[InputPartition]:
+        return [InputPartition(shard) for shard in range(len(self._source.shard_map))]
+
+    def read(self, partition: InputPartition) -> Iterator[pa.RecordBatch]:
+        shards, shard = self._source.shard_map, partition.value
+        if shards.interleaved:
+            indices = range(shard, shards.length, len(shards))
+        else:
+            indices = range(shards.starts[shard], shards.starts[shard + 1])
+        with self._source as source:
+            for table in _tables(source, indices):
+                columns = [_cast(table[field.name], field.type) for field in self._schema]
+                yield from pa.table(columns, schema=self._schema).to_batches()
+
+
+def _open(given: Mapping[str, str]) -> Source:
+    options: dict[str, Any] = dict(given.items())
+    for name in {"timeout", "connect_timeout"} & options.keys():
+        try:
+            options[name] = float(options[name])
+        except ValueError:
+            raise ConfigError(f"{name} is a number of seconds, not {options[name]!r}.") from None
+    paths = json.loads(options.pop("paths")) if "paths" in options else options.pop("path", None)
+    if (paths is None) == ("endpoints" not in options):
+        raise ConfigError("Give either a path, as in load('data/train'), or the option endpoints.")
+    options.pop("allow_pickle", None)  # pickles have no columns, so nothing is ever unpickled
+    if paths is not None:
+        return shardwire.open(paths, **options)
+    for name in options:
+        if name not in _CONNECT_OPTIONS:
+            raise ConfigError(
+                f"With endpoints, the options are {', '.join(_CONNECT_OPTIONS)}, not {name!r}. "
+                "A dataset's own options are given to its server."
+            )
+    return shardwire.connect(**options)
+
+
+def _tables(source: Source, indices: range) -> Iterator[pa.Table]:
+    if isinstance(source, TableSource):
+        return map(source.get_table, scan.chunks(source, indices))
+    return map(pa.table, scan.columns(source, indices))
+
+
+def _schema_of(source: Source) -> pa.Schema:
+    description = source._view.datasets[0].description
+    if isinstance(source, TableSource):
+        types = {field.name: field.type for field in source.schema}
+    elif description.format == "bagz":
+        types = {"data": pa.binary()}
+    elif description.format == "objects":
+        types = {"bucket": pa.string(), "key": pa.string(), "data": pa.binary()}
+    elif description.format == "tokens":
+        blank = TokenDecoder(description).blank(0)
+        types = {name: pa.list_(pa.from_numpy_dtype(each.dtype)) for name, each in blank.items()}
+    else:
+        raise ConfigError(
+            f"Spark needs columns, but {source.name!r} has the format {description.format}, "
+            "whose records have none."
+        )
+    return pa.schema({name: _spark_type(type) for name, type in types.items()})
+
+
+def _spark_type(type: pa.DataType) -> pa.DataType:
+    """The nearest type that Spark has."""
+    kinds = pa.types
+    if isinstance(type, pa.BaseExtensionType):
+        return _spark_type(type.storage_type)
+    if kinds.is_dictionary(type):
+        return _spark_type(type.value_type)
+    if kinds.is_map(type):
+        return pa.map_(_spark_type(type.key_type), _spark_type(type.item_type))
+    if kinds.is_list(type) or kinds.is_large_list(type) or kinds.is_fixed_size_list(type):
+        return pa.list_(_spark_type(type.value_type))
+    if kinds.is_struct(type):
+        return pa.struct([(field.name, _spark_type(field.type)) for field in type])
+    if kinds.is_decimal(type):
+        fits = type.precision <= _MOST_DIGITS
+        return pa.decimal128(type.precision, type.scale) if fits else pa.string()
+    if kinds.is_timestamp(type):
+        return pa.timestamp("us", type.tz and "UTC")
+    if kinds.is_duration(type):
+        return pa.duration("us")
+    if kinds.is_time(type):
+        return pa.string()
+    return pa.binary() if kinds.is_fixed_size_binary(type) else _REPLACEMENTS.get(type, type)
+
+
+def _arrow_schema(schema: StructType) -> pa.Schema:
+    if "timezone" in inspect.signature(to_arrow_schema).parameters:
+        return to_arrow_schema(schema, timezone="UTC")
+    return to_arrow_schema(schema)  # older releases assume UTC
+
+
+def _cast(column: pa.ChunkedArray, type: pa.DataType) -> pa.ChunkedArray:
+    return column.cast(options=CastOptions(type, allow_time_truncate=True))
