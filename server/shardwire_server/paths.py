@@ -18,6 +18,7 @@ MAX_SHARDS = 99_999
 
 SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
 _MARKER = re.compile(r"[_.].*|.*\.(crc|carbonindex|carbonindexmerge)", re.DOTALL)
+_DELTA_LOG = re.compile(r"(^|/)_delta_log/")
 _URL = re.compile(r"\s*[a-z][a-z0-9]+://")
 
 
@@ -90,12 +91,23 @@ def chosen_in_folder(
             return "/" not in name
         return not any(part.startswith(("_", ".")) and "=" not in part for part in name.split("/"))
 
-    return sorted(name for name in names if name.lower().endswith(suffixes) and chosen(name))
+    listed = list(names)
+    found = sorted(name for name in listed if name.lower().endswith(suffixes) and chosen(name))
+    if any(name.lower().endswith(nested) for name in found):
+        for log in filter(_DELTA_LOG.search, listed):
+            raise ConfigError(
+                f"The folder holds {log}, and the files of a Delta Lake table alone would bring "
+                "back deleted or superseded rows; export the table to plain Parquet."
+            )
+    return found
 
 
 def without_markers(files: list[str]) -> list[str]:
-    """Leaves out what writers of tables put beside the data, such as `_SUCCESS`."""
-    return [file for file in files if not _MARKER.fullmatch(os.path.basename(file))] or files
+    """Leaves out what writers of tables put beside the data, such as `_SUCCESS`, and the unfinished
+    files that a glob finds in `_temporary`."""
+    kept = [file for file in files if not _MARKER.fullmatch(os.path.basename(file))] or files
+    shared = os.path.commonprefix(kept).rfind("/")  # noqa: RUF071
+    return [file for file in kept if "/_temporary/" not in file[max(0, shared) :]] or kept
 
 
 def resolve(path: str, folder: str) -> str:

@@ -5,7 +5,6 @@ import threading
 from shardwire.decoding import Decoder
 from shardwire.decoding.pickles import PickleDecoder
 from shardwire.source import Source
-from shardwire.transport import Fetch
 from shardwire.view import DatasetView
 from shardwire_protos.arrays import Ints
 from shardwire_protos.packing import Records
@@ -25,6 +24,10 @@ def as_bytes(source: Source) -> Source:
     [dataset] = source._view.datasets
     if dataset.description.format == "bagz":
         return source
+    if dataset.description.format in ("carbon", "parquet"):
+        from shardwire_server.formats.tables.rows import row_streams
+
+        return Source(_Redecoded(dataset, lambda p, *_: Records([*row_streams(p)], p.size)))
     return Source(_Redecoded(dataset, lambda packed, *_: Records(packed, packed.size)))
 
 
@@ -33,8 +36,11 @@ class _Redecoded(DatasetView):
         super().__init__(dataset.description, dataset.transport, allow_pickle=False)
         self._decoder = decoder
 
-    def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
-        shards, local = self.description.shard_map.locate(indices)
-        return self.transport.fetch(
-            Fetch(shards, local, max_bytes, self._decoder, self.counters, cancelled)
-        )
+    def read(
+        self,
+        indices: Ints,
+        max_bytes: int,
+        cancelled: threading.Event,
+        decoder: Decoder | None = None,
+    ) -> Records:
+        return super().read(indices, max_bytes, cancelled, decoder or self._decoder)

@@ -17,6 +17,7 @@ from shardwire_protos.packing import Packed, Records
 # What a value takes as a Python object in a dict, beyond its data.
 _VALUE_BYTES = 72
 _LIST_ITEM_GROWTH = 5  # a number in a list is an object too
+_BYTES_AND_TEXT = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 
 
 class TableDecoder:
@@ -82,15 +83,22 @@ class _Rows:
 
     def __getitem__(self, span: slice, /) -> list[dict[str, Any]]:
         batch = self._batch[span]
-        names, columns = batch.schema.names, map(_values, batch.columns)
+        names = batch.schema.names
+        columns = map(_values, names, batch.columns)
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _values(column: pa.Array) -> list[Any]:
+def _values(name: str, column: pa.Array) -> list[Any]:
     """What `to_pylist` gives, by a shorter way for plain columns."""
     type = column.type
     number = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
-    if (number and not column.null_count) or type in (pa.string(), pa.binary()):
+    if (number and not column.null_count) or type in _BYTES_AND_TEXT:
         values: list[Any] = np.asarray(column.to_numpy(zero_copy_only=False)).tolist()
         return values
-    return list(column.to_pylist())
+    try:
+        return list(column.to_pylist())
+    except (ValueError, OverflowError, LookupError) as error:  # such as a date in the year 10000
+        raise ConfigError(
+            f"The column {name!r} holds a {type} that has no Python form ({str(error)[:200]}); "
+            "read it with get_table, or leave it out with the option 'columns'."
+        ) from None

@@ -15,6 +15,7 @@ from shardwire_server.paths import without_markers
 _SUFFIXES = {"carbon": (".carbondata",), "parquet": (".parquet", ".parq", ".pq")}
 # These are looked for in the folders below a folder too, where partitions put them.
 NESTED = tuple(suffix for suffixes in _SUFFIXES.values() for suffix in suffixes)
+NAMES = tuple(_SUFFIXES)
 _OPTIONS = ("columns", "where", "codecs")
 
 

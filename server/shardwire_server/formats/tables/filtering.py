@@ -49,8 +49,9 @@ def _test(tree: Tree, page: pa.RecordBatch) -> pa.Array:
             return pc.call_function(_FUNCTIONS[kind], operands)
         exact = [value for value in operands[1:] if value.type == column.type]
         found = pc.is_in(column, pa.array(exact, column.type))
+        floating = pa.types.is_floating(column.type)
         for value in operands[1:]:
-            if value.type != column.type:
+            if value.type != column.type or (floating and value.as_py() == 0):  # -0.0 is 0 too
                 found = pc.or_(found, pc.equal(column, value))
         return pc.if_else(column.is_null(), pa.scalar(None, pa.bool_()), found)
     except (pa.ArrowException, ValueError, TypeError):
@@ -83,6 +84,8 @@ def _scalar(value: object, type: pa.DataType) -> pa.Scalar:
         except (pa.ArrowException, OverflowError):
             pass
         return pa.scalar(value)
+    if isinstance(value, str) and type in (pa.large_string(), pa.binary(), pa.large_binary()):
+        return pa.scalar(value).cast(type)
     if isinstance(value, str) and pa.types.is_temporal(type):
         try:
             return pa.scalar(value).cast(type)

@@ -44,7 +44,8 @@ def open_table(
     def open_shard(at: int) -> tuple[Shard, bytes]:
         file = (CarbonFile if format == "carbon" else ParquetFile)(*_ranges_of(files, at))
         added = {k: v for k, v in constants[paths[at]].items() if k not in file.schema.names}
-        return Shard(file, added), sample(files, at)
+        sampled = sample(files, at)
+        return Shard(file, added, shard_fingerprint_of(sampled)), sampled
 
     opened = each_file(files, open_shard, host.progress)
     shards = [shard for shard, _ in opened]
@@ -114,7 +115,8 @@ def _schema(shards: Sequence[Shard], paths: Sequence[str], names: list[str] | No
         if agreed and not names:
             for name in sorted(types.keys() ^ agreed.keys()):
                 raise ConfigError(
-                    f"The schemas of {paths[0]} and {path} disagree: only one has {name!r}."
+                    f"The schemas of {paths[0]} and {path} disagree: only one has {name!r}. "
+                    "The option 'columns' can leave it out."
                 )
         for name in names or types:
             type, first = agreed.setdefault(name, (types[name], path))

@@ -24,6 +24,7 @@ class PageCache:
         self._lock = threading.Lock()
         self._held: OrderedDict[int, tuple[pa.RecordBatch, int]] = OrderedDict()
         self._mapped: OrderedDict[int, tuple[pa.RecordBatch, Callable[[], bool]]] = OrderedDict()
+        self._spilling: dict[int, pa.RecordBatch] = {}  # or a reader would find them nowhere
         self.held_bytes = 0
 
     def get(self, key: int) -> pa.RecordBatch | None:
@@ -31,8 +32,12 @@ class PageCache:
             if held := self._held.get(key):
                 self._held.move_to_end(key)
                 return held[0]
-            mapped = self._mapped.pop(key, None)
+            if key in self._spilling:
+                return self._spilling[key]
+            mapped = self._mapped.get(key)
         if not (mapped and mapped[1]()):
+            with self._lock:
+                self._mapped.pop(key, None)
             if not (entry := self._disk().locate(key)):
                 return None
             path, start, intact = entry
@@ -44,22 +49,26 @@ class PageCache:
             mapped = pa.ipc.open_stream(data).read_next_batch(), intact
         with self._lock:
             self._mapped[key] = mapped
+            self._mapped.move_to_end(key)
             if len(self._mapped) > _MOST_MAPPED_PAGES:
                 self._mapped.popitem(last=False)
         return mapped[0]
 
     def put(self, key: int, page: pa.RecordBatch) -> None:
-        size, spilled = page.get_total_buffer_size(), []
+        size, spilled = page.get_total_buffer_size(), {}
         with self._lock:
             if key not in self._held:
                 self._held[key] = page, size
                 self.held_bytes += size
             while self.held_bytes > self._memory:
-                spilled.append(self._held.popitem(last=size > self._memory))
-                self.held_bytes -= spilled[-1][1][1]
-        for old_key, (old_page, _) in spilled:
+                old_key, (old_page, old_size) = self._held.popitem(last=size > self._memory)
+                spilled[old_key] = self._spilling[old_key] = old_page
+                self.held_bytes -= old_size
+        for old_key, old_page in spilled.items():
             if self._disk().writable:
                 self._disk().write(old_key, memoryview(serialized(old_page)))
+            with self._lock:
+                self._spilling.pop(old_key, None)
 
 
 def serialized(batch: pa.RecordBatch) -> pa.Buffer:

@@ -15,6 +15,8 @@ from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireErro
 _PAGE_BYTES = 16 << 20
 _MOST_PAGE_ROWS = 1 << 18
 _MOST_PAGES = 1 << 20
+# A row group of several pages is read this much at a time, and not a whole column at once.
+_READ_BYTES = 1 << 20
 
 
 class ParquetFile:
@@ -49,6 +51,7 @@ class ParquetFile:
             file = pq.ParquetFile(
                 _Ranges(self._size, self._read),
                 metadata=self.metadata,
+                buffer_size=_READ_BYTES if len(pages) > 1 else 0,
                 pre_buffer=False,  # which would read from threads of pyarrow's own
                 page_checksum_verification=True,
             )
@@ -88,9 +91,24 @@ def _plain(type: pa.DataType) -> pa.DataType:
     """Rows of different pages share no dictionary, and views cannot be picked from."""
     if pa.types.is_dictionary(type):
         return _plain(type.value_type)
+    if pa.types.is_struct(type):
+        return pa.struct(map(_plain_field, type))
+    if pa.types.is_map(type):
+        return pa.map_(_plain(type.key_type), _plain_field(type.item_field))
+    if pa.types.is_list(type):
+        return pa.list_(_plain_field(type.value_field))
+    if pa.types.is_large_list(type):
+        return pa.large_list(_plain_field(type.value_field))
+    if pa.types.is_fixed_size_list(type):
+        return pa.list_(_plain_field(type.value_field), type.list_size)
     if pa.types.is_string_view(type):
         return pa.string()
     return pa.binary() if pa.types.is_binary_view(type) else type
+
+
+def _plain_field(field: pa.Field) -> pa.Field:
+    """Writers differ in what they mark as required, which changes no value."""
+    return pa.field(field.name, _plain(field.type))
 
 
 class _Ranges(io.RawIOBase):

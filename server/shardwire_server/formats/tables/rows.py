@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from shardwire_protos.arrays import Bytes, Ints, fitting, groups, starts_of
 from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Request, Selection
+from shardwire_protos.packing import Packed, Request, Selection
 from shardwire_protos.per_process import PerProcess
 from shardwire_server.formats.tables.page_cache import PageCache, serialized
 from shardwire_server.formats.tables.table_file import TableFile
@@ -29,6 +29,7 @@ class Shard:
 
     file: TableFile
     constants: dict[str, pa.Scalar]
+    sample_hash: int
 
     def read(self, pages: range, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
         stored = [name for name in schema.names if name not in self.constants]
@@ -61,9 +62,12 @@ class RowReader:
         self._first_pages = starts_of(np.array(list(map(len, page_rows)), np.int64))
         self._first_rows = starts_of(np.concatenate([np.zeros(0, np.int64), *page_rows]))
         recipe = _VERSION, schema.serialize().to_pybytes()
+        # The sample catches a new file that has the old one's inode, size and time.
         self._keys = [
-            key_for(recipe, path, files.identity(at)) for at, path in enumerate(files.paths)
+            key_for(recipe, path, files.identity(at), shard.sample_hash, page_rows[at].tolist())
+            for at, (path, shard) in enumerate(zip(files.paths, shards, strict=True))
         ]
+        self._faults: dict[tuple[int, range], str] = {}  # so that damage is decoded only once
         self._decoders: PerProcess[list[threading.Lock]] = PerProcess()
         self._row_bytes = 1.0  # in the last reply
 
@@ -90,7 +94,8 @@ class RowReader:
         """The leading rows that fit. Sizes become known page by page, and cut the count short."""
         pages = np.searchsorted(self._first_rows, rows, side="right") - 1
         count, total, sizes = len(rows), 0, np.zeros(len(rows), np.int64)
-        pieces, places = [], []
+        pieces: list[pa.RecordBatch] = []
+        places: list[Ints] = []
         for number, at in groups(pages):
             if not len(at := at[at < count]):
                 continue
@@ -101,10 +106,14 @@ class RowReader:
             if (total := total + int(sizes[at].sum())) > max_bytes:
                 count = fitting(sizes[:count], max_bytes)
                 total = int(sizes[:count].sum())
+                # Or rows that were cut would pile up, a budget's worth from each page.
+                pieces = [p for p, was in zip(pieces, places, strict=True) if was[0] < count]
+                places = [was for was in places if was[0] < count]
             if sizes[0] > MAX_RECORD_BYTES:
                 raise CorruptDataError(f"A row of {self._files.paths[shard]} is over 1 GiB.")
-            pieces.append(page.take(within[at < count]))
-            places.append(at[at < count])
+            if at[0] < count:
+                pieces.append(page.take(within[at < count]))
+                places.append(at[at < count])
         order = np.argsort(np.concatenate(places))[:count]
         batch = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces).take(order)
         return batch.remove_column(len(self._schema))
@@ -119,13 +128,24 @@ class RowReader:
         with locks[hash((shard, pages.start)) % _DECODERS]:
             if (found := cache.get(key ^ page)) is not None:  # another thread was at it
                 return found
-            for number, batch in zip(
-                pages, self._shards[shard].read(pages, self._schema), strict=True
-            ):
-                batch = batch.append_column("", pa.array(sum(map(_sizes, batch.columns))))
-                cache.put(key ^ number, batch)
-                found = batch if number == page else found
+            if fault := self._faults.get((shard, pages)):
+                raise CorruptDataError(fault)
+            batches = self._shards[shard].read(pages, self._schema)
+            try:
+                for number, batch in zip(pages, batches, strict=True):
+                    batch = batch.append_column("", pa.array(sum(map(_sizes, batch.columns))))
+                    cache.put(key ^ number, batch)
+                    found = batch if number == page else found
+            except CorruptDataError as error:
+                self._faults[shard, pages] = str(error)
+                raise
         return found
+
+
+def row_streams(packed: Packed) -> Iterator[bytes]:
+    """Each row of a reply as an Arrow stream of its own, for those who want a row's bytes."""
+    batch = pa.ipc.open_stream(packed[:1][0]).read_next_batch()
+    return (serialized(batch.slice(at, 1)).to_pybytes() for at in range(len(batch)))
 
 
 def _sizes(array: pa.Array) -> Ints:
