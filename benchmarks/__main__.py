@@ -13,7 +13,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.harness import MissingToolError, Settings
 
-SUITES = ("transport", "prefetch", "pytorch", "grain_reads", "tokens", "pickles")
+SUITES = ("transport", "prefetch", "pytorch", "grain_reads", "tokens", "pickles", "tables")
 ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
 
 
