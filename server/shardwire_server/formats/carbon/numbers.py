@@ -75,7 +75,7 @@ def decode(data: bytes, count: int, encoding: int, meta: Meta, type: pa.DataType
                 stored = int(real(factor) * real(meta.largest)) - stored
         stored = stored / factor
     if pa.types.is_decimal(type):
-        return np.stack([stored, stored >> 63], axis=1)
+        return np.stack([stored, np.right_shift(stored, 63)], axis=1)
     return stored
 
 
