@@ -33,7 +33,7 @@ test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
 
 test-all: test test-frameworks test-olmo ## Run those, and the tests against the heavy frameworks
 
-test-frameworks: .venvs/all/ready seaweedfs ## Run only the tests against PyTorch, Grain, JAX and S3
+test-frameworks: .venvs/all/ready seaweedfs ## Run only the tests against the frameworks and S3
 	.venvs/all/bin/python -m pytest tests/frameworks tests/s3 $(ARGS)
 
 test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core

@@ -24,6 +24,7 @@ SUITES = (
     "tokens",
     "pickles",
     "s3",
+    "tables",
 )
 ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
 
