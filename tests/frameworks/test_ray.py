@@ -35,7 +35,8 @@ def start_ray():
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     import ray.data
 
-    ray.init(
+    start = functools.partial(
+        ray.init,
         "local",
         num_cpus=2,
         num_gpus=0,
@@ -44,6 +45,13 @@ def start_ray():
         _node_ip_address="127.0.0.1",
         _temp_dir=folder,
     )
+    for tries_left in (2, 1, 0):  # Ray gives its node a fixed 30 s, which a busy machine can miss
+        try:
+            start()
+            break
+        except Exception as error:
+            if not tries_left or "timed out during startup" not in str(error):
+                raise
     ray.data.DataContext.get_current().enable_progress_bars = False
 
 

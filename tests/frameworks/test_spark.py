@@ -39,6 +39,7 @@ def session():
         "spark.master": "local[2]",
         "spark.driver.host": "127.0.0.1",
         "spark.driver.bindAddress": "127.0.0.1",
+        "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC",  # quick start
         "spark.local.dir": ".",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",

@@ -36,7 +36,7 @@ def read(source: Source, **read_options: Any) -> ray.data.Dataset:
 
 class ShardwireDatasource(ray.data.Datasource):  # Ray shows this name in plans and progress
     def __init__(self, source: Source) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._source = source
         self._record_bytes = scan.stored_bytes(source)
 
