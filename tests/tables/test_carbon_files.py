@@ -193,6 +193,16 @@ def test_spark_managed_table_is_refused(tmp_path):
             shardwire.open(path)
 
 
+@pytest.mark.parametrize("sign", ["Metadata/tablestatus", "Metadata/schema", "0.deletedelta"])
+@pytest.mark.parametrize("data", ["part.carbondata", "c=1/part.carbondata"])
+def test_a_managed_table_is_known_by_what_lies_beside_its_data(tmp_path, sign, data):
+    for name, content in ((sign, b"{}"), (data, carbon())):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_bytes(content)
+    with pytest.raises(ConfigError, match=f"{sign} belongs to a Spark-managed"):
+        shardwire.open(tmp_path)
+
+
 def test_files_whose_schemas_differ_are_both_named(tmp_path):
     (tmp_path / "a.carbondata").write_bytes(carbon())
     (tmp_path / "b.carbondata").write_bytes(carbon([column(DOUBLE)]))

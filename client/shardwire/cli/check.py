@@ -118,10 +118,13 @@ class _Report:
 
     def __init__(self) -> None:
         self.problems = self.intact = self.shards = 0
+        self._last = ""
 
     def add(self, problem: str) -> None:
-        self.problems += 1
-        say(problem)
+        if problem != self._last:  # every row of a table's damaged page has the same
+            self.problems += 1
+            say(problem)
+        self._last = problem
 
 
 def _digests(files: Mapping["Key", str], report: _Report) -> dict["Key", "Digest"]:

@@ -3,7 +3,8 @@
 This module only names and lists them. The rest needs the extra `tables`, and loads on first use.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from shardwire_protos.errors import ConfigError
@@ -17,18 +18,26 @@ _SUFFIXES = {"carbon": (".carbondata",), "parquet": (".parquet", ".parq", ".pq")
 NESTED = tuple(suffix for suffixes in _SUFFIXES.values() for suffix in suffixes)
 NAMES = tuple(_SUFFIXES)
 _OPTIONS = ("columns", "where", "codecs")
+_DELETIONS = ".deletedelta"
+_PARTITIONS_AND_NAME = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*$")
 
 
 def _list_shards(format: str, spec: DatasetSpec) -> list[str]:
-    paths = spec.places.expand(spec.paths, _SUFFIXES[format], NESTED)
-    if format == "carbon":
-        for path in paths:
-            if "/Fact/Part0/Segment_" in path or path.endswith(".deletedelta"):
-                raise ConfigError(
-                    f"{path} belongs to a Spark-managed table, whose data files alone would bring "
-                    "back deleted or superseded rows; export the table to Parquet."
-                )
+    signs = (_DELETIONS,) if format == "carbon" else ()
+    paths = spec.places.expand(spec.paths, _SUFFIXES[format] + signs, NESTED + signs)
+    if format == "carbon" and (sign := next(_signs_of_spark(spec, paths), None)):
+        raise ConfigError(
+            f"{sign} belongs to a Spark-managed table, whose data files alone would bring back "
+            "deleted or superseded rows; export the table to Parquet."
+        )
     return without_markers(paths)
+
+
+def _signs_of_spark(spec: DatasetSpec, paths: Sequence[str]) -> Iterator[str]:
+    yield from (p for p in paths if "/Fact/Part0/Segment_" in p or p.endswith(_DELETIONS))
+    for table in sorted({_PARTITIONS_AND_NAME.sub("", path) for path in paths}):
+        files = (f"{table}/Metadata/{name}" for name in ("schema", "tablestatus"))
+        yield from filter(spec.places.exists, files)
 
 
 def _open(format: str, spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
