@@ -19,7 +19,7 @@ from benchmarks.report import TIMES, Row, ratios, spread
 from shardwire_server.paths import shard_names
 
 STREAMS, STREAM_PROCESSES = 64, 8
-STREAM_SECONDS = 3.0
+STREAM_SECONDS = 10.0  # each of so many streams gets only about one message a second
 WARM_UP_SECONDS = 4.0  # for every stream to have started, and the first rush to have passed
 FEW_SHARDS, MANY_SHARDS = 10, 10_000
 CONNECTS = 5

@@ -141,10 +141,10 @@ class Reads:
 
     async def _room_while_wanted(self, peer: str, size: int, read: _Read) -> Hold | None:
         """Memory that others wait for is not spent on a reply that nobody may come for."""
-        while not (hold := await self.room(peer, size)):
-            if read.abandoned:
-                return None
-        while read.parked_since is not None:
+        hold = await self.replies.take(
+            peer, COPIES * size, PATIENCE_SECONDS, wanted=lambda: not read.abandoned
+        )
+        while hold and read.parked_since is not None:
             if read.abandoned:
                 self.replies.release(hold)
                 return None

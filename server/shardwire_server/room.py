@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
+from collections.abc import Callable
 
 from shardwire_server.memory import Hold, Ledger
 from shardwire_server.ports import hang_up
@@ -25,8 +26,10 @@ class Room:
         self._turns = itertools.count(1)
         self._next_eviction = 0.0
 
-    async def take(self, peer: str, cost: int, seconds: float) -> Hold | None:
-        """None if there is no memory in that time."""
+    async def take(
+        self, peer: str, cost: int, seconds: float, wanted: Callable[[], bool] | None = None
+    ) -> Hold | None:
+        """None if there is no memory in that time. While `wanted`, it waits on in its place."""
         if hold := self.ledger.take(peer, cost):
             return hold
         turn: asyncio.Future[Hold] = asyncio.get_running_loop().create_future()
@@ -35,6 +38,9 @@ class Room:
         self._admit()
         try:
             await asyncio.wait([turn], timeout=seconds)
+            while not turn.done() and wanted and wanted():
+                self._evict_for(peer, cost)
+                await asyncio.wait([turn], timeout=seconds)
         except asyncio.CancelledError:
             if turn.done():
                 self.release(turn.result())
