@@ -144,7 +144,9 @@ def read_config(path: Path) -> dict[str, DatasetSpec]:
                     raise unknown_name("key", key, ["paths"], f" in [datasets.{name}] of {path}")
         try:
             specs[checked_name(name)] = spec = spec_from_value(table, folder)
-            _check_escapes([*spec.paths, *spec.options.values()])
+            # A filter may well run over several lines.
+            others = [value for key, value in spec.options.items() if key != "where"]
+            _check_escapes([*spec.paths, *others])
         except ConfigError as error:
             raise ConfigError(f"In [datasets.{name}] of {path}: {error}") from None
     return specs

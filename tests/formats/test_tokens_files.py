@@ -307,7 +307,7 @@ def test_a_wrong_mix_is_named(open_mix, text, options, sentence):
 
 def test_a_built_in_mix_names_the_library_that_it_needs(monkeypatch):
     monkeypatch.setitem(sys.modules, "olmo_core.data.mixes", None)
-    with pytest.raises(ConfigError, match=r"shardwire\[olmo\]"):
+    with pytest.raises(ConfigError, match=r"pip install .\.\[olmo\]"):
         shardwire.open("dolma17", format="tokens", tokenizer="t", mix_base_dir=".", **U16)
 
 

@@ -116,3 +116,12 @@ def test_every_carbon_type_keeps_its_values(samples, case):
     source = shardwire.open(samples / "carbon" / case)
     with DataLoader(source, batch_size=3, shuffle=False) as loader:
         assert [row for batch in loader for row in unbatched(batch)] == list(source)
+
+
+@pytest.mark.parametrize("step", [1, -1])
+def test_rows_with_other_columns_are_named_and_not_cut_to_fit(tmp_path, step):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"id": [1], "extra": [2]}), path)
+    both = shardwire.concat([shardwire.open(path, columns="id"), shardwire.open(path)][::step])
+    with pytest.raises(shardwire.ConfigError, match="'extra'"):
+        next(iter(DataLoader(both, batch_size=2, shuffle=False)))

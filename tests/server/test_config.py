@@ -127,3 +127,9 @@ def test_bare_paths_are_named_after_their_files(arguments, name):
 def test_wrong_arguments_are_named(arguments, options, pattern):
     with pytest.raises(ConfigError, match=pattern):
         specs_from_arguments(arguments, options, None)
+
+
+def test_a_filter_may_run_over_several_lines(tmp_path):
+    text = '[datasets.a]\npaths = "a.parquet"\nwhere = """year > 2020\nAND id < 50"""'
+    (tmp_path / "data.toml").write_text(text)
+    assert read_config(tmp_path / "data.toml")["a"].options["where"] == "year > 2020\nAND id < 50"

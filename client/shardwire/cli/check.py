@@ -14,7 +14,12 @@ import typer
 import shardwire
 from shardwire.cli import flags
 from shardwire.cli.terminal import counted, progress, say
-from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_protos.errors import (
+    ConfigError,
+    CorruptDataError,
+    DatasetChangedError,
+    ShardwireError,
+)
 
 if TYPE_CHECKING:
     from shardwire import Source
@@ -89,7 +94,8 @@ def check(
         raise ConfigError(f"No shard of {', '.join(paths)} is on this host.")
 
     report = _Report()
-    _check_dataset(here if present_only else paths, here, parsed, allow_pickle, report)
+    separable = [] if format == "objects" else here  # shards of objects are no files
+    _check_dataset(here if present_only else paths, separable, parsed, allow_pickle, report)
     found: dict[Key, Digest] = {}
     if digest_files or (write_digests and not report.problems):
         files, absent = digests.files_of(spec, shards), set(shards) - set(here)
@@ -157,7 +163,7 @@ def _check_dataset(
             _check_records(for_inspection(whole, allow_pickle), "Checking", report)
         return
 
-    if all(isinstance(_try_open([file], options), ConfigError) for file in files):
+    if files and all(isinstance(_try_open([file], options), ConfigError) for file in files):
         raise whole  # the call is at fault, not the data
     for file in files:
         source = _try_open([file], options)
@@ -173,7 +179,8 @@ def _check_dataset(
 
 def _try_open(paths: list[str], options: Mapping[str, Any]) -> "Source | ShardwireError":
     try:
-        return shardwire.open(paths, **options)
+        # With no cache, since it is the data that is to be checked and not a copy of it.
+        return shardwire.open(paths, **{"cache_size": 0, **options})
     except ShardwireError as error:
         return error
 
@@ -193,11 +200,11 @@ def _check_records(source: "Source", label: str, report: _Report) -> None:
             advance(len(batch))
 
 
-def _damaged(source: "Source", batch: range) -> Iterator[CorruptDataError]:
+def _damaged(source: "Source", batch: range) -> Iterator[ShardwireError]:
     """An error for each damaged record, which names the record and its shard."""
     try:
         source.get_batch(batch)
-    except CorruptDataError as error:
+    except (CorruptDataError, DatasetChangedError) as error:
         if len(batch) == 1:
             yield error
         else:

@@ -13,7 +13,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardwire.decoding.objects import Object
 from shardwire.plan import Plan
-from shardwire.torch.rows import collate_column
+from shardwire.torch.rows import collate_column, shared_keys
 from shardwire_protos.errors import ConfigError
 
 Augment: TypeAlias = Callable[[Any, np.random.Generator], Any]
@@ -47,7 +47,8 @@ def _collate_tokens(records: list[dict[str, Any]]) -> dict[str, Any]:
     if any("label_mask" in record for record in records):  # a mix may have masks in only one part
         unmasked = {"label_mask": np.ones(lengths.pop(), np.bool_)}
         records = [record if "label_mask" in record else record | unmasked for record in records]
-    return {key: _collate_field(key, [record[key] for record in records]) for key in records[0]}
+    keys = shared_keys(records)
+    return {key: _collate_field(key, [record[key] for record in records]) for key in keys}
 
 
 def _collate_field(key: str, values: list[Any]) -> Any:

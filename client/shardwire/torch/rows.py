@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from shardwire_protos.errors import ConfigError
+
 # What a table's cell may be, and a tensor cannot.
 _LISTED = (
     type(None),
@@ -31,12 +33,26 @@ def collate_column(values: list[Any]) -> Any:
     if any(issubclass(each, _LISTED) for each in types):
         return values
     if types == {dict}:
-        return {key: collate_column([value[key] for value in values]) for key in values[0]}
+        return {
+            key: collate_column([value[key] for value in values]) for key in shared_keys(values)
+        }
     if types == {np.ndarray}:
         return _collate_arrays(values)
     if types == {list} or types <= _NUMBERS.keys():
         return _collate_numbers(values)
     return default_collate(values)
+
+
+def shared_keys(rows: list[dict[Any, Any]]) -> list[Any]:
+    """The keys of the rows, which must all have the same, or the first row would decide."""
+    for row in rows:
+        if row.keys() != rows[0].keys():
+            differing = ", ".join(sorted(map(repr, row.keys() ^ rows[0].keys())))
+            raise ConfigError(
+                f"Only some records of this batch have {differing}; give them all the same keys "
+                "with the option `columns` or with map, or pass a collate_fn."
+            )
+    return list(rows[0])
 
 
 def _collate_arrays(arrays: list[np.ndarray]) -> Any:

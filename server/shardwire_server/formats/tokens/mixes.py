@@ -84,7 +84,7 @@ def _built_in(name: str, tokenizer: str) -> list[tuple[str, str]]:
     except ImportError:
         raise ConfigError(
             f"There is no mix file {name}, and built-in mixes need OLMo-core: "
-            "pip install 'shardwire[olmo]'."
+            "pip install '.[olmo]'."
         ) from None
     try:
         mix = mixes(name)
