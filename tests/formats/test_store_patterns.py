@@ -29,7 +29,7 @@ def test_a_pattern_finds_in_a_store_what_it_finds_on_a_disk(tmp_path, pattern, s
         (tmp_path / key).touch()
     expanded = paths.expand([f"{tmp_path}/{pattern}"], stars_only=stars_only)
     local = [file for path in expanded for file in paths.files_in(path, (".bag",))]
-    found = patterns.expand(f"s3://bucket/{pattern}", (".bag",), under, stars_only)
+    found = patterns.expand(f"s3://bucket/{pattern}", (".bag",), (), under, stars_only)
     assert found == [file.replace(str(tmp_path), "s3://bucket") for file in local]
 
 
@@ -39,4 +39,4 @@ def test_a_pattern_finds_in_a_store_what_it_finds_on_a_disk(tmp_path, pattern, s
 )
 def test_a_pattern_that_cannot_match_says_why(address, message):
     with pytest.raises(ConfigError, match=message):
-        patterns.expand(address, (".bag",), under, False)
+        patterns.expand(address, (".bag",), (), under, False)
