@@ -119,8 +119,9 @@ def _run(jobs: list[Job]) -> tuple[list[Outcome], float]:
 
 @contextmanager
 def _worker() -> Iterator["Connection"]:
-    import multiprocessing
+    import multiprocessing.resource_tracker
 
+    multiprocessing.resource_tracker.ensure_running()  # its start would unblock Ctrl-C below
     context = multiprocessing.get_context("spawn")
     ours, theirs = context.Pipe()
     process = context.Process(target=_work, args=(theirs,), daemon=True)

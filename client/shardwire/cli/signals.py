@@ -36,11 +36,13 @@ def deferred() -> Iterator[None]:
 @contextmanager
 def hidden_from_children() -> Iterator[None]:
     """Processes started in this block ignore the Ctrl-C that a terminal sends to all of them."""
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, previous)
+    # They inherit the block. Ignoring the signal instead would lose one meant for this process.
+    with deferred():
+        previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+        try:
+            yield
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 @contextmanager
