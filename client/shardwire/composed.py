@@ -17,6 +17,7 @@ from shardwire.view import DatasetView, View
 from shardwire_protos.arrays import Ints, groups, starts_of
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.errors import list_some
+from shardwire_protos.lazy import lazy
 from shardwire_protos.packing import Records
 
 _log = logging.getLogger("shardwire")
@@ -87,11 +88,15 @@ class Runs:
         first, step = indices[0] if indices else 0, indices.step if len(indices) > 1 else 1
         return cls(np.array([first]), np.array([len(indices)]), step)
 
+    @lazy
+    def _starts(self) -> Ints:
+        return starts_of(self.lengths)
+
     def __len__(self) -> int:
-        return int(self.lengths.sum())
+        return int(self._starts[-1])
 
     def __getitem__(self, indices: Ints, /) -> Ints:
-        runs, offsets = _locate(starts_of(self.lengths), indices)
+        runs, offsets = _locate(self._starts, indices)
         return self.firsts[runs] + offsets * self.step
 
     def tobytes(self) -> bytes:

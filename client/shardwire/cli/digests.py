@@ -19,6 +19,7 @@ from shardwire.cli import signals
 from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireError
 from shardwire_server import options
 from shardwire_server.config import DatasetSpec, read_text
+from shardwire_server.formats.bagz import has_separate_limits, limits_path
 from shardwire_server.paths import locate, short_names
 
 VERSION = 1
@@ -44,14 +45,13 @@ class Digest:
 
 def files_of(spec: DatasetSpec, shards: Sequence[str]) -> dict[Key, str]:
     """The path of every file that the dataset's records depend on."""
-    separate = options.choice(spec, "limits", ("tail", "separate")) == "separate"
+    separate = has_separate_limits(spec)
     files: dict[Key, str] = {}
     for name, path in zip(short_names(shards), shards, strict=True):
         if files.setdefault(Key("shard", name), path) != path:
             raise ConfigError(f"Two shards are both called {name} in UTF-8; rename one.")
         if separate:
-            folder, base = os.path.split(path)
-            files[Key("limits", name)] = os.path.join(folder, f"limits.{base}")
+            files[Key("limits", name)] = limits_path(path)
     if dictionary := options.path(spec, "dictionary"):
         files[Key("dictionary", "")] = locate(dictionary, spec.folder)
     return files

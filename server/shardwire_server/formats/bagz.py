@@ -31,15 +31,15 @@ _COPIED_BYTES = 8 << 20
 
 def _list_shards(spec: DatasetSpec) -> list[str]:
     paths = spec.places.expand(spec.paths, _SUFFIXES)
-    if not _separate(spec):
+    if not has_separate_limits(spec):
         return paths
-    tables = {_limits_path(path) for path in paths}  # a glob matches these too
+    tables = {limits_path(path) for path in paths}  # a glob matches these too
     return [path for path in paths if path not in tables]
 
 
 def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     interleaved = options.choice(spec, "layout", ("concatenated", "interleaved")) == "interleaved"
-    separate = _separate(spec)
+    separate = has_separate_limits(spec)
     compression = options.choice(spec, "compression", ("auto", "zstd", "none"))
     dictionary = _read_dictionary(spec, host)
     compressed = [
@@ -47,7 +47,7 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
         for path in paths
     ]
     data = host.open_files(spec, paths)
-    tables = host.open_files(spec, list(map(_limits_path, paths))) if separate else data
+    tables = host.open_files(spec, list(map(limits_path, paths))) if separate else data
     dictionary_hash = shard_fingerprint_of(dictionary).to_bytes(8, "little")
 
     def look_at(shard: int) -> tuple[int, int]:
@@ -89,7 +89,7 @@ def _copied(tables: Files, starts: Ints, host: Host) -> Files:
     return load_indexes(tables, lambda file: f"bagz limits from {starts[file]}", copy, host).files
 
 
-def _separate(spec: DatasetSpec) -> bool:
+def has_separate_limits(spec: DatasetSpec) -> bool:
     return options.choice(spec, "limits", ("tail", "separate")) == "separate"
 
 
@@ -100,7 +100,7 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
 
     def damaged(found: str) -> CorruptDataError:
         advice = "Was the copy cut short, or is this not a BagZ file?"
-        table = path if os.path.basename(path).startswith(_LIMITS_PREFIX) else _limits_path(path)
+        table = path if os.path.basename(path).startswith(_LIMITS_PREFIX) else limits_path(path)
         if not separate and os.path.exists(table):
             advice = f"To use {table} as an index, set the option limits=separate."
         return CorruptDataError(f"{path} is {size:,} bytes, but {found}. {advice}")
@@ -141,7 +141,7 @@ def _read_dictionary(spec: DatasetSpec, host: Host) -> bytes:
     return dictionary
 
 
-def _limits_path(path: str) -> str:
+def limits_path(path: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, _LIMITS_PREFIX + name)
 
