@@ -42,10 +42,10 @@ class DatasetSpec:
     @lazy
     def places(self) -> "Places":
         """Finds and opens the files, and remembers every listing."""
-        from shardwire_server.options import store_options
+        from shardwire_server.options import follows_links, store_options
         from shardwire_server.storage.places import Places
 
-        return Places(self.folder, store_options(self))
+        return Places(self.folder, store_options(self), follows_links(self))
 
     @property
     def default_name(self) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_server.config import DatasetSpec, spec_from_value
+from shardwire_server.storage import links
 from shardwire_server.storage.s3.addresses import StoreOptions
 
 
@@ -57,13 +58,17 @@ def integer(spec: DatasetSpec, key: str, least: int | None = None) -> int | None
     raise ConfigError(f"The option {key!r} must be an integer{bounds}, not {value!r}.")
 
 
-def flag(spec: DatasetSpec, key: str) -> bool:
-    """False unless it is given."""
+def flag(spec: DatasetSpec, key: str, default: bool = False) -> bool:
     value = spec.options.get(key)
-    word = "false" if value is None else str(value).strip().lower()
+    word = str(default if value is None else value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
         raise ConfigError(f"The option {key!r} must be true or false, not {value!r}.")
     return word in ("true", "yes", "on", "1")
+
+
+def follows_links(spec: DatasetSpec) -> bool:
+    """Whether links may leave a folder. A server's catalog says no unless the user said yes."""
+    return flag(spec, links.OPTION, default=True)
 
 
 def store_options(spec: DatasetSpec) -> StoreOptions:

@@ -41,6 +41,19 @@ def split(paths: Sequence[str], folder: str) -> list[str]:
     return items
 
 
+def searched_folder(item: str, folder: str, stars_only: bool = False) -> str | None:
+    """The folder in which an item's files are found, or None if it names them outright."""
+    path = locate(item, folder)
+    # Whoever can add a link to a folder could also name it like the pattern, which then exists.
+    if stars := re.search(r"\*.*", item, re.DOTALL):
+        path = path.rsplit("/", stars[0].replace("\\", "/").count("/") + 1)[0] or "/"
+    elif os.path.lexists(path):
+        return path if os.path.isdir(path) else None
+    elif stars_only or SHARDED.fullmatch(path) or not glob.has_magic(item):
+        return None
+    return _existing_folder(path)
+
+
 def open_ended(paths: Sequence[str], folder: str) -> str | None:
     """An item whose files depend on what is on this disk, if there is one."""
     for item in split(paths, folder):
@@ -155,9 +168,7 @@ def _expand_item(item: str, folder: str, stars_only: bool) -> list[str]:
 
 
 def _matches(pattern: str, stars_only: bool) -> list[str]:
-    root = os.path.dirname(pattern)
-    while not os.path.isdir(root):  # folders that exist are literal, whatever they are called
-        root = os.path.dirname(root)
+    root = _existing_folder(os.path.dirname(pattern))
     written = pattern[len(root) :].lstrip("/")
     rest = re.sub(r"[?[]", r"[\g<0>]", written) if stars_only else written
     found = glob.glob(rest, root_dir=root, recursive=True, include_hidden=stars_only)
@@ -166,6 +177,12 @@ def _matches(pattern: str, stars_only: bool) -> list[str]:
         hint = "" if rest == written else ", in which only * and ** are special"
         raise ConfigError(f"No file matches {pattern}{hint}.")
     return files
+
+
+def _existing_folder(path: str) -> str:
+    while not os.path.isdir(path):  # folders that exist are literal, whatever they are called
+        path = os.path.dirname(path)
+    return path
 
 
 def _is_file(path: str) -> bool:

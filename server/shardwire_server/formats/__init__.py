@@ -7,6 +7,7 @@ from shardwire_server.config import DatasetSpec
 from shardwire_server.formats import bagz, objects, pickles, tables, tokens
 from shardwire_server.formats.reader import Format
 from shardwire_server.paths import without_markers
+from shardwire_server.storage import links
 from shardwire_server.storage.s3 import addresses
 from shardwire_server.storage.snapshots import Snapshot
 
@@ -25,7 +26,7 @@ def choose_format(spec: DatasetSpec) -> str:
     name = _by_suffix(spec) if spec.format is None else spec.format.lower()
     if name not in FORMATS:
         raise unknown_name("format", spec.format, FORMATS)
-    known = ["format", *FORMATS[name].options, *addresses.OPTIONS]
+    known = ["format", *FORMATS[name].options, links.OPTION, *addresses.OPTIONS]
     for key in spec.options:
         if key not in known:
             raise unknown_name("option", key, known, f" for the format {name}")
@@ -36,10 +37,11 @@ def take_snapshot(spec: DatasetSpec) -> Snapshot:
     """The files that `spec` names now. Its other options are given again when it is served."""
     name = choose_format(spec)
     if name == "objects":
-        return Snapshot(name, objects.list_objects(spec))
+        return Snapshot(name, objects.list_objects(spec), spec.places.confined_folders)
     unshuffled = {k: v for k, v in spec.options.items() if k != "source_permutation_seed"}
     spec = replace(spec, options=unshuffled)
-    return Snapshot(name, spec.places.entries(FORMATS[name].list_shards(spec)))
+    entries = spec.places.entries(FORMATS[name].list_shards(spec))
+    return Snapshot(name, entries, spec.places.confined_folders)
 
 
 def _by_suffix(spec: DatasetSpec) -> str:

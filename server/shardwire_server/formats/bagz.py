@@ -47,7 +47,9 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
         for path in paths
     ]
     data = host.open_files(spec, paths)
-    tables = host.open_files(spec, list(map(limits_path, paths))) if separate else data
+    tables = data
+    if separate:
+        tables = host.open_files(spec, [spec.places.beside(p, limits_path(p)) for p in paths])
     dictionary_hash = shard_fingerprint_of(dictionary).to_bytes(8, "little")
 
     def look_at(shard: int) -> tuple[int, int]:

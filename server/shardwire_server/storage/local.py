@@ -8,26 +8,36 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from shardwire_protos.arrays import Bytes, Ints, distinct, starts_of
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_server.storage.gather import gather
+from shardwire_server.storage.links import ServedFolder
 from shardwire_server.storage.mapping import Mappings
 from shardwire_server.storage.s3.addresses import Entry
 
 
 class LocalFiles:
+    """A path that is in `within` must not lead out of its folder there."""
+
     remote = False
 
-    def __init__(self, paths: Sequence[str], mapped: bool = True) -> None:
+    def __init__(
+        self,
+        paths: Sequence[str],
+        mapped: bool = True,
+        within: Mapping[str, ServedFolder] | None = None,
+    ) -> None:
         self._mapped = mapped
         self.paths = paths
         self.sizes = np.zeros(len(paths), np.int64)
         self._mappings = Mappings(len(paths))
-        self._identities = [self._map(file) for file in range(len(paths))]
+        self._identities = [
+            self._map(file, within.get(path) if within else None) for file, path in enumerate(paths)
+        ]
 
     def identity(self, file: int) -> str:
         return "/".join(map(str, self._identities[file]))
@@ -62,7 +72,7 @@ class LocalFiles:
             if (status.st_mtime_ns, status.st_size) != (modified, size) and status.st_ino == inode:
                 raise self._changed(file, "was cut" if status.st_size < size else "was written to")
 
-    def _map(self, file: int) -> tuple[int, int, int]:
+    def _map(self, file: int, folder: ServedFolder | None) -> tuple[int, int, int]:
         path = self.paths[file]
         try:
             descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block
@@ -71,6 +81,8 @@ class LocalFiles:
         except OSError as error:
             raise ConfigError(f"Cannot open {path}: {error.strerror}.") from None
         try:
+            if folder:
+                folder.check_opened(path, descriptor)
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode):
                 kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
@@ -124,10 +136,13 @@ class LocalFiles:
         )
 
 
-def files_below(path: str) -> list[Entry]:
+def files_below(
+    path: str, within: ServedFolder | None = None, suffixes: tuple[str, ...] = ()
+) -> list[Entry]:
     """Every file at any depth below a folder, in the byte order of their keys, or just one file.
 
-    Names that start with a dot are left out, and links are followed.
+    Names that start with a dot are left out. Links are followed, but those to folders, and to files
+    with any `suffixes`, must stay `within`.
     """
     found = []
     folders: list[tuple[str, str, frozenset[tuple[int, int]]]] = [(path, "", frozenset())]
@@ -142,6 +157,10 @@ def files_below(path: str) -> list[Entry]:
                 for entry in entries:
                     if entry.name.startswith("."):
                         continue
+                    if within and entry.is_symlink():
+                        wanted = not suffixes or entry.name.lower().endswith(suffixes)
+                        if wanted or entry.is_dir():
+                            within.check(entry.path)
                     if entry.is_dir():
                         folders.append((entry.path, f"{prefix}{entry.name}/", parents | {inode}))
                     elif stat.S_ISREG((status := entry.stat()).st_mode):

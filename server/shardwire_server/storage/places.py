@@ -6,7 +6,7 @@ moment its shards are counted to its last read.
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -17,6 +17,7 @@ from shardwire_server import paths as local_paths
 from shardwire_server.storage import snapshots
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files
+from shardwire_server.storage.links import ServedFolder
 from shardwire_server.storage.local import LocalFiles, files_below
 from shardwire_server.storage.s3 import patterns
 from shardwire_server.storage.s3.addresses import Entry, StoreOptions, is_s3, split
@@ -28,10 +29,13 @@ _stores: PerProcess[dict[tuple[object, ...], "Store"]] = PerProcess()
 
 
 class Places:
-    """Relative paths start at `folder`."""
+    """Relative paths start at `folder`. Without `follow_links`, a file that was found in a folder
+    must really be there."""
 
-    def __init__(self, folder: str, options: StoreOptions) -> None:
-        self._folder, self._options = folder, options
+    def __init__(self, folder: str, options: StoreOptions, follow_links: bool = True) -> None:
+        self._folder, self._options, self._follow_links = folder, options, follow_links
+        self._searched: dict[str, ServedFolder] = {}
+        self._within: dict[str, ServedFolder] = {}
         self._known: dict[str, Entry | None] = {}
         self._listings: dict[str, list[Entry]] = {}
         self._snapshots: dict[str, snapshots.Snapshot | None] = {}
@@ -51,15 +55,26 @@ class Places:
             elif snapshot := self.snapshot(item):
                 files += (entry.path for entry in snapshot.entries)
             else:
-                for path in local_paths.expand([item], self._folder, stars_only):
-                    files += local_paths.files_in(path, suffixes, nested)
+                found = [
+                    file
+                    for path in local_paths.expand([item], self._folder, stars_only)
+                    for file in local_paths.files_in(path, suffixes, nested)
+                ]
+                searched = local_paths.searched_folder(item, self._folder, stars_only)
+                if searched and (folder := self._confining(searched)):
+                    for file in found:
+                        folder.check(file)
+                        self._within[file] = folder
+                files += found
         return files
 
-    def objects(self, addresses: Sequence[str], listed: bool) -> list[Entry]:
+    def objects(
+        self, addresses: Sequence[str], listed: bool, suffixes: tuple[str, ...] = ()
+    ) -> list[Entry]:
         """Every object that literal addresses, prefixes, folders and snapshots stand for.
 
         In a list an address names one object, unless it ends in a slash, or is alone and names
-        none.
+        none. Files without any of the `suffixes` will not be read, so they may be links.
         """
         exact = [a for a in addresses if listed and is_s3(a) and split(a)[1][-1:] not in ("", "/")]
         if len(addresses) == len(exact) == 1 and not self.exists(exact[0]):
@@ -74,7 +89,10 @@ class Places:
             else:
                 path = local_paths.locate(address, self._folder)
                 if path not in self._listings:
-                    self._listings[path] = files_below(path)
+                    folder = self._confining(path) if os.path.isdir(path) else None
+                    self._listings[path] = files_below(path, folder, suffixes)
+                    if folder:
+                        self._within |= {entry.path: folder for entry in self._listings[path]}
                 found = self._listings[path]
             if not found:
                 raise ConfigError(f"There is no object under {address}.")
@@ -88,7 +106,21 @@ class Places:
             snapshot = self._snapshots[item] = snapshots.read(path) if path else None
             if snapshot:
                 self._known |= {entry.path: entry for entry in snapshot.entries}
+                self._confine_below(snapshot.folders, (entry.path for entry in snapshot.entries))
         return self._snapshots[item]
+
+    @property
+    def confined_folders(self) -> tuple[str, ...]:
+        """The folders searched so far whose links must not leave them."""
+        return tuple(self._searched)
+
+    def beside(self, file: str, side_file: str) -> str:
+        """Returns `side_file`, whose name was made from `file`, and holds it to the same rule."""
+        if folder := self._within.get(file):
+            if not side_file.startswith(folder.path):  # above a partition that is served alone
+                folder = ServedFolder(os.path.dirname(side_file))
+            self._within[side_file] = folder
+        return side_file
 
     def locate(self, path: str) -> str:
         """The full name of one file."""
@@ -103,7 +135,7 @@ class Places:
     def entries(self, paths: Sequence[str]) -> list[Entry]:
         """The size and ETag of each file, all of which must exist."""
         if not paths or not is_s3(paths[0]):
-            sizes = LocalFiles(paths, mapped=False).sizes.tolist()
+            sizes = LocalFiles(paths, mapped=False, within=self._within).sizes.tolist()
             return [Entry(path, size) for path, size in zip(paths, sizes, strict=True)]
         self._look_up(paths)
         entries = [entry for path in paths if (entry := self._known[path])]
@@ -119,7 +151,7 @@ class Places:
     ) -> Files:
         remote = [path for path in paths if is_s3(path)]
         if not remote:
-            return self._checked(LocalFiles(paths, mapped))
+            return self._checked(LocalFiles(paths, mapped, self._within))
         if len(remote) < len(paths):
             local = next(path for path in paths if not is_s3(path))
             raise ConfigError(
@@ -131,6 +163,25 @@ class Places:
         from shardwire_server.storage.s3.files import S3Files
 
         return S3Files(entries, place, self._store, partial(disk_cache, cache_dir, cache_size))
+
+    def _confining(self, path: str) -> ServedFolder | None:
+        """None if the folder's links may lead anywhere."""
+        if self._follow_links:
+            return None
+        path = os.path.join(path, "")
+        if path not in self._searched:
+            self._searched[path] = ServedFolder(path)
+        return self._searched[path]
+
+    def _confine_below(self, folders: Iterable[str], files: Iterable[str]) -> None:
+        """Holds each file to the nearest of the folders above it."""
+        served = {each.path: each for each in map(self._confining, folders) if each}
+        for file in files if served else ():
+            end = len(file)
+            while (end := file.rfind("/", 0, end)) >= 0:
+                if folder := served.get(file[: end + 1]):
+                    self._within[file] = folder
+                    break
 
     def _checked(self, files: LocalFiles) -> LocalFiles:
         for path, size in zip(files.paths, files.sizes.tolist(), strict=True):

@@ -2,6 +2,7 @@
 
 The file is JSON lines: a header with the version, the format and the count, then a line of path,
 size, ETag and key for each entry. Files below the snapshot's own folder are written relative to it.
+If it was taken with `follow_links` off, the header also names the folders that were searched.
 """
 
 import json
@@ -24,6 +25,7 @@ _START_BYTES = 512
 class Snapshot:
     format: str
     entries: list[Entry]
+    folders: tuple[str, ...] = ()
 
 
 def write(path: str, snapshot: Snapshot) -> None:
@@ -31,6 +33,8 @@ def write(path: str, snapshot: Snapshot) -> None:
     folder = os.path.join(os.path.dirname(os.path.abspath(path)), "")
     partial = f"{path}.{os.getpid()}.partial"
     header = {_MARK: VERSION, "format": snapshot.format, "count": len(snapshot.entries)}
+    if snapshot.folders:
+        header["folders"] = [_relative(each, folder) for each in snapshot.folders]
     try:
         with open(partial, "w", encoding="ascii") as file:
             print(json.dumps(header), file=file)
@@ -75,6 +79,7 @@ def read(path: str) -> Snapshot | None:
 def _parse(path: str, lines: Iterable[str]) -> Snapshot:
     folder = os.path.dirname(path)
     format, count, entries = "", 0, []
+    folders: list[str] = []
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -85,7 +90,7 @@ def _parse(path: str, lines: Iterable[str]) -> Snapshot:
         if count and (entry := _entry(folder, value)):
             entries.append(entry)
         elif not count and (header := _header(path, value)):
-            format, count = header
+            format, count, folders = header
         else:
             expected = "[path, size, ETag, key]" if count else "its version, format and count"
             raise CorruptDataError(
@@ -96,10 +101,10 @@ def _parse(path: str, lines: Iterable[str]) -> Snapshot:
             f"The snapshot {path} lists {len(entries):,} files, but its first line says {count:,}. "
             "Was it edited, or the copy cut short?"
         )
-    return Snapshot(format, entries)
+    return Snapshot(format, entries, tuple(os.path.join(folder, each) for each in folders))
 
 
-def _header(path: str, value: object) -> tuple[str, int] | None:
+def _header(path: str, value: object) -> tuple[str, int, list[str]] | None:
     if not isinstance(value, dict) or type(version := value.get(_MARK)) is not int:
         return None
     if version > VERSION:
@@ -108,8 +113,11 @@ def _header(path: str, value: object) -> tuple[str, int] | None:
             f"{VERSION}; upgrade it."
         )
     format, count = value.get("format"), value.get("count")
+    folders = value.get("folders", [])
+    if not isinstance(folders, list) or not all(map(_is_path, folders)):
+        return None
     if version == VERSION and isinstance(format, str) and type(count) is int and count > 0:
-        return format, count
+        return format, count, folders
     return None
 
 
@@ -119,11 +127,18 @@ def _entry(folder: str, value: object) -> Entry | None:
     path, size, etag, key = value
     if not 0 <= size < 1 << 62:
         return None
+    if not is_s3(path):
+        usable = path and _is_path(path)
+        return Entry(os.path.join(folder, path), size, etag, key) if usable else None
     try:
-        if is_s3(path):
-            path.encode()
-            return Entry(path, size, etag, key)
-        usable = path and b"\0" not in os.fsencode(path)
+        path.encode()
     except UnicodeEncodeError:
         return None
-    return Entry(os.path.join(folder, path), size, etag, key) if usable else None
+    return Entry(path, size, etag, key)
+
+
+def _is_path(value: object) -> bool:
+    try:
+        return isinstance(value, str) and b"\0" not in os.fsencode(value)
+    except UnicodeEncodeError:
+        return False

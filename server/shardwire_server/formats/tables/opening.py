@@ -134,9 +134,10 @@ def _schema(shards: Sequence[Shard], paths: Sequence[str], names: list[str] | No
 
 def _unischema(spec: DatasetSpec, first: str, depth: int, host: Host) -> bytes | None:
     """Petastorm's pickle, untouched, from the folder above any partitions. Clients read it."""
+    folder = first
     for _ in range(depth + 1):
-        first = posixpath.dirname(first)
-    path = posixpath.join(first, _UNISCHEMA_FILE)
+        folder = posixpath.dirname(folder)
+    path = spec.places.beside(first, posixpath.join(folder, _UNISCHEMA_FILE))
     if not spec.places.exists(path):
         return None
     file = ParquetFile(*_ranges_of(host.open_files(spec, [path]), 0))

@@ -44,7 +44,7 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     token_bytes = _common_width(paths, layouts)
     scanned: Files = _Leading(files, len(paths))
     if rules.sidecar:
-        scanned = host.open_files(spec, list(map(sidecar_path, paths)))
+        scanned = host.open_files(spec, [spec.places.beside(p, sidecar_path(p)) for p in paths])
     indexes = _index(scanned, layouts, rules, host)
     for shard in shards:
         _warn_if_implausible(paths[shard], layouts[shard], indexes.notes[shard], rules)
