@@ -16,11 +16,12 @@ install.test := --editable '.[test]'
 install.all := --editable '.[test-all,lint,bench]' $(TORCH)
 # OLMo-core's dependencies hold rich and huggingface-hub below what `all` needs.
 install.olmo := --editable '.[olmo,test]' psutil $(TORCH)
+install.deploy := --editable '.[test]' kubernetes-validate pyyaml
 # This generator's output runs on old and new protobuf alike; a later one's demands the newest.
 install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
 .PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
-.PHONY: test-frameworks test-olmo seaweedfs check-python
+.PHONY: test-frameworks test-olmo seaweedfs check-python deploy-test deploy-tools image-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -55,6 +56,23 @@ seaweedfs: ## Install the S3 server for tests and benchmarks, if micromamba is t
 	else \
 		echo "Neither weed nor micromamba is on PATH, so what needs SeaweedFS cannot run." >&2; \
 	fi
+
+deploy-test: .venvs/deploy/ready deploy-tools ## Check the Compose and Kubernetes files
+	.venvs/deploy/bin/python -m pytest tests/deploy $(ARGS)
+
+deploy-tools: ## Install docker-compose and kubectl for those checks, if micromamba is there
+	@if PATH=".venvs/deploy-tools/bin:$$PATH" sh -c \
+		'command -v docker-compose && command -v kubectl' >/dev/null; then :; \
+	elif command -v micromamba >/dev/null; then \
+		rm -rf .venvs/deploy-tools && micromamba create --yes --quiet \
+			--prefix ./.venvs/deploy-tools --override-channels --channel conda-forge \
+			docker-compose kubernetes-client; \
+	else \
+		echo "micromamba is not on PATH, so what needs docker-compose or kubectl may not run." >&2; \
+	fi
+
+image-test: .venvs/deploy/ready ## Build the image and read from it; BASE is an image or debootstrap
+	BASE="$(BASE)" .venvs/deploy/bin/python -m pytest -s tests/deploy/check_image.py $(ARGS)
 
 lint: .venvs/all/ready ## Check style, types and the direction of imports
 	.venvs/all/bin/ruff check .
