@@ -14,6 +14,7 @@ PROTOC := .venvs/protos/bin/python -m grpc_tools.protoc -Iprotos
 install.demo := --editable .
 install.test := --editable '.[test]'
 install.all := --editable '.[test-all,lint,bench]' $(TORCH)
+install.fuzz := --editable '.[fuzz]'
 # OLMo-core's dependencies hold rich and huggingface-hub below what `all` needs.
 install.olmo := --editable '.[olmo,test]' psutil $(TORCH)
 install.deploy := --editable '.[test]' kubernetes-validate pyyaml
@@ -21,7 +22,7 @@ install.deploy := --editable '.[test]' kubernetes-validate pyyaml
 install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
 .PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
-.PHONY: test-frameworks test-olmo seaweedfs check-python deploy-test deploy-tools image-test
+.PHONY: test-frameworks test-olmo seaweedfs fuzz check-python deploy-test deploy-tools image-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -42,6 +43,9 @@ test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core
 
 fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
 	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/test_fork.py $(ARGS)
+
+fuzz: .venvs/fuzz/ready ## Fuzz the parsers; ARGS picks targets, or --seconds for each
+	.venvs/fuzz/bin/python -m fuzz $(ARGS)
 
 bench: .venvs/all/ready .venvs/olmo/ready seaweedfs ## Run the benchmarks; ARGS picks suites, or --quick
 	@.venvs/all/bin/python -m benchmarks --olmo-python .venvs/olmo/bin/python $(ARGS)

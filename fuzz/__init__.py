@@ -1,0 +1,1 @@
+"""Feeds damaged input to shardwire's own parsers. See "Fuzzing" in docs/contributing.md."""

@@ -1,0 +1,30 @@
+"""One module a parser. None needs atheris, so the tests can run them too."""
+
+import importlib
+from typing import Protocol, cast
+
+NAMES = (
+    "requests",
+    "descriptions",
+    "replies",
+    "frames",
+    "rows",
+    "cells",
+    "pickle_walk",
+    "unpickling",
+    "carbon",
+    "indexes",
+    "where",
+)
+
+
+class Target(Protocol):
+    def seeds(self) -> list[bytes]:
+        """Inputs to start from, most of them sound."""
+
+    def run(self, data: bytes, /) -> None:
+        """Anything that this raises, other than a ShardwireError, is a finding."""
+
+
+def load(name: str) -> Target:
+    return cast(Target, importlib.import_module(f"{__name__}.{name}"))
