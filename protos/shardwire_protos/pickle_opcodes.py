@@ -31,6 +31,10 @@ _STOP, _BUILD, _PROTO = pickle.STOP[0], pickle.BUILD[0], pickle.PROTO[0]
 _EXTENSIONS = pickle.EXT1 + pickle.EXT2 + pickle.EXT4
 _OUTSIDE = pickle.PERSID + pickle.BINPERSID + pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
 _MEMO = pickle.PUT + pickle.LONG_BINPUT
+_NOTED = pickle.BUILD + pickle.PROTO + _EXTENSIONS + _OUTSIDE + _MEMO
+# These make values whose hash or comparison goes into their parts, and those hash values.
+_NESTING = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET
+_HASHING = pickle.SETITEM + pickle.SETITEMS + pickle.DICT + pickle.ADDITEMS + pickle.FROZENSET
 _SMALL_MEMO = (rb"r..\0\0", rb"p[0-9]{1,4}\n")
 _SHORT_BYTES = 256
 _RUN_OPCODES = 512  # the matcher keeps a note of each
@@ -85,22 +89,30 @@ class Outline(NamedTuple):
     builds: list[int]  # where its BUILD opcodes are
     payload: int  # bytes in long strings
     extensions: bool  # whether it names classes by copyreg's codes
+    hashings: list[int]  # where its opcodes are that hash keys which may be nested
 
 
 def outline(record: bytes) -> Outline:
     """Raises ValueError unless this is one pickle, which stands alone and states no false size."""
-    run = _runs(pickle.BUILD + pickle.PROTO + _EXTENSIONS + _OUTSIDE + _MEMO, _SMALL_MEMO).match
+    run = _runs(_NOTED + _NESTING, _SMALL_MEMO).match
     builds: list[int] = []
-    size, payload, extensions = len(record), 0, False
+    hashings: list[int] = []
+    size, payload, extensions, nested = len(record), 0, False, False
     at = 2 if record.startswith(pickle.PROTO) else 0
     while at < size and (at := run(record, at).end()) < size:  # type: ignore[union-attr]
         code, start = record[at], at + 1
         if code == _STOP:
             if start < size:
                 raise ValueError(f"it goes on after its end at byte {start:,}")
-            return Outline(builds, payload, extensions)
-        if code == _BUILD:
-            builds.append(at)
+            return Outline(builds, payload, extensions, hashings)
+        if nested and code in _HASHING:
+            hashings.append(at)
+            at = start
+        elif code == _BUILD or code in _NESTING:
+            if code == _BUILD:
+                builds.append(at)
+            if not nested:  # until now, every key was flat
+                run, nested = _runs(_NOTED + _HASHING, _SMALL_MEMO).match, True
             at = start
         elif code in _COUNTED:
             length = int.from_bytes(record[start : start + _COUNTED[code]], "little")

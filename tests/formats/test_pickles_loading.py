@@ -213,6 +213,48 @@ def test_a_record_that_misuses_allowed_names_is_corrupt_and_allocates_little(cas
         tracemalloc.stop()
 
 
+KEYS = {
+    "deep": b")" + b"\x85" * 300_000,
+    "shared": b")" + b"2\x86" * 80,
+    "shared sets": b"(\x91q\0" + b"0(h\0(h\0\x91\x91q\0" * 80,
+}
+# Each hashes the value that it is given.
+HASHINGS = {
+    "SETITEM": b"}%bNs",
+    "SETITEMS": b"}(NN%bNu",
+    "DICT": b"(%bNd",
+    "ADDITEMS": b"\x8f(%b\x90",
+    "FROZENSET": b"(%b\x91",
+    "set": b"(cbuiltins\nset\n]%bao",
+    "frozenset": b"(cbuiltins\nfrozenset\n]%bao",
+    "OrderedDict": b"(ccollections\nOrderedDict\n]]%baNaao",
+    "OrderedDict's SETITEM": b"(ccollections\nOrderedDict\no%bNs",
+    "a dtype's name": b"cnumpy\ndtype\n(VV1\n\x89\x88tR(K\3V|\nN]%ba}K\1K\1K\0tb",
+}
+
+
+@pytest.mark.parametrize("key", KEYS)
+@pytest.mark.parametrize("hashing", HASHINGS)
+def test_a_key_that_would_stall_or_crash_pythons_hash_is_corrupt(hashing, key):
+    with pytest.raises(CorruptDataError, match=r"100 deep|far more parts|a dtype wrongly"):
+        source_of(HASHINGS[hashing] % KEYS[key] + b".")[0]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_nested_and_shared_values_still_load_as_keys_and_at_any_depth_elsewhere(protocol):
+    key, shared = (), ()
+    for level in range(98):
+        key, shared = (key, level), (shared, shared)
+    looped = {"first": ()}
+    looped[(1, 2)] = looped
+    keyed = [{key: 1, (key, key): 2, 3: 4}, {key, frozenset({(key[0],)})}]
+    keyed.append(collections.OrderedDict({key: 1, "a": 2}))
+    loaded = source_of(pickle.dumps([keyed, {"value": shared}, looped], protocol))[0]
+    assert loaded[0] == keyed and type(loaded[0][2]) is collections.OrderedDict
+    assert loaded[1]["value"][0] is loaded[1]["value"][1]
+    assert loaded[2][1, 2] is loaded[2]
+
+
 def test_a_dtypes_flags_come_from_numpy_and_not_from_the_pickle():
     claims_objects = struct_with({"a": (I8, 0)}, 8, flags=63)
     array = source_of(pickle.dumps(array_with((1,), claims_objects, False, b"\x01" * 8)))[0]

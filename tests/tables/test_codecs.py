@@ -16,6 +16,7 @@ from PIL import Image
 
 import shardwire
 from shardwire import ConfigError, CorruptDataError
+from shardwire.decoding.unischema import codecs_of
 
 RNG = np.random.default_rng(0)
 GREY, RGB = (
@@ -236,3 +237,9 @@ def test_colour_png_of_16_bits_is_refused_and_not_cut_to_8(tmp_path):
 def test_wrong_declaration_is_explained(tmp_path, codecs, message):
     with pytest.raises(ConfigError, match=message):
         shardwire.open(write(tmp_path, {"x": [b""], "n": [1]}), codecs=codecs)[0]
+
+
+def test_a_unischema_whose_frozen_sets_would_take_for_ever_to_compare_is_refused():
+    doubling = b"(\x91q\0" + b"0(h\0(h\0\x91\x91q\0" * 80
+    with pytest.raises(ConfigError, match="cannot be read"):
+        codecs_of(b"(" + doubling * 2 + b"\x91.", "data")

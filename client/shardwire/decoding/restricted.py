@@ -3,7 +3,8 @@
 A list of allowed names is not enough, since NumPy believes whatever a pickle says of a dtype or an
 array. So a pickle never gets the real thing behind a name, only a stand-in that checks its
 arguments. Nor does it get to set any object's state: each BUILD opcode is rewritten to call
-`_Maker.build`. Python's fast unpickler does the rest.
+`_Maker.build`. So are the opcodes that hash keys, once the pickle has made a tuple: Python hashes
+nested tuples with no bound on depth or time. Python's fast unpickler does the rest.
 """
 
 import functools
@@ -12,15 +13,30 @@ import pickle
 import re
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 
 from shardwire_protos.pickle_opcodes import Outline
 
-# Takes the object and its state off the stack, and hands both to `persistent_load`.
-_CALL_BUILD = pickle.TUPLE2 + pickle.BINPERSID
+# What stands in for an opcode. It makes two values of the operands on the stack, and hands them to
+# `persistent_load` with the number of the function in `_STEPS` that does the opcode's work.
+_CALLS = {
+    opcode[0]: before + pickle.BININT1 + bytes([step]) + pickle.TUPLE3 + pickle.BINPERSID
+    for opcode, before, step in (
+        (pickle.BUILD, b"", 0),
+        (pickle.SETITEM, pickle.TUPLE2, 1),
+        (pickle.SETITEMS, pickle.TUPLE, 1),
+        (pickle.ADDITEMS, pickle.TUPLE, 2),
+        (pickle.DICT, pickle.TUPLE + pickle.EMPTY_DICT, 3),
+        (pickle.FROZENSET, pickle.TUPLE + pickle.NONE, 4),
+    )
+}
+_NESTED = frozenset({tuple, frozenset, np.void})
+_DEEPEST_KEY = 100
+# How many parts all the keys of a pickle may have. A shared part counts each time it is hashed.
+_KEY_PARTS, _KEY_PARTS_PER_BYTE = 1 << 18, 16
 # An honest pickle has its data copied twice at most: from text to bytes, and on into an array.
 _MOST_COPIES = 4
 # See `_Maker._dtype_of`. It allows half a million fields, or 19 levels of them.
@@ -39,11 +55,11 @@ def load_restricted(record: bytes, outline: Outline) -> Any:
         raise ForeignError("a class from copyreg's extension registry")
     pieces: list[bytes | memoryview] = []
     view, start = memoryview(record), 0
-    for at in outline.builds:
-        pieces += view[start:at], _CALL_BUILD
+    for at in sorted(outline.builds + outline.hashings) if outline.hashings else outline.builds:
+        pieces += view[start:at], _CALLS[record[at]]
         start = at + 1
     unpickler = _Unpickler(in_one_frame(*pieces, view[start:]), encoding="latin1")
-    maker = unpickler.maker = _Maker(_MOST_COPIES * len(record))
+    maker = unpickler.maker = _Maker(len(record))
     value = unpickler.load()
     del unpickler  # and with its memo, every stand-in that is not part of the value
     maker.finish()
@@ -72,8 +88,9 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str, /) -> Any:
         return self.maker.stand_in(module, name)
 
-    def persistent_load(self, pair: Any, /) -> Any:
-        return self.maker.build(*pair)
+    def persistent_load(self, call: Any, /) -> Any:
+        first, second, step = call
+        return _STEPS[step](self.maker, first, second)
 
 
 class _Maker:
@@ -84,8 +101,9 @@ class _Maker:
     or read-only until `finish`, so that no opcode can assign to their items.
     """
 
-    def __init__(self, allowance: int) -> None:
-        self._allowance = allowance
+    def __init__(self, size: int) -> None:
+        self._allowance = _MOST_COPIES * size
+        self._key_parts = _KEY_PARTS + _KEY_PARTS_PER_BYTE * size
         self._lent: list[tuple[str, weakref.ref[Any]]] = []
         # By id. Each entry holds its object, so that the id is not used again.
         self._blank: dict[int, Any] = {}
@@ -118,6 +136,21 @@ class _Maker:
             self._last_steps.append(lambda: target.__setstate__(state))
         return target
 
+    def set_items(self, target: Any, items: tuple[Any, ...]) -> Any:
+        """`items` are keys and values in turn."""
+        if (type(target) is not dict and type(target) is not OrderedDict) or len(items) % 2:
+            raise ValueError("it describes a dict wrongly")
+        for at in range(0, len(items), 2):
+            if type(key := items[at]) in _NESTED:
+                self._keys((key,))
+            target[key] = items[at + 1]
+        return target
+
+    def add_items(self, target: Any, items: tuple[Any, ...]) -> Any:
+        _expect(type(target) is set, "a set")
+        target.update(self._keys(items))
+        return target
+
     def finish(self) -> None:
         for name, stand_in in self._lent:
             if stand_in() is not None:
@@ -143,13 +176,15 @@ class _Maker:
         return complex(real, imaginary)
 
     def set_(self, items: Any = ()) -> set[Any]:
-        return set(self._items(items))
+        return set(self._keys(self._items(items)))
 
     def frozenset_(self, items: Any = ()) -> frozenset[Any]:
-        return frozenset(self._items(items))
+        return frozenset(self._keys(self._items(items)))
 
     def ordered_dict(self, pairs: Any = ()) -> OrderedDict[Any, Any]:
-        return OrderedDict(map(self._items, self._items(pairs)))
+        pairs = [self._items(pair) for pair in self._items(pairs)]
+        self._keys([key for key, _ in pairs])
+        return OrderedDict(pairs)
 
     def instance(self, *arguments: Any) -> NoReturn:
         """Old protocols name this before the class, which is the name that a user wants to hear."""
@@ -210,7 +245,8 @@ class _Maker:
             parts, layout = [base], (base, shape)
         elif names is not None:
             _expect(type(fields) is dict and type(size) is type(flags) is int, "a dtype")
-            entries = [(*self._items(fields[name]), None)[:3] for name in self._items(names)]
+            _expect(all(type(name) is str for name in self._items(names)), "a dtype")
+            entries = [(*self._items(fields[name]), None)[:3] for name in names]
             for part, offset, title in entries:
                 plain = type(offset) is int and isinstance(title, str | None)
                 _expect(plain and id(part) in self._dtypes, "a dtype")
@@ -242,6 +278,18 @@ class _Maker:
         self._spend(len(items))
         return items
 
+    def _keys(self, keys: Sequence[Any]) -> Sequence[Any]:
+        """The same keys, once they are known to be quick to hash and to compare."""
+        level = [key for key in keys if type(key) in _NESTED]
+        for _ in range(_DEEPEST_KEY + 1):
+            if not level:
+                return keys
+            self._key_parts -= sum(map(len, level))
+            if self._key_parts < 0:
+                raise ValueError("its keys have far more parts than it holds")
+            level = [part for key in level for part in key if type(part) in _NESTED]
+        raise ValueError(f"it has a key that is nested more than {_DEEPEST_KEY} deep")
+
     def _spend(self, amount: int) -> None:
         """Keeps a pickle from having the same data copied over and over."""
         self._allowance -= amount
@@ -258,6 +306,13 @@ def _is_shape(shape: Any) -> bool:
     return type(shape) is tuple and all(type(size) is int and size >= 0 for size in shape)
 
 
+_STEPS: tuple[Callable[[_Maker, Any, Any], Any], ...] = (
+    _Maker.build,
+    _Maker.set_items,
+    _Maker.add_items,
+    lambda maker, items, empty: maker.set_items(empty, items),
+    lambda maker, items, _: maker.frozenset_(items),
+)
 _STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
     ("_codecs", "encode"): _Maker.bytes_,
     ("collections", "OrderedDict"): _Maker.ordered_dict,

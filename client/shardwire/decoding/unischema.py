@@ -25,7 +25,7 @@ _PACKAGES = (
 _BUILTINS = ("builtins", "__builtin__", "copyreg", "copy_reg")
 _NUMBERS = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _NUMBERS |= {"bool", "bool_", "float16", "float32", "float64"}
-_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
+_NESTING = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET
 
 
 class _StandIn:
@@ -45,18 +45,19 @@ class _StandIn:
         self.items.append((key, value))
 
 
-def _as_list(load_tuple: Callable[[Any], None]) -> Callable[[Any], None]:
+def _as_list(load_nested: Callable[[Any], None]) -> Callable[[Any], None]:
     def load(unpickler: Any) -> None:
-        load_tuple(unpickler)
+        load_nested(unpickler)
         unpickler.stack[-1] = list(unpickler.stack[-1])
 
     return load
 
 
 class _Unpickler(pickle._Unpickler):  # the C one sizes its memo by a number in the pickle
-    # Tuples become lists, which cannot be keys: hashing nested ones can take for ever, or crash.
+    # Tuples and frozen sets become lists, which cannot be keys: hashing or comparing nested ones
+    # can take for ever, or crash.
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
-        code: _as_list(load) if code in _TUPLES else load
+        code: _as_list(load) if code in _NESTING else load
         for code, load in pickle._Unpickler.dispatch.items()
     }
 
