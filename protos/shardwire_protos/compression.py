@@ -22,7 +22,9 @@ _BLOCK_HEADER_BYTES = 3
 _RUN_BLOCK = 2  # a block's type, in place: it stores one byte, whatever size it states
 MOST_EXPANSION = 32_768
 # Input of this size cannot overshoot a limit by much.
-_STEP_BYTES = 2048
+_STEP_BYTES = 1024
+# A frame that gives more than this is first measured to its end, and only then kept.
+_UNMEASURED_BYTES = 32 << 20
 
 
 def compressed_shards(description: Description) -> Mask:
@@ -46,7 +48,8 @@ class Decompressor:
             return Records(packed, packed.size)
         data, starts = packed.array(), starts_of(packed.sizes)[:-1]
         sizes = np.where(frames, _content_sizes(data, starts, packed.sizes, frames), packed.sizes)
-        if sizes.min() >= 0 and sizes.max() <= MAX_RECORD_BYTES and sizes[frames].all():
+        possible = np.minimum(packed.sizes * MOST_EXPANSION, MAX_RECORD_BYTES)
+        if sizes.min() >= 0 and (sizes <= possible).all() and sizes[frames].all():
             count = fitting(sizes, max_bytes)
             try:
                 records = self._all_at_once(packed, frames[:count], starts, sizes)
@@ -82,18 +85,26 @@ class Decompressor:
     def _one(self, frame: bytes, shard: int, index: int) -> bytes:
         where = f"Record {index} of {self._names[shard]}"
         too_large = CorruptDataError(f"{where} decompresses to more than the limit of 1 GiB.")
-        pieces, size = [], 0
+        pieces: list[bytes] = []
+        size = 0
         try:
             stream = self._context().decompressobj()
-            if zstandard.frame_content_size(frame) > MAX_RECORD_BYTES:
+            stated = zstandard.frame_content_size(frame)
+            if stated > MAX_RECORD_BYTES:
                 raise too_large
+            if stated > MOST_EXPANSION * len(frame):
+                raise zstandard.ZstdError(f"{len(frame):,} bytes cannot hold {stated:,}")
             for at in range(0, len(frame), _STEP_BYTES):
                 pieces.append(stream.decompress(frame[at : at + _STEP_BYTES]))
                 size += len(pieces[-1])
                 if size > MAX_RECORD_BYTES:
                     raise too_large
+                if size > _UNMEASURED_BYTES:
+                    pieces.clear()
             if not stream.eof or stream.unused_data:
                 raise zstandard.ZstdError("the frame and the record end at different bytes")
+            if size > _UNMEASURED_BYTES:
+                return self._context().decompress(frame, max_output_size=size)
         except zstandard.ZstdError as error:
             if not frame.startswith(ZSTD_MAGIC):
                 hint = "if the file is not compressed, set the option compression=none"

@@ -63,8 +63,10 @@ class Description:
 
     @classmethod
     def from_message(cls, message: pb.Dataset) -> "Description":
-        """Raises ValueError if the message does not list the same number of shards throughout."""
+        """Raises ValueError unless the message lists the same shards throughout, of real sizes."""
         count = len(message.shard_names)
+        if not count:
+            raise ValueError(f"{message.name!r} has no shards.")
         columns = [message.shard_lengths, message.shard_sizes, message.shard_fingerprints]
         columns += [numbers.values for numbers in message.shard_details.values()]
         if any(len(column) != count for column in columns):
@@ -80,6 +82,7 @@ class Description:
             },
             message.interleaved,
         )
+        shards.check_counts()
         return cls(message.name, message.format, shards, dict(message.details))
 
 

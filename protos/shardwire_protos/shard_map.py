@@ -15,6 +15,10 @@ from shardwire_protos.errors import ConfigError
 from shardwire_protos.lazy import lazy
 
 NOT_HELD = -1
+# Of records, bytes or tokens in a dataset. It leaves room in 64 bits to turn any count into bytes.
+MOST_TOTAL = 1 << 56
+# The details that count something.
+_UNITS = ("tokens", "offsets", "keys")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,7 +70,12 @@ class ShardMap:
         return starts_of(self.lengths)
 
     def check_layout(self) -> None:
-        """Raises ConfigError if the shards that are held cannot take turns."""
+        """Raises ConfigError if the shards that are held are too large, or cannot take turns."""
+        for what, counts in self._counts().items():
+            if counts.sum(dtype=np.float64) > MOST_TOTAL:
+                raise ConfigError(
+                    f"The shards from {self.names[0]} on claim more than {MOST_TOTAL:,} {what}."
+                )
         shards = np.flatnonzero(self.held)
         lengths = self.lengths[shards]
         wrong = np.flatnonzero((np.diff(lengths) > 0) | (lengths[1:] < lengths[:1] - 1)) + 1
@@ -77,6 +86,17 @@ class ShardMap:
                 f"{self.names[shards[wrong[0]]]} has {lengths[wrong[0]]:,} records after shards of "
                 f"{earlier}."
             )
+
+    def check_counts(self) -> None:
+        """Raises ValueError if a shard has less than nothing, or more than a dataset may."""
+        for what, counts in self._counts().items():
+            least = NOT_HELD if counts is self.lengths else 0
+            for shard in np.flatnonzero((counts < least) | (counts > MOST_TOTAL)):
+                raise ValueError(f"{self.names[shard]} claims {counts[shard]:,} {what}.")
+
+    def _counts(self) -> dict[str, Ints]:
+        units = {unit: self.details[unit] for unit in _UNITS if unit in self.details}
+        return {"records": self.lengths, "bytes": self.sizes, **units}
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         """The shard of each index, which must be in range, and its index within that shard."""

@@ -112,3 +112,13 @@ def test_a_record_that_expands_beyond_the_limit_is_refused(monkeypatch, stated):
 def test_a_damaged_dictionary_is_our_own_error():
     with pytest.raises(CorruptDataError, match="another dictionary"):
         decompress([zstandard.compress(b"a")], dictionary=b"\x37\xa4\x30\xec" + b"\xff" * 100)
+
+
+@pytest.mark.parametrize("dictionary", [None, WORDS])
+def test_a_large_frame_that_states_no_size_is_measured_and_then_read(monkeypatch, dictionary):
+    monkeypatch.setattr(compression, "_UNMEASURED_BYTES", 1000)
+    words = dictionary and zstandard.ZstdCompressionDict(dictionary)
+    frame = zstandard.ZstdCompressor(dict_data=words, write_content_size=False).compress(
+        WORDS + NOISE
+    )
+    assert decompress([frame], dictionary=dictionary)[0] == [WORDS + NOISE]

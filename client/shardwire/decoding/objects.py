@@ -61,8 +61,15 @@ class Object(io.BufferedIOBase):
 
 def decode_objects(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
     try:
-        named = zip(json.loads(packed.annex), packed[:], strict=True)
+        names = json.loads(packed.annex)
+        if type(names) is not list or not all(map(_is_name, names)):
+            raise TypeError
+        named = zip(names, packed[:], strict=True)
         objects = [Object(bucket, key, data) for (bucket, key), data in named]
     except (ValueError, TypeError, RecursionError):
         raise CorruptDataError("The names in a reply do not match its objects.") from None
     return Records(objects, packed.size + len(packed.annex) + _OBJECT_BYTES * len(objects))
+
+
+def _is_name(name: object) -> bool:
+    return type(name) is list and len(name) == 2 and type(name[0]) is type(name[1]) is str

@@ -1,11 +1,13 @@
 """Makes a dict of each row of the Arrow batch that a server sends."""
 
 import json
+import struct
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from shardwire.decoding import arrow_stream
 from shardwire.decoding.cells import Codec
 from shardwire.decoding.unischema import codecs_of
 from shardwire_protos import codecs
@@ -18,14 +20,26 @@ from shardwire_protos.packing import Packed, Records
 _VALUE_BYTES = 72
 _LIST_ITEM_GROWTH = 5  # a number in a list is an object too
 _BYTES_AND_TEXT = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
+_NONSENSE = (pa.ArrowException, OSError, ValueError, RecursionError, struct.error)
 
 
 class TableDecoder:
     def __init__(self, description: Description) -> None:
         self._names = description.shard_map.names
-        self.schema = pa.ipc.read_schema(pa.py_buffer(description.details["schema"]))
-        if declared := description.details.get("codecs"):
-            found = {name: Codec(codec) for name, codec in json.loads(declared).items()}
+        try:
+            self.schema = pa.ipc.read_schema(pa.py_buffer(description.details.get("schema", b"")))
+            arrow_stream.check_schema(self.schema)
+            declared = json.loads(description.details.get("codecs") or b"null")
+        except _NONSENSE as error:
+            raise CorruptDataError(
+                f"The description of {description.name!r} has no sound schema or codecs "
+                f"({str(error)[:200]})."
+            ) from None
+        self._views = arrow_stream.has_views(self.schema)
+        if declared is not None:
+            found = {
+                name: Codec(kind) for name, kind in codecs.parse_codecs(declared, None).items()
+            }
         elif pickled := description.details.get("unischema"):
             found = codecs_of(pickled, description.name)
         else:
@@ -41,13 +55,11 @@ class TableDecoder:
             data = pa.py_buffer(packed.buffer).slice(packed.start, packed.size)
             # Arrow reads numbers in place only if they are aligned.
             data = pa.py_buffer(data.to_pybytes()) if data.address % 8 else data
-            batch = pa.ipc.open_stream(data).read_next_batch()
-            batch.validate(full=True)
-        except (pa.ArrowException, OSError, StopIteration) as error:
-            raise CorruptDataError(f"A reply is not an Arrow batch ({error}).") from None
-        if len(batch) != packed.count or batch.schema != self.schema:
-            raise CorruptDataError("A reply does not have the rows or the columns that it should.")
-        return batch
+            return arrow_stream.read_batch(data, self.schema, packed.count, self._views)
+        except _NONSENSE as error:
+            raise CorruptDataError(
+                f"A reply is not an Arrow batch of the rows asked for ({str(error)[:200]})."
+            ) from None
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
         batch = self.batch(packed)

@@ -5,6 +5,7 @@ does the copying: NumPy would release the GIL each time, and wait 5 ms for it be
 """
 
 import itertools
+import json
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,24 +14,32 @@ from numpy.typing import NDArray
 
 from shardwire_protos.arrays import Ints, starts_of
 from shardwire_protos.description import Description
-from shardwire_protos.errors import ConfigError
+from shardwire_protos.errors import ConfigError, CorruptDataError
 from shardwire_protos.packing import Packed, Records
 
 TokenRecord: TypeAlias = dict[str, NDArray[Any]]
 
 # Records of one size, as windows are, are rows of blocks this large: a third of the time to make.
 _BLOCK_BYTES = 64 << 10
+_TOKEN_BYTES = (1, 2, 4, 8)
 _BOOL = np.dtype(np.bool_)
 _ZERO_OR_ONE = bytes([0] + [1] * 255)  # NumPy's bools misbehave with any other byte
 
 
 class TokenDecoder:
     def __init__(self, description: Description) -> None:
+        _check_details(description)
+        self._names = description.shard_map.names
         self.dtype = _dtype(description)
         self.masked = "label_mask" in description.details
         self.bytes_per_token: int = self.dtype.itemsize + self.masked
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+        for at in np.flatnonzero(packed.sizes % self.bytes_per_token):
+            raise CorruptDataError(
+                f"A reply has {packed.sizes[at]:,} bytes for {indices[at]} of "
+                f"{self._names[shards[at]]}, but each token takes {self.bytes_per_token}."
+            )
         bounds = packed.start + starts_of(packed.sizes)
         equal_bytes = int(packed.sizes[0]) if (packed.sizes == packed.sizes[0]).all() else 0
         return Records(_Uncut(self, packed.buffer, bounds, equal_bytes), packed.size)
@@ -80,6 +89,25 @@ class _Uncut:
             "input_ids": np.frombuffer(bytearray(run[:cut]), self.decoder.dtype),
             "label_mask": np.frombuffer(bytearray(run[cut:]).translate(_ZERO_OR_ONE), _BOOL),
         }
+
+
+def _check_details(description: Description) -> None:
+    shard_map, wrong = description.shard_map, f"The description of {description.name!r}"
+    for key in ("tokens", "token_bytes", "signed"):
+        if key not in shard_map.details:
+            raise CorruptDataError(f"{wrong} lacks the detail {key!r} of its shards.")
+    widths = shard_map.details["token_bytes"]
+    for shard in np.flatnonzero(~np.isin(widths, _TOKEN_BYTES) & (shard_map.details["tokens"] > 0)):
+        raise CorruptDataError(
+            f"{wrong} gives {shard_map.names[shard]} tokens of {widths[shard]:,} bytes."
+        )
+    if "labels" in description.details:
+        try:
+            labels = json.loads(description.details["labels"])
+        except (ValueError, RecursionError):
+            labels = None
+        if type(labels) is not list or list(map(type, labels)) != [str] * len(shard_map):
+            raise CorruptDataError(f"{wrong} does not have one label for each shard.")
 
 
 def _dtype(description: Description) -> np.dtype[Any]:
