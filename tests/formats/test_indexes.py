@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import pty
 import signal
@@ -12,9 +13,10 @@ import threading
 
 import numpy as np
 import pytest
+import xxhash
 
 import shardwire
-from shardwire import DatasetChangedError, UnavailableError
+from shardwire import CorruptDataError, DatasetChangedError, UnavailableError
 from shardwire_server import cache_folder
 from shardwire_server.formats import indexes
 from shardwire_server.formats.reader import Host
@@ -121,6 +123,41 @@ def test_a_damaged_index_is_built_again(cache):
         index.write_bytes(each)
         assert cache.contents() == b"abc"
     assert cache.scans == 1 + len(damaged)
+
+
+def rewrite_trailer(index, change):
+    """Keeps the stamp and the checksum right."""
+    whole = index.read_bytes()
+    start = len(whole) - 16 - int.from_bytes(whole[-16:-8], "little")
+    text = change(json.loads(whole[start:-16])).encode()
+    body = whole[:start] + text + len(text).to_bytes(8, "little")
+    index.write_bytes(body + xxhash.xxh3_64_intdigest(body).to_bytes(8, "little"))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda trailer: json.dumps({"stamp": trailer["stamp"]}),
+        lambda trailer: json.dumps(trailer | {"count": 1 << 70}),
+        lambda trailer: json.dumps(trailer | {"count": 2}),
+        lambda trailer: json.dumps(trailer | {"notes": None}),
+        lambda trailer: "[" * 100_000,
+    ],
+)
+def test_an_index_whose_trailer_is_wrong_is_built_again_despite_its_checksum(cache, change):
+    cache.load()
+    rewrite_trailer(*cache.files("index"), change)
+    assert (cache.contents(), cache.scans) == (b"abc", 2)
+
+
+@pytest.mark.parametrize("notes", [{}, {"end": 1 << 70, "stuck": None}, {"end": 0, "stuck": "x"}])
+def test_an_index_of_pickles_whose_notes_are_wrong_is_named(cache, notes):
+    cache.data.write_bytes(b"N.")
+    shardwire.open(cache.data, format="pickle", cache_dir=cache.folder)
+    [index] = cache.files("index")
+    rewrite_trailer(index, lambda trailer: json.dumps(trailer | {"notes": notes}))
+    with pytest.raises(CorruptDataError, match=f"delete .*{index.name}"):
+        shardwire.open(cache.data, format="pickle", cache_dir=cache.folder)
 
 
 def test_an_index_replaced_just_before_it_is_opened_is_not_used(cache, monkeypatch):

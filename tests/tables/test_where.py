@@ -1,6 +1,7 @@
 import datetime as dt
 import operator
 import random
+import time
 from decimal import Decimal
 
 import pyarrow as pa
@@ -215,3 +216,10 @@ def test_rows_are_filtered_once_and_then_have_fixed_indices(tmp_path, monkeypatc
     decodes = count_decodes(monkeypatch)
     assert len(shardwire.open(folder, **options)) == 15
     assert not decodes
+
+
+def test_a_number_of_a_million_digits_is_refused_at_once():
+    started = time.monotonic()
+    with pytest.raises(ConfigError, match="cannot compare small"):
+        kept_rows(where.parse("small = " + "9" * 1_000_000), PAGE)
+    assert time.monotonic() - started < 5

@@ -149,15 +149,17 @@ def _opened(paths: Sequence[Path], stamps: Sequence[_Stamp]) -> Indexes | None:
 
 
 def _trailer(indexes: Files, file: int, stamp: _Stamp) -> Notes | None:
-    """None unless it has that stamp."""
+    """None unless it has that stamp, and counts the numbers that lie before it."""
     end = int(indexes.sizes[file]) - 16
     length = int.from_bytes(indexes.read(file, [(end, 8)])[0], "little") if end > 0 else 0
     if not 0 < length <= end:
         return None
     try:
         trailer: Notes = json.loads(indexes.read(file, [(end - length, length)])[0])
-        return trailer if trailer["stamp"] == stamp else None
-    except (ValueError, KeyError, TypeError):
+        counted = type(trailer["count"]) is int and 8 * trailer["count"] == end - length
+        sound = counted and type(trailer["notes"]) is dict
+        return trailer if sound and trailer["stamp"] == stamp else None
+    except (ValueError, KeyError, TypeError, RecursionError):
         return None
 
 

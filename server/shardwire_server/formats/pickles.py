@@ -46,6 +46,12 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
         return _scan(data, file, emit, advance, in_child=large[file] and large.sum() > 1)
 
     indexes = load_indexes(data, lambda file: _RECIPE, scan, host)
+    for file, notes in enumerate(indexes.notes):
+        if not _lie_within(notes, int(data.sizes[file])):
+            raise CorruptDataError(
+                f"The index of {data.paths[file]} does not fit it; delete "
+                f"{indexes.files.paths[file]} to have it built again."
+            )
     ends = np.array([notes["end"] for notes in indexes.notes], np.int64)
     for file in np.flatnonzero(ends < data.sizes).tolist():
         damage = _damage(data, file, int(indexes.counts[file]), indexes.notes[file])
@@ -92,6 +98,11 @@ def _scan(
             if skipped:
                 chunk_bytes = _FIRST_CHUNK_BYTES
     return {"end": end, "stuck": None}
+
+
+def _lie_within(notes: Notes, size: int) -> bool:
+    places = [notes.get("end"), 0 if notes.get("stuck", "") is None else notes.get("stuck")]
+    return all(type(place) is int and 0 <= place <= size for place in places)
 
 
 def _damage(data: Files, file: int, count: int, notes: Notes) -> str:

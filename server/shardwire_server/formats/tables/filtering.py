@@ -21,6 +21,8 @@ _FUNCTIONS = {
     "and": "and_kleene",
     "or": "or_kleene",
 }
+# No column holds more, and `int` takes time that grows with the square of a number's digits.
+_BEYOND_INTEGERS = 1 << 64
 
 
 def kept_rows(tree: Tree, page: pa.RecordBatch) -> Ints:
@@ -78,7 +80,7 @@ def _scalar(value: object, type: pa.DataType) -> pa.Scalar:
         if pa.types.is_floating(type):
             return pa.scalar(float(value), type)
         try:
-            whole = value == value.to_integral_value()
+            whole = value.copy_abs() < _BEYOND_INTEGERS and value == value.to_integral_value()
             if pa.types.is_decimal(type) or (pa.types.is_integer(type) and whole):
                 return pa.scalar(value if pa.types.is_decimal(type) else int(value), type)
         except (pa.ArrowException, OverflowError):
