@@ -68,7 +68,7 @@ def flag(spec: DatasetSpec, key: str, default: bool = False) -> bool:
 
 def follows_links(spec: DatasetSpec) -> bool:
     """Whether links may leave a folder. A server's catalog says no unless the user said yes."""
-    return flag(spec, links.OPTION, default=True)
+    return flag(spec, links.OPTION, default=links.OPTION not in spec.options)  # None is no yes
 
 
 def store_options(spec: DatasetSpec) -> StoreOptions:

@@ -197,3 +197,20 @@ def test_any_other_snapshot_names_its_files_outright():
 def test_the_option_is_true_or_false():
     with pytest.raises(shardwire.ConfigError, match="'follow_links' must be true or false"):
         shardwire.open("data", follow_links="inside")
+
+
+@pytest.mark.parametrize("options", [{}, {"follow_links": None}, {"format": "objects"}])
+def test_a_server_refuses_a_link_that_leaves_its_folder(options):
+    move_out(f"data/{SECOND}")
+    with refusal(SECOND):
+        shardwire.serve({"train": {"paths": "data", **options}})
+
+
+def test_a_server_follows_links_that_are_allowed_or_named_outright():
+    move_out(f"data/{SECOND}")
+    datasets = {"allowed": {"paths": "data", "follow_links": True}, "named": "data/t@2.bag"}
+    with shardwire.serve(datasets) as server:
+        for name in datasets:
+            with shardwire.connect(server.endpoint, name) as source:
+                assert list(source) == RECORDS
+                assert source.fingerprint == shardwire.open("data").fingerprint
