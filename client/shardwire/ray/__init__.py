@@ -1,10 +1,29 @@
-"""Sources as Ray datasets."""
+"""Sources as Ray datasets, and servers as Ray actors."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from shardwire_protos.extras import require
 
 require("ray")
 require("pyarrow", "ray")
 
-from shardwire.ray.reading import read  # noqa: E402
+if TYPE_CHECKING:
+    from shardwire.ray.reading import read
+    from shardwire.ray.serving import Servers, serve
 
-__all__ = ["read"]
+__all__ = ["Servers", "read", "serve"]
+
+# Modules load on first use: Ray Data would delay every restart of a server's actor by seconds, and
+# a read task needs no server.
+_HOMES = {"Servers": "serving", "read": "reading", "serve": "serving"}
+
+if not TYPE_CHECKING:  # or type checkers would accept any name
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'shardwire.ray' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"shardwire.ray.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
