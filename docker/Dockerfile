@@ -43,6 +43,6 @@ WORKDIR /data
 VOLUME /var/cache/shardwire
 EXPOSE 7470 7472 9470
 # A first start may have to index every file. The period ends with the first success.
-HEALTHCHECK --interval=10s --timeout=10s --start-period=30m CMD ["shardwire", "health"]
+HEALTHCHECK --interval=10s --timeout=15s --start-period=30m CMD ["shardwire", "health"]
 ENTRYPOINT ["shardwire"]
 CMD ["serve"]
