@@ -19,7 +19,9 @@ import numpy as np
 import shardwire
 from benchmarks import datasets, harness
 from benchmarks.report import TIMES, Row, spread
+from shardwire.credentials import Credentials
 from shardwire.transport.grpc_link import GrpcLink
+from shardwire.transport.lookup import Address
 from shardwire_protos import methods
 from shardwire_protos.limits import MAX_REQUEST_INDICES
 from shardwire_protos.packing import pack_request, request_for
@@ -136,7 +138,7 @@ def _normal(endpoint: str) -> Iterator[Callable[[float], tuple[float, float]]]:
 @contextlib.contextmanager
 def _greedy(endpoint: str, load: Load) -> Iterator[Callable[[], int]]:
     """The function starts the load, which runs until the process that it names is killed."""
-    [description] = GrpcLink(endpoint).describe(None, 30)
+    [description] = GrpcLink(Address(endpoint, endpoint), Credentials()).describe(None, 30)
     indices = np.random.default_rng(0).integers(description.length, size=load.indices)
     if load.method == methods.FETCH:
         request = pack_request(request_for(description, np.zeros_like(indices), indices, 0))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shardwire.combine import Mix, concat, mix
+    from shardwire.credentials import Tls
     from shardwire.decoding.objects import Object
     from shardwire.local import Server, open, serve
     from shardwire.pickle_writer import PickleWriter, write_pickles
@@ -44,6 +45,7 @@ __all__ = [
     "ShardwireError",
     "Source",
     "Stream",
+    "Tls",
     "TokenSource",
     "UnavailableError",
     "concat",
@@ -59,6 +61,7 @@ __all__ = [
 _ADAPTERS = ("grain", "lightning", "olmo", "ray", "spark", "tensorflow", "torch", "transformers")
 _HOMES = {
     "shardwire.combine": ("Mix", "concat", "mix"),
+    "shardwire.credentials": ("Tls",),
     "shardwire.decoding.objects": ("Object",),
     "shardwire.local": ("Server", "open", "serve"),
     "shardwire.pickle_writer": ("PickleWriter", "write_pickles"),

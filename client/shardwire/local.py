@@ -14,11 +14,13 @@ from shardwire.transport.retry import Backoff, Patience, checked_seconds
 from shardwire.view import DatasetView
 from shardwire_protos.errors import ConfigError, UnavailableError
 from shardwire_protos.packing import Records, read_selection
+from shardwire_protos.secrets import Pem
 from shardwire_server.child import Child
 from shardwire_server.config import DatasetSpec, PathLike, Paths, checked_name, spec_from_value
 from shardwire_server.dataset import Dataset
 from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.reader import Host
+from shardwire_server.guard import Guard
 from shardwire_server.placement import Placement
 from shardwire_server.progress import if_long
 from shardwire_server.settings import Settings, parse_size
@@ -119,6 +121,13 @@ def serve(
     cache_dir: PathLike | None = None,
     cache_size: str | int = Settings.cache_size,
     memory_cache_size: str | int = Settings.memory_cache_size,
+    token: str | None = None,
+    tls_cert: Pem | None = None,
+    tls_key: Pem | None = None,
+    tls_client_ca: Pem | None = None,
+    metrics_port: int | None = None,
+    log_format: str = Settings.log_format,
+    log_level: str = Settings.log_level,
 ) -> "Server":
     """Starts a server in a child process, on a free port, and returns once it can answer.
 
@@ -143,6 +152,10 @@ def serve(
         cache_dir=_absolute(cache_dir),
         cache_size=parse_size(cache_size),
         memory_cache_size=parse_size(memory_cache_size),
+        guard=Guard.read([] if token is None else [token], tls_cert, tls_key, tls_client_ca),
+        metrics_port=metrics_port,
+        log_format=log_format,
+        log_level=log_level,
     )
     return Server(Child(specs, settings))
 
@@ -155,10 +168,11 @@ class Server:
         self._child = child
         atexit.register(child.stop)
         try:
-            self.endpoint = child.endpoint()
+            listening = child.listening()
         except BaseException:
             self.close()
             raise
+        self.endpoint, self.metrics_endpoint = listening.endpoint, listening.metrics
 
     def __repr__(self) -> str:
         return f"Server({self.endpoint!r})"

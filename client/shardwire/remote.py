@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from shardwire.credentials import Credentials, Tls
 from shardwire.kinds import source_for
 from shardwire.source import Source
 from shardwire.transport.assembly import assemble
@@ -24,6 +25,8 @@ def connect(
     timeout: float = 600,
     connect_timeout: float = 10,
     fingerprint: str | None = None,
+    token: str | None = None,
+    tls: Tls | bool | None = None,
     allow_pickle: bool = False,
 ) -> Source:
     """Connects to a dataset. Its name may be left out if the servers have only one.
@@ -31,7 +34,8 @@ def connect(
         source = shardwire.connect("a:7470,b:7470", "train")
 
     A call keeps retrying for `timeout` seconds without progress, and this one for the shorter of
-    that and `connect_timeout`. `fingerprint` demands that very data.
+    that and `connect_timeout`. `fingerprint` demands that very data. `token` and `tls` default to
+    the variables SHARDWIRE_TOKEN and SHARDWIRE_TLS_*.
     """
     addresses = parse_endpoints(endpoints)
     timeout = checked_seconds("timeout", timeout)
@@ -39,7 +43,8 @@ def connect(
     if not isinstance(dataset, str | None):
         raise ConfigError(f"A dataset's name is text, not {dataset!r}.")
     waited = min(timeout, connect_timeout)
-    found = survey(addresses, dataset, waited, _covers_a_dataset)
+    credentials = Credentials(token, tls).checked()
+    found = survey(addresses, credentials, dataset, waited, _covers_a_dataset)
     described = _only_dataset(found, waited)
     description = assemble({str(address): each for address, each in described.items()})
     if not description.shard_map.whole:
@@ -50,9 +55,11 @@ def connect(
             f"{description.fingerprint}, but {fingerprint} was asked for."
         )
     nothing = np.zeros(len(description.shard_map), np.bool_)
-    holdings = {each: nothing for each in found.down if not is_name(each.numeric)}
+    holdings = {
+        each: nothing for each in [*found.down, *found.refusals] if not is_name(each.numeric)
+    }
     holdings |= {address: each.shard_map.held for address, each in described.items()}
-    servers = Servers(addresses, description, holdings, timeout)
+    servers = Servers(addresses, credentials, description, holdings, timeout)
     return source_for(DatasetView(description, servers, allow_pickle))
 
 
@@ -73,6 +80,8 @@ def _only_dataset(found: Survey, waited: float) -> dict[Address, Description]:
     names = sorted({each.name for _, answer in answers for each in answer})
     if len(names) != 1:
         servers = list_some(str(address) for address, _ in answers)
+        if not names:
+            raise ConfigError(f"There is no dataset at {servers}.")
         raise ConfigError(f"Name one of the datasets of {servers}: {list_some(names, 20)}.")
     return {address: each for address, answer in answers for each in answer}
 

@@ -30,7 +30,7 @@ from shardwire.tables import TableSource  # noqa: E402
 
 __all__ = ["register"]
 
-_CONNECT_OPTIONS = ("endpoints", "dataset", "timeout", "connect_timeout", "fingerprint")
+_CONNECT_OPTIONS = ("endpoints", "dataset", "timeout", "connect_timeout", "fingerprint", "token")
 _MOST_DIGITS = 38  # of a decimal in Spark
 _REPLACEMENTS = {
     pa.uint8(): pa.int16(),

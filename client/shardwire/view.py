@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from shardwire.decoding import Decoder, decoder_for
-from shardwire.stats import Counters
+from shardwire.stats import Counters, add_wait
 from shardwire.transport import Fetch, Transport
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
@@ -152,9 +152,7 @@ class _Renumbered:
 
 def count_wait(view: View, seconds: float) -> None:
     """Notes that a caller waited for records."""
-    datasets = view.datasets
-    for dataset in datasets:
-        dataset.counters.add(wait_seconds=seconds / len(datasets))
+    add_wait([dataset.counters for dataset in view.datasets], seconds)
 
 
 def read_all(view: View, indices: Ints, max_bytes: int, cancelled: threading.Event) -> list[Any]:

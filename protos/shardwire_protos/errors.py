@@ -42,6 +42,7 @@ _BY_NAME: dict[str, type[Exception]] = {
         IndexError,
     )
 }
+NAMES = tuple(_BY_NAME)
 
 
 def error_named(kind: str, message: str) -> Exception:

@@ -1,10 +1,14 @@
-"""The names under which gRPC carries the service's calls and errors."""
+"""The names under which gRPC carries the service's calls, errors and tokens."""
 
 SERVICE = "shardwire.v1.Shardwire"
 DESCRIBE = f"/{SERVICE}/Describe"
 FETCH = f"/{SERVICE}/Fetch"
+STATS = f"/{SERVICE}/Stats"
 HEALTH = "/grpc.health.v1.Health/Check"
 ERROR_METADATA = "shardwire-error-bin"
+TOKEN_METADATA, TOKEN_SCHEME = "authorization", "Bearer"
+# For our own processes. gRPC would write lines, in no log's format, for what errors already say.
+QUIET_GRPC = {"GRPC_VERBOSITY": "NONE"}
 
 
 def keepalive_options(patience_ms: int) -> tuple[tuple[str, int], ...]:

@@ -1,8 +1,10 @@
-"""The datasets that a server holds, by name."""
+"""The datasets that a server holds, by name. The set may be swapped while calls are running."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 
 from shardwire_protos.errors import ConfigError, ShardwireError, list_some, unknown_name
+from shardwire_server import tally
 from shardwire_server.config import DatasetSpec
 from shardwire_server.dataset import Dataset
 from shardwire_server.formats.reader import Host
@@ -11,24 +13,44 @@ from shardwire_server.formats.reader import Host
 _LONGEST_QUOTED_NAME = 200
 
 
+def open_dataset(name: str, spec: DatasetSpec, host: Host) -> Dataset:
+    """Opens a dataset to serve it, from a listing of its own."""
+    try:
+        return Dataset(name, replace(spec, options={"follow_links": False, **spec.options}), host)
+    except ShardwireError as error:
+        raise type(error)(f"Dataset {name!r}: {error}") from None
+
+
 class Catalog:
-    def __init__(self, specs: Mapping[str, DatasetSpec], host: Host) -> None:
-        self._datasets: dict[str, Dataset] = {}
-        for name, spec in specs.items():
-            try:
-                self._datasets[name] = Dataset(name, spec, host)
-            except ShardwireError as error:
-                raise type(error)(f"Dataset {name!r}: {error}") from None
+    def __init__(self) -> None:
+        self._entries: Mapping[str, Dataset | ShardwireError] = {}
+        # Called before a name is declared unknown: another worker may already have told of it.
+        self.catch_up: Callable[[], None] = lambda: None
 
     def __iter__(self) -> Iterator[Dataset]:
-        return iter(self._datasets.values())
+        return (entry for entry in self._entries.values() if isinstance(entry, Dataset))
+
+    def swap(self, entries: Mapping[str, Dataset | ShardwireError]) -> None:
+        """An error says why a dataset is not there. Running reads keep one that is retired open."""
+        self._entries = entries
+        for dataset in self:
+            dataset.count_sent(0, 0)
+        tally.set_level(("datasets",), len(list(self)))
 
     def find(self, name: str) -> Dataset:
         """An empty name means the only dataset."""
-        if name in self._datasets:
-            return self._datasets[name]
+        if name not in self._entries:
+            self.catch_up()
+        entry = self._entries.get(name)
+        if isinstance(entry, Dataset):
+            return entry
+        if entry:
+            raise type(entry)(*entry.args)
+        live = {dataset.description.name: dataset for dataset in self}
         if name:
-            raise unknown_name("dataset", name[:_LONGEST_QUOTED_NAME], self._datasets)
-        if len(self._datasets) != 1:
-            raise ConfigError(f"Name one of the datasets: {list_some(self._datasets, 20)}.")
-        return next(iter(self))
+            raise unknown_name("dataset", name[:_LONGEST_QUOTED_NAME], live)
+        if len(live) != 1:
+            raise ConfigError(
+                f"Name one of the datasets: {list_some(live, 20) or 'there are none'}."
+            )
+        return next(iter(live.values()))

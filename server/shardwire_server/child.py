@@ -1,7 +1,7 @@
 """A server that another process starts, and that ends with it.
 
 The parent pickles its id, the datasets and the settings to standard input. It gets back, pickled on
-standard output, the endpoint or the error that stopped the start.
+standard output, where it listens or the error that stopped the start.
 """
 
 import contextlib
@@ -12,18 +12,22 @@ import sys
 from collections.abc import Mapping
 
 from shardwire_protos.errors import ShardwireError
+from shardwire_protos.methods import QUIET_GRPC
 from shardwire_server.config import DatasetSpec
-from shardwire_server.settings import Settings
+from shardwire_server.settings import Listening, Settings
 
 # Longer than a server's own grace for running calls.
 _STOP_SECONDS = 15.0
 
 
 class Child:
-    """A `worker` is one of several on a port that its parent has reserved."""
+    """A `worker` shares its parent's ports. It is given a board's descriptor and its number."""
 
     def __init__(
-        self, specs: Mapping[str, DatasetSpec], settings: Settings, worker: bool = False
+        self,
+        specs: Mapping[str, DatasetSpec],
+        settings: Settings,
+        worker: tuple[int, int] | None = None,
     ) -> None:
         self._parent = os.getpid()
         self._order = pickle.dumps((self._parent, specs, settings, worker))
@@ -33,10 +37,12 @@ class Child:
             [sys.executable, "-P", "-m", "shardwire_server.child_main"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            env={**QUIET_GRPC, **os.environ},
             start_new_session=True,
+            pass_fds=worker[:1] if worker else (),
         )
 
-    def endpoint(self) -> str:
+    def listening(self) -> Listening:
         """Waits until it can answer. Call it once."""
         process = self.process
         assert process.stdin is not None and process.stdout is not None
@@ -44,7 +50,7 @@ class Child:
             process.stdin.write(self._order)
         with process.stdout:
             try:
-                outcome: str | ShardwireError = pickle.load(process.stdout)
+                outcome: Listening | ShardwireError = pickle.load(process.stdout)
             except EOFError:
                 status = process.wait()
                 outcome = ShardwireError(f"The server ended at its start with status {status}.")

@@ -10,6 +10,7 @@ import time
 from shardwire_protos.errors import ShardwireError
 from shardwire_server.progress import if_long
 from shardwire_server.server import run, run_worker
+from shardwire_server.settings import Listening
 
 _PARENT_POLL_SECONDS = 0.2
 
@@ -19,14 +20,14 @@ def main() -> None:
     outcomes = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing that is printed can spoil the outcome
 
-    def report(outcome: str | ShardwireError) -> None:
+    def report(outcome: Listening | ShardwireError) -> None:
         with outcomes:
             pickle.dump(outcome, outcomes)
 
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     try:
         if worker:
-            run_worker(specs, settings, report)
+            run_worker(settings, worker[0], worker[1], report)
         else:
             run(specs, settings, report, if_long)
     except ShardwireError as error:

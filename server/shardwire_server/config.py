@@ -1,15 +1,13 @@
-"""Reads which datasets to serve: from Python values, command-line arguments or a TOML file."""
+"""Reads which datasets to serve: from Python values or command-line arguments."""
 
-import codecs
 import os
 import re
-import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path, PureWindowsPath
+from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, TypeAlias
 
-from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_protos.errors import ConfigError, ShardwireError
 from shardwire_protos.lazy import lazy
 from shardwire_server.paths import split
 
@@ -22,7 +20,6 @@ Paths: TypeAlias = PathLike | Iterable[PathLike]
 _NAME = re.compile(r"[^\W\d][\w-]*")
 _SHARD_NUMBER = re.compile(r"(@(\d+|\*)|-\d+-of-\d+)$")
 _WORD = re.compile(r"[^\W\d_]+|\d+|.")
-_CONTROL = re.compile(r"[^\s,][\b\t\n\f\r]\S")
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,10 @@ class DatasetSpec:
         words = os.path.commonprefix([_WORD.findall(stem) for stem in stems])  # noqa: RUF071
         match = _NAME.match("".join(words))
         return (match[0].rstrip("-_") if match else "") or "default"
+
+
+# Datasets by name. An error stands for one that is named, but cannot be had.
+Entries: TypeAlias = Mapping[str, DatasetSpec | ShardwireError]
 
 
 def spec_from_value(value: Paths | Mapping[str, object], folder: str | None = None) -> DatasetSpec:
@@ -92,7 +93,7 @@ def parse_options(options: Sequence[str]) -> dict[str, object]:
 
 
 def specs_from_arguments(
-    arguments: Sequence[str], options: Sequence[str], config: Path | None
+    arguments: Sequence[str], options: Sequence[str]
 ) -> dict[str, DatasetSpec]:
     """Each NAME=PATHS is a dataset. All bare PATHS are one more, since shells expand globs."""
     shared = parse_options(options)
@@ -110,69 +111,12 @@ def specs_from_arguments(
     if bare:
         spec = spec_from_value({**shared, "paths": bare if len(bare) > 1 else bare[0]})
         named.append((spec.default_name, spec))
-    specs = read_config(config) if config else {}
+    specs = {}
     for name, spec in named:
         if name in specs:
             raise ConfigError(f"The dataset {name!r} is defined twice.")
         specs[name] = spec
-    if not specs:
-        raise ConfigError("There is nothing to serve: give paths, or a config file with datasets.")
     return specs
-
-
-def read_config(path: Path) -> dict[str, DatasetSpec]:
-    """Reads a file with a [datasets.NAME] table for each dataset."""
-    try:
-        document = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
-        escapes = "escape" in str(error).lower() or "hex" in str(error)
-        hint = "; write paths with forward slashes" if escapes else ""
-        raise ConfigError(f"{path} is not valid TOML: {error}{hint}.") from None
-    for key in document.keys() - {"datasets"}:
-        raise unknown_name("key", key, ["datasets"], f" in {path}")
-    tables = document.get("datasets", {})
-    if not isinstance(tables, dict):
-        raise ConfigError(f"{path} must have one [datasets.NAME] table for each dataset.")
-    folder = os.path.dirname(os.path.abspath(path))
-    specs = {}
-    for name, table in tables.items():
-        if not isinstance(table, dict):
-            raise ConfigError(f"In {path}, {name!r} must be a table: [datasets.NAME] with paths.")
-        if "paths" not in table:
-            for key in table:
-                if key.lower().startswith("path"):
-                    raise unknown_name("key", key, ["paths"], f" in [datasets.{name}] of {path}")
-        try:
-            specs[checked_name(name)] = spec = spec_from_value(table, folder)
-            # A filter may well run over several lines.
-            others = [value for key, value in spec.options.items() if key != "where"]
-            _check_escapes([*spec.paths, *others])
-        except ConfigError as error:
-            raise ConfigError(f"In [datasets.{name}] of {path}: {error}") from None
-    return specs
-
-
-def read_text(path: PathLike) -> str:
-    """Reads text as editors save it: UTF-8 or UTF-16, with or without a mark, any line ending."""
-    try:
-        data = Path(path).read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except OSError as error:
-        raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise ConfigError(f"{path} is not UTF-8 at byte {error.start}; save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _check_escapes(values: Iterable[object]) -> None:
-    r"""TOML reads the Windows path "data\train.bagz" without complaint, with a tab in it."""
-    for value in values:
-        if isinstance(value, str) and _CONTROL.search(value):
-            raise ConfigError(
-                f"TOML reads a backslash in {value!r} as an escape; "
-                "write paths with forward slashes."
-            )
 
 
 def _as_paths(value: object) -> tuple[str, ...]:

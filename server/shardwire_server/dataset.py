@@ -1,6 +1,7 @@
 """An open dataset: its description, and the checks between a request and the format's reader."""
 
 import itertools
+import time
 from dataclasses import replace
 from typing import TypeVar
 
@@ -10,8 +11,11 @@ from numpy.typing import NDArray
 from shardwire_protos.arrays import distinct
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, unknown_name
+from shardwire_protos.lazy import lazy
 from shardwire_protos.packing import Request, Selection
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
+from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server import tally
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.reader import Host
@@ -47,6 +51,18 @@ class Dataset:
         growing = format == "objects"
         self._advice = "; `shardwire snapshot` freezes a listing" if growing else ""
         self._numbers = np.cumsum(held) - 1  # what the reader calls each shard
+
+    @lazy
+    def described(self) -> bytes:
+        """A serialized DescribeResponse of this dataset alone."""
+        return pb.DescribeResponse(datasets=[self.description.to_message()]).SerializeToString()
+
+    def count_sent(self, records: int, size: int) -> None:
+        name = self.description.name
+        tally.add(("records", name), records)
+        tally.add(("bytes", name), size)
+        if records:
+            tally.set_level(("last_read_timestamp_seconds", name), time.time())
 
     def select(self, request: Request) -> Selection:
         """Finds the leading records of a request that fit its budget. May wait for the disk."""

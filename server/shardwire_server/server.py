@@ -1,149 +1,128 @@
-"""Runs a server process: opens the datasets, listens, and stops on a signal."""
+"""Starts a server: takes its ports, opens its datasets, and serves or has workers serve."""
 
-import asyncio
 import contextlib
+import ipaddress
 import logging
 import os
 import signal
+import sys
+import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
-import grpc
 import uvloop
-from grpc_reflection.v1alpha import reflection
 
 from shardwire_protos.errors import ConfigError
-from shardwire_protos.limits import MAX_REQUEST_BYTES
-from shardwire_protos.methods import SERVICE, keepalive_options
-from shardwire_server import ports
-from shardwire_server.catalog import Catalog
+from shardwire_protos.memory_file import memory_file
+from shardwire_server import board as slots
+from shardwire_server import logs, ports, tally, worker
+from shardwire_server.board import Board
+from shardwire_server.catalog import Catalog, open_dataset
 from shardwire_server.config import DatasetSpec
+from shardwire_server.config_file import ConfigFile
+from shardwire_server.dataset import Dataset
+from shardwire_server.follower import Follower
 from shardwire_server.formats.reader import Host
-from shardwire_server.health import HEALTH_SERVICE, Health
+from shardwire_server.metrics import serve_metrics
 from shardwire_server.progress import Progress, silent
-from shardwire_server.reads import Reads
-from shardwire_server.service import Service
-from shardwire_server.settings import Settings
-from shardwire_server.storage import mapping
+from shardwire_server.settings import Listening, Settings
 from shardwire_server.supervisor import supervise
 
-# How long running calls have to finish after a signal.
-_GRACE_SECONDS = 10.0
-# After our last call, for its bytes to leave. An idle peer or stream could use up the whole grace.
-_LAST_BYTES_SECONDS = 1.0
-
-_OPTIONS = (
-    *keepalive_options(patience_ms=20_000),  # its pings queue behind its replies on a slow link
-    ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # or clients' pings get them dropped
-    ("grpc.keepalive_permit_without_calls", 1),
-    ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    # Of one connection; more wait in their client. gRPC hands over calls first come, first served,
-    # and no faster than replies leave, so this is how far one connection can crowd out another.
-    ("grpc.max_concurrent_streams", 16),
-    # What a request that waits its turn can make us hold. A probed window would grow to 4 MiB.
-    ("grpc.http2.bdp_probe", 0),
-    ("grpc.http2.lookahead_bytes", 512 << 10),
-    # Beyond these gRPC cancels calls at random, but a busy server should only be slow.
-    ("grpc.server.max_pending_requests", 1 << 14),
-    ("grpc.server.max_pending_requests_hard_limit", 1 << 15),
-)
-
 _log = logging.getLogger(__name__)
+_T = TypeVar("_T")
 
 
 def run(
     specs: Mapping[str, DatasetSpec],
     settings: Settings,
-    on_ready: Callable[[str], None],
+    on_ready: Callable[[Listening], None],
     progress: Progress = silent,
 ) -> None:
     """Serves until SIGTERM or SIGINT. It tunes the whole process, so give it one of its own."""
-    # The port comes before the datasets, which may take long to open.
-    with ports.reserve(settings.host, settings.port, shared=settings.workers > 1) as reserved:
+    if os.getpid() == 1:  # a container's first process is not ended by a signal that it ignores
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    logs.configure(settings.log_format, settings.log_level)
+    tally.set_level(("start_timestamp_seconds",), time.time())
+    board = Board(_board_file(), settings.workers, slots.SUPERVISOR)
+    config = None if settings.config is None else ConfigFile(settings.config, specs)
+    if not (specs or (config and (config.entries or settings.keep_going))):
+        raise ConfigError("There is nothing to serve: give paths, or a config file with datasets.")
+
+    def start(follower: Follower[_T]) -> None:
+        wanted = config.entries if config else specs
+        follower.start(wanted, lambda name: settings.keep_going and name not in specs, progress)
+        if config:
+            follower.follow(config.read_again)
+
+    def check(name: str, spec: DatasetSpec, progress: Progress) -> DatasetSpec:
+        _open(settings, name, spec, progress)  # so that a fault is found, and a scan made, once
+        return spec
+
+    def ready(listening: Listening) -> None:
+        _log.info("Listening on %s.", listening.endpoint)
+        on_ready(replace(listening, metrics=metrics))
+
+    # The ports come before the datasets, which may take long to open.
+    with contextlib.ExitStack() as reservations:
+        reserved = _reserve(settings, reservations)
+        metrics = None
+        if settings.metrics_port is not None:
+            metrics = serve_metrics(settings.host, settings.metrics_port, board.totals)
         if settings.workers > 1:
-            _open(specs, settings, progress)  # so that a fault is found, and a scan made, only once
-            uvloop.run(supervise(specs, settings, reserved.getsockname()[1], on_ready))
+            start(Follower(check, partial(board.post, slots.DATASETS)))
+            board.keep_posting()
+            uvloop.run(supervise(reserved, board, ready))
             return
-    run_worker(specs, settings, on_ready, progress)
+    worker.prepare_process()
+    catalog = Catalog()
+    start(Follower(partial(_open, settings), catalog.swap))
+    worker.serve(catalog, board, settings, ready)
 
 
 def run_worker(
-    specs: Mapping[str, DatasetSpec],
-    settings: Settings,
-    on_ready: Callable[[str], None],
-    progress: Progress = silent,
+    settings: Settings, descriptor: int, number: int, on_ready: Callable[[Listening], None]
 ) -> None:
-    """Serves in this very process."""
-    _keep_freed_memory()
-    mapping.install_guard()
-    uvloop.run(_serve(_open(specs, settings, progress), settings, on_ready))
+    """Serves the datasets that a supervisor posts on the board with that descriptor."""
+    logs.configure(settings.log_format, settings.log_level)
+    worker.prepare_process()
+    board, catalog = Board(descriptor, settings.workers, slots.FIRST_WORKER + number), Catalog()
+    follower = Follower(partial(_open, settings), catalog.swap, obedient=True)
+    posted = partial(board.read, slots.DATASETS)
+    # Without a config file the datasets are fixed, and one that does not open fails the start.
+    follower.start(posted(), lambda _: settings.config is not None, silent)
+    follower.follow(posted)
+    catalog.catch_up = lambda: follower.update(posted)
+    board.keep_posting()
+    worker.serve(catalog, board, settings, on_ready)
 
 
-def _open(specs: Mapping[str, DatasetSpec], settings: Settings, progress: Progress) -> Catalog:
-    return Catalog(
-        specs,
-        Host(
-            progress,
-            settings.placement,
-            settings.cache_dir,
-            settings.cache_size,
-            settings.memory_cache_size,
-        ),
-    )
+def _open(settings: Settings, name: str, spec: DatasetSpec, progress: Progress) -> Dataset:
+    caches = settings.cache_dir, settings.cache_size, settings.memory_cache_size
+    return open_dataset(name, spec, Host(progress, settings.placement, *caches))
 
 
-async def _serve(catalog: Catalog, settings: Settings, on_ready: Callable[[str], None]) -> None:
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    reads = Reads(settings.memory)
-    service, health = Service(catalog, reads), Health()
-    # By default gRPC would share its port with a second server, in silence.
-    options = (*_OPTIONS, ("grpc.so_reuseport", int(settings.workers > 1)))
-    server = grpc.aio.server(handlers=[service.handler(), health.handler()], options=options)
-    names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(names, server)
-    port = _bind(server, settings)
-    await server.start()
-    try:
-        on_ready(ports.address(settings.host, port))
-        stop = await signals.get()
-        health.leaving.set()
-        if stop == signal.SIGTERM:
-            with contextlib.suppress(TimeoutError):  # a second signal cuts this short
-                await asyncio.wait_for(signals.get(), settings.drain_seconds)
-    finally:
-        await _stop(server, service, reads)
+def _board_file() -> int:
+    """A descriptor that stays open for good, since threads use it until the process ends."""
+    with memory_file() as file:
+        return os.dup(file.fileno())
 
 
-def _bind(server: grpc.aio.Server, settings: Settings) -> int:
-    address = ports.address(settings.host, settings.port)
-    try:
-        return server.add_insecure_port(address)
-    except RuntimeError:
-        ports.reserve(settings.host, settings.port).close()  # to learn why
-        raise ConfigError(f"Cannot listen on {address}.") from None
+def _reserve(settings: Settings, reservations: contextlib.ExitStack) -> Settings:
+    """Holds the ports that workers listen on. Returns settings in which none of them is 0."""
 
+    def reserve(port: int) -> tuple[str, int]:
+        held = ports.reserve(settings.host, port, shared=settings.workers > 1)
+        host, port = reservations.enter_context(held).getsockname()[:2]
+        return host, port
 
-async def _stop(server: grpc.aio.Server, service: Service, reads: Reads) -> None:
-    stopped = asyncio.create_task(server.stop(_GRACE_SECONDS))
-    while service.calls and not stopped.done():
-        await asyncio.wait([stopped], timeout=0.05)
-    await asyncio.wait([stopped], timeout=_LAST_BYTES_SECONDS)
-    await server.stop(None)
-    await stopped
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(_LAST_BYTES_SECONDS):
-            while reads.running:
-                await asyncio.sleep(0.05)
-    if reads.running:  # Python would wait for their threads for ever
-        _log.warning("Leaving %d reads that the disk has not answered.", reads.running)
-        os._exit(0)
-    reads.close()
-
-
-def _keep_freed_memory() -> None:
-    """Stops glibc from returning each message's pages, which the next must then fault in again."""
-    if mallopt := getattr(mapping.libc, "mallopt", None):
-        mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
-        mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
-        mallopt(-8, 1)  # M_ARENA_MAX: or each thread keeps freed messages of its own
+    host, port = reserve(settings.port)
+    if settings.guard.admits_anyone and not ipaddress.ip_address(host).is_loopback:
+        _log.warning(
+            "Listening on %s with no token or client certificate: whoever can reach it can read "
+            "every record. See --token-file and --tls-client-ca.",
+            settings.host,
+        )
+    health_port = None if settings.health_port is None else reserve(settings.health_port)[1]
+    return replace(settings, port=port, health_port=health_port)

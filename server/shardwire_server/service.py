@@ -22,6 +22,7 @@ from shardwire_protos.errors import (
 from shardwire_protos.methods import ERROR_METADATA, SERVICE
 from shardwire_protos.packing import STILL_LOADING, pack_reply, unpack_request
 from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server import metrics, tally
 from shardwire_server.catalog import Catalog
 from shardwire_server.memory import Hold
 from shardwire_server.plain import prepare_get
@@ -47,21 +48,21 @@ _M = TypeVar("_M", bound=Message)
 
 
 class Service:
-    def __init__(self, catalog: Catalog, reads: Reads) -> None:
+    def __init__(self, catalog: Catalog, reads: Reads, totals: Callable[[], tally.Totals]) -> None:
         self._catalog = catalog
         self._reads = reads
-        self._descriptions = {
-            dataset: pb.DescribeResponse(
-                datasets=[dataset.description.to_message()]
-            ).SerializeToString()
-            for dataset in catalog
-        }
+        self._totals = totals
         self._doors = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self.calls = 0  # until their replies are sent
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Messages stay serialized on their way through gRPC, for checksums and fewer copies."""
-        calls = {"Describe": self._describe, "Get": self._get, "Fetch": self._fetch}
+        calls = {
+            "Describe": self._describe,
+            "Get": self._get,
+            "Fetch": self._fetch,
+            "Stats": self._stats,
+        }
         return grpc.method_handlers_generic_handler(
             SERVICE, {name: self._handler(name, call) for name, call in calls.items()}
         )
@@ -70,7 +71,7 @@ class Service:
         name = _parse(pb.DescribeRequest, message).dataset
         datasets = [self._catalog.find(name)] if name else list(self._catalog)
         # Serialized messages laid end to end parse as one, with their lists joined.
-        parts = [self._descriptions[dataset] for dataset in datasets]
+        parts = [dataset.described for dataset in datasets]
         while not (hold := await self._reads.room(peer, sum(map(len, parts)))):
             pass
         return Reply(sealed(b"".join(parts), seed_for(message)), hold)
@@ -78,10 +79,17 @@ class Service:
     async def _get(self, message: bytes, peer: str) -> Reply:
         def prepare() -> tuple[int, Callable[[], bytes]]:
             request = _parse(pb.GetRequest, message)
-            size, read = prepare_get(self._catalog.find(request.dataset), request)
-            size = _GET_COPIES * size + _OBJECT_BYTES * len(request.indices)
-            seed = seed_for(message)
-            return size, lambda: sealed(pb.GetResponse(records=read()).SerializeToString(), seed)
+            dataset = self._catalog.find(request.dataset)
+            size, read = prepare_get(dataset, request)
+
+            def produce() -> bytes:
+                records = read()
+                dataset.count_sent(len(records), sum(map(len, records)))
+                return sealed(
+                    pb.GetResponse(records=records).SerializeToString(), seed_for(message)
+                )
+
+            return _GET_COPIES * size + _OBJECT_BYTES * len(request.indices), produce
 
         while not (reply := await self._reads.answer(("Get", message), peer, prepare)):
             pass
@@ -90,12 +98,22 @@ class Service:
     async def _fetch(self, message: bytes, peer: str) -> Reply | bytes:
         def prepare() -> tuple[int, Callable[[], bytes]]:
             request = unpack_request(message)
-            selection = self._catalog.find(request.dataset).select(request)
-            size = int(selection.sizes.sum()) + 4 * len(selection.sizes)
-            return size, lambda: pack_reply(selection, seed_for(message))
+            dataset = self._catalog.find(request.dataset)
+            selection = dataset.select(request)
+            size = int(selection.sizes.sum())
+
+            def produce() -> bytes:
+                reply = pack_reply(selection, seed_for(message))
+                dataset.count_sent(selection.count, size)
+                return reply
+
+            return size + 4 * len(selection.sizes), produce
 
         reply = await self._reads.answer(("Fetch", message), peer, prepare)
         return reply or pack_reply(STILL_LOADING, seed_for(message))
+
+    async def _stats(self, message: bytes, peer: str) -> bytes:
+        return sealed(metrics.stats(self._totals()).SerializeToString(), seed_for(message))
 
     def _handler(
         self, name: str, call: Callable[[bytes, str], Awaitable[Reply | bytes]]
@@ -106,7 +124,7 @@ class Service:
         """
 
         async def answer(_: object, context: _Context) -> bytes:
-            peer, due = context.peer(), time.monotonic() + PATIENCE_SECONDS
+            peer, started = context.peer(), time.monotonic()
             message = b""
             leave: Callable[[], None] | None = None
             hold: Hold | None = None
@@ -123,7 +141,7 @@ class Service:
             try:
                 async with self._doors.setdefault(peer, asyncio.Lock()):
                     message = await _request(context)
-                    seconds = due - time.monotonic()
+                    seconds = started + PATIENCE_SECONDS - time.monotonic()
                     while not (leave := await self._reads.admit((name, message), peer, seconds)):
                         if name == "Fetch":
                             return pack_reply(STILL_LOADING, seed_for(message))
@@ -132,6 +150,8 @@ class Service:
             except Exception as error:
                 _report(error, message, context)
                 return b""
+            finally:
+                tally.add_call(name, time.monotonic() - started)
             if isinstance(reply, bytes):
                 return reply
             hold = reply.hold
@@ -155,6 +175,8 @@ def _report(error: Exception, request: bytes, context: _Context) -> None:
         _log.exception("A call failed unexpectedly")
         kind, text = ShardwireError, f"The server failed with {kind.__name__}: {text}"
     text = text.encode(errors="replace")[:_LONGEST_ERROR_BYTES].decode(errors="ignore")
+    tally.add(("errors", kind.__name__))
+    _log.debug("Answered %s with %s: %s", context.peer(), kind.__name__, text)
     body = pb.Error(kind=kind.__name__, message=text).SerializeToString()
     # Not abort(), whose exception keeps the call's frames, and so its buffers, in a cycle.
     context.set_code(_STATUS.get(kind, grpc.StatusCode.INTERNAL))

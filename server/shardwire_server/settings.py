@@ -3,8 +3,10 @@
 import re
 from dataclasses import dataclass, field
 
-from shardwire_protos.errors import ConfigError
+from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_protos.limits import DEFAULT_PORT
+from shardwire_server import logs
+from shardwire_server.guard import Guard
 from shardwire_server.placement import Placement
 
 # Two replies of the largest usual size, each in two copies.
@@ -27,16 +29,42 @@ class Settings:
     cache_dir: str | None = None
     cache_size: int = DEFAULT_CACHE_BYTES
     memory_cache_size: int = DEFAULT_MEMORY_CACHE_BYTES
+    guard: Guard = field(default_factory=Guard)
+    # The file of datasets that it follows, and whether it starts in spite of bad entries there.
+    config: str | None = None
+    keep_going: bool = False
+    metrics_port: int | None = None
+    health_port: int | None = None
+    log_format: str = logs.FORMATS[0]
+    log_level: str = logs.LEVELS[0]
 
     def __post_init__(self) -> None:
         if not isinstance(self.host, str) or not self.host:
             raise ConfigError(f"The host must be a name or an address, not {self.host!r}.")
-        if type(self.port) is not int or not 0 <= self.port <= 65535:
-            raise ConfigError(f"The port must be an integer from 0 to 65535, not {self.port!r}.")
+        others = (self.metrics_port, self.health_port)
+        ports = [self.port, *(port for port in others if port is not None)]
+        for port in ports:
+            if type(port) is not int or not 0 <= port <= 65535:
+                raise ConfigError(f"The port must be an integer from 0 to 65535, not {port!r}.")
+            if port and ports.count(port) > 1:
+                raise ConfigError(f"The port {port} is given twice; each purpose needs its own.")
+        if self.log_format not in logs.FORMATS:
+            raise unknown_name("log format", self.log_format, logs.FORMATS)
+        if self.log_level not in logs.LEVELS:
+            raise unknown_name("log level", self.log_level, logs.LEVELS)
         if type(self.workers) is not int or not 1 <= self.workers <= MAX_WORKERS:
             raise ConfigError(f"workers must be from 1 to {MAX_WORKERS}, not {self.workers!r}.")
         if self.memory < SMALLEST_MEMORY_BYTES:
             raise ConfigError(f"memory must be at least 64MiB, not {self.memory:,} bytes.")
+
+
+@dataclass(frozen=True)
+class Listening:
+    """Each HOST:PORT at which a server answers."""
+
+    endpoint: str
+    health: str | None = None
+    metrics: str | None = None
 
 
 def parse_size(size: str | int) -> int:

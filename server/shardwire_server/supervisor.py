@@ -1,15 +1,14 @@
 """Keeps several worker processes running on one port."""
 
 import asyncio
-import dataclasses
 import logging
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from shardwire_protos.errors import ShardwireError
+from shardwire_server.board import Board
 from shardwire_server.child import Child
-from shardwire_server.config import DatasetSpec
-from shardwire_server.settings import Settings
+from shardwire_server.settings import Listening, Settings
 
 _POLL_SECONDS = 0.05
 _FIRST_RESTART_SECONDS, _LONGEST_RESTART_SECONDS = 0.5, 10.0
@@ -18,19 +17,18 @@ _log = logging.getLogger(__name__)
 
 
 async def supervise(
-    specs: Mapping[str, DatasetSpec], settings: Settings, port: int, on_ready: Callable[[str], None]
+    settings: Settings, board: Board, on_ready: Callable[[Listening], None]
 ) -> None:
-    """Runs until SIGTERM or SIGINT, which it passes on. `port` is reserved for the workers."""
-    settings = dataclasses.replace(settings, port=port)
+    """Runs until SIGTERM or SIGINT, which it passes on. The ports are reserved for the workers."""
     loop = asyncio.get_running_loop()
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, number)
     children: dict[int, Child] = {}
 
-    async def start(slot: int) -> str:
-        children[slot] = Child(specs, settings, worker=True)
-        return await asyncio.to_thread(children[slot].endpoint)
+    async def start(slot: int) -> Listening:
+        children[slot] = Child({}, settings, worker=(board.descriptor, slot))
+        return await asyncio.to_thread(children[slot].listening)
 
     async def keep(slot: int) -> None:
         while True:

@@ -10,7 +10,6 @@ from cluster import Node, endpoints, parts, running
 from server.processes import SERVE
 from server.processes import running as running_code
 from shards import make_records, write_shards
-from shardwire.transport.grpc_link import GrpcLink
 from shardwire_server.paths import shard_names
 from waiting import eventually
 
@@ -108,5 +107,5 @@ def test_disagreement_is_named_and_hides_no_other_dataset(trio, tmp_path):
 def test_a_server_that_is_leaving_is_not_serving(paths):
     with running_code("SETTINGS = {'drain_seconds': 600}" + SERVE, paths) as (server, endpoint):
         server.terminate()
-        eventually(lambda: GrpcLink(endpoint).health(30) != "serving")
+        eventually(lambda: run("health", endpoint).returncode)
         assert listed(0, [endpoint])[1] == {endpoint: "not serving"}

@@ -11,9 +11,9 @@ from shardwire_server.config import specs_from_arguments
 from shardwire_server.server import run
 from shardwire_server.settings import Settings
 
-specs = specs_from_arguments(sys.argv[1:], [], None)
+specs = specs_from_arguments(sys.argv[1:], [])
 settings = Settings(port=0, **globals().get("SETTINGS", {}))
-run(specs, settings, lambda endpoint: print(endpoint, flush=True))
+run(specs, settings, lambda listening: print(listening.endpoint, flush=True))
 """
 # Stands in for a slow disk: reads of the dataset `slow` block until a file called `go` exists.
 SLOW_DISK = """

@@ -3,8 +3,9 @@ import pytest
 from programs import run_python
 from shards import write_shards
 from shardwire import ConfigError
-from shardwire_server.catalog import Catalog
-from shardwire_server.config import read_config, specs_from_arguments
+from shardwire_server.catalog import open_dataset
+from shardwire_server.config import specs_from_arguments
+from shardwire_server.config_file import ConfigFile
 from shardwire_server.formats.reader import Host
 
 CONFIG = """\
@@ -20,6 +21,18 @@ dictionary = 'é x\\words.txt'
 """
 
 
+def read_config(path):
+    entries = ConfigFile(path, {}).entries
+    for entry in entries.values():
+        if isinstance(entry, ConfigError):
+            raise entry
+    return entries
+
+
+def described(path):
+    return [open_dataset(*entry, Host()).description for entry in read_config(path).items()]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_a_config_saved_on_windows_finds_paths_beside_itself(tmp_path, encoding, newline):
@@ -28,7 +41,7 @@ def test_a_config_saved_on_windows_finds_paths_beside_itself(tmp_path, encoding,
     write_shards(tmp_path / "é x" / "other.bin", [b"e"])
     (tmp_path / "é x" / "words.txt").write_text("words")
     (tmp_path / "data.toml").write_text(CONFIG, encoding, newline=newline)
-    train, other = (d.description for d in Catalog(read_config(tmp_path / "data.toml"), Host()))
+    train, other = described(tmp_path / "data.toml")
     assert (train.name, train.length, train.shard_map.interleaved) == ("train", 4, True)
     assert (other.name, other.length, other.details) == ("other", 1, {"dictionary": b"words"})
 
@@ -65,9 +78,8 @@ def test_a_config_finds_non_ascii_paths_under_an_ascii_locale(tmp_path):
     (tmp_path / "data.toml").write_text('[datasets.a]\npaths = "é.bag"', "utf-8")
     code = """
         import sys
-        from shardwire_server.catalog import Catalog, Host
-        from shardwire_server.config import read_config
-        print(Catalog(read_config(sys.argv[1]), Host()).find("a").description.length)
+        from server.test_config import described
+        print(described(sys.argv[1])[0].length)
     """
     locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     assert run_python(code, tmp_path / "data.toml", env=locale) == "1\n"
@@ -81,12 +93,12 @@ def test_a_missing_config_is_named(tmp_path):
 def test_a_misspelt_option_in_a_config_names_its_dataset_and_the_nearest(tmp_path):
     (tmp_path / "data.toml").write_text('[datasets.a]\npaths = "a.bagz"\nlayuot = "interleaved"')
     with pytest.raises(ConfigError, match=r"Dataset 'a': .*'layuot'.*did you mean 'layout'"):
-        Catalog(read_config(tmp_path / "data.toml"), Host())
+        described(tmp_path / "data.toml")
 
 
 def test_arguments_are_named_or_together_make_one_more_dataset():
     arguments = ["x-1.bag", "eval=a=b.bag", "./year=2024/x-2.bag"]
-    specs = specs_from_arguments(arguments, ["format=bagz", "limits = separate"], None)
+    specs = specs_from_arguments(arguments, ["format=bagz", "limits = separate"])
     assert {name: spec.paths for name, spec in specs.items()} == {
         "eval": ("a=b.bag",),
         "x": ("x-1.bag", "./year=2024/x-2.bag"),
@@ -110,13 +122,12 @@ def test_arguments_are_named_or_together_make_one_more_dataset():
     ],
 )
 def test_bare_paths_are_named_after_their_files(arguments, name):
-    assert list(specs_from_arguments(arguments, [], None)) == [name]
+    assert list(specs_from_arguments(arguments, [])) == [name]
 
 
 @pytest.mark.parametrize(
     ("arguments", "options", "pattern"),
     [
-        ([], [], "nothing to serve"),
         (["a=x.bag", "a=y.bag"], [], "'a' is defined twice"),
         (["a="], [], "list of paths is empty"),
         (["a=x.bag"], ["interleaved"], "KEY=VALUE"),
@@ -126,7 +137,7 @@ def test_bare_paths_are_named_after_their_files(arguments, name):
 )
 def test_wrong_arguments_are_named(arguments, options, pattern):
     with pytest.raises(ConfigError, match=pattern):
-        specs_from_arguments(arguments, options, None)
+        specs_from_arguments(arguments, options)
 
 
 def test_a_filter_may_run_over_several_lines(tmp_path):

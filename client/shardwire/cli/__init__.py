@@ -12,9 +12,10 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardwire.cli import bench, check, demo, get, ls, pack, serve, snapshot
+from shardwire.cli import bench, check, demo, get, health, ls, pack, serve, snapshot, top
 from shardwire.cli.terminal import warn
 from shardwire_protos.errors import ConfigError, ShardwireError
+from shardwire_protos.methods import QUIET_GRPC
 
 FAILURE = 1
 WRONG_CALL = 2
@@ -30,6 +31,8 @@ app.command()(serve.serve)
 app.command()(ls.ls)
 app.command(context_settings={"ignore_unknown_options": True})(get.get)  # -1 is an index
 app.command()(bench.bench)
+app.command()(top.top)
+app.command()(health.health)
 app.command()(pack.pack)
 app.command()(snapshot.snapshot)
 app.command()(check.check)
@@ -53,6 +56,8 @@ def _root(
 
 def main() -> NoReturn:
     """Runs the command that `sys.argv` names, and exits."""
+    os.environ.update({key: value for key, value in QUIET_GRPC.items() if key not in os.environ})
+    _forget_service_links()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the locale
     try:
@@ -69,6 +74,13 @@ def main() -> NoReturn:
     except OSError:  # already reported; the interpreter would try again, and print a traceback
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)
+
+
+def _forget_service_links() -> None:
+    """Kubernetes sets SHARDWIRE_PORT=tcp://IP:PORT in every pod near a Service named shardwire."""
+    for name, value in list(os.environ.items()):
+        if name.startswith("SHARDWIRE_") and name.endswith("_PORT") and value.startswith("tcp://"):
+            del os.environ[name]
 
 
 def _explain(error: Exception) -> tuple[str, int]:

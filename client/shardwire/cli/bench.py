@@ -49,11 +49,27 @@ def bench(
     ] = 3.0,
     allow_pickle: flags.AllowPickle = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
+    token_file: flags.TokenFile = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_client_cert: flags.TlsClientCert = None,
+    tls_client_key: flags.TlsClientKey = None,
+    tls_server_name: flags.TlsServerName = None,
 ) -> None:
     """Measure the latency of single reads and the rate of a stream."""
     from shardwire.cli.records import for_inspection
 
-    with shardwire.connect(endpoints, dataset, timeout=timeout, connect_timeout=timeout) as served:
+    credentials = flags.credentials(
+        token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
+    )
+    with shardwire.connect(
+        endpoints,
+        dataset,
+        timeout=timeout,
+        connect_timeout=timeout,
+        token=credentials.token,
+        tls=credentials.given_tls,
+    ) as served:
         source = for_inspection(served, allow_pickle)
         if not len(source):
             raise ConfigError(f"The dataset at {endpoints} has no records to measure with.")

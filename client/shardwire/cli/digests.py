@@ -17,8 +17,9 @@ from typing import NamedTuple
 
 from shardwire.cli import signals
 from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_protos.text import read_text
 from shardwire_server import options
-from shardwire_server.config import DatasetSpec, read_text
+from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.bagz import has_separate_limits, limits_path
 from shardwire_server.paths import locate, short_names
 

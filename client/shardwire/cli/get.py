@@ -35,6 +35,12 @@ def get(
     ] = False,
     allow_pickle: flags.AllowPickle = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
+    token_file: flags.TokenFile = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_client_cert: flags.TlsClientCert = None,
+    tls_client_key: flags.TlsClientKey = None,
+    tls_server_name: flags.TlsServerName = None,
 ) -> None:
     """Print records: text as it is, anything else escaped."""
     from shardwire.cli.records import as_bytes, for_inspection
@@ -45,7 +51,17 @@ def get(
             raise unknown_name("option", argument, known)
     wanted = [_index(text) for text in indices]
 
-    with shardwire.connect(endpoints, dataset, timeout=timeout, connect_timeout=timeout) as source:
+    credentials = flags.credentials(
+        token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
+    )
+    with shardwire.connect(
+        endpoints,
+        dataset,
+        timeout=timeout,
+        connect_timeout=timeout,
+        token=credentials.token,
+        tls=credentials.given_tls,
+    ) as source:
         for index in wanted:  # before anything is printed
             if not -len(source) <= index < len(source):
                 raise IndexError(f"Index {index} is out of range for {len(source):,} records.")

@@ -37,18 +37,25 @@ class Listing:
     too_few_holders: list[str]
     disagreement: str | None
     shards: list[Shard]
+    idle_seconds: float | None  # since it was last read, if it has been
 
 
-def listings(answers: Mapping[str, list[Description]], replicas: int | None) -> list[Listing]:
+def listings(
+    answers: Mapping[str, list[Description]],
+    replicas: int | None,
+    idle_seconds: Mapping[str, float],
+) -> list[Listing]:
     """Servers do not tell their --replicas, so it defaults to the most holders of any shard."""
     by_name: dict[str, dict[str, Description]] = {}
     for server, descriptions in answers.items():
         for description in descriptions:
             by_name.setdefault(description.name, {})[server] = description
-    return [_listing(described, replicas) for described in by_name.values()]
+    return [_listing(each, replicas, idle_seconds.get(name)) for name, each in by_name.items()]
 
 
-def _listing(described: Mapping[str, Description], replicas: int | None) -> Listing:
+def _listing(
+    described: Mapping[str, Description], replicas: int | None, idle_seconds: float | None
+) -> Listing:
     first = next(iter(described.values()))
     try:
         whole, disagreement = assemble(described), None
@@ -70,6 +77,7 @@ def _listing(described: Mapping[str, Description], replicas: int | None) -> List
         too_few_holders=[shard.name for shard in shards if 0 < len(shard.holders) < replicas],
         disagreement=disagreement,
         shards=shards,
+        idle_seconds=idle_seconds,
     )
 
 

@@ -1,7 +1,9 @@
 """`shardwire ls`: what servers hold, and how they are."""
 
+import contextlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -9,11 +11,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardwire.cli import flags
-from shardwire.cli.terminal import counted, in_units, one_line, say
+from shardwire.cli.terminal import counted, in_units, print_table, say
 from shardwire_protos.errors import UnavailableError, list_some
 
 if TYPE_CHECKING:
     from shardwire.cli.holdings import Listing
+    from shardwire.credentials import Credentials
     from shardwire.transport.lookup import Address
     from shardwire.transport.survey import Survey
 
@@ -45,6 +48,12 @@ def ls(
         bool, typer.Option("--json", envvar="SHARDWIRE_JSON", help="Print JSON, for scripts.")
     ] = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
+    token_file: flags.TokenFile = None,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_client_cert: flags.TlsClientCert = None,
+    tls_client_key: flags.TlsClientKey = None,
+    tls_server_name: flags.TlsServerName = None,
 ) -> None:
     """List datasets, their holders and the servers' health.
 
@@ -54,9 +63,13 @@ def ls(
     from shardwire.transport.endpoints import parse_endpoints
     from shardwire.transport.survey import survey
 
-    found = survey(parse_endpoints(endpoints), None, timeout, _all_heard)
+    credentials = flags.credentials(
+        token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
+    )
+    found = survey(parse_endpoints(endpoints), credentials, None, timeout, _all_heard)
     answers = {str(address): found.answers[address] for address in _distinct(found.answers)}
-    servers, datasets = _servers(found, timeout), listings(answers, replicas)
+    servers = _servers(found, credentials, timeout)
+    datasets = listings(answers, replicas, _idle_seconds(found, credentials, timeout))
     if as_json:
         document = {"datasets": datasets, "servers": servers}
         print(json.dumps(document, default=asdict, indent=2), flush=True)
@@ -83,12 +96,12 @@ def _distinct(addresses: Iterable["Address"]) -> list["Address"]:
     return list({address.numeric: address for address in sorted(addresses)}.values())
 
 
-def _servers(found: "Survey", timeout: float) -> list[Server]:
+def _servers(found: "Survey", credentials: "Credentials", timeout: float) -> list[Server]:
     from shardwire.threads import in_thread
     from shardwire.transport.grpc_link import GrpcLink
 
     checks = {
-        address: in_thread(partial(GrpcLink(address.numeric).health, timeout))
+        address: in_thread(partial(GrpcLink(address, credentials).health, timeout))
         for address in _distinct([*found.answers, *found.refusals])
     }
     servers = [Server(str(address), check.result()) for address, check in checks.items()]
@@ -96,10 +109,43 @@ def _servers(found: "Survey", timeout: float) -> list[Server]:
     return servers + [Server(str(address), "down", down[address]) for address in _distinct(down)]
 
 
+def _idle_seconds(found: "Survey", credentials: "Credentials", timeout: float) -> dict[str, float]:
+    """How long ago any of the servers last sent records of each dataset."""
+    from shardwire.threads import in_thread
+    from shardwire.transport.grpc_link import GrpcLink
+
+    idle: dict[str, float] = {}
+    links = [GrpcLink(address, credentials) for address in _distinct(found.answers)]
+    for call in [in_thread(partial(link.stats, timeout)) for link in links]:
+        with contextlib.suppress(UnavailableError):
+            for name, seconds in call.result().idle_seconds.items():
+                if 0 <= seconds < idle.get(name, math.inf):
+                    idle[name] = seconds
+    return idle
+
+
+def _ago(seconds: float | None) -> str:
+    if seconds is None:
+        return "never"
+    for unit, size in (("d", 86_400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f} {unit} ago"
+    return f"{seconds:.0f} s ago"
+
+
 def _show(datasets: list["Listing"], servers: list[Server], shards: bool) -> None:
     if datasets:
-        _print_table(
-            ("DATASET", "FORMAT", ">RECORDS", ">BYTES", ">SHARDS", ">HOLDERS", "FINGERPRINT"),
+        print_table(
+            (
+                "DATASET",
+                "FORMAT",
+                ">RECORDS",
+                ">BYTES",
+                ">SHARDS",
+                ">HOLDERS",
+                "FINGERPRINT",
+                "LAST READ",
+            ),
             [
                 (
                     each.name,
@@ -108,12 +154,13 @@ def _show(datasets: list["Listing"], servers: list[Server], shards: bool) -> Non
                     f"{len(each.shards):,}",
                     f"{sum(map(bool, each.holders.values())):,}",
                     each.fingerprint or "-",
+                    _ago(each.idle_seconds),
                 )
                 for each in datasets
             ],
         )
         say("")
-    _print_table(
+    print_table(
         ("SERVER", "HEALTH", "SHARDS HELD"),
         [
             (
@@ -126,7 +173,7 @@ def _show(datasets: list["Listing"], servers: list[Server], shards: bool) -> Non
     )
     if shards and datasets:
         say("")
-        _print_table(
+        print_table(
             ("DATASET", "SHARD", ">RECORDS", ">BYTES", "HOLDERS"),
             [
                 (
@@ -162,14 +209,3 @@ def _troubles(dataset: "Listing") -> Iterator[str]:
     ):
         if names:
             yield f"{dataset.name}: {who} {counted(len(names), 'shard')}: {list_some(names, 3)}"
-
-
-def _print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Aligns by hand, as rich would cut a fingerprint to fit the terminal. ">" means right."""
-    columns = []
-    for at, title in enumerate(titles):
-        cells = [title.lstrip(">"), *(one_line(row[at]) for row in rows)]
-        pad, width = str.rjust if title[0] == ">" else str.ljust, max(map(len, cells))
-        columns.append([pad(cell, width) for cell in cells])
-    for line in zip(*columns, strict=True):
-        say("  ".join(line).rstrip())

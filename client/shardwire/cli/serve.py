@@ -1,21 +1,22 @@
 """`shardwire serve`: runs a server in the foreground."""
 
 import os
-from pathlib import Path
-from typing import Annotated
+import shlex
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from shardwire.cli import flags
-from shardwire.cli.terminal import progress, say
+from shardwire.cli.terminal import progress
+from shardwire_protos.errors import ConfigError
 from shardwire_protos.limits import DEFAULT_PORT
+
+if TYPE_CHECKING:
+    from shardwire_server.settings import Listening
 
 
 def _port(text: str | int) -> int:
     text = str(text)
-    # Kubernetes sets SHARDWIRE_PORT=tcp://IP:PORT in every pod near a Service named shardwire.
-    if text.startswith("tcp://") and text == os.environ.get("SHARDWIRE_PORT"):
-        return DEFAULT_PORT
     if not text.isdecimal() or int(text) > 65535:
         raise typer.BadParameter(f"{text!r} is not a port from 0 to 65535.")
     return int(text)
@@ -26,24 +27,33 @@ def serve(
         list[str] | None,
         typer.Argument(
             metavar="[NAME=]PATHS...",
-            help="A file, a glob, a sharded name such as train@8.bagz, or a comma list of these.",
+            help="A file, a glob, a sharded name such as train@8.bagz, or a comma list of these. "
+            "By default the words of SHARDWIRE_DATASETS.",
         ),
     ] = None,
     config: Annotated[
-        Path | None,
+        str | None,
         typer.Option(
             envvar="SHARDWIRE_CONFIG",
             metavar="FILE.toml",
-            help="A file with a [datasets.NAME] table for each dataset.",
+            help="A file with a [datasets.NAME] table for each dataset. It is followed live.",
         ),
     ] = None,
+    keep_going: Annotated[
+        bool,
+        typer.Option(
+            "--keep-going",
+            envvar="SHARDWIRE_KEEP_GOING",
+            help="Start even if entries of the config file are bad.",
+        ),
+    ] = False,
     options: flags.Options = None,
     host: Annotated[
         str,
         typer.Option(
             envvar="SHARDWIRE_HOST",
             metavar="ADDRESS",
-            help="The address to listen on. Whoever can reach it can read every record.",
+            help="The address to listen on. Beyond loopback, set a token or --tls-client-ca.",
         ),
     ] = "127.0.0.1",
     port: Annotated[
@@ -115,18 +125,80 @@ def serve(
             help="The most that decoded pages of tables may take in each worker's memory.",
         ),
     ] = "1GiB",
+    token_file: Annotated[
+        str | None,
+        typer.Option(
+            envvar="SHARDWIRE_TOKEN_FILE",
+            metavar="FILE",
+            help="Demand one of the tokens in this file, one a line. Or set SHARDWIRE_TOKEN.",
+        ),
+    ] = None,
+    tls_cert: Annotated[
+        str | None,
+        typer.Option(
+            envvar="SHARDWIRE_TLS_CERT", metavar="FILE", help="Speak TLS, with this certificate."
+        ),
+    ] = None,
+    tls_key: Annotated[
+        str | None,
+        typer.Option(envvar="SHARDWIRE_TLS_KEY", metavar="FILE", help="That certificate's key."),
+    ] = None,
+    tls_client_ca: Annotated[
+        str | None,
+        typer.Option(
+            envvar="SHARDWIRE_TLS_CLIENT_CA",
+            metavar="FILE",
+            help="Demand a client certificate that this CA has signed.",
+        ),
+    ] = None,
+    metrics_port: Annotated[
+        int | None,
+        typer.Option(
+            envvar="SHARDWIRE_METRICS_PORT",
+            metavar="NUMBER",
+            help="Serve Prometheus metrics on this port, at /metrics.",
+        ),
+    ] = None,
+    health_port: Annotated[
+        int | None,
+        typer.Option(
+            envvar="SHARDWIRE_HEALTH_PORT",
+            metavar="NUMBER",
+            help="Answer health checks on this port too, without TLS.",
+        ),
+    ] = None,
+    log_format: Annotated[
+        str, typer.Option(envvar="SHARDWIRE_LOG_FORMAT", metavar="FORMAT", help="plain or json.")
+    ] = "plain",
+    log_level: Annotated[
+        str,
+        typer.Option(
+            envvar="SHARDWIRE_LOG_LEVEL", metavar="LEVEL", help="error, warning, info or debug."
+        ),
+    ] = "warning",
 ) -> None:
     """Serve datasets until Ctrl-C or SIGTERM.
 
     Prints "listening on HOST:PORT" once it can answer.
     """
+    from shardwire_protos.secrets import read_tokens, tokens_in_environment
     from shardwire_server.config import specs_from_arguments
+    from shardwire_server.guard import Guard
     from shardwire_server.placement import Placement
     from shardwire_server.server import run
     from shardwire_server.settings import Settings, parse_size
 
+    tokens = tokens_in_environment() if token_file is None else read_tokens(token_file)
+    # An empty one is most likely a secret that did not arrive, and would leave the server open.
+    for name, given in {
+        "TOKEN": tokens,
+        "TOKEN_FILE": tokens,
+        "TLS_CLIENT_CA": tls_client_ca,
+    }.items():
+        if not given and f"SHARDWIRE_{name}" in os.environ:
+            raise ConfigError(f"SHARDWIRE_{name} is empty; unset it to serve without.")
     run(
-        specs_from_arguments(datasets or [], options or [], config),
+        specs_from_arguments(datasets or _datasets_in_environment(), options or []),
         Settings(
             host,
             port,
@@ -136,7 +208,32 @@ def serve(
             cache_dir=cache_dir,
             cache_size=parse_size(cache_size),
             memory_cache_size=parse_size(memory_cache_size),
+            guard=Guard.read(tokens, tls_cert, tls_key, tls_client_ca),
+            config=config,
+            keep_going=keep_going,
+            metrics_port=metrics_port,
+            health_port=health_port,
+            log_format=log_format.lower(),
+            log_level=log_level.lower(),
         ),
-        on_ready=lambda endpoint: say(f"listening on {endpoint}"),
+        on_ready=_announce,
         progress=progress,
     )
+
+
+def _datasets_in_environment() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("SHARDWIRE_DATASETS", ""))
+    except ValueError as error:
+        raise ConfigError(f"SHARDWIRE_DATASETS is not written as for a shell: {error}.") from None
+
+
+def _announce(listening: "Listening") -> None:
+    """In one write, since a script may close the pipe after the first line."""
+    named = {
+        "listening": listening.endpoint,
+        "metrics": listening.metrics,
+        "health": listening.health,
+    }
+    lines = [f"{what} on {endpoint}\n" for what, endpoint in named.items() if endpoint]
+    print("".join(lines), end="", flush=True)

@@ -4,17 +4,11 @@ Paths, names and records come from users and servers, so they are printed as pla
 control characters escaped. Only the progress bar goes through rich.
 """
 
-import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
-
-
-def one_line(text: str) -> str:
-    """Escapes whatever would break the line or steer the terminal."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+from shardwire_protos.text import one_line
 
 
 def say(line: str) -> None:
@@ -41,6 +35,17 @@ def in_units(size: float) -> str:
 
 def rate(records: int, size: int, seconds: float) -> str:
     return f"{records / seconds:,.0f} records/s, {in_units(size / seconds)}/s"
+
+
+def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Aligns by hand, as rich would cut a fingerprint to fit the terminal. ">" means right."""
+    columns = []
+    for at, title in enumerate(titles):
+        cells = [title.lstrip(">"), *(one_line(row[at]) for row in rows)]
+        pad, width = str.rjust if title[0] == ">" else str.ljust, max(map(len, cells))
+        columns.append([pad(cell, width) for cell in cells])
+    for line in zip(*columns, strict=True):
+        say("  ".join(line).rstrip())
 
 
 def progress(label: str, total: int | None) -> AbstractContextManager[Callable[[int], None]]:

@@ -11,12 +11,14 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import grpc
 
+from shardwire.credentials import Tls
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.limits import MAX_FETCH_BYTES
-from shardwire_protos.methods import keepalive_options
+from shardwire_protos.methods import TOKEN_METADATA, TOKEN_SCHEME, keepalive_options
 
 _OPTIONS = (
     *keepalive_options(patience_ms=3000),
@@ -37,24 +39,35 @@ _QUIET_SECONDS = 5.0
 
 _NOWHERE = "ipv4:127.0.0.1:1"  # the anchor makes no call, so it never connects
 
+
+class Target(NamedTuple):
+    """An IP:PORT, and under TLS the name that its certificate must have."""
+
+    address: str
+    tls: Tls | None = None
+    server_name: str = ""
+
+
 _gate = threading.Lock()
 _calls_ended = threading.Condition()
-_channels: dict[str, grpc.Channel] = {}
+_channels: dict[Target, grpc.Channel] = {}
 _retired: set[grpc.Channel] = set()  # they take no new calls, and close after their last
 _calls: Counter[grpc.Channel | None] = Counter()
 _anchor: grpc.Channel | None = None
 _anchor_process = 0
 
 
-def call(endpoint: str, method: str, request: bytes, timeout: float) -> bytes:
-    """Makes one call to an IP:PORT, with a serialized request. Raises grpc.RpcError."""
+def call(target: Target, method: str, request: bytes, timeout: float, token: str | None) -> bytes:
+    """Makes one call with a serialized request. Raises grpc.RpcError."""
+    # Not call credentials, which start a thread for each call and demand TLS.
+    metadata = ((TOKEN_METADATA, f"{TOKEN_SCHEME} {token}"),) if token else None
     while True:
-        channel = _enter(endpoint)
+        channel = _enter(target)
         try:
             send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
-            return send(request, timeout=timeout) or b""  # None if the message was lost on its way
+            return send(request, timeout, metadata) or b""  # None if it was lost on its way
         except (grpc.RpcError, ValueError):  # a closed channel raises ValueError
-            if _channels.get(endpoint) is channel or channel in _retired:
+            if _channels.get(target) is channel or channel in _retired:
                 raise
         finally:
             _leave(channel)
@@ -62,14 +75,14 @@ def call(endpoint: str, method: str, request: bytes, timeout: float) -> bytes:
                 close(None)
 
 
-def close(endpoint: str | None) -> None:
+def close(target: Target | None) -> None:
     """Drops the connection once its calls have ended. The next call makes a new one."""
     if sys.is_finalizing():  # a thread that was stopped at exit may hold the gate
         return
     with _gate:
-        if endpoint in _channels:
-            _retired.add(_channels[endpoint])
-            del _channels[endpoint]
+        if target in _channels:
+            _retired.add(_channels[target])
+            del _channels[target]
         for channel in [channel for channel in _retired if not _calls[channel]]:
             _retired.remove(channel)
             channel.close()
@@ -87,14 +100,24 @@ def between_forks() -> Iterator[None]:
         _leave(None)
 
 
-def _enter(endpoint: str) -> grpc.Channel:
+def _enter(target: Target) -> grpc.Channel:
     with _gate, _calls_ended:
-        if endpoint not in _channels:
+        if target not in _channels:
             _prepare_for_forks()
-            scheme = "ipv6" if endpoint.startswith("[") else "ipv4"
-            _channels[endpoint] = grpc.insecure_channel(f"{scheme}:{endpoint}", _OPTIONS)
-        _calls[_channels[endpoint]] += 1
-        return _channels[endpoint]
+            _channels[target] = _open(target)
+        _calls[_channels[target]] += 1
+        return _channels[target]
+
+
+def _open(target: Target) -> grpc.Channel:
+    address, tls, server_name = target
+    address = f"{'ipv6' if address.startswith('[') else 'ipv4'}:{address}"
+    if tls is None:
+        return grpc.insecure_channel(address, _OPTIONS)
+    options = (*_OPTIONS, ("grpc.ssl_target_name_override", server_name))
+    return grpc.secure_channel(
+        address, grpc.ssl_channel_credentials(tls.ca, tls.key, tls.cert), options
+    )
 
 
 def _leave(channel: grpc.Channel | None) -> None:

@@ -6,35 +6,33 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1 import health_pb2
 
-from shardwire.transport import channels
+from shardwire.credentials import Credentials
+from shardwire.transport import channels, handshake
+from shardwire.transport.failures import CredentialsError, NoAnswerError, reported_error
+from shardwire.transport.lookup import Address
 from shardwire_protos import methods
 from shardwire_protos.checksum import GarbledError, check_seal, seed_for
 from shardwire_protos.description import Description
-from shardwire_protos.errors import UnavailableError, error_named
+from shardwire_protos.errors import ShardwireError
 from shardwire_protos.packing import Packed, Request, pack_request, unpack_reply
+from shardwire_protos.text import one_line
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
-
-class NoAnswerError(UnavailableError):
-    """The server gave no intact answer, or has none to give now. Its text is the bare reason."""
-
-    def __init__(self, reason: str, garbled: bool = False, reported: bool = False) -> None:
-        super().__init__(reason)
-        self.garbled = garbled
-        self.reported = reported  # by the server itself, which is therefore up
+_CLOSED = "the connection was closed"
 
 
 class GrpcLink:
-    """Raises NoAnswerError, or the error that the server reports."""
+    """Raises NoAnswerError, CredentialsError, or the error that the server reports."""
 
-    def __init__(self, endpoint: str, label: str | None = None) -> None:
-        self.endpoint = endpoint
-        self._label = label or endpoint
+    def __init__(self, address: Address, credentials: Credentials) -> None:
+        self._label, self._token, tls = str(address), credentials.token, credentials.tls
+        server_name = tls.server_name or address.host if tls else ""
+        self._target = channels.Target(address.numeric, tls, server_name)
 
     def health(self, timeout: float) -> str:
         """What the standard health service says, such as "serving"."""
         try:
-            reply = channels.call(self.endpoint, methods.HEALTH, b"", timeout)
+            reply = channels.call(self._target, methods.HEALTH, b"", timeout, None)
             status = health_pb2.HealthCheckResponse.FromString(reply).status
         except (grpc.RpcError, DecodeError):
             return "down"
@@ -42,7 +40,7 @@ class GrpcLink:
 
     def describe(self, dataset: str | None, timeout: float) -> list[Description]:
         request = pb.DescribeRequest(dataset=dataset or "").SerializeToString()
-        reply = self._call(methods.DESCRIBE, request, timeout)
+        reply = self._first_call(methods.DESCRIBE, request, timeout)
         try:
             datasets = pb.DescribeResponse.FromString(reply).datasets
             return [Description.from_message(message) for message in datasets]
@@ -56,14 +54,46 @@ class GrpcLink:
         except GarbledError as error:
             raise NoAnswerError(str(error), garbled=True) from None
 
+    def stats(self, timeout: float) -> pb.StatsResponse:
+        try:
+            return pb.StatsResponse.FromString(self._first_call(methods.STATS, b"", timeout))
+        except DecodeError:
+            raise NoAnswerError("its reply cannot be read", garbled=True) from None
+
     def close(self) -> None:
-        channels.close(self.endpoint)
+        channels.close(self._target)
+
+    def _first_call(self, method: str, request: bytes, timeout: float) -> bytes:
+        """A call that also finds out why a server hangs up on it."""
+        tls, suspected = self._target.tls, False
+        while True:
+            try:
+                return self._call(method, request, timeout)
+            except NoAnswerError as error:
+                demand = str(error) == _CLOSED and handshake.demands(self._target.address)
+                if not demand or (tls and demand == "tls"):
+                    raise
+            if tls is None:
+                raise self._refusal("The server demands TLS; pass tls=, or set SHARDWIRE_TLS_CA.")
+            if tls.cert is None:
+                raise self._refusal("The server demands a client certificate, but none was given.")
+            if suspected:  # once could be a server that was restarting
+                raise self._refusal(
+                    "The server refused the client certificate; has it expired, or is it from "
+                    "another CA?"
+                )
+            suspected = True
+            self.close()
+
+    def _refusal(self, sentence: str) -> ShardwireError:
+        self.close()  # or gRPC would go on shaking hands in the background
+        return CredentialsError(f"{self._label}: {sentence}")
 
     def _call(self, method: str, request: bytes, timeout: float) -> bytes:
         seed = seed_for(request)
         try:
             try:
-                reply = channels.call(self.endpoint, method, request, timeout)
+                reply = channels.call(self._target, method, request, timeout, self._token)
             except grpc.RpcError as error:
                 failure = self._translate(error, seed, timeout)
             else:
@@ -76,20 +106,21 @@ class GrpcLink:
     def _translate(self, error: grpc.RpcError, seed: int, timeout: float) -> Exception:
         for key, value in error.trailing_metadata() or ():  # type: ignore[misc]
             if key == methods.ERROR_METADATA:  # type: ignore[has-type]
-                check_seal(value, seed)  # type: ignore[has-type]
-                reported = pb.Error.FromString(value)  # type: ignore[has-type]
-                if reported.kind == UnavailableError.__name__:
-                    return NoAnswerError(reported.message.rstrip("."), reported=True)
-                return error_named(reported.kind, f"{self._label}: {reported.message}")
-        code = error.code()
+                return reported_error(value, seed, self._label)  # type: ignore[has-type]
+        code, details = error.code(), error.details() or error.code().name
+        if code == grpc.StatusCode.UNAUTHENTICATED:
+            hint = "" if self._token else " Pass token=, or set SHARDWIRE_TOKEN."
+            return self._refusal(one_line(details[:200]) + hint)
+        if objection := handshake.objection(details, self._target.server_name):
+            return self._refusal(objection)
         if code != grpc.StatusCode.UNAVAILABLE:
             # Perhaps a damaged header or window, which HTTP/2 remembers for the whole connection.
             self.close()
         if code == grpc.StatusCode.DEADLINE_EXCEEDED:
             return NoAnswerError(f"no answer in {timeout:.3g} s")
         if code == grpc.StatusCode.UNIMPLEMENTED:
-            return NoAnswerError("it is not a shardwire server")
-        return NoAnswerError(_reason(error.details() or code.name))
+            return NoAnswerError("it is not a shardwire server, or too old for this call")
+        return NoAnswerError(_reason(details))
 
 
 _REASONS = {
@@ -97,7 +128,7 @@ _REASONS = {
     "ping timeout|keepalive": "it stopped answering pings",
     "http1|settings frame": "it does not speak gRPC",
     "timed out|timeout": "connecting timed out",
-    "socket closed|connection reset|broken pipe": "the connection was closed",
+    "socket closed|connection reset|broken pipe": _CLOSED,
 }
 
 
@@ -106,4 +137,4 @@ def _reason(details: str) -> str:
     for pattern, reason in _REASONS.items():
         if re.search(pattern, details, re.IGNORECASE):
             return reason
-    return " ".join(details.split())[:200]
+    return one_line(" ".join(details.split())[:200])

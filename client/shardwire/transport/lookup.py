@@ -2,10 +2,11 @@
 
 import ipaddress
 import socket
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from shardwire.transport import channels
-from shardwire.transport.grpc_link import NoAnswerError
+from shardwire.transport.failures import NoAnswerError
 
 
 @dataclass(frozen=True, order=True)
@@ -19,6 +20,11 @@ class Address:
         return (
             self.numeric if self.numeric == self.endpoint else f"{self.endpoint} at {self.numeric}"
         )
+
+    @property
+    def host(self) -> str:
+        """As the user wrote it."""
+        return _host(self.endpoint)
 
     @property
     def ipv6(self) -> bool:
@@ -45,6 +51,17 @@ def look_up(endpoint: str) -> list[Address]:
         raise NoAnswerError("its name does not resolve") from None
     hosts = sorted({str(entry[4][0]) for entry in found})
     return [Address(f"[{h}]:{port}" if ":" in h else f"{h}:{port}", endpoint) for h in hosts]
+
+
+def without_other_families(silent: Iterable[Address], heard: Iterable[Address]) -> list[Address]:
+    """The silent ones, less a name's IPv6 addresses if only IPv4 ones are heard, or vice versa."""
+    families = {(address.endpoint, address.ipv6) for address in heard}
+    return [
+        address
+        for address in sorted(silent)
+        if (address.endpoint, address.ipv6) in families
+        or (address.endpoint, not address.ipv6) not in families
+    ]
 
 
 def _host(endpoint: str) -> str:

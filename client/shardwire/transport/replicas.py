@@ -14,9 +14,11 @@ from functools import partial
 
 import numpy as np
 
+from shardwire.credentials import Credentials
 from shardwire.threads import in_thread
 from shardwire.transport import routing
 from shardwire.transport.assembly import compare
+from shardwire.transport.failures import CredentialsError
 from shardwire.transport.grpc_link import GrpcLink
 from shardwire.transport.lookup import Address, is_name, look_up
 from shardwire.transport.retry import Backoff
@@ -38,9 +40,11 @@ _log = logging.getLogger("shardwire")
 @dataclass(eq=False)
 class Replica:
     address: Address
+    link: GrpcLink
     held: Mask
     # Shards for which it has other data. It is asked for them last, and then says what is wrong.
     changed: Mask
+    lacked_at: float | None = None  # when its last probe ended, if that found no such dataset
     down_since: float | None = None
     reason: str = "not asked yet"
     pace: routing.Pace = field(default_factory=routing.Pace)
@@ -48,14 +52,16 @@ class Replica:
     probed_at: float = field(default_factory=time.monotonic)
     next_probe: float = 0.0
 
-    def __post_init__(self) -> None:
-        self.link = GrpcLink(self.address.numeric, str(self.address))
-
 
 class Replicas:
     def __init__(
-        self, endpoints: Sequence[str], description: Description, holdings: Mapping[Address, Mask]
+        self,
+        endpoints: Sequence[str],
+        credentials: Credentials,
+        description: Description,
+        holdings: Mapping[Address, Mask],
     ) -> None:
+        self._credentials = credentials
         self._description = description
         self._names = [endpoint for endpoint in endpoints if is_name(endpoint)]
         self._changes = threading.Condition()
@@ -67,7 +73,8 @@ class Replicas:
         self._refused: AuthError | None = None
         for address, held in holdings.items():
             if held.any():
-                self._replicas[address.numeric] = Replica(address, held, np.zeros_like(held))
+                link = GrpcLink(address, credentials)
+                self._replicas[address.numeric] = Replica(address, link, held, np.zeros_like(held))
             else:
                 self._add(address)
         for endpoint in endpoints:
@@ -126,12 +133,27 @@ class Replicas:
                 replica.held, replica.changed = replica.held.copy(), replica.changed.copy()
                 replica.held[shard], replica.changed[shard] = False, True
 
-    def may_return(self, shard: int, excluded: Collection[Replica], timeout: float) -> bool:
-        """Whether another server with the shard is down, but not yet for `timeout` seconds."""
+    def doubt_all(self, replica: Replica) -> None:
+        """Notes that a rollout has yet to reach a replica, or has retired the dataset there."""
         with self._changes:
-            others = [r for r in self._replicas.values() if r not in excluded]
+            replica.held, replica.changed = (
+                np.zeros_like(replica.held),
+                replica.held | replica.changed,
+            )
+
+    def may_return(self, shard: int, excluded: Collection[Replica], timeout: float) -> bool:
+        """Whether another server with the shard is down, but not yet for `timeout` seconds, or
+        one that had nothing may since have been given the dataset."""
+        with self._changes:
+            now, others = (
+                time.monotonic(),
+                [r for r in self._replicas.values() if r not in excluded],
+            )
             since = [r.down_since for r in others if r.held[shard] or r.changed[shard]]
-        return any(at is not None and time.monotonic() - at < timeout for at in since)
+            heard = [r.lacked_at for r in others if r.lacked_at]
+        return any(at is not None and now - at < timeout for at in since) or any(
+            now - at > _URGENT_SECONDS for at in heard
+        )
 
     def wait_for_news(self, seconds: float, since: float) -> bool:
         """Looks for holders. Returns whether every server has been probed since that moment."""
@@ -163,8 +185,9 @@ class Replicas:
     def _add(self, address: Address) -> None:
         if address.numeric not in self._replicas:
             nothing = np.zeros(len(self._description.shard_map), np.bool_)
+            link = GrpcLink(address, self._credentials)
             self._replicas[address.numeric] = Replica(
-                address, nothing, nothing, down_since=time.monotonic(), probed_at=0.0
+                address, link, nothing, nothing, down_since=time.monotonic(), probed_at=0.0
             )
 
     def _start_probes(self, now: float, stranded: bool = False) -> None:
@@ -177,7 +200,7 @@ class Replicas:
                     look_up_after = min(look_up_after, (now - replica.down_since) * _LOOK_UP_SHARE)
                 due = now >= replica.next_probe
             elif stranded:
-                due = now - replica.probed_at > 2 * _URGENT_SECONDS
+                due = now - replica.probed_at > (1 if replica.lacked_at else 2) * _URGENT_SECONDS
             else:
                 due = now - replica.probed_at > _CALM_SECONDS and bool(
                     replica.changed.any() or not replica.held.any()
@@ -206,22 +229,23 @@ class Replicas:
         ours, started = self._description, time.monotonic()
         try:
             [theirs] = replica.link.describe(ours.name, _PROBE_DEADLINE_SECONDS)
-            held, changed = compare(ours, theirs)
-        except ConfigError:  # it no longer has the dataset
-            held, changed = np.zeros_like(replica.held), replica.held | replica.changed
+            (held, changed), lacks = compare(ours, theirs), False
+        except ConfigError:  # it has retired the dataset, or has yet to be given it
+            held, changed, lacks = np.zeros_like(replica.held), replica.held | replica.changed, True
         except ShardwireError as error:
             with self._changes:
                 self.failed(replica, str(error))
-                replica.probed_at = started
+                replica.probed_at, replica.lacked_at = started, None
                 replica.next_probe = time.monotonic() + replica.backoff.next()
-                if isinstance(error, AuthError):
-                    self._refused = error
+                if isinstance(error, CredentialsError):
+                    self._refused = AuthError(*error.args)
             return
         with self._changes:
             if (changed & ~replica.changed).any():
                 _log.warning("%s now has other data for %r.", replica.address, ours.name)
             replica.held, replica.changed = held, changed
             replica.down_since, replica.probed_at = None, started
+            replica.lacked_at = time.monotonic() if lacks else None
 
     def _look_up(self, name: str) -> None:
         try:

@@ -12,16 +12,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from shardwire.credentials import Credentials
 from shardwire.scatter import read_parts
 from shardwire.threads import in_thread
 from shardwire.transport import Fetch, channels
-from shardwire.transport.grpc_link import NoAnswerError
+from shardwire.transport.failures import CredentialsError, NoAnswerError
 from shardwire.transport.lookup import Address
 from shardwire.transport.replicas import Replica, Replicas
 from shardwire.transport.retry import Patience
 from shardwire_protos.arrays import Ints, Mask, distinct
 from shardwire_protos.description import Description
 from shardwire_protos.errors import (
+    AuthError,
     ConfigError,
     CorruptDataError,
     DatasetChangedError,
@@ -60,14 +62,18 @@ class _Attempt:
 
 
 class Servers:
+    _credentials = Credentials()  # for a source that was pickled without any
+
     def __init__(
         self,
         endpoints: Sequence[str],
+        credentials: Credentials,
         description: Description,
         holdings: Mapping[Address, Mask],
         timeout: float,
     ) -> None:
         self._endpoints = endpoints
+        self._credentials = credentials
         self._description = description
         # As they were at `connect`, so that each worker need not ask every server again.
         self._holdings = {address: np.packbits(held) for address, held in holdings.items()}
@@ -116,7 +122,7 @@ class Servers:
             address: np.unpackbits(bits, count=count).astype(np.bool_)
             for address, bits in self._holdings.items()
         }
-        return Replicas(self._endpoints, self._description, holdings)
+        return Replicas(self._endpoints, self._credentials, self._description, holdings)
 
     def _unavailable(self, reason: str) -> UnavailableError:
         name = self._description.name
@@ -130,12 +136,17 @@ class Servers:
         attempt: _Attempt,
         hedge: bool = True,
     ) -> Records:
-        ask = self._hedged if hedge else self._ask
-        return read_parts(
-            owners,
-            lambda owner, at, budget: ask(chosen[owner], fetch.part(at, budget), attempt),
-            fetch.max_bytes,
-        )
+        def read(owner: int, positions: Ints, max_bytes: int) -> Records:
+            replica, part = chosen[owner], fetch.part(positions, max_bytes)
+            if not hedge:
+                return self._ask(replica, part, attempt)
+            started = time.perf_counter()
+            try:
+                return self._hedged(replica, part, attempt)
+            finally:
+                fetch.counters.note_call(replica.address.numeric, started)
+
+        return read_parts(owners, read, fetch.max_bytes)
 
     def _hedged(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
         """Asks one replica, and others as well whenever the answer is late."""
@@ -185,6 +196,8 @@ class Servers:
             replicas.failed(replica, str(error))
             fetch.counters.add(endpoint, retries=1)
             raise _WentDown(f"no answer from {replica.address} ({error})") from None
+        except CredentialsError as error:
+            raise AuthError(*error.args) from None
         except ShardwireError as error:
             refusal = error
         else:
@@ -194,7 +207,8 @@ class Servers:
                 refusal = CorruptDataError(f"{replica.address}: {error}")
         if isinstance(refusal, ConfigError):  # it had the dataset when the source was made
             refusal = DatasetChangedError(*refusal.args)
-        if isinstance(refusal, DatasetChangedError):
+            replicas.doubt_all(replica)
+        elif isinstance(refusal, DatasetChangedError):
             self._find_changed(replica, fetch, refusal, replicas)
         attempt.refusals[replica] = refusal
         fetch.counters.add(endpoint, retries=1)

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from shardwire.credentials import Credentials
 from shardwire.threads import in_thread
+from shardwire.transport.failures import CredentialsError
 from shardwire.transport.grpc_link import GrpcLink
-from shardwire.transport.lookup import Address, is_name, look_up
+from shardwire.transport.lookup import Address, is_name, look_up, without_other_families
 from shardwire.transport.retry import Backoff, Patience
 from shardwire_protos.description import Description
-from shardwire_protos.errors import ConfigError, UnavailableError, list_some
+from shardwire_protos.errors import AuthError, ConfigError, UnavailableError, list_some
 
 # Once the answers suffice, a server that is frozen or cut off delays the rest by only this much.
 _STRAGGLER_SECONDS = 0.5
@@ -29,14 +31,9 @@ class Survey:
 
     @property
     def down(self) -> dict[Address, str]:
-        """The failures, less a name's IPv6 addresses if only IPv4 ones answer, or vice versa."""
-        families = {(a.endpoint, a.ipv6) for a in (*self.answers, *self.refusals)}
-        return {
-            address: reason
-            for address, reason in sorted(self.failures.items())
-            if (address.endpoint, address.ipv6) in families
-            or (address.endpoint, not address.ipv6) not in families
-        }
+        """The failures of addresses at which a server is to be expected."""
+        missed = without_other_families(self.failures, [*self.answers, *self.refusals])
+        return {address: self.failures[address] for address in missed}
 
     def describe_down(self) -> str:
         return list_some(f"{address} ({reason})" for address, reason in self.down.items())
@@ -50,6 +47,7 @@ class Survey:
 
 def survey(
     endpoints: Sequence[str],
+    credentials: Credentials,
     dataset: str | None,
     timeout: float,
     suffices: Callable[[Survey], bool],
@@ -62,7 +60,7 @@ def survey(
 
     def ask(address: Address) -> None:
         if address not in found.answers and address not in running.values():
-            link = GrpcLink(address.numeric, str(address))
+            link = GrpcLink(address, credentials)
             running[in_thread(partial(link.describe, dataset, patience.deadline))] = address
             if address not in found.refusals:
                 found.failures.setdefault(address, SILENT)
@@ -75,6 +73,8 @@ def survey(
             result = call.result()
         except UnavailableError as error:
             found.failures[address] = str(error)
+        except CredentialsError as error:
+            raise AuthError(*error.args) from None
         except ConfigError as error:
             found.refusals[address] = error
         else:
@@ -102,8 +102,9 @@ def survey(
             note(running.pop(call), call)
         if done and not enough and suffices(found):
             enough, give_up = True, time.monotonic() + _STRAGGLER_SECONDS
-        # More servers may yet appear behind a name, but not a dataset that none of them knows.
-        growing = found.answers and any(map(is_name, endpoints))
+        # More servers may yet appear behind a name, and a rollout may yet reach those that do not
+        # know the dataset. But if none of them knows it, its name is most likely wrong.
+        growing = found.answers and (found.refusals or any(map(is_name, endpoints)))
         settled = not running and (enough or patience.left <= 0 or not (found.down or growing))
         if settled or time.monotonic() >= give_up:
             return found

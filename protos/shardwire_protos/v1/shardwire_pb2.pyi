@@ -117,6 +117,43 @@ class FetchResponse(_message.Message):
     checksum: int
     def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., annex: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
 
+class StatsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatsResponse(_message.Message):
+    __slots__ = ("uptime_seconds", "records", "bytes", "errors", "cache_hits", "cache_misses", "store_requests", "latency_bounds", "latency_counts", "idle_seconds", "checksum")
+    class IdleSecondsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    UPTIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    ERRORS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    CACHE_MISSES_FIELD_NUMBER: _ClassVar[int]
+    STORE_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_BOUNDS_FIELD_NUMBER: _ClassVar[int]
+    LATENCY_COUNTS_FIELD_NUMBER: _ClassVar[int]
+    IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    uptime_seconds: float
+    records: int
+    bytes: int
+    errors: int
+    cache_hits: int
+    cache_misses: int
+    store_requests: int
+    latency_bounds: _containers.RepeatedScalarFieldContainer[float]
+    latency_counts: _containers.RepeatedScalarFieldContainer[int]
+    idle_seconds: _containers.ScalarMap[str, float]
+    checksum: int
+    def __init__(self, uptime_seconds: _Optional[float] = ..., records: _Optional[int] = ..., bytes: _Optional[int] = ..., errors: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., store_requests: _Optional[int] = ..., latency_bounds: _Optional[_Iterable[float]] = ..., latency_counts: _Optional[_Iterable[int]] = ..., idle_seconds: _Optional[_Mapping[str, float]] = ..., checksum: _Optional[int] = ...) -> None: ...
+
 class Error(_message.Message):
     __slots__ = ("kind", "message", "checksum")
     KIND_FIELD_NUMBER: _ClassVar[int]

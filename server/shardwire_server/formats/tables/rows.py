@@ -13,6 +13,7 @@ from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_protos.packing import Packed, Request, Selection
 from shardwire_protos.per_process import PerProcess
+from shardwire_server import tally
 from shardwire_server.formats.tables.page_cache import PageCache, serialized
 from shardwire_server.formats.tables.table_file import TableFile
 from shardwire_server.storage.disk_cache import key_for
@@ -121,7 +122,9 @@ class RowReader:
     def _page(self, shard: int, page: int) -> pa.RecordBatch:
         """With one more column at its end: the size of each row."""
         cache, key = self._cache(), self._keys[shard]
-        if (found := cache.get(key ^ page)) is not None:
+        found = cache.get(key ^ page)
+        tally.add_look_up("pages", hit=found is not None)
+        if found is not None:
             return found
         pages = self._shards[shard].file.decoded_with(page)
         locks = self._decoders.get(lambda: [threading.Lock() for _ in range(_DECODERS)])

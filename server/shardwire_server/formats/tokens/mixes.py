@@ -5,8 +5,9 @@ import importlib
 import os
 
 from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_protos.text import read_text
 from shardwire_server import options
-from shardwire_server.config import DatasetSpec, read_text
+from shardwire_server.config import DatasetSpec
 from shardwire_server.paths import locate
 
 _PLACEHOLDER = "{TOKENIZER}"

@@ -8,6 +8,7 @@ import numpy as np
 
 from shardwire_protos.arrays import Bytes, Ints, starts_of
 from shardwire_protos.per_process import PerProcess
+from shardwire_server import tally
 from shardwire_server.storage.disk_cache import DiskCache, key_for
 from shardwire_server.storage.s3.addresses import Entry
 from shardwire_server.storage.s3.downloads import Deliver, Downloads
@@ -69,6 +70,7 @@ class S3Files:
                 for offset, size, place in zip(*wanted[1:], strict=True)
             ]
             if cache.read(self._key(block), block.size, ranges):
+                tally.add_look_up("objects", hit=True)
                 continue
             whole = wanted.dense or running.downloads.has(block)
             absent: dict[Piece, _Ranges] = {}
@@ -78,6 +80,7 @@ class S3Files:
                     absent.setdefault(piece, []).append((0, into))
                     if whole:
                         break
+            tally.add_look_up("objects", hit=not absent)
             if absent and (whole or (on_credit and cache.writable and credit.spend(block))):
                 missing[block] = ranges
             else:

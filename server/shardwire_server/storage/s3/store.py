@@ -27,6 +27,7 @@ from botocore import exceptions
 
 from shardwire_protos.errors import AuthError, ConfigError, DatasetChangedError, UnavailableError
 from shardwire_protos.per_process import PerProcess
+from shardwire_server import tally
 from shardwire_server.storage.s3.addresses import SCHEME, Entry, StoreOptions, split
 
 # Enough to keep one core busy when each takes 100 ms.
@@ -169,6 +170,7 @@ class Store:
                 if reply["ContentLength"] != size:
                     raise ConfigError(f"The store of {entry.path} does not serve byte ranges.")
                 data: bytes = await body.read()
+            tally.add(("store_bytes",), len(data))
             if len(data) != size:
                 raise _Retry(f"{len(data):,} of {size:,} bytes arrived")
             return data
@@ -201,7 +203,9 @@ class Store:
         """Raises FileNotFoundError for a missing key."""
         for pause in (*_PAUSE_SECONDS, None):
             try:
-                return await send(self._client or await self._start())
+                client = self._client or await self._start()
+                tally.add(("store_requests",))
+                return await send(client)
             except exceptions.ClientError as error:
                 failure = _translate(error.response, address)
             except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):

@@ -1,0 +1,60 @@
+"""`shardwire health`: a probe for containers and scripts."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from shardwire.cli import flags
+from shardwire.cli.terminal import say
+from shardwire_protos.errors import ConfigError, UnavailableError
+from shardwire_protos.limits import DEFAULT_PORT
+
+
+def health(
+    endpoint: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[ENDPOINT]",
+            help="By default this host's server, at SHARDWIRE_HEALTH_PORT or SHARDWIRE_PORT.",
+        ),
+    ] = None,
+    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
+    tls: flags.UseTls = False,
+    tls_ca: flags.TlsCa = None,
+    tls_client_cert: flags.TlsClientCert = None,
+    tls_client_key: flags.TlsClientKey = None,
+    tls_server_name: flags.TlsServerName = None,
+) -> None:
+    """Succeed only if a server is serving. No token is needed."""
+    from shardwire.credentials import Credentials
+    from shardwire.transport.endpoints import parse_endpoints
+    from shardwire.transport.grpc_link import GrpcLink
+    from shardwire.transport.lookup import look_up
+
+    health_port = os.environ.get("SHARDWIRE_HEALTH_PORT")
+    if endpoint is None and health_port:
+        credentials = Credentials(given_tls=False)  # that port never has TLS
+    else:
+        credentials = flags.credentials(
+            None, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
+        )
+    endpoint, *others = parse_endpoints(endpoint or _own_endpoint(health_port))
+    if others:
+        raise ConfigError("health asks one server; `shardwire ls` shows the health of several.")
+    try:
+        addresses = look_up(endpoint)
+    except UnavailableError as error:
+        raise UnavailableError(f"{endpoint} is down: {error}.") from None
+    states = {GrpcLink(address, credentials).health(timeout) for address in addresses}
+    if "serving" not in states:
+        raise UnavailableError(f"{endpoint} is {max(states)}.")
+    say("serving")
+
+
+def _own_endpoint(health_port: str | None) -> str:
+    host = os.environ.get("SHARDWIRE_HOST", "").strip("[]")
+    if host in ("", "0.0.0.0", "::"):
+        host = "127.0.0.1"
+    port = health_port or os.environ.get("SHARDWIRE_PORT") or DEFAULT_PORT
+    return f"{f'[{host}]' if ':' in host else host}:{port}"

@@ -1,0 +1,34 @@
+"""The ways in which a call fails that the layers above a link must tell apart."""
+
+from google.protobuf.message import DecodeError
+
+from shardwire_protos.checksum import GarbledError, check_seal
+from shardwire_protos.errors import AuthError, UnavailableError, error_named
+from shardwire_protos.text import one_line
+from shardwire_protos.v1 import shardwire_pb2 as pb
+
+
+class NoAnswerError(UnavailableError):
+    """The server gave no intact answer, or has none to give now. Its text is the bare reason."""
+
+    def __init__(self, reason: str, garbled: bool = False, reported: bool = False) -> None:
+        super().__init__(reason)
+        self.garbled = garbled
+        self.reported = reported  # by the server itself, which is therefore up
+
+
+class CredentialsError(AuthError):
+    """This client and a server do not accept each other. Unlike a store's refusal, it is final."""
+
+
+def reported_error(message: bytes, seed: int, server: str) -> Exception:
+    """The error in a serialized Error. Raises GarbledError."""
+    check_seal(message, seed)
+    try:
+        reported = pb.Error.FromString(message)
+    except DecodeError:
+        raise GarbledError("its report of an error cannot be read") from None
+    text = one_line(reported.message)
+    if reported.kind == UnavailableError.__name__:
+        return NoAnswerError(text.rstrip("."), reported=True)
+    return error_named(reported.kind, f"{server}: {text}")

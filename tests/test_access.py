@@ -1,0 +1,292 @@
+import datetime
+import pickle
+import subprocess
+import sys
+
+import grpc
+import pytest
+import trustme
+from cryptography.hazmat.primitives import serialization
+
+import shardwire
+from cli.commands import endpoint_of, fails, run, started, succeeds
+from cluster import Node, running
+from links import isolated, why_not_isolated
+from programs import run_python
+from scraping import metric, metrics_text
+from server.wire import Wire
+from shardwire import AuthError, ConfigError, Tls
+
+TOKEN, WRONG = "right-s3cret", "wrong-s3cret"
+# A test that retried for this long would be ended by its own time limit.
+PATIENT = {"timeout": 3600, "connect_timeout": 3600}
+
+
+@pytest.fixture(scope="module")
+def pem(tmp_path_factory):
+    """The path of a certificate or a key, by name."""
+    folder, ca, other = tmp_path_factory.mktemp("tls"), trustme.CA(), trustme.CA()
+    ca.cert_pem.write_to_path(folder / "ca")
+    other.cert_pem.write_to_path(folder / "other-ca")
+    for name, issued in {
+        "server": ca.issue_cert("localhost", "127.0.0.1"),
+        "named": ca.issue_cert("data.example"),
+        "expired": ca.issue_cert("127.0.0.1", not_after=datetime.datetime(2020, 1, 1)),
+        "client": ca.issue_cert("trainer"),
+        "stranger": other.issue_cert("trainer"),
+    }.items():
+        issued.cert_chain_pems[0].write_to_path(folder / name)
+        issued.private_key_pem.write_to_path(folder / f"{name}.key")
+    return lambda name: folder / name
+
+
+@pytest.fixture(scope="module")
+def guarded(train_paths):
+    with shardwire.serve({"train": train_paths}, token=TOKEN, metrics_port=0) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def mutual(train_paths, pem):
+    """It demands a token too."""
+    tls = {"tls_cert": pem("server"), "tls_key": pem("server.key"), "tls_client_ca": pem("ca")}
+    with shardwire.serve({"train": train_paths}, token=TOKEN, **tls) as server:
+        yield server
+
+
+@pytest.fixture
+def trainer(pem):
+    return Tls(pem("ca"), pem("client"), pem("client.key"))
+
+
+def test_the_right_token_reads_even_with_a_line_ending(guarded, records):
+    with shardwire.connect(guarded.endpoint, token=f"{TOKEN}\r\n") as source:
+        assert list(source) == records
+
+
+@pytest.mark.parametrize(
+    ("token", "pattern"),
+    [(None, "demands a token"), (WRONG, "refused the token"), (TOKEN[:-1], "refused the token")],
+)
+def test_a_wrong_token_is_named_and_tried_only_once(guarded, token, pattern):
+    before = metric(guarded.metrics_endpoint, "errors_total", kind="AuthError")
+    with pytest.raises(AuthError, match=pattern) as caught:
+        shardwire.connect(guarded.endpoint, token=token, **PATIENT)
+    assert type(caught.value) is AuthError and guarded.endpoint in str(caught.value)
+    assert metric(guarded.metrics_endpoint, "errors_total", kind="AuthError") == before + 1
+    assert "s3cre" not in repr(caught.value) + metrics_text(guarded.metrics_endpoint)
+
+
+@pytest.mark.parametrize(
+    "method",
+    [
+        *(f"/shardwire.v1.Shardwire/{name}" for name in ("Describe", "Get", "Fetch", "Stats")),
+        "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
+    ],
+)
+def test_every_call_demands_the_token(guarded, method):
+    with Wire(guarded.endpoint) as wire, pytest.raises(grpc.RpcError) as caught:
+        wire.channel.unary_unary(method)(b"", timeout=30)
+    assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
+def test_health_needs_no_token(guarded):
+    assert succeeds("health", guarded.endpoint) == "serving\n"
+
+
+def test_a_token_that_is_withdrawn_ends_a_running_source_at_once(train_paths, tmp_path, records):
+    tokens = tmp_path / "tokens"
+    tokens.write_text(f"{TOKEN}\n{WRONG}\n", "utf-16", newline="\r\n")
+    with running(Node(train_paths, "--token-file", tokens)) as [node]:
+        kept, withdrawn = (
+            shardwire.connect(node.endpoint, token=token, **PATIENT) for token in (TOKEN, WRONG)
+        )
+        assert list(withdrawn) == records
+        node.kill()
+        tokens.write_text(TOKEN)
+        node.start()
+        with pytest.raises(AuthError, match="refused the token"):
+            list(withdrawn)
+        assert list(kept) == records
+
+
+def test_a_token_from_the_environment_stays_out_of_the_pickle(guarded, monkeypatch, tmp_path):
+    (tmp_path / "token").write_text(f"{TOKEN}\n")
+    monkeypatch.setenv("SHARDWIRE_TOKEN_FILE", str(tmp_path / "token"))
+    with shardwire.connect(guarded.endpoint) as source:
+        first, pickled = source[0], pickle.dumps(source)
+    assert TOKEN.encode() not in pickled
+    assert pickle.loads(pickled)[0] == first
+    monkeypatch.delenv("SHARDWIRE_TOKEN_FILE")
+    with pytest.raises(AuthError, match="demands a token"):
+        pickle.loads(pickled)[0]
+
+
+@pytest.mark.parametrize("token", ["", " \n", "s3cret\nmore", "s3crét", 7, "s3cret" * 1000])
+def test_a_token_that_cannot_be_sent_is_refused_without_being_quoted(token):
+    with pytest.raises(ConfigError, match="The token") as caught:
+        shardwire.connect("127.0.0.1:1", token=token)
+    assert "s3cr" not in str(caught.value)
+
+
+def test_a_server_whose_token_is_empty_does_not_start(train_paths, tmp_path):
+    (tmp_path / "token").write_text("\n")
+    assert "is empty" in fails(2, "serve", train_paths, "--token-file", tmp_path / "token")
+    assert "is empty" in fails(2, "serve", train_paths, env={"SHARDWIRE_TOKEN": ""})
+    assert "is empty" in fails(2, "serve", train_paths, env={"SHARDWIRE_TLS_CLIENT_CA": ""})
+
+
+def test_the_most_talkative_log_holds_no_token(train_paths):
+    arguments = "serve", train_paths, "--port", 0, "--log-level", "debug"
+    with started(*arguments, env={"SHARDWIRE_TOKEN": TOKEN}) as server:
+        endpoint = endpoint_of(server)
+        assert "refused the token" in fails(1, "ls", endpoint, env={"SHARDWIRE_TOKEN": WRONG})
+        assert "train" in succeeds("ls", endpoint, env={"SHARDWIRE_TOKEN": TOKEN})
+        server.terminate()
+        log = server.stderr.read().decode()
+    assert "Turned away" in log and "s3cret" not in log
+
+
+@pytest.mark.parametrize("start", ["fork", "spawn"])
+def test_workers_read_over_mutual_tls(mutual, trainer, records, start):
+    code = """
+        import multiprocessing, pickle, sys
+
+        source = pickle.loads(bytes.fromhex(sys.argv[1]))
+        with source.stream([[at] for at in range(len(source))], max_bytes=5000) as batches:
+            next(batches)
+            with multiprocessing.get_context(sys.argv[2]).Pool(2) as pool:
+                print(b"".join(pool.map(source.__getitem__, range(8), chunksize=1)).hex())
+    """
+    with shardwire.connect(mutual.endpoint, token=TOKEN, tls=trainer) as source:
+        assert list(source) == records
+        assert "PRIVATE" not in repr(trainer) and TOKEN not in repr(source) + repr(mutual)
+        output = run_python(code, pickle.dumps(source).hex(), start)
+    assert output.strip() == b"".join(records[:8]).hex()
+
+
+@pytest.mark.parametrize(
+    ("files", "pattern"),
+    [
+        (None, "demands TLS"),
+        (["ca"], "demands a client certificate"),
+        (["ca", "stranger", "stranger.key"], "refused the client certificate"),
+        (["other-ca", "client", "client.key"], "server's certificate is not trusted"),
+        ([], "server's certificate is not trusted"),
+    ],
+)
+def test_a_failed_handshake_says_which_certificate_is_wrong(mutual, pem, files, pattern):
+    tls = files is not None and Tls(*map(pem, files))
+    with pytest.raises(AuthError, match=pattern):
+        shardwire.connect(mutual.endpoint, token=TOKEN, tls=tls, **PATIENT)
+
+
+def test_a_certificate_does_not_stand_in_for_the_token(mutual, trainer):
+    with pytest.raises(AuthError, match="demands a token"):
+        shardwire.connect(mutual.endpoint, tls=trainer, **PATIENT)
+
+
+def test_tls_never_falls_back_to_plain_text(server, trainer):
+    with pytest.raises(AuthError, match="does not speak TLS"):
+        shardwire.connect(server.endpoint, tls=trainer, **PATIENT)
+
+
+def test_a_certificate_is_checked_against_the_name_that_was_written(train_paths, pem, records):
+    identity = {"tls_cert": pem("named").read_text(), "tls_key": pem("named.key").read_bytes()}
+    with shardwire.serve({"train": train_paths}, **identity) as server:
+        by_name = server.endpoint.replace("127.0.0.1", "localhost")
+        with pytest.raises(AuthError, match="not for 'localhost'"):
+            shardwire.connect(by_name, tls=Tls(pem("ca")), **PATIENT)
+        source = shardwire.connect(by_name, tls=Tls(pem("ca"), server_name="data.example"))
+        assert source[3] == records[3]
+
+
+def test_a_server_that_returns_with_an_expired_certificate_is_named(train_paths, pem, records):
+    def flags(name):
+        return train_paths, "--tls-cert", pem(name), "--tls-key", pem(f"{name}.key")
+
+    with running(Node(*flags("server"))) as [node]:
+        source = shardwire.connect(node.endpoint, tls=Tls(pem("ca")), **PATIENT)
+        node.kill()
+        node.start()
+        assert source[0] == records[0]  # a restart is not taken for a refusal
+        node.kill()
+        node.start(*flags("expired"))
+        with pytest.raises(AuthError, match="certificate has expired"):
+            source[0]
+
+
+def test_commands_take_credentials_as_flags_or_variables(mutual, pem, tmp_path, records):
+    (tmp_path / "token").write_text(TOKEN)
+    given = {
+        "token-file": tmp_path / "token",
+        "tls-ca": pem("ca"),
+        "tls-client-cert": pem("client"),
+        "tls-client-key": pem("client.key"),
+    }
+    flags = [f"--{flag}={path}" for flag, path in given.items()]
+    env = {"SHARDWIRE_" + flag.upper().replace("-", "_"): str(v) for flag, v in given.items()}
+    assert run("get", mutual.endpoint, 4, "--raw", *flags).stdout == records[4]
+    assert "serving" in succeeds("ls", mutual.endpoint, env=env)
+    assert mutual.endpoint in succeeds("top", mutual.endpoint, "--interval", 0.01, *flags)
+    code = "import shardwire, sys; print(len(shardwire.connect(sys.argv[1])))"
+    assert run_python(code, mutual.endpoint, env=env) == "5000\n"
+    assert "demands TLS" in fails(1, "ls", mutual.endpoint)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_the_health_port_has_no_tls_and_no_records(train_paths, pem, workers):
+    tls = "--tls-cert", pem("server"), "--tls-key", pem("server.key"), "--tls-client-ca", pem("ca")
+    with started(
+        "serve", train_paths, "--port=0", "--health-port=0", "--workers", workers, *tls
+    ) as p:
+        endpoint_of(p)
+        probed = p.stdout.readline().decode().removeprefix("health on ").strip()
+        env = {"SHARDWIRE_HEALTH_PORT": probed.rpartition(":")[2], "SHARDWIRE_TLS": "1"}
+        assert succeeds("health", env=env) == "serving\n"
+        assert "not a shardwire server" in fails(1, "get", probed, 0, "--timeout", 0.2)
+        p.terminate()
+        assert p.wait(30) == 0
+    assert "is down" in fails(1, "health", env=env)
+
+
+def test_files_that_grpc_could_not_use_are_named(pem, tmp_path):
+    key = serialization.load_pem_private_key(pem("client.key").read_bytes(), None)
+    (tmp_path / "locked").write_bytes(
+        key.private_bytes(
+            serialization.Encoding.PEM,
+            serialization.PrivateFormat.PKCS8,
+            serialization.BestAvailableEncryption(b"word"),
+        )
+    )
+    for arguments, pattern in [
+        ([tmp_path / "gone"], "gone: No such file"),
+        ([pem("client.key")], "no certificate in"),
+        ([b"0\x82 DER"], "must be in PEM format"),
+        ([None, pem("client")], "give both"),
+        ([None, pem("client.key"), pem("client")], "no certificate in"),
+        ([None, pem("client"), pem("server.key")], "mismatch"),
+        ([None, pem("client"), tmp_path / "locked"], "passphrase"),
+    ]:
+        with pytest.raises(ConfigError, match=pattern):
+            Tls(*arguments)
+
+
+def test_pem_files_that_were_saved_on_windows_work(mutual, pem, tmp_path, records):
+    for name in ("ca", "client", "client.key"):
+        (tmp_path / name).write_text(pem(name).read_text(), "utf-8-sig", newline="\r\n")
+    tls = Tls(tmp_path / "ca", tmp_path / "client", tmp_path / "client.key")
+    assert shardwire.connect(mutual.endpoint, token=TOKEN, tls=tls)[1] == records[1]
+
+
+@pytest.mark.parametrize(
+    ("host", "token", "warned"),
+    [("127.0.0.1", None, False), ("0.0.0.0", None, True), ("0.0.0.0", TOKEN, False)],
+)
+def test_listening_widely_with_no_guard_is_warned_of(train_paths, host, token, warned):
+    if reason := why_not_isolated():
+        pytest.skip(reason)
+    code = f"import shardwire; shardwire.serve({{'a': {train_paths!r}}}, {host=}, {token=}).close()"
+    result = subprocess.run([*isolated(), sys.executable, "-c", code], capture_output=True)
+    assert result.returncode == 0
+    assert (b"no token or client certificate" in result.stderr) == bool(result.stderr) == warned
