@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from shardwire.credentials import Credentials
     from shardwire_protos.v1.shardwire_pb2 import StatsResponse
 
-# A frozen server holds up the others' figures this long at most.
+# A frozen server holds up the others' figures this long.
 _ANSWER_SECONDS = 2.0
 _CLEAR = "\x1b[H\x1b[2J"
 _TITLES = (
@@ -62,7 +62,7 @@ def top(
             "--json", envvar="SHARDWIRE_JSON", help="Print a line of JSON for each table."
         ),
     ] = False,
-    timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
+    timeout: flags.Timeout = _ANSWER_SECONDS,
     token_file: flags.TokenFile = None,
     tls: flags.UseTls = False,
     tls_ca: flags.TlsCa = None,
@@ -77,7 +77,7 @@ def top(
     credentials = flags.credentials(
         token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
     )
-    ask = partial(_ask, parse_endpoints(endpoints), credentials, min(timeout, _ANSWER_SECONDS))
+    ask = partial(_ask, parse_endpoints(endpoints), credentials, timeout)
     known = _answered(answers := ask())
     if not known:
         reasons = list_some(f"{server} ({reason})" for server, reason in answers.items())
