@@ -63,7 +63,8 @@ class TableDecoder:
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
         batch = self.batch(packed)
-        nested = sum(column.nbytes for column in batch.columns if pa.types.is_nested(column.type))
+        # Not nbytes, which older releases of pyarrow lack for list views.
+        nested = sum(c.get_total_buffer_size() for c in batch.columns if pa.types.is_nested(c.type))
         size = packed.size + nested * _LIST_ITEM_GROWTH
         size += _VALUE_BYTES * (batch.num_columns + 2) * len(batch)
         if not self.codecs:
