@@ -23,6 +23,11 @@ _TLS_VARIABLES = tuple(
 )
 
 
+def is_set(switch: str) -> bool:
+    """Reads a variable as the command line does."""
+    return os.environ.get(switch, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Tls:
     """How to reach servers over TLS. Each file is a path or PEM text, and is read at once.
@@ -80,8 +85,7 @@ class Credentials:
         given = self.given_tls
         if given is None:
             values = [os.environ.get(name) or None for name in _TLS_VARIABLES]
-            wanted = os.environ.get("SHARDWIRE_TLS", "").lower() in ("1", "true", "yes", "on")
-            return Tls(*values) if wanted or any(values) else None
+            return Tls(*values) if is_set("SHARDWIRE_TLS") or any(values) else None
         if not isinstance(given, Tls | bool):
             raise ConfigError(f"tls is a shardwire.Tls, True or False, not {type(given).__name__}.")
         return Tls() if given is True else given or None

@@ -1,5 +1,6 @@
 """Sources of objects: whole files, in a store or below a folder."""
 
+import itertools
 import json
 import threading
 
@@ -8,8 +9,11 @@ import numpy as np
 from shardwire.source import Source
 from shardwire.view import DatasetView
 from shardwire.window import MESSAGE_BYTES
+from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN
 from shardwire_protos.packing import Records, Units
+
+_RUNS_AT_ONCE = 256
 
 
 class ObjectSource(Source):
@@ -19,13 +23,14 @@ class ObjectSource(Source):
 
     def keys(self) -> list[str]:
         """The key of each record, in order. They come from the listing: nothing is downloaded."""
-        runs = [
+        later = (
             (shard, first, min(MAX_KEYS_IN_A_RUN, length - first))
             for shard, length in enumerate(self.shard_map.lengths.tolist())
             for first in range(0, length, MAX_KEYS_IN_A_RUN)
-        ]
+        )
         keys: list[str] = []
-        while runs:
+        runs: list[tuple[int, int, int]] = []
+        while runs := runs or list(itertools.islice(later, _RUNS_AT_ONCE)):
             shards, firsts, counts = np.array(runs, np.int64).T
             arrived = self._dataset.read_units(
                 shards,
@@ -35,6 +40,16 @@ class ObjectSource(Source):
                 threading.Event(),
                 lambda packed, *_: Records(packed, packed.size),
             ).values[:]
-            keys += (key for run in arrived for key in json.loads(run))
+            for run, count in zip(arrived, counts.tolist(), strict=False):
+                keys += self._keys_in(run, count)
             del runs[: len(arrived)]
+        return keys
+
+    def _keys_in(self, run: bytes, count: int) -> list[str]:
+        try:
+            keys = json.loads(run)
+        except (ValueError, RecursionError):
+            keys = None
+        if type(keys) is not list or list(map(type, keys)) != [str] * count:
+            raise CorruptDataError(f"A reply does not list the keys of {self.name!r} as asked.")
         return keys

@@ -1,6 +1,6 @@
 """Makes a Source that reads from servers."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from shardwire.kinds import source_for
 from shardwire.source import Source
 from shardwire.transport.assembly import assemble
 from shardwire.transport.endpoints import parse_endpoints
+from shardwire.transport.link import Dialling
 from shardwire.transport.lookup import Address, is_name
 from shardwire.transport.retry import checked_seconds
 from shardwire.transport.servers import Servers
@@ -28,6 +29,7 @@ def connect(
     token: str | None = None,
     tls: Tls | bool | None = None,
     allow_pickle: bool = False,
+    direct: bool | Mapping[str, int] | None = None,
 ) -> Source:
     """Connects to a dataset. Its name may be left out if the servers have only one.
 
@@ -35,7 +37,7 @@ def connect(
 
     A call keeps retrying for `timeout` seconds without progress, and this one for the shorter of
     that and `connect_timeout`. `fingerprint` demands that very data. `token` and `tls` default to
-    the variables SHARDWIRE_TOKEN and SHARDWIRE_TLS_*.
+    the variables SHARDWIRE_TOKEN and SHARDWIRE_TLS_*. `direct=False` keeps to gRPC.
     """
     addresses = parse_endpoints(endpoints)
     timeout = checked_seconds("timeout", timeout)
@@ -44,6 +46,7 @@ def connect(
         raise ConfigError(f"A dataset's name is text, not {dataset!r}.")
     waited = min(timeout, connect_timeout)
     credentials = Credentials(token, tls).checked()
+    dialling = Dialling.of(credentials, direct)
     found = survey(addresses, credentials, dataset, waited, _covers_a_dataset)
     described = _only_dataset(found, waited)
     description = assemble({str(address): each for address, each in described.items()})
@@ -59,7 +62,7 @@ def connect(
         each: nothing for each in [*found.down, *found.refusals] if not is_name(each.numeric)
     }
     holdings |= {address: each.shard_map.held for address, each in described.items()}
-    servers = Servers(addresses, credentials, description, holdings, timeout)
+    servers = Servers(addresses, dialling, description, holdings, timeout)
     return source_for(DatasetView(description, servers, allow_pickle))
 
 

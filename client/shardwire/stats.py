@@ -6,7 +6,16 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_TOTALS = ("records", "bytes", "fetches", "retries", "hedges", "checksum_failures", "wait_seconds")
+_TOTALS = (
+    "records",
+    "bytes",
+    "fetches",
+    "direct_fetches",
+    "retries",
+    "hedges",
+    "checksum_failures",
+    "wait_seconds",
+)
 _OVERALL_ONLY = ("substitutes",)
 # Enough for every part of the fetches that end while one batch is waited for.
 _REMEMBERED_CALLS = 256

@@ -26,6 +26,7 @@ from shardwire_protos.packing import Packed, Records, Units
 
 # Documents whose offsets are fetched at once: 1 MiB on the wire.
 _OFFSETS_AT_ONCE = 1 << 16
+_OFFSETS_BYTES = 16  # of one document
 
 
 class TokenSource(Source):
@@ -60,7 +61,7 @@ class TokenSource(Source):
         done = 0
         while done < len(self):
             pieces = _pieces(starts, np.array([done]), min(_OFFSETS_AT_ONCE, len(self) - done))
-            units = Units("offsets", pieces.counts)
+            units = Units("offsets", pieces.counts, _OFFSETS_BYTES)
             runs = self._dataset.read_units(
                 pieces.shards, pieces.firsts, units, MESSAGE_BYTES, cancelled, _as_bytes
             )
@@ -182,7 +183,7 @@ class _Tokens:
         return record
 
     def _fetch(self, pieces: _Pieces, max_bytes: int, cancelled: threading.Event) -> Records:
-        units = Units("tokens", pieces.counts)
+        units = Units("tokens", pieces.counts, self.decoder.bytes_per_token)
         return self.dataset.read_units(pieces.shards, pieces.firsts, units, max_bytes, cancelled)
 
 

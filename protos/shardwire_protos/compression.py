@@ -38,11 +38,14 @@ class Decompressor:
     def __init__(self, description: Description) -> None:
         self._names = description.shard_map.names
         self._compressed = compressed_shards(description)
+        self._none_compressed = not self._compressed.any()
         self._dictionary = description.details.get("dictionary")
         self._contexts = threading.local()
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
         """The leading records that fit in `max_bytes`, at least one."""
+        if self._none_compressed:
+            return Records(packed, packed.size)
         frames: Mask = self._compressed[shards] & (packed.sizes > 0)
         if not frames.any():
             return Records(packed, packed.size)

@@ -8,6 +8,8 @@ MAX_RECORD_BYTES = 1 << 30
 MAX_FETCH_BYTES = 16 << 20
 # The same for one Get, counted after decompression.
 MAX_GET_BYTES = 64 << 20
+# A reply to Fetch: the largest record, or many with their sizes and their annex.
+MAX_REPLY_BYTES = MAX_RECORD_BYTES + MAX_FETCH_BYTES
 # Of a dataset of objects, in one run of the unit "keys".
 MAX_KEYS_IN_A_RUN = 4096
 # Indices in one request. The Python client cuts longer batches by itself.

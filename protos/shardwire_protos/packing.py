@@ -4,7 +4,6 @@ A reply is an ordinary FetchResponse, but is framed here rather than by protobuf
 the blob once more on each side. The records are gathered straight into the final message.
 """
 
-import ctypes
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from shardwire_protos.arrays import Bytes, Hashes, Ints, distinct, starts_of
+from shardwire_protos.blanks import blank
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError
@@ -22,8 +22,6 @@ from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUE
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 _COUNT_TAG, _SIZES_TAG, _DATA_TAG, _ANNEX_TAG = 0x08, 0x12, 0x1A, 0x22
-# ctypes makes a class for each length of array, so one length stands for all.
-_LONGEST_BYTES = 1 << 31
 
 
 class Units(NamedTuple):
@@ -31,6 +29,7 @@ class Units(NamedTuple):
 
     unit: str
     counts: Ints
+    bytes_each: int = 0  # if that is fixed. It is not sent: a client checks replies against it.
 
 
 @dataclass(frozen=True)
@@ -45,6 +44,13 @@ class Request:
     units: Units | None = None
 
 
+class InPlace(NamedTuple):
+    """Records where they lie in mapped files. `check` raises unless they were sound until now."""
+
+    pieces: list[memoryview]
+    check: Callable[[], None]
+
+
 @dataclass(frozen=True)
 class Selection:
     """Records that have been found but not yet read, so that the reader can make room first."""
@@ -53,19 +59,29 @@ class Selection:
     sizes: Ints
     copy_to: Callable[[Bytes], None]
     annex: bytes = b""
+    # Offers them without a copy, where that is safe and worth it.
+    in_place: Callable[[], InPlace | None] | None = None
+
+    @lazy
+    def size(self) -> int:
+        return int(self.sizes.sum())
 
 
 @dataclass(frozen=True)
 class Packed:
-    """Records that lie back to back in `buffer`, from `start` on."""
+    """Records that lie back to back in `buffer`, from `start` on.
+
+    For a decoder that only ever cuts them out, they may instead have come `apart`.
+    """
 
     count: int
     sizes: Ints
     buffer: bytes
     start: int = 0
     annex: bytes = b""
+    apart: list[bytes] | None = None
 
-    @property
+    @lazy
     def size(self) -> int:
         return int(self.sizes.sum())
 
@@ -77,8 +93,11 @@ class Packed:
 
     def __getitem__(self, span: slice, /) -> list[bytes]:
         """Cuts out a run of the records."""
+        if self.apart is not None:
+            return self.apart[span]
         file = io.BytesIO(self.buffer)  # shares the buffer, and reads 3 times faster than slices
-        file.seek(self.start + self._starts[span.indices(self.count)[0]])
+        first = span.indices(self.count)[0]
+        file.seek(self.start + (first and self._starts[first]))
         return list(map(file.read, self.sizes[span].tolist()))
 
     @lazy
@@ -164,19 +183,23 @@ def check_count(count: int) -> None:
         )
 
 
-def pack_reply(selection: Selection, seed: int) -> bytes:
-    """Reads the selected records into a serialized FetchResponse."""
+def reply_frame(selection: Selection) -> tuple[bytes, bytes]:
+    """What a FetchResponse has before its records, and between them and its checksum."""
     sizes = selection.sizes.astype("<u4").tobytes()
-    size = int(selection.sizes.sum())
     head = (
         _field(_COUNT_TAG, selection.count)
         + _field(_SIZES_TAG, len(sizes))
         + sizes
-        + _field(_DATA_TAG, size)
+        + _field(_DATA_TAG, selection.size)
     )
-    annex = selection.annex and _field(_ANNEX_TAG, len(selection.annex)) + selection.annex
+    return head, selection.annex and _field(_ANNEX_TAG, len(selection.annex)) + selection.annex
+
+
+def pack_reply(selection: Selection, seed: int) -> bytes:
+    """Reads the selected records into a serialized FetchResponse."""
+    (head, annex), size = reply_frame(selection), selection.size
     end = len(head) + size + len(annex)
-    message, array = _blank_bytes(end + SEAL_BYTES)
+    message, array = blank(end + SEAL_BYTES)
     array.data[: len(head)] = head
     selection.copy_to(array[len(head) : len(head) + size])
     array.data[end - len(annex) : end] = annex
@@ -186,39 +209,36 @@ def pack_reply(selection: Selection, seed: int) -> bytes:
 
 def read_selection(selection: Selection) -> Packed:
     """Reads the selected records for use in this process."""
-    buffer, array = _blank_bytes(int(selection.sizes.sum()))
+    buffer, array = blank(selection.size)
     selection.copy_to(array)
     return Packed(selection.count, selection.sizes, buffer, annex=selection.annex)
 
 
-_new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
-    ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
-
-
-def _blank_bytes(size: int) -> tuple[bytes, Bytes]:
-    """A new `bytes`, which gRPC demands, and an array through which to fill every byte of it."""
-    blank: bytes = _new_bytes(None, size)  # bytes(size) would first spend a pass on zeros
-    memory = (ctypes.c_char * _LONGEST_BYTES).from_address(
-        np.frombuffer(blank, np.uint8).ctypes.data
-    )
-    memory.owner = blank  # type: ignore[attr-defined]
-    return blank, np.frombuffer(memoryview(memory), np.uint8, size)
-
-
 def unpack_reply(message: bytes, asked: int) -> Packed:
     """Finds the records in a serialized FetchResponse, and checks every size in it."""
-    end = len(message) - SEAL_BYTES
-    count, at = _read_field(message, 0, end, _COUNT_TAG)
-    sizes_bytes, sizes_at = _read_field(message, at, end, _SIZES_TAG)
-    size, start = _read_field(message, sizes_at + sizes_bytes, end, _DATA_TAG)
-    annex_bytes, annex_at = _read_field(message, start + size, end, _ANNEX_TAG)
-    if count > asked or sizes_bytes != 4 * count or annex_at + annex_bytes != end:
+    count, sizes, start, size = unpack_head(message, asked)
+    return Packed(count, sizes, message, start, unpack_tail(message[start + size :]))
+
+
+def unpack_head(message: bytes, asked: int) -> tuple[int, Ints, int, int]:
+    """From the start of a reply: its count and sizes, and the start and size of its records."""
+    count, at = _read_field(message, 0, _COUNT_TAG)
+    sizes_bytes, sizes_at = _read_field(message, at, _SIZES_TAG)
+    size, start = _read_field(message, sizes_at + sizes_bytes, _DATA_TAG)
+    if count > asked or sizes_bytes != 4 * count or start > len(message):
         raise GarbledError("the parts of its reply do not add up")
-    sizes = np.frombuffer(message, "<u4", sizes_bytes // 4, sizes_at).astype(np.int64)
-    if sizes.sum() != size or sizes.max(initial=0) > MAX_RECORD_BYTES:
+    sizes = np.frombuffer(message, "<u4", count, sizes_at).astype(np.int64)
+    if sizes.sum() != size or (size > MAX_RECORD_BYTES and sizes.max() > MAX_RECORD_BYTES):
         raise GarbledError("the record sizes in its reply do not add up")
-    return Packed(count, sizes, message, start, message[annex_at:end])
+    return count, sizes, start, size
+
+
+def unpack_tail(tail: bytes) -> bytes:
+    """The annex, from all that follows a reply's records."""
+    size, start = _read_field(tail, 0, _ANNEX_TAG)
+    if start + size + SEAL_BYTES != len(tail):
+        raise GarbledError("the parts of its reply do not add up")
+    return tail[start : start + size]
 
 
 def _field(tag: int, number: int) -> bytes:
@@ -230,9 +250,9 @@ def _field(tag: int, number: int) -> bytes:
     return bytes([*encoded, number])
 
 
-def _read_field(message: bytes, at: int, end: int, tag: int) -> tuple[int, int]:
+def _read_field(message: bytes, at: int, tag: int) -> tuple[int, int]:
     """The inverse of `_field`: the number, and where it ends. An absent field is 0."""
-    if at >= end or message[at] != tag:
+    if at >= len(message) or message[at] != tag:
         return 0, at
     number = 0
     for place, byte in enumerate(message[at + 1 : at + 6]):

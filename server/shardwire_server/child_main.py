@@ -43,4 +43,6 @@ def _end_with(parent: int) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # until the server has its own handler
+    # A parent such as a Ray worker blocks these, and the server would then outlive it.
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM))
     main()

@@ -57,10 +57,12 @@ class Dataset:
         """A serialized DescribeResponse of this dataset alone."""
         return pb.DescribeResponse(datasets=[self.description.to_message()]).SerializeToString()
 
-    def count_sent(self, records: int, size: int) -> None:
+    def count_sent(self, records: int, size: int, direct: bool = False) -> None:
         name = self.description.name
         tally.add(("records", name), records)
         tally.add(("bytes", name), size)
+        if direct:
+            tally.add(("direct_bytes",), size)
         if records:
             tally.set_level(("last_read_timestamp_seconds", name), time.time())
 

@@ -53,6 +53,10 @@ class Follower(Generic[_T]):
         self._unreadable: str | None = None  # why what is wanted cannot be found out
         self._reported: set[str] = set()
 
+    @property
+    def live(self) -> int:
+        return sum(slot.live for slot in self._slots.values())
+
     def start(self, wanted: Entries, spared: Callable[[str], bool], progress: Progress) -> None:
         """Opens the first datasets here and now. Raises the error of any that is not `spared`."""
         failed = []

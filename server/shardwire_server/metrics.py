@@ -21,6 +21,7 @@ _METHODS = (*_READS, "Describe", "Stats")
 _COUNTERS = {
     "records": ("dataset", "Records sent."),
     "bytes": ("dataset", "Bytes of records sent."),
+    "direct_bytes": (None, "Those of the bytes that took the direct lane."),
     "errors": ("kind", "Calls that failed or were refused."),
     "cache_hits": ("cache", "Blocks of store objects, or decoded pages, found in a cache."),
     "cache_misses": ("cache", "Blocks that had to be downloaded, or pages decoded."),
@@ -35,6 +36,7 @@ _GAUGES = {
 }
 # Shown from the start, since Prometheus cannot see the rise that a series begins with.
 _ZEROS: dict[Key, float] = {
+    ("direct_bytes",): 0,
     ("store_requests",): 0,
     ("store_bytes",): 0,
     **{("errors", kind): 0 for kind in (*errors.NAMES, errors.ShardwireError.__name__)},

@@ -1,10 +1,11 @@
-"""The sockets that gRPC does not let its caller at: the port before it binds, and connections."""
+"""A server's own hand on sockets: ports before gRPC binds them, the lane's, and connections."""
 
 import contextlib
 import errno
 import os
 import socket
 from collections.abc import Collection
+from typing import Any
 from urllib.parse import unquote
 
 from shardwire_protos.errors import ConfigError
@@ -23,11 +24,9 @@ def reserve(host: str, port: int, shared: bool = False) -> socket.socket:
         with reserve(host, 0) as free:
             return reserve(host, free.getsockname()[1], shared)
     try:
-        family, kind, _, _, target = socket.getaddrinfo(
-            host.strip("[]"), port, type=socket.SOCK_STREAM
-        )[0]
+        family, target = _resolve(host, port)
         with contextlib.ExitStack() as on_failure:
-            reserved = on_failure.enter_context(socket.socket(family, kind))
+            reserved = on_failure.enter_context(socket.socket(family))
             reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             reserved.bind(target)
             if shared:  # only after the bind, which must fail beside another server's workers
@@ -45,6 +44,28 @@ def reserve(host: str, port: int, shared: bool = False) -> socket.socket:
             raise ConfigError(busy) from None
         reason = str(error.strerror)
     raise ConfigError(f"Cannot listen on {address(host, port)}: {reason}.")
+
+
+def listen(host: str, port: int, shared: bool) -> socket.socket:
+    """A socket that listens and does not block. If `shared`, a supervisor has reserved the port."""
+    if shared:
+        family, target = _resolve(host, port)
+        listener = socket.socket(family)
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            listener.setsockopt(socket.SOL_SOCKET, option, 1)
+        listener.bind(target)
+    else:
+        listener = reserve(host, port)
+    listener.listen(socket.SOMAXCONN)
+    listener.setblocking(False)
+    return listener
+
+
+def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
+    """One address of a name: IPv4 if it has both kinds, since IPv6 is often turned off."""
+    found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    family, *_, target = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    return family, target
 
 
 def hang_up(peers: Collection[str]) -> list[str]:

@@ -24,7 +24,7 @@ _UNCLAIMED_SECONDS = 5.0
 _ABANDONED_SECONDS = 1.0
 _POLL_SECONDS = 0.02
 # From then on a read is no longer slow but stuck, and stops counting as progress.
-_STUCK_SECONDS = 600.0
+STUCK_SECONDS = 600.0
 # Reads that may wait for the disk at once. Threads start only when all the others are busy.
 _THREADS = 64
 # Requests have a limit of their own, this share of that for replies.
@@ -37,6 +37,10 @@ _T = TypeVar("_T")
 Prepare: TypeAlias = Callable[[], tuple[int, Callable[[], bytes]]]
 # A call's name and its serialized request.
 Key: TypeAlias = tuple[str, bytes]
+
+
+def request_cost(size: int) -> int:
+    return _REQUEST_COPIES * size + _TASK_BYTES
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class _Read:
 class Reads:
     def __init__(self, memory: int) -> None:
         self.replies = Room(Ledger(memory))
-        self._requests = Room(Ledger(int(memory * _REQUEST_SHARE), share=1 / 2))
+        self.requests = Room(Ledger(int(memory * _REQUEST_SHARE), share=1 / 2))
         self._threads = ThreadPoolExecutor(_THREADS, "shardwire-read")
         self._parked: dict[Key, list[_Read]] = {}  # many clients may ask for the very same
         self.running = 0  # in threads
@@ -70,16 +74,16 @@ class Reads:
         """Waits that long at most for a request's memory. Call the result when the call ends."""
         if self._parked and key in self._parked:
             return lambda: None  # its read has paid
-        hold = await self._requests.take(peer, _REQUEST_COPIES * len(key[1]) + _TASK_BYTES, seconds)
+        hold = await self.requests.take(peer, request_cost(len(key[1])), seconds)
         if not hold:
             return None
 
         def leave() -> None:
             if self._parked and (parked := self._parked.get(key)):
                 # Reads that a stuck disk leaves behind must go on counting.
-                parked[-1].task.add_done_callback(lambda _: self._requests.release(hold))
+                parked[-1].task.add_done_callback(lambda _: self.requests.release(hold))
             else:
-                self._requests.release(hold)
+                self.requests.release(hold)
 
         return leave
 
@@ -98,8 +102,8 @@ class Reads:
         if read.task.done():
             return read.task.result()
         self._park(read)
-        if time.monotonic() - read.started > _STUCK_SECONDS:
-            raise UnavailableError(f"A read has been stuck for over {_STUCK_SECONDS:g} s.")
+        if time.monotonic() - read.started > STUCK_SECONDS:
+            raise UnavailableError(f"A read has been stuck for over {STUCK_SECONDS:g} s.")
         return None
 
     async def room(self, peer: str, size: int) -> Hold | None:

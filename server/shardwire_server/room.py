@@ -1,6 +1,7 @@
 """Lets calls wait for a ledger's memory. Connections take turns, however many calls each has."""
 
 import asyncio
+import contextlib
 import itertools
 import logging
 import time
@@ -25,6 +26,7 @@ class Room:
         self._last_turns: dict[str, int] = {}
         self._turns = itertools.count(1)
         self._next_eviction = 0.0
+        self._loop: asyncio.AbstractEventLoop | None = None  # known once a call has waited
 
     async def take(
         self, peer: str, cost: int, seconds: float, wanted: Callable[[], bool] | None = None
@@ -32,7 +34,8 @@ class Room:
         """None if there is no memory in that time. While `wanted`, it waits on in its place."""
         if hold := self.ledger.take(peer, cost):
             return hold
-        turn: asyncio.Future[Hold] = asyncio.get_running_loop().create_future()
+        self._loop = asyncio.get_running_loop()
+        turn: asyncio.Future[Hold] = self._loop.create_future()
         self._waiting.setdefault(peer, {})[turn] = cost
         self._evict_for(peer, cost)
         self._admit()
@@ -58,6 +61,12 @@ class Room:
     def release(self, hold: Hold) -> None:
         self.ledger.release(hold)
         self._admit()
+
+    def release_from_thread(self, hold: Hold) -> None:
+        self.ledger.release(hold)
+        if self._waiting and self._loop:
+            with contextlib.suppress(RuntimeError):  # the server has stopped
+                self._loop.call_soon_threadsafe(self._admit)
 
     def _admit(self) -> None:
         peers = sorted(

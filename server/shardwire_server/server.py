@@ -14,7 +14,7 @@ from typing import TypeVar
 
 import uvloop
 
-from shardwire_protos.errors import ConfigError
+from shardwire_protos.errors import ConfigError, ShardwireError
 from shardwire_protos.memory_file import memory_file
 from shardwire_server import board as slots
 from shardwire_server import logs, ports, tally, worker
@@ -53,6 +53,8 @@ def run(
     def start(follower: Follower[_T]) -> None:
         wanted = config.entries if config else specs
         follower.start(wanted, lambda name: settings.keep_going and name not in specs, progress)
+        if wanted and not follower.live:  # or a rollout would replace every replica with it
+            raise ShardwireError("None of the datasets opens; the log says why.")
         if config:
             follower.follow(config.read_again)
 
@@ -125,4 +127,5 @@ def _reserve(settings: Settings, reservations: contextlib.ExitStack) -> Settings
             settings.host,
         )
     health_port = None if settings.health_port is None else reserve(settings.health_port)[1]
-    return replace(settings, port=port, health_port=health_port)
+    direct_port = reserve(settings.direct_port)[1] if settings.has_lane else 0
+    return replace(settings, port=port, health_port=health_port, direct_port=direct_port)

@@ -24,6 +24,7 @@ from shardwire_protos.packing import STILL_LOADING, pack_reply, unpack_request
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server import metrics, tally
 from shardwire_server.catalog import Catalog
+from shardwire_server.lane.listener import Lane
 from shardwire_server.memory import Hold
 from shardwire_server.plain import prepare_get
 from shardwire_server.reads import PATIENCE_SECONDS, Reads, Reply
@@ -48,10 +49,13 @@ _M = TypeVar("_M", bound=Message)
 
 
 class Service:
-    def __init__(self, catalog: Catalog, reads: Reads, totals: Callable[[], tally.Totals]) -> None:
+    def __init__(
+        self, catalog: Catalog, reads: Reads, totals: Callable[[], tally.Totals], lane: Lane | None
+    ) -> None:
         self._catalog = catalog
         self._reads = reads
         self._totals = totals
+        self._lane = lane
         self._doors = weakref.WeakValueDictionary[str, asyncio.Lock]()
         self.calls = 0  # until their replies are sent
 
@@ -68,10 +72,12 @@ class Service:
         )
 
     async def _describe(self, message: bytes, peer: str) -> Reply:
-        name = _parse(pb.DescribeRequest, message).dataset
-        datasets = [self._catalog.find(name)] if name else list(self._catalog)
+        request = _parse(pb.DescribeRequest, message)
+        datasets = [self._catalog.find(request.dataset)] if request.dataset else list(self._catalog)
         # Serialized messages laid end to end parse as one, with their lists joined.
-        parts = [dataset.described for dataset in datasets]
+        parts = [] if request.lane_only else [dataset.described for dataset in datasets]
+        if self._lane:
+            parts.append(self._lane.offer())
         while not (hold := await self._reads.room(peer, sum(map(len, parts)))):
             pass
         return Reply(sealed(b"".join(parts), seed_for(message)), hold)
@@ -100,14 +106,13 @@ class Service:
             request = unpack_request(message)
             dataset = self._catalog.find(request.dataset)
             selection = dataset.select(request)
-            size = int(selection.sizes.sum())
 
             def produce() -> bytes:
                 reply = pack_reply(selection, seed_for(message))
-                dataset.count_sent(selection.count, size)
+                dataset.count_sent(selection.count, selection.size)
                 return reply
 
-            return size + 4 * len(selection.sizes), produce
+            return selection.size + 4 * selection.count, produce
 
         reply = await self._reads.answer(("Fetch", message), peer, prepare)
         return reply or pack_reply(STILL_LOADING, seed_for(message))

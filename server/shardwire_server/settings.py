@@ -1,6 +1,7 @@
 """How a server is to run, apart from what it serves."""
 
 import re
+import secrets
 from dataclasses import dataclass, field
 
 from shardwire_protos.errors import ConfigError, unknown_name
@@ -35,6 +36,10 @@ class Settings:
     keep_going: bool = False
     metrics_port: int | None = None
     health_port: int | None = None
+    direct: bool = True
+    direct_port: int = 0
+    # Signs the lane's tickets. It is new at each start, and the same in all workers.
+    lane_secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
     log_format: str = logs.FORMATS[0]
     log_level: str = logs.LEVELS[0]
 
@@ -42,7 +47,7 @@ class Settings:
         if not isinstance(self.host, str) or not self.host:
             raise ConfigError(f"The host must be a name or an address, not {self.host!r}.")
         others = (self.metrics_port, self.health_port)
-        ports = [self.port, *(port for port in others if port is not None)]
+        ports = [self.port, self.direct_port, *(port for port in others if port is not None)]
         for port in ports:
             if type(port) is not int or not 0 <= port <= 65535:
                 raise ConfigError(f"The port must be an integer from 0 to 65535, not {port!r}.")
@@ -56,6 +61,11 @@ class Settings:
             raise ConfigError(f"workers must be from 1 to {MAX_WORKERS}, not {self.workers!r}.")
         if self.memory < SMALLEST_MEMORY_BYTES:
             raise ConfigError(f"memory must be at least 64MiB, not {self.memory:,} bytes.")
+
+    @property
+    def has_lane(self) -> bool:
+        """The lane is not encrypted, so TLS turns it off."""
+        return self.direct and self.guard.cert is None
 
 
 @dataclass(frozen=True)

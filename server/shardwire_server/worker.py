@@ -20,6 +20,7 @@ from shardwire_server.catalog import Catalog
 from shardwire_server.doorman import Doorman
 from shardwire_server.guard import Guard
 from shardwire_server.health import HEALTH_SERVICE, Health
+from shardwire_server.lane.listener import Lane
 from shardwire_server.reads import Reads
 from shardwire_server.service import Service
 from shardwire_server.settings import Listening, Settings
@@ -72,7 +73,8 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     reads = Reads(settings.memory)
-    service, health = Service(catalog, reads, board.totals), Health()
+    lane = Lane(catalog, reads, settings) if settings.has_lane else None
+    service, health = Service(catalog, reads, board.totals, lane), Health()
     # By default gRPC would share its port with a second server, in silence.
     options = (*_OPTIONS, ("grpc.so_reuseport", int(settings.workers > 1)))
     server = grpc.aio.server(
@@ -83,6 +85,8 @@ async def _serve(
     names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
     endpoint = _bind(server, settings.host, settings.port, settings.guard)
+    if lane:
+        lane.grpc_port = int(endpoint.rpartition(":")[2])
     await server.start()
     probes, health_endpoint = None, None
     try:
@@ -100,7 +104,7 @@ async def _serve(
     finally:
         if probes:
             await probes.stop(None)
-        await _stop(server, service, reads)
+        await _stop(server, service, reads, lane)
 
 
 def _bind(server: grpc.aio.Server, host: str, port: int, guard: Guard) -> str:
@@ -118,10 +122,14 @@ def _bind(server: grpc.aio.Server, host: str, port: int, guard: Guard) -> str:
         raise ConfigError(f"Cannot listen on {address}{cause}.") from None
 
 
-async def _stop(server: grpc.aio.Server, service: Service, reads: Reads) -> None:
+async def _stop(server: grpc.aio.Server, service: Service, reads: Reads, lane: Lane | None) -> None:
     stopped = asyncio.create_task(server.stop(_GRACE_SECONDS))
-    while service.calls and not stopped.done():
-        await asyncio.wait([stopped], timeout=0.05)
+    if lane:
+        await lane.close()
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_GRACE_SECONDS):
+            while (service.calls and not stopped.done()) or (lane and lane.calls):
+                await asyncio.sleep(0.05)
     await asyncio.wait([stopped], timeout=_LAST_BYTES_SECONDS)
     await server.stop(None)
     await stopped

@@ -224,3 +224,25 @@ def test_a_wrong_reply_is_refused_quickly_and_allocates_little(case):
 @apart
 def test_objects_with_wrong_names_are_refused(case):
     check_refused(dataset("objects"), reply(annex=ANNEXES[case]), "names in a reply")
+
+
+RUNS = {
+    "no tokens": (tokens(), b"", lambda source: source.get_token_range(0, 5)),
+    "too many tokens": (tokens(), bytes(12), lambda source: source.get_token_range(0, 5)),
+    "a short window": (tokens(), bytes(2), lambda source: source.windows(4)[0]),
+    "no offsets": (tokens(), b"", lambda source: list(source.get_document_offsets())),
+    "keys that are no JSON": (dataset("objects"), b"[", lambda source: source.keys()),
+    "endless keys": (dataset("objects", lengths=(1 << 50, 0)), b"[]", lambda source: source.keys()),
+}
+
+
+@pytest.mark.parametrize("case", RUNS)
+@apart
+def test_a_run_of_another_length_than_asked_is_refused(case):
+    described, data, read = RUNS[case]
+    with (
+        mock_server(described, reply(data)) as endpoint,
+        shardwire.connect(endpoint, timeout=0.3) as source,
+        pytest.raises(shardwire.CorruptDataError, match="as asked"),
+    ):
+        read(source)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import shardwire
-from cli.commands import endpoint_of, fails, started, succeeds
+from cli.commands import endpoint_of, fails, run, started, succeeds
 from cluster import Node, endpoints, running
 from scraping import metric
 from server.processes import SERVE, children_of, has_ended
@@ -154,6 +154,11 @@ def test_a_bad_entry_stops_the_start_unless_told_to_keep_going(tmp_path, other_p
         assert (read(endpoint, "other"), faults()) == (OTHER, 1)
     assert "defined twice" in fails(2, "serve", f"other={other_paths}", "--config", config)
     assert "nothing to serve" in fails(2, "serve")
+    config.write_text(toml(gone="gone.bagz"))
+    assert (
+        b"None of the datasets"
+        in run("serve", "--config", config, "--keep-going", "--port=0").stderr
+    )
 
 
 def test_a_slow_addition_holds_up_nothing_and_is_waited_for(tmp_path, train_paths, other_paths):

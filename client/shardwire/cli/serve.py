@@ -151,6 +151,20 @@ def serve(
             help="Demand a client certificate that this CA has signed.",
         ),
     ] = None,
+    direct_port: Annotated[
+        int,
+        typer.Option(
+            envvar="SHARDWIRE_DIRECT_PORT",
+            metavar="NUMBER",
+            help="The port of the direct lane; 0 picks a free one.",
+        ),
+    ] = 0,
+    no_direct: Annotated[
+        bool,
+        typer.Option(
+            "--no-direct", envvar="SHARDWIRE_NO_DIRECT", help="Offer no direct lane, as under TLS."
+        ),
+    ] = False,
     metrics_port: Annotated[
         int | None,
         typer.Option(
@@ -211,6 +225,8 @@ def serve(
             guard=Guard.read(tokens, tls_cert, tls_key, tls_client_ca),
             config=config,
             keep_going=keep_going,
+            direct=not no_direct,
+            direct_port=direct_port,
             metrics_port=metrics_port,
             health_port=health_port,
             log_format=log_format.lower(),

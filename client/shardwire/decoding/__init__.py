@@ -7,7 +7,7 @@ from shardwire.decoding.objects import decode_objects
 from shardwire.decoding.pickles import PickleDecoder
 from shardwire.decoding.tokens import TokenDecoder
 from shardwire_protos.arrays import Ints
-from shardwire_protos.compression import Decompressor
+from shardwire_protos.compression import Decompressor, compressed_shards
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.extras import require
@@ -44,3 +44,9 @@ def decoder_for(description: Description, allow_pickle: bool) -> Decoder:
             "which needs a newer shardwire than this one."
         )
     return _DECODERS[description.format](description, allow_pickle)
+
+
+def only_cuts(description: Description) -> bool:
+    """Whether its decoder takes each record's bytes by themselves, and never their one buffer."""
+    stored_plain = description.format == "bagz" and not compressed_shards(description).any()
+    return stored_plain or description.format in ("objects", "pickle")

@@ -9,7 +9,6 @@ import logging
 import os
 import random
 import shutil
-import signal
 import tempfile
 import threading
 import time
@@ -88,8 +87,6 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
         return f"{host}:{port}"
 
     def _keep_running(self) -> None:
-        # Ray blocks SIGINT. A server that inherited that would outlive an actor that is killed.
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, (signal.SIGINT, signal.SIGTERM))
         pause = _POLL_SECONDS
         while not self._stopping.is_set():
             try:

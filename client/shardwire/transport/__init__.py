@@ -8,6 +8,7 @@ from shardwire.decoding import Decoder
 from shardwire.stats import Counters
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
+from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.packing import Packed, Records, Request, Units, request_for
 
 
@@ -27,7 +28,7 @@ class Fetch:
         if len(positions) == len(self.shards) and max_bytes == self.max_bytes:
             return self
         shards, indices = self.shards[positions], self.indices[positions]
-        units = self.units and Units(self.units.unit, self.units.counts[positions])
+        units = self.units and self.units._replace(counts=self.units.counts[positions])
         return replace(self, shards=shards, indices=indices, max_bytes=max_bytes, units=units)
 
     def request(self, description: Description) -> Request:
@@ -36,6 +37,11 @@ class Fetch:
     def decode(self, packed: Packed, endpoint: str | None = None) -> Records:
         count = packed.count
         self.counters.add(endpoint, fetches=1, records=count, bytes=packed.size)
+        units = self.units
+        if units and units.bytes_each:
+            asked = units.counts[:count] * units.bytes_each
+            if (packed.sizes != asked).any():
+                raise CorruptDataError(f"A reply's runs of {units.unit} are not as long as asked.")
         return self.decoder(packed, self.shards[:count], self.indices[:count], self.max_bytes)
 
 

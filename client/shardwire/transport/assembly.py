@@ -51,6 +51,8 @@ def _difference(first: Description, second: Description) -> str | None:
         return f"one lists {len(one):,} shards and the other {len(other):,}"
     if one.interleaved != other.interleaved:
         return "only one interleaves its shards"
+    if other.held.any() and one.details.keys() - other.details.keys():
+        return "they give different details of its shards"
     both = one.held & other.held
     for shard in np.flatnonzero(both & (one.fingerprints != other.fingerprints)):
         return f"their copies of {one.names[shard]} differ, or are read with other options"

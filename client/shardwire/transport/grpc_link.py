@@ -14,7 +14,7 @@ from shardwire_protos import methods
 from shardwire_protos.checksum import GarbledError, check_seal, seed_for
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ShardwireError
-from shardwire_protos.packing import Packed, Request, pack_request, unpack_reply
+from shardwire_protos.packing import Packed, unpack_reply
 from shardwire_protos.text import one_line
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
@@ -47,10 +47,20 @@ class GrpcLink:
         except (DecodeError, ValueError):
             raise NoAnswerError("its reply is no description of datasets", garbled=True) from None
 
-    def fetch(self, request: Request, timeout: float) -> Packed:
-        reply = self._call(methods.FETCH, pack_request(request), timeout)
+    def lane(self, timeout: float) -> pb.Lane:
+        """The server's offer of its direct lane, which is empty if it has none."""
+        request = pb.DescribeRequest(lane_only=True).SerializeToString()
         try:
-            return unpack_reply(reply, len(request.indices))
+            return pb.DescribeResponse.FromString(
+                self._call(methods.DESCRIBE, request, timeout)
+            ).lane
+        except DecodeError:
+            raise NoAnswerError("its reply cannot be read", garbled=True) from None
+
+    def fetch(self, request: bytes, asked: int, timeout: float) -> Packed:
+        reply = self._call(methods.FETCH, request, timeout)
+        try:
+            return unpack_reply(reply, asked)
         except GarbledError as error:
             raise NoAnswerError(str(error), garbled=True) from None
 

@@ -14,12 +14,11 @@ from functools import partial
 
 import numpy as np
 
-from shardwire.credentials import Credentials
 from shardwire.threads import in_thread
 from shardwire.transport import routing
 from shardwire.transport.assembly import compare
 from shardwire.transport.failures import CredentialsError
-from shardwire.transport.grpc_link import GrpcLink
+from shardwire.transport.link import Dialling, Link
 from shardwire.transport.lookup import Address, is_name, look_up
 from shardwire.transport.retry import Backoff
 from shardwire_protos.arrays import Ints, Mask
@@ -40,7 +39,7 @@ _log = logging.getLogger("shardwire")
 @dataclass(eq=False)
 class Replica:
     address: Address
-    link: GrpcLink
+    link: Link
     held: Mask
     # Shards for which it has other data. It is asked for them last, and then says what is wrong.
     changed: Mask
@@ -57,11 +56,11 @@ class Replicas:
     def __init__(
         self,
         endpoints: Sequence[str],
-        credentials: Credentials,
+        dialling: Dialling,
         description: Description,
         holdings: Mapping[Address, Mask],
     ) -> None:
-        self._credentials = credentials
+        self._dialling = dialling
         self._description = description
         self._names = [endpoint for endpoint in endpoints if is_name(endpoint)]
         self._changes = threading.Condition()
@@ -73,7 +72,7 @@ class Replicas:
         self._refused: AuthError | None = None
         for address, held in holdings.items():
             if held.any():
-                link = GrpcLink(address, credentials)
+                link = Link(address, dialling)
                 self._replicas[address.numeric] = Replica(address, link, held, np.zeros_like(held))
             else:
                 self._add(address)
@@ -185,7 +184,7 @@ class Replicas:
     def _add(self, address: Address) -> None:
         if address.numeric not in self._replicas:
             nothing = np.zeros(len(self._description.shard_map), np.bool_)
-            link = GrpcLink(address, self._credentials)
+            link = Link(address, self._dialling)
             self._replicas[address.numeric] = Replica(
                 address, link, nothing, nothing, down_since=time.monotonic(), probed_at=0.0
             )
@@ -228,7 +227,7 @@ class Replicas:
     def _probe(self, replica: Replica) -> None:
         ours, started = self._description, time.monotonic()
         try:
-            [theirs] = replica.link.describe(ours.name, _PROBE_DEADLINE_SECONDS)
+            [theirs] = replica.link.grpc.describe(ours.name, _PROBE_DEADLINE_SECONDS)
             (held, changed), lacks = compare(ours, theirs), False
         except ConfigError:  # it has retired the dataset, or has yet to be given it
             held, changed, lacks = np.zeros_like(replica.held), replica.held | replica.changed, True

@@ -12,11 +12,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shardwire.credentials import Credentials
+from shardwire.decoding import only_cuts
 from shardwire.scatter import read_parts
 from shardwire.threads import in_thread
 from shardwire.transport import Fetch, channels
 from shardwire.transport.failures import CredentialsError, NoAnswerError
+from shardwire.transport.link import Dialling
 from shardwire.transport.lookup import Address
 from shardwire.transport.replicas import Replica, Replicas
 from shardwire.transport.retry import Patience
@@ -30,6 +31,7 @@ from shardwire_protos.errors import (
     ShardwireError,
     UnavailableError,
 )
+from shardwire_protos.lazy import lazy
 from shardwire_protos.packing import Packed, Records
 from shardwire_protos.per_process import PerProcess
 
@@ -62,18 +64,18 @@ class _Attempt:
 
 
 class Servers:
-    _credentials = Credentials()  # for a source that was pickled without any
+    _dialling = Dialling()  # for a source that an earlier release pickled
 
     def __init__(
         self,
         endpoints: Sequence[str],
-        credentials: Credentials,
+        dialling: Dialling,
         description: Description,
         holdings: Mapping[Address, Mask],
         timeout: float,
     ) -> None:
         self._endpoints = endpoints
-        self._credentials = credentials
+        self._dialling = dialling
         self._description = description
         # As they were at `connect`, so that each worker need not ask every server again.
         self._holdings = {address: np.packbits(held) for address, held in holdings.items()}
@@ -116,13 +118,17 @@ class Servers:
     def close(self) -> None:
         (self._replicas.peek() or self._first_replicas()).close()
 
+    @lazy
+    def _apart(self) -> bool:
+        return only_cuts(self._description)
+
     def _first_replicas(self) -> Replicas:
         count = len(self._description.shard_map)
         holdings = {
             address: np.unpackbits(bits, count=count).astype(np.bool_)
             for address, bits in self._holdings.items()
         }
-        return Replicas(self._endpoints, self._credentials, self._description, holdings)
+        return Replicas(self._endpoints, self._dialling, self._description, holdings)
 
     def _unavailable(self, reason: str) -> UnavailableError:
         name = self._description.name
@@ -227,11 +233,17 @@ class Servers:
     def _call(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Packed:
         request = fetch.request(self._description)
         replicas, started, garbled = attempt.replicas, time.monotonic(), 0
+
+        def go_on() -> bool:
+            attempt.patience.progressed()
+            return not fetch.cancelled.is_set()
+
         replicas.count(replica, running=1)
         try:
             while not fetch.cancelled.is_set():
                 try:
-                    packed = replica.link.fetch(request, attempt.patience.deadline)
+                    deadline = attempt.patience.deadline
+                    packed, direct = replica.link.fetch(request, deadline, self._apart, go_on)
                 except NoAnswerError as error:
                     garbled += 1
                     if error.reported:
@@ -244,6 +256,8 @@ class Servers:
                 if packed.count or fetch.cancelled.is_set():  # if so, it is at best this slow
                     replicas.answered(replica, time.monotonic() - started, packed.size)
                 if packed.count:
+                    if direct:
+                        fetch.counters.add(replica.address.numeric, direct_fetches=1)
                     return packed
                 attempt.patience.progressed()  # still loading
                 garbled = 0

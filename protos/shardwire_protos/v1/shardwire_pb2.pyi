@@ -6,18 +6,32 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class DescribeRequest(_message.Message):
-    __slots__ = ("dataset",)
+    __slots__ = ("dataset", "lane_only")
     DATASET_FIELD_NUMBER: _ClassVar[int]
+    LANE_ONLY_FIELD_NUMBER: _ClassVar[int]
     dataset: str
-    def __init__(self, dataset: _Optional[str] = ...) -> None: ...
+    lane_only: bool
+    def __init__(self, dataset: _Optional[str] = ..., lane_only: bool = ...) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("datasets", "checksum")
+    __slots__ = ("datasets", "lane", "checksum")
     DATASETS_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     datasets: _containers.RepeatedCompositeFieldContainer[Dataset]
+    lane: Lane
     checksum: int
-    def __init__(self, datasets: _Optional[_Iterable[_Union[Dataset, _Mapping]]] = ..., checksum: _Optional[int] = ...) -> None: ...
+    def __init__(self, datasets: _Optional[_Iterable[_Union[Dataset, _Mapping]]] = ..., lane: _Optional[_Union[Lane, _Mapping]] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class Lane(_message.Message):
+    __slots__ = ("port", "ticket", "grpc_port")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    GRPC_PORT_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    ticket: bytes
+    grpc_port: int
+    def __init__(self, port: _Optional[int] = ..., ticket: _Optional[bytes] = ..., grpc_port: _Optional[int] = ...) -> None: ...
 
 class Dataset(_message.Message):
     __slots__ = ("name", "format", "length", "fingerprint", "interleaved", "shard_names", "shard_lengths", "shard_sizes", "shard_fingerprints", "shard_details", "details")

@@ -8,16 +8,18 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import xxhash
 
-from shardwire_protos.arrays import Bytes, Ints, fitting, starts_of
+from shardwire_protos.arrays import Ints, fitting, starts_of
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import ConfigError, CorruptDataError
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN, MAX_RECORD_BYTES
 from shardwire_protos.packing import Request, Selection
 from shardwire_server.config import DatasetSpec
+from shardwire_server.formats.ranges import select_ranges
 from shardwire_server.formats.reader import Format, Host, Opened
 from shardwire_server.storage.files import Files
 from shardwire_server.storage.s3.addresses import Entry, is_s3, split
@@ -112,12 +114,9 @@ class _Reader:
                 f"{self.files.paths[numbers[0]]} is {sizes[0]:,} bytes, but the limit is 1 GiB."
             )
 
-        def copy_to(out: Bytes) -> None:
-            self.files.gather(numbers, np.zeros_like(sizes), sizes, out)
-            self.files.check_unchanged(numbers)
-
-        names = [_name(self.entries[number]) for number in numbers.tolist()]
-        return Selection(count, sizes, copy_to, json.dumps(names).encode())
+        names = json.dumps([_name(self.entries[number]) for number in numbers.tolist()]).encode()
+        check = partial(self.files.check_unchanged, numbers)
+        return select_ranges(self.files, numbers, np.zeros_like(sizes), sizes, check, annex=names)
 
     def _keys(self, firsts: Ints, counts: Ints, max_bytes: int) -> Selection:
         """Each run is a JSON list."""

@@ -4,6 +4,7 @@ A table is little-endian 64-bit offsets. It is read in place like the records th
 a shard takes the same time and memory however many records it has.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,10 +12,39 @@ import numpy as np
 from shardwire_protos.arrays import Bytes, Ints, fitting
 from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Request, Selection
+from shardwire_protos.packing import InPlace, Request, Selection
 from shardwire_server.storage.files import Files
 
 OFFSET_BYTES = 8
+
+
+def select_ranges(
+    data: Files,
+    files: Ints,
+    starts: Ints,
+    sizes: Ints,
+    check_unchanged: Callable[[], None],
+    record_sizes: Ints | None = None,
+    annex: bytes = b"",
+) -> Selection:
+    """Records that are those ranges: one each, unless `record_sizes` says otherwise."""
+
+    def copy_to(out: Bytes) -> None:
+        data.gather(files, starts, sizes, out)
+        check_unchanged()
+
+    def in_place() -> InPlace | None:
+        if not (found := data.in_place(files, starts, sizes)):
+            return None
+
+        def check() -> None:
+            found.check()
+            check_unchanged()
+
+        return InPlace(found.pieces, check)
+
+    record_sizes = sizes if record_sizes is None else record_sizes
+    return Selection(len(record_sizes), record_sizes, copy_to, annex, in_place)
 
 
 @dataclass(frozen=True)
@@ -41,11 +71,7 @@ class RangeReader:
                 "but the limit is 1 GiB."
             )
 
-        def copy_to(out: Bytes) -> None:
-            self.data.gather(shards, starts, sizes, out)
-            self.check_unchanged(shards)
-
-        return Selection(count, sizes, copy_to)
+        return select_ranges(self.data, shards, starts, sizes, lambda: self.check_unchanged(shards))
 
     def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """Where each record starts and ends. Both are checked to lie within its shard."""

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
 from shardwire_protos.arrays import Bytes, Ints
+from shardwire_protos.packing import InPlace
 from shardwire_server.progress import Progress, silent
 
 # What a quick fingerprint reads of a file. Saved plan states depend on these numbers.
@@ -30,6 +31,9 @@ class Files(Protocol):
 
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
         """Copies many ranges, which lie within their files, back to back into `out`."""
+
+    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
+        """The ranges where they lie in memory, if they do and may be touched there."""
 
     def check_unchanged(self, files: Ints) -> None:
         """Raises DatasetChangedError unless all that was gathered so far is the data opened."""

@@ -86,7 +86,18 @@ def _gather_in_numpy(addresses: Ints, sizes: Ints, out: Bytes) -> None:
 
 _LOWEST_ADDRESS = 4096  # an array cannot start at 0
 _ADDRESSES = 1 << 48  # Linux maps nothing above this unless it is asked to
-_MEMORY = memoryview((ctypes.c_char * _ADDRESSES).from_address(_LOWEST_ADDRESS)).toreadonly()
+_MEMORY = (
+    memoryview((ctypes.c_char * _ADDRESSES).from_address(_LOWEST_ADDRESS)).cast("B").toreadonly()
+)
+
+
+def views(addresses: Ints, sizes: Ints) -> list[memoryview]:
+    starts = addresses - _LOWEST_ADDRESS
+    memory = _MEMORY
+    return [
+        memory[start:end]
+        for start, end in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)
+    ]
 
 
 def _pieces(width: int) -> np.ndarray:

@@ -14,9 +14,11 @@ import numpy as np
 
 from shardwire_protos.arrays import Bytes, Ints, distinct, starts_of
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
-from shardwire_server.storage.gather import gather
+from shardwire_protos.packing import InPlace
+from shardwire_server.storage.gather import gather, views
 from shardwire_server.storage.links import ServedFolder
-from shardwire_server.storage.mapping import Mappings
+from shardwire_server.storage.mapping import Mappings, guarded
+from shardwire_server.storage.readahead import Readahead
 from shardwire_server.storage.s3.addresses import Entry
 
 
@@ -35,6 +37,7 @@ class LocalFiles:
         self.paths = paths
         self.sizes = np.zeros(len(paths), np.int64)
         self._mappings = Mappings(len(paths))
+        self._readahead = Readahead()
         self._identities = [
             self._map(file, within.get(path) if within else None) for file, path in enumerate(paths)
         ]
@@ -50,13 +53,27 @@ class LocalFiles:
         return pieces
 
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
-        usable = self._mappings.usable
-        if not (
-            (usable.all() or usable[files].all())
-            and gather(self._mappings.addresses[files] + starts, sizes, out)
-            and (usable.all() or usable[files].all())  # a mapping may have broken meanwhile
-        ):
-            self._gather_by_reading(files, starts, sizes, out)
+        if self._usable(files):
+            addresses = self._mappings.addresses[files] + starts
+            mark = self._readahead.before(addresses, sizes)
+            copied = gather(addresses, sizes, out)
+            self._readahead.after(mark, len(sizes))
+            if copied and self._usable(files):  # a mapping may have broken meanwhile
+                return
+        self._gather_by_reading(files, starts, sizes, out)
+
+    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
+        if self._readahead.cold or not (guarded() and self._usable(files)):
+            return None
+        addresses = self._mappings.addresses[files] + starts
+        mark = self._readahead.before(addresses, sizes)
+
+        def check() -> None:
+            self._readahead.after(mark, len(sizes))
+            if not self._usable(files):
+                raise UnavailableError("A file could not be read through its mapping.")
+
+        return InPlace(views(addresses, sizes), check)
 
     def check_unchanged(self, files: Ints) -> None:
         if not self._mapped:  # plain reads check for themselves
@@ -71,6 +88,10 @@ class LocalFiles:
             # Another inode is a new file under the old name, which leaves the mapping as it was.
             if (status.st_mtime_ns, status.st_size) != (modified, size) and status.st_ino == inode:
                 raise self._changed(file, "was cut" if status.st_size < size else "was written to")
+
+    def _usable(self, files: Ints) -> bool:
+        usable = self._mappings.usable
+        return bool(usable.all() or usable[files].all())
 
     def _map(self, file: int, folder: ServedFolder | None) -> tuple[int, int, int]:
         path = self.paths[file]

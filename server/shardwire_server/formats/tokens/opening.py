@@ -9,6 +9,7 @@ import numpy as np
 from shardwire_protos.arrays import Bytes, Ints
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.packing import InPlace
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
 from shardwire_server.formats.reader import Host, Opened
@@ -138,6 +139,9 @@ class _Leading:
 
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
         self._files.gather(files, starts, sizes, out)
+
+    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
+        return self._files.in_place(files, starts, sizes)
 
     def check_unchanged(self, files: Ints) -> None:
         self._files.check_unchanged(files)

@@ -56,6 +56,9 @@ class S3Files:
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
         self._gather(files, starts, sizes, out, on_credit=True)
 
+    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> None:
+        """The cache's blocks are checked as they are copied."""
+
     def check_unchanged(self, files: Ints) -> None:
         """Every request and every cache entry is tied to the ETag, so they cannot have changed."""
 

@@ -1,0 +1,130 @@
+"""Fetches from one server over its direct lane, whenever a connection to it stands ready.
+
+No fetch ever waits for the lane. One that finds no idle connection takes gRPC, and has one more
+dialled in the background. So a lane that a firewall hides costs nothing.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable
+
+from shardwire.threads import in_thread
+from shardwire.transport.failures import NoAnswerError
+from shardwire.transport.grpc_link import GrpcLink
+from shardwire.transport.lane_socket import SILENT_SECONDS, LaneSocket
+from shardwire_protos import lane
+from shardwire_protos.checksum import GarbledError
+from shardwire_protos.errors import ShardwireError
+from shardwire_protos.packing import STILL_LOADING, Packed, read_selection
+
+# Enough for two streams. Further fetches at the same time take gRPC.
+_MOST_CONNECTIONS = 6
+_OFFER_SECONDS = 5.0
+# After a failure the lane is left alone for this long, doubling.
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 60.0
+
+
+class LaneLink:
+    """`port` is where the lane is for this client, if a proxy or a port mapping has moved it."""
+
+    def __init__(self, grpc: GrpcLink, address: str, port: int | None) -> None:
+        host, _, dialled = address.rpartition(":")
+        self._grpc, self._host, self._dialled, self._port = (
+            grpc,
+            host.strip("[]"),
+            int(dialled),
+            port,
+        )
+        self._lock = threading.Lock()
+        self._idle: list[LaneSocket] = []
+        self._busy: set[LaneSocket] = set()
+        self._dial_from = 0.0  # never, while one is being dialled
+        self._pause = _FIRST_PAUSE_SECONDS
+        self._closings = 0
+
+    def fetch(
+        self, request: bytes, asked: int, timeout: float, apart: bool, go_on: Callable[[], bool]
+    ) -> Packed | None:
+        """None if gRPC is to be asked instead. Raises NoAnswerError on silence or damage.
+
+        `go_on` is called each second while the server says that it is still loading.
+        """
+        if len(request) > lane.MAX_REQUEST_BYTES or not (connection := self._take()):
+            return None
+        reusable = False
+        try:
+            packed = connection.fetch(request, asked, timeout, apart, go_on)
+            reusable = True
+            return packed
+        except InterruptedError:
+            return read_selection(STILL_LOADING)
+        except TimeoutError:
+            failure = NoAnswerError(f"no answer in {min(timeout, SILENT_SECONDS):.3g} s")
+        except GarbledError as error:
+            failure = NoAnswerError(str(error), garbled=True)
+        except OSError:
+            failure = None
+        finally:
+            self._give_back(connection, reusable)
+        self.close()  # the others have most likely met the same fate
+        with self._lock:
+            if self._dial_from < math.inf:
+                self._back_off()
+        if failure:
+            raise failure
+        return None
+
+    def close(self) -> None:
+        """Drops the connections, each once its call has ended."""
+        with self._lock:
+            idle, self._idle, self._busy = self._idle, [], set()
+            self._closings += 1
+        for connection in idle:
+            connection.close()
+
+    def _take(self) -> LaneSocket | None:
+        now = time.monotonic()
+        with self._lock:
+            while self._idle and now - self._idle[0].used_at > lane.IDLE_SECONDS / 1.5:
+                self._idle.pop(0).close()  # before the server does
+            if self._idle:
+                self._busy.add(connection := self._idle.pop())
+                return connection
+            if now < self._dial_from or len(self._busy) >= _MOST_CONNECTIONS:
+                return None
+            self._dial_from, closings = math.inf, self._closings
+        in_thread(lambda: self._dial(closings))
+        return None
+
+    def _give_back(self, connection: LaneSocket, reusable: bool) -> None:
+        with self._lock:
+            if reusable and connection in self._busy:
+                self._idle.append(connection)
+                self._pause = _FIRST_PAUSE_SECONDS
+            else:
+                connection.close()
+            self._busy.discard(connection)
+
+    def _dial(self, closings: int) -> None:
+        connection = None
+        try:
+            offer = self._grpc.lane(_OFFER_SECONDS)
+            # A proxy is there for a reason, and another port of its host may be anybody's.
+            port = self._port or (offer.port if offer.grpc_port == self._dialled else 0)
+            if len(offer.ticket) == lane.TICKET_BYTES and 0 < port < 1 << 16:
+                connection = LaneSocket(self._host, port, offer.ticket)
+        except (ShardwireError, GarbledError, OSError):
+            pass
+        finally:
+            with self._lock:
+                if connection is None:
+                    self._back_off()
+                else:
+                    self._dial_from = 0.0
+                    if closings == self._closings:  # or else it is dropped, and so closed
+                        self._idle.append(connection)
+
+    def _back_off(self) -> None:
+        self._dial_from = time.monotonic() + self._pause
+        self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)

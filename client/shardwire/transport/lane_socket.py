@@ -1,0 +1,115 @@
+"""One connection to a server's direct lane: a request at a time, in blocking calls.
+
+A reply takes only a few system calls however many records it has, since after each this thread must
+win the GIL back from the trainer. Large records are received straight into their own `bytes`.
+"""
+
+import os
+import socket
+import time
+import weakref
+from collections.abc import Callable
+
+from shardwire_protos import lane
+from shardwire_protos.blanks import blanks
+from shardwire_protos.checksum import SEAL_BYTES, GarbledError, Sealer, check_seal, seed_for
+from shardwire_protos.limits import MAX_REPLY_BYTES
+from shardwire_protos.packing import Packed, unpack_head, unpack_reply, unpack_tail
+
+# A server that is reading says so every second. This is as long as gRPC's pings take to notice.
+SILENT_SECONDS = 5.0
+_DIAL_SECONDS = 3.0
+# From this mean size on, a buffer for each record is cheaper than cutting them out of one.
+_APART_BYTES = 16 << 10
+
+_open: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
+
+
+class LaneSocket:
+    """Raises TimeoutError on silence, GarbledError on damage, and OSError if it is closed."""
+
+    def __init__(self, host: str, port: int, ticket: bytes) -> None:
+        self._socket = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.close = weakref.finalize(self, self._socket.close)
+        self.close.atexit = False  # threads may still be in a call
+        _open.add(self)
+        self.used_at = self._deadline = time.monotonic() + _DIAL_SECONDS
+        try:
+            self._socket.settimeout(_DIAL_SECONDS)
+            self._socket.connect((host, port))
+            lane.tune(self._socket, SILENT_SECONDS)
+            self._socket.sendall(lane.header(lane.Kind.HELLO, len(ticket)) + ticket)
+            if self._receive(lane.HEADER_BYTES) != lane.header(lane.Kind.HELLO):
+                raise GarbledError("it is not a shardwire lane")
+        except BaseException:
+            self.close()
+            raise
+
+    def fetch(
+        self, request: bytes, asked: int, timeout: float, apart: bool, go_on: Callable[[], bool]
+    ) -> Packed | None:
+        """None if the server declines. Raises InterruptedError if `go_on` ends a wait."""
+        self._deadline = time.monotonic() + timeout
+        try:
+            self._socket.sendall(lane.header(lane.Kind.REQUEST, len(request)) + request)
+            while True:
+                kind, size, head_size = lane.read_header(self._receive(lane.HEADER_BYTES))
+                if kind != lane.Kind.WAIT:
+                    break
+                if not go_on():
+                    raise InterruptedError
+                self._deadline = time.monotonic() + timeout
+            if kind == lane.Kind.DECLINED:
+                return None
+            if kind != lane.Kind.REPLY or size > MAX_REPLY_BYTES:
+                raise GarbledError("its reply is of an unknown kind, or too large")
+            if apart and size > _APART_BYTES * (head_size // 4):  # each size takes 4 bytes there
+                return self._receive_apart(size, head_size, asked, seed_for(request))
+            reply = self._receive(size)
+            check_seal(reply, seed_for(request))
+            return unpack_reply(reply, asked)
+        except BlockingIOError:  # how the kernel's time limit shows
+            raise TimeoutError from None
+        finally:
+            self.used_at = time.monotonic()
+
+    def _receive_apart(self, size: int, head_size: int, asked: int, seed: int) -> Packed:
+        head = self._receive(head_size)
+        count, sizes, start, data_size = unpack_head(head, asked)
+        if start != head_size or start + data_size + SEAL_BYTES > size:
+            raise GarbledError("the parts of its reply do not add up")
+        made, views = blanks([*sizes.tolist(), size - start - data_size])
+        self._receive_into(views)
+        sealer, tail = Sealer(seed), made[-1]
+        sealer.add(head)
+        sealer.add_without_yielding([*views[:-1], views[-1][:-SEAL_BYTES]])
+        if sealer.seal() != tail[-SEAL_BYTES:]:
+            raise GarbledError("its reply does not match the checksum")
+        return Packed(count, sizes, b"", annex=unpack_tail(tail), apart=made[:-1])
+
+    def _receive(self, size: int) -> bytes:
+        data = self._socket.recv(size, socket.MSG_WAITALL)
+        if len(data) == size:
+            return data
+        [whole], [view] = blanks([size])  # a signal or a slow link has cut the call short
+        view[: len(data)] = data
+        self._receive_into([view[len(data) :]])
+        return whole
+
+    def _receive_into(self, views: list[memoryview]) -> None:
+        while views:
+            if time.monotonic() > self._deadline:
+                raise TimeoutError
+            size = self._socket.recvmsg_into(views[: lane.MOST_VECTORS], 0, socket.MSG_WAITALL)[0]
+            if not size and any(views[: lane.MOST_VECTORS]):
+                raise ConnectionError
+            views = lane.after(views, size)
+
+
+def _close_inherited() -> None:
+    """A child that kept them would hide their end from the server."""
+    for each in list(_open):
+        each.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

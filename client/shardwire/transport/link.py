@@ -1,0 +1,71 @@
+"""All the ways to one server: gRPC, which can do everything, and the lane, which is faster."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from shardwire.credentials import Credentials, is_set
+from shardwire.transport.endpoints import parse_endpoints
+from shardwire.transport.grpc_link import GrpcLink
+from shardwire.transport.lane_link import LaneLink
+from shardwire.transport.lookup import Address
+from shardwire_protos.errors import ConfigError
+from shardwire_protos.packing import Packed, Request, pack_request
+from shardwire_protos.per_process import PerProcess
+
+# Sources share their connections, so that a mix of a hundred datasets has no more than one has.
+_lanes: PerProcess["weakref.WeakValueDictionary[tuple[object, ...], LaneLink]"] = PerProcess()
+
+
+@dataclass(frozen=True)
+class Dialling:
+    """How a source reaches its servers. `lane_ports` are those that were moved, by endpoint."""
+
+    credentials: Credentials = field(default_factory=Credentials)
+    direct: bool = True
+    lane_ports: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, credentials: Credentials, direct: bool | Mapping[str, int] | None) -> "Dialling":
+        if direct is None:
+            direct = not is_set("SHARDWIRE_NO_DIRECT")
+        if isinstance(direct, bool):
+            return cls(credentials, direct)
+        if not isinstance(direct, Mapping) or not all(
+            type(port) is int and 0 < port < 1 << 16 for port in direct.values()
+        ):
+            raise ConfigError(
+                f"direct is True, False or a lane's port by endpoint, not {direct!r}."
+            )
+        return cls(credentials, True, {parse_endpoints(at)[0]: port for at, port in direct.items()})
+
+
+class Link:
+    def __init__(self, address: Address, dialling: Dialling) -> None:
+        credentials = dialling.credentials
+        self.grpc = GrpcLink(address, credentials)
+        self._lane = None
+        if dialling.direct and not credentials.tls:
+            port = dialling.lane_ports.get(address.endpoint)
+            self._lane = _lanes.get(weakref.WeakValueDictionary).setdefault(
+                (address.numeric, credentials.token, port),
+                LaneLink(self.grpc, address.numeric, port),
+            )
+
+    def fetch(
+        self, request: Request, timeout: float, apart: bool, go_on: Callable[[], bool]
+    ) -> tuple[Packed, bool]:
+        """The reply, and whether it took the lane. With `apart`, records need not share a buffer.
+
+        It has no records if they are still loading. The lane waits on for them while `go_on`.
+        """
+        message, asked = pack_request(request), len(request.indices)
+        packed = self._lane.fetch(message, asked, timeout, apart, go_on) if self._lane else None
+        if packed is not None:
+            return packed, True
+        return self.grpc.fetch(message, asked, timeout), False
+
+    def close(self) -> None:
+        if self._lane:
+            self._lane.close()
+        self.grpc.close()

@@ -1,0 +1,1 @@
+"""The direct lane: Fetch calls over plain sockets. `shardwire_protos.lane` has its frames."""

@@ -1,0 +1,163 @@
+"""Answers one connection of the lane, on a thread of its own that blocks on disk and socket alike.
+
+It shares the memory limits of gRPC's calls, but never queues for memory: it declines instead. Large
+records go from the file's pages to the socket, and the checksum follows only if the file is sound.
+"""
+
+import contextlib
+import logging
+import socket
+import threading
+import time
+
+from shardwire_protos import lane
+from shardwire_protos.checksum import SEAL_BYTES, GarbledError, Sealer, seed_for
+from shardwire_protos.errors import ShardwireError
+from shardwire_protos.packing import InPlace, Selection, pack_reply, reply_frame, unpack_request
+from shardwire_server import tally
+from shardwire_server.catalog import Catalog
+from shardwire_server.memory import COPIES
+from shardwire_server.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, request_cost
+
+# For smaller records one vectorised copy is cheaper than a buffer for each.
+_IN_PLACE_BYTES = 2048
+# What is sent at once, and then hashed while it is still in the CPU's cache.
+_PORTION_BYTES = 512 << 10
+# The memory that stands for a range which is sent in place.
+_VIEW_BYTES = 256
+
+_HELLO, _WAIT, _DECLINED = map(lane.header, (lane.Kind.HELLO, lane.Kind.WAIT, lane.Kind.DECLINED))
+_log = logging.getLogger(__name__)
+
+
+class Connection:
+    def __init__(self, client: socket.socket, peer: str, catalog: Catalog, reads: Reads) -> None:
+        self._socket, self._peer, self._catalog, self._reads = client, peer, catalog, reads
+        self._lock = threading.Lock()  # so that no WAIT lands within a reply
+        self._reading_since: float | None = None
+        self._waits = 0
+        self._finishing = self.busy = self.ended = False
+
+    def serve(self) -> None:
+        try:
+            lane.tune(self._socket, lane.IDLE_SECONDS)
+            self._socket.sendall(_HELLO)
+            while not self._finishing:
+                kind, size, _ = lane.read_header(self._receive(lane.HEADER_BYTES))
+                if kind != lane.Kind.REQUEST or size > lane.MAX_REQUEST_BYTES:
+                    break
+                self.busy = True
+                self._answer(size)
+                self.busy = False
+        except (OSError, GarbledError, ShardwireError) as error:
+            _log.debug("The connection %s has ended: %s", self._peer, error)
+        finally:
+            with self._lock:
+                self._socket.close()
+                self._reading_since, self.busy, self.ended = None, False, True
+
+    def keep_waiting(self) -> None:
+        """Tells the client each second that its records are still being read. It never blocks."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._reading_since is None:
+                return
+            seconds = time.monotonic() - self._reading_since
+            if seconds > (self._waits + 1) * PATIENCE_SECONDS:
+                self._waits += 1
+                if seconds > STUCK_SECONDS or self._socket.send(_WAIT, socket.MSG_DONTWAIT) < len(
+                    _WAIT
+                ):
+                    self._socket.shutdown(socket.SHUT_RDWR)
+
+    def finish(self) -> None:
+        """Ends it after the call that is running, if there is one."""
+        self._finishing = True
+        with self._lock, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RD)
+
+    def _answer(self, size: int) -> None:
+        started, requests = time.monotonic(), self._reads.requests
+        if not (hold := requests.ledger.take(self._peer, request_cost(size))):
+            while size:
+                size -= len(self._receive(min(size, 1 << 14)))
+            self._socket.sendall(_DECLINED)
+            return
+        try:
+            message = self._receive(size)
+            self._waits, self._reading_since = 0, started
+            if self._fetch(message):
+                tally.add_call("Fetch", time.monotonic() - started)
+            else:
+                self._stop_waiting()
+                self._socket.sendall(_DECLINED)
+        finally:
+            requests.release_from_thread(hold)
+
+    def _fetch(self, message: bytes) -> bool:
+        """False if nothing was sent. gRPC will meet the same obstacle, and report or await it."""
+        replies, seed, hold = self._reads.replies, seed_for(message), None
+        try:
+            try:
+                request = unpack_request(message)
+                dataset = self._catalog.find(request.dataset)
+                selection = dataset.select(request)
+                large = selection.size >= _IN_PLACE_BYTES * selection.count
+                in_place = selection.in_place() if large and selection.in_place else None
+                size = len(in_place.pieces) * _VIEW_BYTES if in_place else selection.size
+                size += 4 * selection.count + len(selection.annex)
+                if not (hold := replies.ledger.take(self._peer, COPIES * size)):
+                    return False
+                reply = b"" if in_place else pack_reply(selection, seed)
+            except Exception:
+                return False
+            self._stop_waiting()
+            replies.ledger.send(hold, self._peer, size, time.monotonic())
+            dataset.count_sent(selection.count, selection.size, direct=True)
+            head, annex = reply_frame(selection)
+            total = len(head) + selection.size + len(annex) + SEAL_BYTES
+            header = lane.header(lane.Kind.REPLY, total, len(head))
+            if in_place:
+                self._send_in_place(header, head, in_place, annex, selection, Sealer(seed))
+            else:
+                self._send([memoryview(header), memoryview(reply)])
+            return True
+        finally:
+            if hold:
+                replies.release_from_thread(hold)
+
+    def _send_in_place(
+        self,
+        header: bytes,
+        head: bytes,
+        records: InPlace,
+        annex: bytes,
+        selection: Selection,
+        sealer: Sealer,
+    ) -> None:
+        """Sending comes before hashing, since it waits for a missing page without the GIL."""
+        pieces, waiting = records.pieces, [memoryview(header + head)]
+        step = max(1, min(_PORTION_BYTES * len(pieces) // selection.size, lane.MOST_VECTORS - 1))
+        sealer.add(head)
+        for at in range(0, len(pieces), step):
+            portion = pieces[at : at + step]
+            self._send(waiting + portion, socket.MSG_MORE)
+            sealer.add(*portion)
+            waiting = []
+        sealer.add(annex)
+        records.check()
+        self._socket.sendall(annex + sealer.seal())
+
+    def _stop_waiting(self) -> None:
+        with self._lock:
+            self._reading_since = None
+
+    def _send(self, buffers: list[memoryview], flags: int = 0) -> None:
+        left = sum(map(len, buffers))
+        while left := left - (sent := self._socket.sendmsg(buffers, (), flags)):
+            buffers = lane.after(buffers, sent)
+
+    def _receive(self, size: int) -> bytes:
+        data = self._socket.recv(size, socket.MSG_WAITALL)
+        if len(data) < size:
+            raise ConnectionError("it was closed, or is idle")
+        return data

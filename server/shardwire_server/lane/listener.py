@@ -1,0 +1,106 @@
+"""Admits connections to the lane, and watches over them. All of this runs on the event loop.
+
+A connection costs a thread only once it has shown a ticket. One that finds the lane full is closed,
+and its client stays with gRPC.
+"""
+
+import asyncio
+import contextlib
+import logging
+import resource
+import socket
+import threading
+
+from shardwire_protos import lane
+from shardwire_protos.errors import AuthError
+from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server import ports, tally
+from shardwire_server.catalog import Catalog
+from shardwire_server.lane import tickets
+from shardwire_server.lane.connection import Connection
+from shardwire_server.reads import Reads
+from shardwire_server.settings import Settings
+
+_MOST_CONNECTIONS = 512
+# Of connections that have yet to show a ticket. The oldest makes way, so they block nobody.
+_MOST_STRANGERS = 64
+_HELLO_SECONDS = 5.0
+_WATCH_SECONDS = 0.25
+
+_HELLO = lane.header(lane.Kind.HELLO, lane.TICKET_BYTES)
+_log = logging.getLogger(__name__)
+
+
+class Lane:
+    def __init__(self, catalog: Catalog, reads: Reads, settings: Settings) -> None:
+        self._catalog, self._reads, self._secret = catalog, reads, settings.lane_secret
+        self._socket = ports.listen(settings.host, settings.direct_port, settings.workers > 1)
+        self.port: int = self._socket.getsockname()[1]
+        self.grpc_port = 0
+        self._connections: set[Connection] = set()
+        self._strangers: dict[asyncio.Task[None], None] = {}
+        # gRPC, which can do everything, must not run out of descriptors for the lane's sake.
+        self._room = min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        self._accepting = asyncio.create_task(self._accept())
+        self._watching = asyncio.create_task(self._watch())
+
+    @property
+    def calls(self) -> int:
+        return sum(connection.busy for connection in self._connections)
+
+    def offer(self) -> bytes:
+        """A serialized DescribeResponse with a new ticket."""
+        offer = pb.Lane(
+            port=self.port, ticket=tickets.issue(self._secret), grpc_port=self.grpc_port
+        )
+        return pb.DescribeResponse(lane=offer).SerializeToString()
+
+    async def close(self) -> None:
+        """Takes no more connections or requests. Running calls go on."""
+        for task in (tasks := [self._accepting, *self._strangers]):
+            task.cancel()
+        await asyncio.wait(tasks)
+        self._socket.close()
+        for connection in self._connections:
+            connection.finish()
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                client, address = await asyncio.get_running_loop().sock_accept(self._socket)
+            except OSError:  # out of descriptors, or the client has already left
+                await asyncio.sleep(_WATCH_SECONDS)
+                continue
+            if len(self._strangers) >= _MOST_STRANGERS:
+                del self._strangers[oldest := next(iter(self._strangers))]
+                oldest.cancel()
+            peer = ports.address(address[0].removeprefix("::ffff:"), address[1])
+            greeting = asyncio.create_task(self._greet(client, f"lane:{peer}"))
+            greeting.add_done_callback(lambda task: self._strangers.pop(task, None))
+            self._strangers[greeting] = None
+            await asyncio.sleep(0)  # so that it owns its socket before it can be cancelled
+
+    async def _greet(self, client: socket.socket, peer: str) -> None:
+        with client, contextlib.suppress(OSError, RuntimeError):  # a time-out, or no more threads
+            hello, size = b"", len(_HELLO) + lane.TICKET_BYTES
+            async with asyncio.timeout(_HELLO_SECONDS):
+                while len(hello) < size:
+                    more = await asyncio.get_running_loop().sock_recv(client, size - len(hello))
+                    if not more or not _HELLO.startswith((hello := hello + more)[: len(_HELLO)]):
+                        return
+            if not tickets.is_valid(self._secret, hello[len(_HELLO) :]):
+                tally.add(("errors", AuthError.__name__))
+                _log.info("Turned away %s, whose ticket is not valid.", peer)
+            elif len(self._connections) < self._room:
+                connection = Connection(client.dup(), peer, self._catalog, self._reads)
+                threading.Thread(
+                    target=connection.serve, name="shardwire-lane", daemon=True
+                ).start()
+                self._connections.add(connection)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            self._connections = {each for each in self._connections if not each.ended}
+            for connection in self._connections:
+                connection.keep_waiting()

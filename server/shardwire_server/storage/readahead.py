@@ -1,0 +1,102 @@
+"""Has the disk read all the ranges of a batch at once, while they are not in the page cache.
+
+A copy from a mapping waits for each missing page in turn, and the kernel then reads far around it.
+Announcing the ranges first reads just them, side by side. That is wasted on cached pages, so it is
+done only while this process's reads of these files have lately reached the disk.
+"""
+
+import ctypes
+import mmap
+import os
+import resource
+
+import numpy as np
+
+from shardwire_protos.arrays import Ints
+from shardwire_protos.lane import MOST_VECTORS
+from shardwire_server.storage.mapping import libc
+
+# Of one announcement the kernel reads no more than the disk's read-ahead, which is often this.
+_PIECE_BYTES = 128 << 10
+# Beyond this a range is read in order anyway, which the kernel's own read-ahead serves.
+_MOST_RANGE_BYTES = 4 << 20
+# Not every file system counts its reads, so calm is trusted only after this many ranges.
+_CALM_RANGES = 4096
+_PROCESS_MADVISE = 440  # the same number on every architecture
+
+libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+libc.syscall.restype = ctypes.c_long
+
+
+class Readahead:
+    """Call `before` and `after` around each read, in the thread that reads."""
+
+    def __init__(self) -> None:
+        self._ranges_until_calm = _CALM_RANGES
+
+    @property
+    def cold(self) -> bool:
+        return self._ranges_until_calm > 0
+
+    def before(self, addresses: Ints, sizes: Ints) -> int:
+        mark = _disk_reads()
+        if self.cold and (len(sizes) > 1 or sizes.sum() > mmap.PAGESIZE):
+            _announce(_pages(addresses, sizes))
+        return mark
+
+    def after(self, mark: int, count: int) -> None:
+        if _disk_reads() != mark:
+            self._ranges_until_calm = _CALM_RANGES
+        elif self.cold:
+            self._ranges_until_calm -= max(count, _CALM_RANGES // 16)
+
+
+def _disk_reads() -> int:
+    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    return usage.ru_inblock + usage.ru_majflt
+
+
+def _pages(addresses: Ints, sizes: Ints) -> Ints:
+    """Rows of address and size that cover the ranges with whole pages, each page once."""
+    order = np.argsort(addresses)
+    order = order[sizes[order] > 0]
+    starts = addresses[order] & -mmap.PAGESIZE
+    ends = np.maximum.accumulate(addresses[order] + np.minimum(sizes[order], _MOST_RANGE_BYTES))
+    opens = np.ones(len(starts), np.bool_)
+    opens[1:] = starts[1:] > ends[:-1]
+    starts, ends = starts[opens], ends[np.roll(opens, -1)]
+    counts = -((starts - ends) // _PIECE_BYTES)
+    steps = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    starts, ends = np.repeat(starts, counts) + steps * _PIECE_BYTES, np.repeat(ends, counts)
+    return np.stack([starts, np.minimum(ends - starts, _PIECE_BYTES)], axis=1)
+
+
+def _announce(vectors: Ints) -> None:
+    """Starts the reads, and does not wait for them."""
+    if not _announce_at_once(vectors):
+        for address, size in vectors.tolist():
+            libc.madvise(address, size, mmap.MADV_WILLNEED)
+
+
+def _announce_at_once(vectors: Ints) -> bool:
+    """Linux allows this to any process from 6.13 on. It takes the GIL once, not for each range."""
+    try:
+        process = os.pidfd_open(os.getpid())
+    except (OSError, AttributeError):
+        return False
+    try:
+        for at in range(0, len(vectors), MOST_VECTORS):
+            some = vectors[at : at + MOST_VECTORS]
+            arguments = (
+                _PROCESS_MADVISE,
+                process,
+                some.ctypes.data,
+                len(some),
+                mmap.MADV_WILLNEED,
+                0,
+            )
+            if libc.syscall(*map(ctypes.c_long, arguments)) < 0:
+                return False
+        return True
+    finally:
+        os.close(process)
