@@ -17,6 +17,8 @@ install.all := --editable '.[test-all,lint,bench]' $(TORCH)
 install.fuzz := --editable '.[fuzz]'
 # OLMo-core's dependencies hold rich and huggingface-hub below what `all` needs.
 install.olmo := --editable '.[olmo,test]' psutil $(TORCH)
+# Mosaic holds numpy and transformers back. Both peers need torchvision, which picks its own torch.
+install.loaders := --editable '.[s3,test]' psutil 'litdata>=0.2.76' 'mosaicml-streaming>=0.13'
 install.deploy := --editable '.[test]' kubernetes-validate pyyaml
 # This generator's output runs on old and new protobuf alike; a later one's demands the newest.
 install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
@@ -47,8 +49,9 @@ fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
 fuzz: .venvs/fuzz/ready ## Fuzz the parsers; ARGS picks targets, or --seconds for each
 	.venvs/fuzz/bin/python -m fuzz $(ARGS)
 
-bench: .venvs/all/ready .venvs/olmo/ready seaweedfs ## Run the benchmarks; ARGS picks suites, or --quick
-	@.venvs/all/bin/python -m benchmarks --olmo-python .venvs/olmo/bin/python $(ARGS)
+bench: .venvs/all/ready .venvs/olmo/ready .venvs/loaders/ready seaweedfs ## Run the benchmarks; ARGS picks suites, or --quick
+	@.venvs/all/bin/python -m benchmarks --olmo-python .venvs/olmo/bin/python \
+		--loaders-python .venvs/loaders/bin/python $(ARGS)
 
 # It writes to standard error, because the output of `bench` is a document.
 seaweedfs: ## Install the S3 server for tests and benchmarks, if micromamba is there

@@ -25,7 +25,10 @@ SUITES = (
     "pickles",
     "s3",
     "tables",
+    "loaders",
 )
+# Suites whose peers cannot share an environment with the rest, and the name of the one they need.
+ENVIRONMENTS = {"tokens": "olmo", "loaders": "loaders"}
 ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
 
 
@@ -34,7 +37,13 @@ def main() -> int:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--quick", action="store_true", help="little data: only shows that it runs")
     parser.add_argument("--rounds", type=int, help=f"default: {ROUNDS}, or 1 with --quick")
-    parser.add_argument("--olmo-python", help="runs the tokens suite (default: this interpreter)")
+    for name, environment in ENVIRONMENTS.items():
+        parser.add_argument(
+            f"--{environment}-python",
+            dest=f"{name}_python",
+            metavar="PYTHON",
+            help=f"runs the {name} suite (default: this interpreter)",
+        )
     parser.add_argument("--rows-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
     for name in args.suites:
@@ -56,8 +65,8 @@ def main() -> int:
         for name in args.suites or SUITES:
             if not args.rows_only:
                 print(f"\n### {name}\n\n{report.HEADER}", flush=True)
-            if name == "tokens" and args.olmo_python:
-                status |= run_under(args.olmo_python, name, settings)
+            if python := getattr(args, f"{name}_python", None):
+                status |= run_under(python, name, settings)
             else:
                 status |= run_here(name, settings)
     return status

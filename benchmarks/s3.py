@@ -3,25 +3,19 @@
 Every first epoch has a fresh server and an empty cache. Neither side's listing is timed.
 """
 
-import asyncio
 import contextlib
-import os
 import random
-import socket
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import shardwire
-from benchmarks import harness
+from benchmarks import harness, store
 from benchmarks.report import Row, ratios, spread
-from benchmarks.trainer import ROUND_TRIP_SECONDS
 
 OBJECT_BYTES = 100_000
 OBJECTS, QUICK_OBJECTS = 1000, 100
@@ -31,16 +25,9 @@ CONNECTOR_OBJECTS = 150
 CACHED_EPOCHS = 5
 BATCH_SIZE = 32
 CLIENTS = 4
-CHUNK_BYTES = 256 << 10
 
 
 def run(settings: harness.Settings) -> Iterator[Row]:
-    try:
-        from tests.s3 import stores
-    except ImportError as error:
-        raise harness.MissingToolError(f"{error}; install the extra 'all'.") from None
-    if stores.find_weed() is None:
-        raise harness.MissingToolError(stores.NO_WEED)
     count, rng = QUICK_OBJECTS if settings.quick else OBJECTS, random.Random(0)
     folder = settings.folder / "objects"
     folder.mkdir()
@@ -48,20 +35,16 @@ def run(settings: harness.Settings) -> Iterator[Row]:
         (folder / f"{index:05}").write_bytes(rng.randbytes(OBJECT_BYTES))
 
     with contextlib.ExitStack() as stack:
-        store = stack.enter_context(stores.seaweed())
-        bucket = store.bucket({path.name: path.read_bytes() for path in folder.iterdir()})
-        proxy = stack.enter_context(harness.spawned(far_away, store.endpoint))
-        endpoint, address = proxy()[0], f"s3://{bucket}/"
-        others = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-        variables = others | stores.environment(endpoint)
-        stack.enter_context(mock.patch.dict(os.environ, variables, clear=True))
-        remote = {"paths": address, **store.options, "endpoint_url": endpoint}
+        distant = stack.enter_context(store.distant())
+        bucket = distant.near.bucket({path.name: path.read_bytes() for path in folder.iterdir()})
+        address, region = f"s3://{bucket}/", distant.options["region"]
+        remote = {"paths": address, **distant.options}
         ours = stack.enter_context(harness.spawned(contextlib.nullcontext, read_epochs))
-        theirs = stack.enter_context(harness.spawned(connector, address, endpoint, stores.REGION))
+        theirs = stack.enter_context(harness.spawned(connector, address, distant.endpoint, region))
 
         def counted(server: shardwire.Server, epochs: int, clients: int = 1) -> tuple[float, int]:
-            before = proxy()[1]
-            return ours(server.endpoint, epochs, clients), proxy()[1] - before
+            before = distant.requests()
+            return ours(server.endpoint, epochs, clients), distant.requests() - before
 
         def from_store() -> tuple[tuple[float, int], tuple[float, int]]:
             with serving(remote, settings.folder) as server:
@@ -156,36 +139,3 @@ def consume(records: Iterable[Any]) -> int:
     if set(sizes) != {OBJECT_BYTES}:
         raise RuntimeError(f"Objects of {OBJECT_BYTES:,} bytes came as {set(sizes)}.")
     return len(sizes)
-
-
-@contextlib.contextmanager
-def far_away(endpoint: str) -> Iterator[Callable[[], tuple[str, int]]]:
-    """A proxy that holds each request for a round trip. Yields its endpoint and their count."""
-    port, requests = int(endpoint.rpartition(":")[2]), 0
-
-    async def relay(near_in: asyncio.StreamReader, near_out: asyncio.StreamWriter) -> None:
-        nonlocal requests
-        far_in, far_out = await asyncio.open_connection(harness.HOST, port, limit=CHUNK_BYTES)
-        replies = asyncio.create_task(pass_on(far_in, near_out))
-        with contextlib.suppress(EOFError, OSError), contextlib.closing(far_out):
-            while request := await near_in.readuntil(b"\r\n\r\n"):  # no read has a body
-                requests += 1
-                await asyncio.sleep(ROUND_TRIP_SECONDS)
-                far_out.write(request)
-        await replies
-
-    async def pass_on(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError), contextlib.closing(sink):
-            while chunk := await source.read(CHUNK_BYTES):
-                sink.write(chunk)
-                await sink.drain()
-
-    async def serve() -> None:
-        await (await asyncio.start_server(relay, sock=listener, backlog=512)).serve_forever()
-
-    # With the protocol named, asyncio turns Nagle's algorithm off.
-    listener = socket.socket(proto=socket.IPPROTO_TCP)
-    listener.bind((harness.HOST, 0))
-    listener.listen()
-    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
-    yield lambda: (f"http://{harness.HOST}:{listener.getsockname()[1]}", requests)
