@@ -128,10 +128,7 @@ def _litdata_loader(place: Place, cache: Path, workers: int) -> Iterator[Any]:
         max_pre_download=PRE_DOWNLOAD_CHUNKS,
         storage_options={"endpoint_url": place.endpoint},
     )
-    # Workers do not persist, as is its default: with those that do, 0.2.76 stalls in epoch two.
-    yield litdata.StreamingDataLoader(
-        dataset, batch_size=BATCH_SIZE, num_workers=workers, collate_fn=as_tensor
-    )
+    yield litdata.StreamingDataLoader(dataset, collate_fn=as_tensor, **_loader_options(workers))
 
 
 def _convert_for_mosaic(shards: list[Path], place: Place) -> None:
@@ -168,8 +165,9 @@ CONTENDERS = {
     OURS: Contender(
         "shardwire", ("shardwire.torch", "boto3"), _upload_bagz, _shardwire_loader, (0,)
     ),
+    # With two workers, persistent or not, 0.2.76 stalls in the second epoch of the full dataset.
     "LitData": Contender(
-        "litdata", ("litdata", "obstore"), _convert_for_litdata, _litdata_loader, (0, CORES)
+        "litdata", ("litdata", "obstore"), _convert_for_litdata, _litdata_loader, (0,)
     ),
     "Mosaic": Contender(
         "mosaicml-streaming", ("streaming",), _convert_for_mosaic, _mosaic_loader, (0, CORES)
