@@ -15,6 +15,7 @@ from benchmarks.harness import MissingToolError, Settings
 
 SUITES = (
     "transport",
+    "reads",
     "prefetch",
     "pytorch",
     "grain_reads",

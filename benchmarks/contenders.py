@@ -31,11 +31,11 @@ GATHER_BELOW_BYTES = 2048  # for smaller records, a vectorised copy beats a buff
 
 
 @contextlib.contextmanager
-def shardwire_stream(dataset: Dataset) -> Iterator[Read]:
+def shardwire_stream(dataset: Dataset, direct: bool = True) -> Iterator[Read]:
     """shardwire with its defaults, which include a checksum on every message."""
     with (
         shardwire.serve({"bench": dataset.path}) as server,
-        shardwire.connect(server.endpoint) as source,
+        shardwire.connect(server.endpoint, direct=direct) as source,
     ):
 
         def read(batches: Batches) -> Iterator[list[bytes]]:
@@ -43,6 +43,11 @@ def shardwire_stream(dataset: Dataset) -> Iterator[Read]:
                 yield from stream
 
         yield read
+
+
+def shardwire_grpc(dataset: Dataset) -> contextlib.AbstractContextManager[Read]:
+    """What a client gets that cannot reach the direct lane."""
+    return shardwire_stream(dataset, direct=False)
 
 
 @contextlib.contextmanager

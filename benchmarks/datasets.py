@@ -5,6 +5,7 @@ Records are random bytes in one uncompressed BagZ file, so that no contender gai
 
 import io
 import os
+import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -56,11 +57,11 @@ class Dataset:
         return bagz.Reader(str(self.path), options)
 
 
-def generate(workload: Workload, settings: Settings) -> Dataset:
+def generate(workload: Workload, settings: Settings, times: int = 1) -> Dataset:
     """Writes the workload's file, unless an earlier suite has."""
-    total = QUICK_DATASET_BYTES if settings.quick else DATASET_BYTES
+    total = times * (QUICK_DATASET_BYTES if settings.quick else DATASET_BYTES)
     length = 2 * total // (workload.smallest + workload.largest)
-    path = settings.folder / f"{workload.smallest}-{workload.largest}.bag"
+    path = settings.folder / f"{workload.smallest}-{workload.largest}-{length}.bag"
     if not path.exists():
         rng = np.random.default_rng(0)
         sizes = rng.integers(workload.smallest, workload.largest, length, endpoint=True)
@@ -70,4 +71,17 @@ def generate(workload: Workload, settings: Settings) -> Dataset:
                 writer.write(noise.read(size))
         with path.open("rb") as file:
             os.fsync(file.fileno())  # or the kernel writes it out during somebody's round
+    return Dataset(path, length)
+
+
+def generate_text(workload: Workload, settings: Settings) -> Dataset:
+    """Compressed records of real text: pieces of the interpreter's own library."""
+    total = QUICK_DATASET_BYTES if settings.quick else DATASET_BYTES
+    sources = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = b"".join(source.read_bytes() for source in sources)
+    path, length = settings.folder / "text.bagz", total // workload.largest
+    starts = np.random.default_rng(0).integers(0, len(text) - workload.largest, length)
+    with bagz.Writer(str(path)) as writer:
+        for start in starts.tolist():
+            writer.write(text[start : start + workload.largest])
     return Dataset(path, length)

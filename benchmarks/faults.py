@@ -16,9 +16,10 @@ from pathlib import Path
 import shardwire
 from benchmarks import datasets, harness
 from benchmarks.report import Row, spread
+from cluster import Node, endpoints, frozen, running
+from lanes import offer
+from links import Proxy, cut_off, direct_through, isolated, why_not_isolated
 from shardwire.stream import DEFAULT_MAX_BYTES
-from tests.cluster import Node, endpoints, frozen, running
-from tests.links import Proxy, cut_off, isolated, why_not_isolated
 
 WARM_UP_SECONDS = 1.0
 FAULT_SECONDS = 6.0  # long enough for pings to end the calls to a silent server
@@ -122,7 +123,7 @@ def _wait_after_restart(node: Node) -> float:
 def _slow_share(nodes: list[Node]) -> tuple[float, float]:
     """In per cent, from the moment at which one of two equal links becomes slow."""
     with Proxy(nodes[0].endpoint, FAST_LINK) as fast, Proxy(nodes[1].endpoint, FAST_LINK) as slow:
-        source = shardwire.connect(endpoints([fast, slow]))
+        source = shardwire.connect(endpoints([fast, slow]), direct=direct_through(fast, slow))
 
         def received() -> list[int]:
             counts = source.stats()["endpoints"]
@@ -138,4 +139,10 @@ def _slow_share(nodes: list[Node]) -> tuple[float, float]:
 
 if __name__ == "__main__":  # in a network of its own
     with _replicas(sys.argv[1]) as replicas:
-        print(*_stalls(replicas, lambda node: cut_off(node.port), int(sys.argv[2])))
+        print(
+            *_stalls(
+                replicas,
+                lambda node: cut_off(node.port, offer(node.endpoint).port),
+                int(sys.argv[2]),
+            )
+        )

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 
 import shardwire
-from benchmarks import datasets, harness, proxy, trainer
+from benchmarks import datasets, harness, trainer
 from benchmarks.datasets import Dataset
-from benchmarks.report import TIMES, Row, ratios, spread
+from benchmarks.report import TIMES, Row, ratios
 
 WORKLOAD = datasets.MEDIUM
 EPOCHS = 6  # half a second at full rate, or four seconds of training
@@ -56,20 +56,9 @@ def against_local_file(dataset: Dataset, settings: harness.Settings) -> Iterator
 
 
 def distant_trainer(dataset: Dataset, settings: harness.Settings) -> Iterator[Row]:
-    with (
-        shardwire.serve({"bench": dataset.path}) as server,
-        proxy.delayed(server.endpoint, trainer.ROUND_TRIP_SECONDS) as endpoint,
-    ):
-        rounds = [harness.in_fresh_process(_train, endpoint) for _ in range(settings.rounds)]
-    yield Row(
-        f"{trainer.STEP_SECONDS * 1000:g} ms steps across a "
-        f"{trainer.ROUND_TRIP_SECONDS * 1000:g} ms round trip, {WORKLOAD}: {OURS}",
-        f"mean wait {spread([1000 * each.mean for each in rounds], ' ms')}; "
-        f"longest {spread([1000 * each.longest for each in rounds], ' ms')}",
-        ratio=[100 * each.share for each in rounds],
-        unit="% waiting",
-        under=2,
-    )
+    with trainer.far_away(dataset) as connect:
+        rounds = [harness.in_fresh_process(_train, connect) for _ in range(settings.rounds)]
+    yield trainer.waiting(f"{WORKLOAD}: {OURS}", rounds)
 
 
 @contextlib.contextmanager
@@ -111,7 +100,7 @@ def _planned(source: shardwire.Source) -> Pipeline:
     return shardwire.grain.dataset(source, plan)
 
 
-def _train(endpoint: str) -> trainer.Waits:
+def _train(connect: trainer.Connect) -> trainer.Waits:
     harness.warm_allocator()
-    with shardwire.connect(endpoint) as source:
+    with connect() as source:
         return trainer.train(_planned(source))

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import psutil
 
 import shardwire
-from benchmarks import contenders, datasets, harness, proxy, trainer, transport
+from benchmarks import contenders, datasets, harness, trainer, transport
 from benchmarks.datasets import Batches
 from benchmarks.report import TIMES, Row, ratios, spread
 
@@ -50,37 +50,25 @@ def distant_trainer(settings: harness.Settings) -> Iterator[Row]:
     workload = datasets.MEDIUM
     dataset = datasets.generate(workload, settings)
     batches = dataset.shuffled(workload.batch_size, EPOCHS)
-    with (
-        shardwire.serve({"bench": dataset.path}) as server,
-        proxy.delayed(server.endpoint, trainer.ROUND_TRIP_SECONDS) as endpoint,
-    ):
+    with trainer.far_away(dataset) as connect:
         # A process a round, so that each starts on a cold connection, as a real job does.
-        train = functools.partial(harness.in_fresh_process, _train, endpoint)
+        train = functools.partial(harness.in_fresh_process, _train, connect)
         loops = {
             "stream": lambda: train(batches, True),
             "get_batch": lambda: train(batches[:UNPREFETCHED_STEPS], False),
         }
         results = harness.alternate(loops, settings.rounds)
-    setting = (
-        f"{trainer.STEP_SECONDS * 1000:g} ms steps across a "
-        f"{trainer.ROUND_TRIP_SECONDS * 1000:g} ms round trip, {workload}"
-    )
     for name, rounds in results.items():
-        yield Row(
-            f"{setting}: `{name}`",
-            f"mean wait {spread([1000 * each.mean for each in rounds], ' ms')}; "
-            f"longest {spread([1000 * each.longest for each in rounds], ' ms')}",
-            ratio=[100 * each.share for each in rounds],
-            unit="% waiting",
-            under=2 if name == "stream" else None,
+        yield trainer.waiting(
+            f"{workload}: `{name}`", rounds, under=2 if name == "stream" else None
         )
     first_batches = [1000 * each.first_batch for each in results["stream"]]
     yield Row("that stream's first batch, not counted above", spread(first_batches, " ms"))
 
 
-def _train(endpoint: str, batches: Batches, prefetch: bool) -> trainer.Waits:
+def _train(connect: trainer.Connect, batches: Batches, prefetch: bool) -> trainer.Waits:
     harness.warm_allocator()
-    with shardwire.connect(endpoint) as source:
+    with connect() as source:
 
         def stream() -> Iterator[list[bytes]]:
             with source.stream(batches) as prefetched:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import shardwire
-from benchmarks import datasets, harness, proxy, trainer
+from benchmarks import datasets, harness, trainer
 from benchmarks.datasets import Dataset
-from benchmarks.report import TIMES, Row, ratios, spread
+from benchmarks.report import TIMES, Row, ratios
 
 WORKLOAD = datasets.MEDIUM
 EPOCHS = 6  # half a second at full rate, or four seconds of training
@@ -47,25 +47,15 @@ def against_the_stream(dataset: Dataset, settings: harness.Settings) -> Iterator
 
 
 def distant_trainer(dataset: Dataset, settings: harness.Settings) -> Iterator[Row]:
-    with (
-        shardwire.serve({"bench": dataset.path}) as server,
-        proxy.delayed(server.endpoint, trainer.ROUND_TRIP_SECONDS) as endpoint,
-    ):
+    with trainer.far_away(dataset) as connect:
         loops = {
-            name: functools.partial(harness.in_fresh_process, _train, endpoint, options)
+            name: functools.partial(harness.in_fresh_process, _train, connect, options)
             for name, options in TRAINERS.items()
         }
         results = harness.alternate(loops, settings.rounds)
     for name, rounds in results.items():
-        yield Row(
-            f"{trainer.STEP_SECONDS * 1000:g} ms steps across a "
-            f"{trainer.ROUND_TRIP_SECONDS * 1000:g} ms round trip, {EPOCHS} epochs of {WORKLOAD}: "
-            f"`shardwire.torch.DataLoader`, {name}",
-            f"mean wait {spread([1000 * each.mean for each in rounds], ' ms')}; "
-            f"longest {spread([1000 * each.longest for each in rounds], ' ms')}",
-            ratio=[100 * each.share for each in rounds],
-            unit="% waiting",
-            under=2,
+        yield trainer.waiting(
+            f"{EPOCHS} epochs of {WORKLOAD}: `shardwire.torch.DataLoader`, {name}", rounds
         )
 
 
@@ -97,13 +87,13 @@ def _client(
         yield lambda: harness.time_batches(read(source))
 
 
-def _train(endpoint: str, options: dict[str, Any]) -> trainer.Waits:
+def _train(connect: trainer.Connect, options: dict[str, Any]) -> trainer.Waits:
     importlib.import_module("shardwire.torch")  # or the first batch would pay for importing torch
     harness.warm_allocator()
     if options:
         # A worker's batch is tensors, as in training: they cross in shared memory, bytes in a pipe.
         options = {**options, "collate_fn": _as_tensor, "multiprocessing_context": "fork"}
-    with shardwire.connect(endpoint) as source:
+    with connect() as source:
         return trainer.train(_loader(source, **options))
 
 

@@ -3,12 +3,23 @@
 A step is a sleep: like a step on an accelerator, it leaves the processor and the GIL free.
 """
 
+import contextlib
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+
+import shardwire
+from benchmarks import proxy
+from benchmarks.datasets import Dataset
+from benchmarks.harness import HOST
+from benchmarks.report import Row, spread
+from lanes import offer
 
 STEP_SECONDS = 0.005
 ROUND_TRIP_SECONDS = 0.020
+
+Connect = Callable[[], shardwire.Source]
 
 
 @dataclass(frozen=True)
@@ -31,3 +42,26 @@ def train(batches: Iterable[object]) -> Waits:
         asked = time.perf_counter()
     first, *rest = waits
     return Waits(first, max(rest), sum(rest) / len(rest), sum(rest) / (arrivals[-1] - arrivals[0]))
+
+
+@contextlib.contextmanager
+def far_away(dataset: Dataset) -> Iterator[Connect]:
+    """Serves a dataset a round trip away, by gRPC and the lane alike. The result can be pickled."""
+    with (
+        shardwire.serve({"bench": dataset.path}) as server,
+        proxy.delayed(server.endpoint, ROUND_TRIP_SECONDS) as endpoint,
+        proxy.delayed(f"{HOST}:{offer(server.endpoint).port}", ROUND_TRIP_SECONDS) as lane,
+    ):
+        yield partial(shardwire.connect, endpoint, direct={endpoint: int(lane.rpartition(":")[2])})
+
+
+def waiting(what: str, rounds: Sequence[Waits], under: float | None = 2) -> Row:
+    return Row(
+        f"{STEP_SECONDS * 1000:g} ms steps across a "
+        f"{ROUND_TRIP_SECONDS * 1000:g} ms round trip, {what}",
+        f"mean wait {spread([1000 * each.mean for each in rounds], ' ms')}; "
+        f"longest {spread([1000 * each.longest for each in rounds], ' ms')}",
+        ratio=[100 * each.share for each in rounds],
+        unit="% waiting",
+        under=under,
+    )

@@ -5,16 +5,19 @@ The page cache is warm and the link is loopback, so this measures the software a
 
 import contextlib
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
 from benchmarks import contenders, datasets, harness
 from benchmarks.datasets import Batches, Dataset
 from benchmarks.report import TIMES, Row, ratios
 
+Contender = Callable[[Dataset], AbstractContextManager[contenders.Read]]
+
 OURS, BASELINE = "shardwire", "Redis"
 CONTENDERS = {
     OURS: contenders.shardwire_stream,
+    "shardwire, gRPC only": contenders.shardwire_grpc,
     BASELINE: contenders.redis_mget,
     "Arrow Flight": contenders.arrow_flight,
     "bare socket": contenders.bare_socket,
@@ -24,11 +27,13 @@ CONTENDERS = {
 # The workload, the epochs that make a round last about half a second, and the multiple of
 # Redis's rate to reach.
 CASES = (
-    (datasets.SMALL, 2, 2.5),
+    (datasets.SMALL, 2, 5),
     (datasets.VARIED, 2, None),
-    (datasets.MEDIUM, 6, 0.8),
-    (datasets.LARGE, 8, 0.4),
+    (datasets.MEDIUM, 6, 1.5),
+    (datasets.LARGE, 8, 1.3),
 )
+# The multiples of other peers' rates to reach.
+PEER_TARGETS = {"Arrow Flight": 1, "bare socket": 0.7}
 
 
 def run(settings: harness.Settings) -> Iterator[Row]:
@@ -40,12 +45,7 @@ def run(settings: harness.Settings) -> Iterator[Row]:
     for workload, epochs, target in CASES:
         dataset = datasets.generate(workload, settings)
         batches = dataset.shuffled(workload.batch_size, epochs)
-        with contextlib.ExitStack() as stack:
-            clients = {
-                name: stack.enter_context(harness.spawned(client, contender, dataset, batches))
-                for name, contender in CONTENDERS.items()
-            }
-            timings = harness.alternate(clients, settings.rounds)
+        timings = race(CONTENDERS, dataset, batches, settings.rounds)
         baseline = harness.rates(timings[BASELINE])
         for name, rounds in timings.items():
             yield Row(
@@ -55,11 +55,29 @@ def run(settings: harness.Settings) -> Iterator[Row]:
                 unit=f"{TIMES} {BASELINE}",
                 at_least=target if name == OURS else None,
             )
+        for peer, multiple in PEER_TARGETS.items():
+            yield Row(
+                f"{workload}: {OURS} against {peer}",
+                "",
+                ratios(harness.rates(timings[OURS]), harness.rates(timings[peer])),
+                at_least=multiple if target else None,
+            )
+
+
+def race(
+    entrants: Mapping[str, Contender], dataset: Dataset, batches: Batches, rounds: int
+) -> dict[str, list[harness.Timing]]:
+    with contextlib.ExitStack() as stack:
+        clients = {
+            name: stack.enter_context(harness.spawned(client, contender, dataset, batches))
+            for name, contender in entrants.items()
+        }
+        return harness.alternate(clients, rounds)
 
 
 @contextlib.contextmanager
 def client(
-    contender: Callable[[Dataset], AbstractContextManager[contenders.Read]],
+    contender: Contender,
     dataset: Dataset,
     batches: Batches,
 ) -> Iterator[Callable[[], harness.Timing]]:

@@ -34,6 +34,7 @@ ENV PATH=/opt/shardwire/bin:$PATH \
     PYTHONDONTWRITEBYTECODE=1 \
     PYTHONUNBUFFERED=1 \
     SHARDWIRE_HOST=0.0.0.0 \
+    SHARDWIRE_DIRECT_PORT=7471 \
     SHARDWIRE_HEALTH_PORT=7472 \
     SHARDWIRE_METRICS_PORT=9470 \
     SHARDWIRE_CACHE_DIR=/var/cache/shardwire
@@ -41,7 +42,7 @@ ENV PATH=/opt/shardwire/bin:$PATH \
 USER 10001:10001
 WORKDIR /data
 VOLUME /var/cache/shardwire
-EXPOSE 7470 7472 9470
+EXPOSE 7470 7471 7472 9470
 # A first start may have to index every file. The period ends with the first success.
 HEALTHCHECK --interval=10s --timeout=15s --start-period=30m CMD ["shardwire", "health"]
 ENTRYPOINT ["shardwire"]

@@ -19,8 +19,9 @@ class Node:
         self.arguments = arguments or self.arguments
         command = [sys.executable, "-m", "shardwire", "serve", *map(str, self.arguments)]
         address = ["--host", self.host, "--port", str(self.port)]
+        env = {**os.environ, "SHARDWIRE_NO_DIRECT": ""}  # a test sets that for its clients only
         self.process = subprocess.Popen(
-            [*self.prefix, *command, *address], stdout=subprocess.PIPE, text=True
+            [*self.prefix, *command, *address], stdout=subprocess.PIPE, text=True, env=env
         )
         return self
 

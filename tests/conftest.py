@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 import shardwire
+from lanes import settled_on_transport
 from shards import make_records, write_shards
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -46,15 +47,25 @@ def server(train_paths):
         yield server
 
 
+@pytest.fixture(params=["grpc", "direct"])
+def transport(request, monkeypatch):
+    """Runs a test twice: its clients, in any process, first keep to gRPC and then take the lane."""
+    monkeypatch.setenv("SHARDWIRE_NO_DIRECT", "1" if request.param == "grpc" else "")
+
+
 @pytest.fixture
 def remote(server):
     with shardwire.connect(server.endpoint, "train", timeout=30) as source:
         yield source
 
 
-@pytest.fixture(params=["remote", "local"])
-def source(request, train_paths):
-    """`records`, once from a server and once read in this process."""
-    if request.param == "remote":
-        return request.getfixturevalue("remote")
-    return shardwire.open(train_paths)
+@pytest.fixture(params=["grpc", "direct", "local"])
+def source(request, train_paths, monkeypatch):
+    """`records`, from a server by either transport, and read in this process."""
+    if request.param == "local":
+        return shardwire.open(train_paths)
+    monkeypatch.setenv("SHARDWIRE_NO_DIRECT", "1" if request.param == "grpc" else "")
+    # Sources share their connections, so another one opens the lane and leaves the counts at 0.
+    endpoint = request.getfixturevalue("server").endpoint
+    request.addfinalizer(settled_on_transport(shardwire.connect(endpoint)).close)
+    return request.getfixturevalue("remote")

@@ -7,6 +7,10 @@ import subprocess
 import threading
 import time
 
+import grpc
+
+from lanes import lane_is_on, offer
+
 UP, DOWN = "to the server", "to the client"
 
 _CHUNK_BYTES = 256 << 10
@@ -14,25 +18,28 @@ _OUTSIDE = "SHARDWIRE_TEST_OUTER_NAMESPACE"
 
 
 class Proxy:
-    """Relays TCP to `endpoint`. Each connection's replies are held to `rate` bytes a second."""
+    """Relays TCP to `endpoint` and its lane. Each connection's replies are held to `rate` bytes a
+    second."""
 
     def __init__(self, endpoint, rate=None):
         host, _, port = endpoint.rpartition(":")
         self.rate = rate
-        self._server = host, int(port)
         self._flips = {UP: [], DOWN: []}
         self._sockets = set()
         self._lock = threading.Lock()
-        self._listener = socket.create_server(("127.0.0.1", 0))
-        self.endpoint = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        _start(self._accept)
+        self._listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+        grpc_port, self.lane_port = (each.getsockname()[1] for each in self._listeners)
+        self.endpoint = f"127.0.0.1:{grpc_port}"
+        _start(self._accept, self._listeners[0], lambda: (host, int(port)))
+        _start(self._accept, self._listeners[1], lambda: (host, offer(endpoint).port))
 
     def __enter__(self):
         return self
 
     def __exit__(self, *exception):
-        _shut(self._listener)
-        self._listener.close()
+        for listener in self._listeners:
+            _shut(listener)
+            listener.close()
         self.sever()
 
     def flip(self, direction, offset, bit=0):
@@ -45,13 +52,14 @@ class Proxy:
         for each in self._sockets.copy():
             _shut(each)
 
-    def _accept(self):
+    def _accept(self, listener, server):
         with contextlib.suppress(OSError):
             while True:
-                _start(self._relay, self._listener.accept()[0])
+                _start(self._relay, listener.accept()[0], server)
 
-    def _relay(self, near):
-        with contextlib.suppress(OSError), near, socket.create_connection(self._server) as far:
+    def _relay(self, near, server):
+        unreachable = contextlib.suppress(OSError, grpc.RpcError)
+        with unreachable, near, socket.create_connection(server()) as far:
             self._sockets.add(near)
             requests = _start(self._pump, near, far, UP)
             self._pump(far, near, DOWN)
@@ -78,6 +86,11 @@ class Proxy:
         return chunk
 
 
+def direct_through(*proxies):
+    """The `direct` of a source that reaches the lanes through these, if it takes lanes at all."""
+    return lane_is_on() and {proxy.endpoint: proxy.lane_port for proxy in proxies}
+
+
 def isolated():
     """What to put before a command to give it a network of its own, with only loopback in it.
 
@@ -100,16 +113,17 @@ def why_not_isolated():
 
 
 @contextlib.contextmanager
-def cut_off(port):
-    """Drops every packet to or from a port, in silence. Only for a command that is `isolated`."""
+def cut_off(*ports):
+    """Drops every packet to or from ports, in silence. Only for a command that is `isolated`."""
     assert os.environ[_OUTSIDE] != _namespace(), "this would change the host's firewall"
-    rules = f"type filter hook input priority 0; tcp dport {port} drop; tcp sport {port} drop;"
-    table = f"table inet cut{port} {{ chain arriving {{ {rules} }}; }}\n"
+    drops = " ".join(f"tcp dport {port} drop; tcp sport {port} drop;" for port in ports)
+    name = f"table inet cut{ports[0]}"
+    table = f"{name} {{ chain arriving {{ type filter hook input priority 0; {drops} }}; }}\n"
     subprocess.run(["nft", "-f", "-"], input=table, text=True, check=True)
     try:
         yield
     finally:
-        subprocess.run(["nft", f"delete table inet cut{port}"], check=True)
+        subprocess.run(["nft", f"delete {name}"], check=True)
 
 
 def _namespace():

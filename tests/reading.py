@@ -7,6 +7,7 @@ import time
 import numpy as np
 
 import shardwire
+from lanes import lane_is_on
 
 
 class Reading:
@@ -41,7 +42,7 @@ class Reading:
 
     def until_used(self, *servers):
         for server in servers:
-            self.until_more("records", server)
+            self.until_more("direct_fetches" if lane_is_on() else "records", server)
 
 
 def counted(source, key, server):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import grpc
+import psutil
 import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
@@ -11,6 +12,7 @@ from cryptography.hazmat.primitives import serialization
 import shardwire
 from cli.commands import endpoint_of, fails, run, started, succeeds
 from cluster import Node, running
+from lanes import settled_on_transport
 from links import isolated, why_not_isolated
 from programs import run_python
 from scraping import metric, metrics_text
@@ -59,9 +61,9 @@ def trainer(pem):
     return Tls(pem("ca"), pem("client"), pem("client.key"))
 
 
-def test_the_right_token_reads_even_with_a_line_ending(guarded, records):
+def test_the_right_token_reads_even_with_a_line_ending(transport, guarded, records):
     with shardwire.connect(guarded.endpoint, token=f"{TOKEN}\r\n") as source:
-        assert list(source) == records
+        assert list(settled_on_transport(source)) == records
 
 
 @pytest.mark.parametrize(
@@ -94,14 +96,16 @@ def test_health_needs_no_token(guarded):
     assert succeeds("health", guarded.endpoint) == "serving\n"
 
 
-def test_a_token_that_is_withdrawn_ends_a_running_source_at_once(train_paths, tmp_path, records):
+def test_a_token_that_is_withdrawn_ends_a_running_source_at_once(
+    transport, train_paths, tmp_path, records
+):
     tokens = tmp_path / "tokens"
     tokens.write_text(f"{TOKEN}\n{WRONG}\n", "utf-16", newline="\r\n")
     with running(Node(train_paths, "--token-file", tokens)) as [node]:
         kept, withdrawn = (
             shardwire.connect(node.endpoint, token=token, **PATIENT) for token in (TOKEN, WRONG)
         )
-        assert list(withdrawn) == records
+        assert list(settled_on_transport(withdrawn)) == records
         node.kill()
         tokens.write_text(TOKEN)
         node.start()
@@ -110,13 +114,16 @@ def test_a_token_that_is_withdrawn_ends_a_running_source_at_once(train_paths, tm
         assert list(kept) == records
 
 
-def test_a_token_from_the_environment_stays_out_of_the_pickle(guarded, monkeypatch, tmp_path):
+def test_a_token_from_the_environment_stays_out_of_the_pickle(
+    transport, guarded, monkeypatch, tmp_path
+):
     (tmp_path / "token").write_text(f"{TOKEN}\n")
     monkeypatch.setenv("SHARDWIRE_TOKEN_FILE", str(tmp_path / "token"))
     with shardwire.connect(guarded.endpoint) as source:
-        first, pickled = source[0], pickle.dumps(source)
+        first, pickled = settled_on_transport(source)[0], pickle.dumps(source)
     assert TOKEN.encode() not in pickled
-    assert pickle.loads(pickled)[0] == first
+    copy = settled_on_transport(pickle.loads(pickled))  # whose lane the next must not borrow
+    assert copy[0] == first
     monkeypatch.delenv("SHARDWIRE_TOKEN_FILE")
     with pytest.raises(AuthError, match="demands a token"):
         pickle.loads(pickled)[0]
@@ -160,6 +167,7 @@ def test_workers_read_over_mutual_tls(mutual, trainer, records, start):
     """
     with shardwire.connect(mutual.endpoint, token=TOKEN, tls=trainer) as source:
         assert list(source) == records
+        assert source.stats()["direct_fetches"] == 0
         assert "PRIVATE" not in repr(trainer) and TOKEN not in repr(source) + repr(mutual)
         output = run_python(code, pickle.dumps(source).hex(), start)
     assert output.strip() == b"".join(records[:8]).hex()
@@ -179,6 +187,11 @@ def test_a_failed_handshake_says_which_certificate_is_wrong(mutual, pem, files, 
     tls = files is not None and Tls(*map(pem, files))
     with pytest.raises(AuthError, match=pattern):
         shardwire.connect(mutual.endpoint, token=TOKEN, tls=tls, **PATIENT)
+
+
+def test_there_is_no_lane_under_tls(mutual):
+    listening = [c for c in psutil.Process(mutual.pid).net_connections() if c.status == "LISTEN"]
+    assert [f"127.0.0.1:{each.laddr.port}" for each in listening] == [mutual.endpoint]
 
 
 def test_a_certificate_does_not_stand_in_for_the_token(mutual, trainer):

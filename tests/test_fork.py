@@ -34,7 +34,7 @@ def test_workers_read_while_the_parent_is_in_the_middle_of_a_stream(source, reco
         assert worker.exitcode == 0
 
 
-def test_a_child_can_neither_use_nor_harm_its_parents_stream_and_server(train_paths):
+def test_a_child_can_neither_use_nor_harm_its_parents_stream_and_server(transport, train_paths):
     program = """
         import os, sys, shardwire
         with shardwire.serve({"train": sys.argv[1]}) as server:
@@ -112,11 +112,12 @@ STRESS = """
     done.set()
     for thread in threads:
         thread.join()
+    assert bool(source.stats()["direct_fetches"]) != bool(os.environ["SHARDWIRE_NO_DIRECT"])
     print(sum(map(bool, statuses)), "failed,", source.stats()["retries"], "retries")
 """
 
 
-def test_forks_under_stress_harm_neither_child_nor_parent(server):
+def test_forks_under_stress_harm_neither_child_nor_parent(transport, server):
     environment = {"PYTHONWARNINGS": "ignore::DeprecationWarning"}  # 3.12 warns of threads
     output = run_python(STRESS, server.endpoint, FORKS, timeout=90 + FORKS, env=environment)
     assert output == "0 failed, 0 retries\n"

@@ -145,7 +145,9 @@ class Prefetcher:
                 window.fail(span, error)
                 self._wake_consumer()
         else:
+            direct = all(dataset.counters.direct for dataset in view.datasets)
             with self._lock:
+                window.expect(direct)
                 window.deliver(span, values, records.size)
                 self._wake_consumer()
 

@@ -26,11 +26,17 @@ class Counters:
         self._lock = threading.Lock()
         self._counts: defaultdict[tuple[str | None, str], float] = defaultdict(int)
         self._calls: deque[tuple[str, float, float]] = deque(maxlen=_REMEMBERED_CALLS)
+        self.direct = False  # whether the latest reply took the lane
 
     def add(self, endpoint: str | None = None, **amounts: float) -> None:
         with self._lock:
             for name, amount in amounts.items():
                 self._counts[endpoint, name] += amount
+
+    def note_transport(self, endpoint: str, direct: bool) -> None:
+        self.direct = direct
+        if direct:
+            self.add(endpoint, direct_fetches=1)
 
     def note_call(self, endpoint: str, started: float) -> None:
         """Notes that a call has just ended, well or not, or has been overtaken by a hedge."""

@@ -7,12 +7,13 @@ message, so small batches are merged and large ones are cut by the same rule.
 import heapq
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwire_protos.arrays import Ints
 from shardwire_protos.errors import ConfigError, CorruptDataError, DatasetChangedError
+from shardwire_protos.limits import MAX_FETCH_BYTES
 from shardwire_protos.packing import Values
 
 # A gRPC message costs about 1 ms whatever it holds, and larger ones fall out of the CPU's cache.
@@ -23,10 +24,6 @@ RECORD_OVERHEAD_BYTES = 64
 MOST_SPAN_RECORDS = 32_768
 # A span may turn out this many times its expected size before its reply is cut short.
 _SLACK = 1.5
-# A reply in flight takes this many times its size, in the copies that gRPC makes of it.
-_COPIES = 2
-# A full span is at most this share of max_bytes, so two are in flight while two more wait.
-_SPAN_SHARE = 1 / 8
 _SMALLEST_BUDGET_BYTES = 2 << 20
 _MOST_WAITING_BATCHES = 1 << 16
 
@@ -34,11 +31,24 @@ _MOST_WAITING_BATCHES = 1 << 16
 RECORD_ERRORS = (IndexError, ConfigError, CorruptDataError, DatasetChangedError)
 
 
+class _Carriage(NamedTuple):
+    """How replies travel. Spans are sized so that two are in flight while two more wait."""
+
+    copies: int  # a reply in flight takes this many times its size
+    share: float  # of max_bytes, for a full span
+    most_bytes: int
+
+
+_BY_GRPC = _Carriage(2, 1 / 8, MESSAGE_BYTES)
+_BY_LANE = _Carriage(1, 1 / 5, MAX_FETCH_BYTES)
+
+
 @dataclass(frozen=True, order=True)
 class Span:
     start: int
     indices: Ints = field(compare=False)
     max_bytes: int = field(compare=False, default=0)
+    reserved: int = field(compare=False, default=0)
 
 
 class Window:
@@ -46,7 +56,7 @@ class Window:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
-        self._span_bytes = max(1, min(MESSAGE_BYTES, int(max_bytes * _SPAN_SHARE)))
+        self.expect(direct=False)
         self._record_bytes: float | None = None  # a running mean
         self._first_batch = 0  # its length
 
@@ -65,6 +75,11 @@ class Window:
         self._partial: list[Any] = []  # the start of a batch that lies in several spans
         self._due = 0  # where the batch ends that the consumer waits for
         self._plan_error: BaseException | None = None
+
+    def expect(self, direct: bool) -> None:
+        """Says whether replies have lately taken the direct lane, which makes no copy of them."""
+        self._copies, share, most_bytes = _BY_LANE if direct else _BY_GRPC
+        self._span_bytes = max(1, min(most_bytes, int(self._max_bytes * share)))
 
     @property
     def wanted(self) -> int:
@@ -92,7 +107,7 @@ class Window:
             return None
         count = self._span_records(self._span_bytes)
         max_bytes = self._budget(min(count, available), self._span_bytes)
-        needed = max(_COPIES * max_bytes, self._record_bytes or 0)
+        needed = max(self._copies * max_bytes, self._record_bytes or 0)
         full = self.used_bytes + needed > self._max_bytes
         if start < self._due:
             if full or start + count < self._due:  # the batch that is due is always let in
@@ -104,8 +119,8 @@ class Window:
             return None  # more of the plan is about to come, and may share the message
         indices = self._cut_again(count) if self._again else self._cut_unclaimed(count)
         self._in_flight += 1
-        self.used_bytes += _COPIES * max_bytes
-        return Span(start, indices, max_bytes)
+        self.used_bytes += self._copies * max_bytes
+        return Span(start, indices, max_bytes, self._copies * max_bytes)
 
     def deliver(self, span: Span, records: Values, size: int) -> None:
         """Takes the leading records of a span, which hold `size` bytes."""
@@ -169,7 +184,7 @@ class Window:
 
     def _land(self, span: Span) -> None:
         self._in_flight -= 1
-        self.used_bytes -= _COPIES * span.max_bytes
+        self.used_bytes -= span.reserved
 
     def _fetch_again(self, start: int, indices: Ints) -> None:
         heapq.heappush(self._again, Span(start, indices))

@@ -12,10 +12,15 @@ Mask: TypeAlias = NDArray[np.bool_]
 Bytes: TypeAlias = NDArray[np.uint8]
 
 
+def any_of(mask: Mask) -> bool:
+    """Like `mask.any()`, which takes several times as long to set up, in code for every message."""
+    return b"\1" in mask.tobytes()
+
+
 def starts_of(sizes: Ints) -> Ints:
     """Where each piece starts when they lie back to back, followed by the total."""
     starts = np.zeros(len(sizes) + 1, np.int64)
-    np.cumsum(sizes, out=starts[1:])
+    np.add.accumulate(sizes, out=starts[1:])
     return starts
 
 
@@ -28,9 +33,11 @@ def fitting(sizes: Ints, max_bytes: int) -> int:
 
 def distinct(numbers: Ints, bound: int) -> Ints:
     """The different values among `numbers`, which lie below `bound`, in rising order."""
+    if bound == 1 or len(numbers) == 1:
+        return numbers[:1]
     seen = np.zeros(bound, np.bool_)  # several times faster than the sort in np.unique
     seen[numbers] = True
-    return np.flatnonzero(seen)
+    return seen.nonzero()[0]
 
 
 def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:

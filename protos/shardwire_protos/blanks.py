@@ -10,14 +10,12 @@ from shardwire_protos.arrays import Bytes
 
 # ctypes makes a class for each length of array, so one length stands for all.
 _Memory = ctypes.c_char * (1 << 31)
+# A view of every address. Never print it: only slices that lie within an object can be read.
+_EVERYWHERE = memoryview((ctypes.c_char * (1 << 56)).from_address(1)).cast("B")
 _DATA_OFFSET = bytes.__basicsize__ - 1  # the data is the object's last field
-_WRITABLE = 0x200  # PyBUF_WRITE
 
 _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)(
     ("PyBytes_FromStringAndSize", ctypes.pythonapi)
-)
-_new_view = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
-    ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
 
 
@@ -32,4 +30,5 @@ def blank(size: int) -> tuple[bytes, Bytes]:
 def blanks(sizes: Iterable[int]) -> tuple[list[bytes], list[memoryview]]:
     """Like `blank`, for many. These views do not keep their `bytes` alive."""
     made: list[bytes] = list(map(_new_bytes, repeat(None), sizes))
-    return made, [_new_view(id(each) + _DATA_OFFSET, len(each), _WRITABLE) for each in made]
+    first = _DATA_OFFSET - 1
+    return made, [_EVERYWHERE[id(each) + first : id(each) + first + len(each)] for each in made]

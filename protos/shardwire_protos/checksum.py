@@ -5,14 +5,15 @@ before anything in them is trusted. Its seed is the request's hash: a request th
 its way gets a reply that does not match.
 """
 
-from collections import deque
+import struct
+from collections.abc import Sequence
 
 import xxhash
 
 SEAL_BYTES = 9
 _TAG = b"\x79"  # field 15, 64 bits
 # For more than this xxhash lets go of the GIL, and getting it back from a trainer can take 5 ms.
-_HELD_BYTES = 64 << 10
+_BLOCK_BYTES = 64 << 10
 
 
 class GarbledError(Exception):
@@ -31,22 +32,17 @@ def sealed(body: bytes, seed: int) -> bytes:
     return body + seal_for(body, seed)
 
 
-class Sealer:
-    """Computes the seal of a message that passes by in pieces."""
+def record_hash(record: memoryview) -> int:
+    """The hash of each block is the seed of the next."""
+    running = 0
+    for at in range(0, len(record), _BLOCK_BYTES):
+        running = xxhash.xxh3_64_intdigest(record[at : at + _BLOCK_BYTES], running)
+    return running
 
-    def __init__(self, seed: int) -> None:
-        self._hash = xxhash.xxh3_64(seed=seed)
 
-    def add(self, *pieces: bytes | memoryview) -> None:
-        deque(map(self._hash.update, pieces), 0)
-
-    def add_without_yielding(self, pieces: list[memoryview]) -> None:
-        for piece in pieces:
-            for at in range(0, len(piece), _HELD_BYTES):
-                self._hash.update(piece[at : at + _HELD_BYTES])
-
-    def seal(self) -> bytes:
-        return _TAG + self._hash.intdigest().to_bytes(8, "little")
+def seal_by_record(head: bytes, hashes: Sequence[int], annex: bytes, seed: int) -> bytes:
+    """The seal of a message in which each record is replaced by its hash, which can be kept."""
+    return seal_for(head + struct.pack(f"<{len(hashes)}Q", *hashes) + annex, seed)
 
 
 def check_seal(message: bytes, seed: int) -> None:

@@ -20,6 +20,9 @@ class Kind(enum.IntEnum):
     WAIT = 3
     REPLY = 4
     DECLINED = 5
+    # A client that would take each record by itself says so, and may get a reply sealed by record.
+    REQUEST_APART = 6
+    REPLY_APART = 7
 
 
 _MAGIC = b"sw1"
@@ -31,8 +34,6 @@ TICKET_BYTES = 40
 MAX_REQUEST_BYTES = 1 << 20
 # A server closes a connection that has been idle this long.
 IDLE_SECONDS = 30.0
-# Buffers in one system call: IOV_MAX.
-MOST_VECTORS = 1024
 
 
 def header(kind: Kind, size: int = 0, head_size: int = 0) -> bytes:

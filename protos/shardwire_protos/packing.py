@@ -45,10 +45,13 @@ class Request:
 
 
 class InPlace(NamedTuple):
-    """Records where they lie in mapped files. `check` raises unless they were sound until now."""
+    """Records where they lie in mapped files.
 
-    pieces: list[memoryview]
-    check: Callable[[], None]
+    Once they have been sent, `hashes` gives that of each, or raises if they were not sound.
+    """
+
+    records: list[memoryview]
+    hashes: Callable[[], list[int]]
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,14 @@ class Selection:
     @lazy
     def size(self) -> int:
         return int(self.sizes.sum())
+
+    @lazy
+    def frame(self) -> tuple[bytes, bytes]:
+        """What their FetchResponse has before them, and between them and its checksum."""
+        sizes = self.sizes.astype("<u4").tobytes()
+        head = _field(_COUNT_TAG, self.count) + _field(_SIZES_TAG, len(sizes)) + sizes
+        annex = self.annex and _field(_ANNEX_TAG, len(self.annex)) + self.annex
+        return head + _field(_DATA_TAG, self.size), annex
 
 
 @dataclass(frozen=True)
@@ -165,15 +176,18 @@ def unpack_request(message: bytes) -> Request:
             "The request must have a count for each index if it names a unit, or none."
         )
     check_count(len(shards) // 4)
-    counts = np.frombuffer(fields.counts, "<u4").astype(np.int64)
     return Request(
         fields.dataset,
-        np.frombuffer(shards, "<u4").astype(np.int64),
+        _from_uint32(shards),
         np.frombuffer(indices, "<i8"),
         np.frombuffer(fingerprints, "<u8"),
         min(fields.max_bytes or MAX_FETCH_BYTES, MAX_FETCH_BYTES),
-        Units(fields.unit, counts) if fields.unit else None,
+        Units(fields.unit, _from_uint32(fields.counts)) if fields.unit else None,
     )
+
+
+def _from_uint32(data: bytes) -> Ints:
+    return np.frombuffer(data, "<u4").astype(np.int64)
 
 
 def check_count(count: int) -> None:
@@ -183,21 +197,9 @@ def check_count(count: int) -> None:
         )
 
 
-def reply_frame(selection: Selection) -> tuple[bytes, bytes]:
-    """What a FetchResponse has before its records, and between them and its checksum."""
-    sizes = selection.sizes.astype("<u4").tobytes()
-    head = (
-        _field(_COUNT_TAG, selection.count)
-        + _field(_SIZES_TAG, len(sizes))
-        + sizes
-        + _field(_DATA_TAG, selection.size)
-    )
-    return head, selection.annex and _field(_ANNEX_TAG, len(selection.annex)) + selection.annex
-
-
 def pack_reply(selection: Selection, seed: int) -> bytes:
     """Reads the selected records into a serialized FetchResponse."""
-    (head, annex), size = reply_frame(selection), selection.size
+    (head, annex), size = selection.frame, selection.size
     end = len(head) + size + len(annex)
     message, array = blank(end + SEAL_BYTES)
     array.data[: len(head)] = head

@@ -15,6 +15,8 @@ from shardwire_protos.errors import ConfigError
 from shardwire_protos.lazy import lazy
 
 NOT_HELD = -1
+# For fewer, the calls that a table needs cost more than they save.
+_FEW_INDICES = 512
 # Of records, bytes or tokens in a dataset. It leaves room in 64 bits to turn any count into bytes.
 MOST_TOTAL = 1 << 56
 # The details that count something.
@@ -100,6 +102,8 @@ class ShardMap:
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         """The shard of each index, which must be in range, and its index within that shard."""
+        if len(self.names) == 1:
+            return np.zeros(len(indices), np.int64), indices
         if self.interleaved:
             local, shards = np.divmod(indices, len(self))
             return shards, local
@@ -109,6 +113,8 @@ class ShardMap:
     def _search(self, indices: Ints) -> Ints:
         """Like searchsorted, whose mispredicted branches cost 20 to 80 ns an index, but a table
         gives most answers at once."""
+        if len(indices) < _FEW_INDICES:
+            return self.starts[1:].searchsorted(indices, side="right")
         shift, first_shards = self._buckets
         shards: Ints = first_shards[indices >> shift]
         beyond = np.flatnonzero(indices >= self.starts[1:][shards])

@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwire_protos.arrays import distinct
+from shardwire_protos.arrays import any_of, distinct
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, unknown_name
 from shardwire_protos.lazy import lazy
@@ -72,11 +72,13 @@ class Dataset:
             raise ConfigError("The request names no record.")
         self._check_shards(request)
         self._check_indices(request)
-        return self._reader.select(replace(request, shards=self._numbers[request.shards]))
+        if not self.description.shard_map.whole:
+            request = replace(request, shards=self._numbers[request.shards])
+        return self._reader.select(request)
 
     def _check_shards(self, request: Request) -> None:
         name, shard_map = self.description.name, self.description.shard_map
-        if request.shards.max() >= len(shard_map):
+        if any_of(request.shards >= len(shard_map)):
             raise DatasetChangedError(
                 f"The dataset {name!r} has {len(shard_map):,} shards, "
                 f"but the request expects a shard {request.shards.max():,}{self._advice}."
@@ -87,6 +89,9 @@ class Dataset:
                 f"The request names {len(shards):,} different shards, "
                 f"but has {len(request.fingerprints):,} fingerprints."
             )
+        expected = request.fingerprints.tobytes()
+        if shard_map.whole and shard_map.fingerprints[shards].tobytes() == expected:
+            return
         for shard in shards[~shard_map.held[shards]]:
             raise UnavailableError(f"This server does not hold {shard_map.names[shard]}.")
         for shard in shards[shard_map.fingerprints[shards] != request.fingerprints]:
@@ -106,7 +111,7 @@ class Dataset:
                 raise unknown_name("unit", unit[:100], self._units)
             lengths = shard_map.details[unit][shards]
             beyond = indices > lengths - request.units.counts
-        for at in np.flatnonzero((indices < 0) | beyond):
+        for at in ((indices < 0) | beyond).nonzero()[0]:
             raise IndexError(
                 f"Index {indices[at]} is out of range for {shard_map.names[shards[at]]}, "
                 f"of {lengths[at]:,} {unit}."

@@ -12,6 +12,7 @@ import pytest
 import shardwire
 from deploy import engines
 from deploy.loopback import free_ports
+from lanes import settled_on_transport
 from shards import write_shards
 
 pytestmark = pytest.mark.timeout(1800)
@@ -56,10 +57,11 @@ def served(request, engine, tmp_path_factory, records):
     (data / "token").write_text(token + "\n")
     for path in (data, *data.iterdir()):
         path.chmod(0o755)
-    port, health_port, metrics_port = free_ports(3)
+    port, direct_port, health_port, metrics_port = free_ports(4)
     env = {
         "SHARDWIRE_HOST": "127.0.0.1",
         "SHARDWIRE_PORT": port,
+        "SHARDWIRE_DIRECT_PORT": direct_port,
         "SHARDWIRE_HEALTH_PORT": health_port,
         "SHARDWIRE_METRICS_PORT": metrics_port,
         "SHARDWIRE_WORKERS": request.param,
@@ -77,7 +79,7 @@ def served(request, engine, tmp_path_factory, records):
 
 def test_it_serves_every_record(served, records):
     with shardwire.connect(served.endpoint, "train", token=served.token) as source:
-        assert list(source) == records
+        assert list(settled_on_transport(source)) == records
     with shardwire.connect(served.endpoint, "rows", token=served.token) as source:
         assert list(source) == ROWS
 

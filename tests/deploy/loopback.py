@@ -16,7 +16,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 DOCKER = Path(__file__).resolve().parents[2] / "docker"
-PORTS = ("SHARDWIRE_PORT", "SHARDWIRE_HEALTH_PORT", "SHARDWIRE_METRICS_PORT")
+PORTS = (
+    "SHARDWIRE_PORT",
+    "SHARDWIRE_DIRECT_PORT",
+    "SHARDWIRE_HEALTH_PORT",
+    "SHARDWIRE_METRICS_PORT",
+)
 
 
 def free_ports(count: int) -> list[int]:

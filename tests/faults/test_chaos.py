@@ -16,7 +16,8 @@ import pytest
 
 import shardwire
 from cluster import Node, endpoints, frozen, running
-from links import DOWN, UP, Proxy
+from lanes import lane_is_on
+from links import DOWN, UP, Proxy, direct_through
 from reading import Reading, rotten
 from shardwire_server.paths import shard_names
 from waiting import eventually
@@ -108,7 +109,7 @@ def shuffled_for_ever(faults, rng):
 
 @pytest.mark.timeout(60 + 30 * ROUNDS)
 def test_streams_yield_exactly_their_plans_through_mixed_faults(
-    copy_of_train, other_paths, records
+    transport, copy_of_train, other_paths, records
 ):
     rng, over = random.Random(SEED), threading.Event()
     copies = [copy_of_train() for _ in range(3)]
@@ -141,7 +142,9 @@ def test_streams_yield_exactly_their_plans_through_mixed_faults(
             for node, link, paths in zip(nodes, links, copies, strict=True)
         ]
         threads = stack.enter_context(ThreadPoolExecutor())
-        source = stack.enter_context(shardwire.connect(endpoints(links)))
+        source = stack.enter_context(
+            shardwire.connect(endpoints(links), direct=direct_through(*links))
+        )
         stack.callback(over.set)
         readings = [stack.enter_context(Reading(source, records, seed)) for seed in range(2)]
         readers = [threads.submit(read, reading) for reading in readings]
@@ -159,3 +162,4 @@ def test_streams_yield_exactly_their_plans_through_mixed_faults(
                     time.sleep(rng.uniform(0.1, 0.8))
             every_stream_advances()
         assert source.stats()["retries"] > 0
+        assert bool(source.stats()["direct_fetches"]) == lane_is_on()

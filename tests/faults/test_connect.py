@@ -119,7 +119,7 @@ def test_a_pickled_source_outlives_a_server_that_it_knew(trio, records):
         assert list(copy) == records
 
 
-def test_children_forked_in_the_middle_of_a_fault_read_everything(trio, records):
+def test_children_forked_in_the_middle_of_a_fault_read_everything(transport, trio, records):
     def child():
         assert list(source) == records
 

@@ -7,8 +7,11 @@ import pytest
 
 import shardwire
 from cluster import Node, endpoints, running
+from lanes import settled_on_transport
 from reading import Reading, counted, rotten
 from shardwire_server.paths import shard_names
+
+pytestmark = pytest.mark.usefixtures("transport")
 
 SHARD_RECORDS = 1250
 
@@ -23,9 +26,9 @@ def _copies(copy_of_train):
 
 
 @pytest.fixture
-def both(_copies):
+def both(_copies, transport):
     with shardwire.connect(endpoints(_copies)) as source:
-        yield source, *_copies
+        yield settled_on_transport(source), *_copies
 
 
 def cut(path, other):

@@ -11,14 +11,18 @@ import pytest
 
 import shardwire
 from cluster import endpoints
-from links import DOWN, UP, Proxy, isolated, why_not_isolated
+from lanes import lane_is_on, settled_on_transport
+from links import DOWN, UP, Proxy, direct_through, isolated, why_not_isolated
 from reading import counted
 from shards import write_shards
+
+pytestmark = pytest.mark.usefixtures("transport")
 
 _PARTITION = """
 import sys
 import shardwire
 from cluster import endpoints, parts, running
+from lanes import offer
 from links import cut_off
 from reading import Reading, counted
 from shards import make_records
@@ -27,7 +31,7 @@ with running(*parts(sys.argv[1], servers=3, replicas=2)) as nodes:
     source = shardwire.connect(endpoints(nodes))
     with Reading(source, make_records(5000)) as reading:
         reading.until_used(*nodes)
-        with cut_off(nodes[0].port):
+        with cut_off(nodes[0].port, offer(nodes[0].endpoint).port):
             reading.until(lambda: counted(source, "retries", nodes[0]))
             reading.take()
         reading.until_used(nodes[0])
@@ -50,7 +54,7 @@ def test_traffic_moves_away_from_a_replica_that_is_ten_times_slower(pair, record
     with (
         Proxy(pair[0].endpoint, rate=5e6) as fast,
         Proxy(pair[1].endpoint, rate=5e5) as slow,
-        shardwire.connect(endpoints([fast, slow])) as source,
+        shardwire.connect(endpoints([fast, slow]), direct=direct_through(fast, slow)) as source,
     ):
         for start in range(200):
             assert source.get_batch(range(start, 5000, 25)) == records[start::25]
@@ -61,19 +65,23 @@ def test_traffic_moves_away_from_a_replica_that_is_ten_times_slower(pair, record
 def test_a_huge_record_on_a_slow_link_is_not_taken_for_a_dead_server(tmp_path):
     record = random.Random(0).randbytes(24 << 20)
     with (
-        shardwire.serve({"huge": write_shards(tmp_path / "huge.bag", [record])}) as server,
+        shardwire.serve({"huge": write_shards(tmp_path / "huge.bag", [b"", record])}) as server,
         Proxy(server.endpoint, rate=3 << 20) as link,  # longer than pings may go unanswered
-        shardwire.connect(link.endpoint, timeout=25) as source,
+        shardwire.connect(link.endpoint, timeout=25, direct=direct_through(link)) as source,
     ):
-        assert source[0] == record
+        assert settled_on_transport(source)[1] == record
         assert source.stats()["retries"] == 0
 
 
 @pytest.mark.parametrize("direction", [UP, DOWN])
 def test_flipped_bits_are_noticed_counted_and_fetched_again(server, records, direction):
     rng = random.Random(0)
-    with Proxy(server.endpoint) as link, shardwire.connect(link.endpoint) as source:
-        for flips in range(1, 31):
+    with (
+        Proxy(server.endpoint) as link,
+        shardwire.connect(link.endpoint, direct=direct_through(link)) as source,
+    ):
+        for flips in range(1, 7 if lane_is_on() else 31):  # after each the lane rests a moment
+            settled_on_transport(source)
             link.flip(direction, rng.randrange(500, 11_000), rng.randrange(8))
             assert source.get_batch(range(0, 5000, 5)) == records[::5]
             assert counted(source, "checksum_failures", link) == source.stats()["retries"] == flips
@@ -81,11 +89,16 @@ def test_flipped_bits_are_noticed_counted_and_fetched_again(server, records, dir
 
 def test_a_flipped_bit_anywhere_in_the_framing_changes_no_record(server, records):
     def failures(direction, offset, bit):
-        with Proxy(server.endpoint) as link, shardwire.connect(link.endpoint, timeout=6) as source:
+        with (
+            Proxy(server.endpoint) as link,
+            shardwire.connect(link.endpoint, timeout=6, direct=direct_through(link)) as source,
+        ):
+            settled_on_transport(source)
             link.flip(direction, offset, bit)
             for index in range(3):
                 assert source[index] == records[index]
-            return source.stats()["retries"] - source.stats()["checksum_failures"]
+            stats = source.stats()
+            return stats["retries"] - (0 if lane_is_on() else stats["checksum_failures"])
 
     rng = random.Random(int(os.environ.get("SHARDWIRE_TEST_SEED", 0)))
     flips = [(way, offset, rng.randrange(8)) for way in (UP, DOWN) for offset in range(120)]
@@ -94,7 +107,11 @@ def test_a_flipped_bit_anywhere_in_the_framing_changes_no_record(server, records
 
 
 def test_a_link_that_damages_every_reply_is_named(server):
-    with Proxy(server.endpoint) as link, shardwire.connect(link.endpoint, timeout=1) as source:
+    with (
+        Proxy(server.endpoint) as link,
+        shardwire.connect(link.endpoint, timeout=1, direct=direct_through(link)) as source,
+    ):
+        settled_on_transport(source)
         for offset in range(50_000, 200_000_000, 400_000):  # a reply is 1 MB
             link.flip(DOWN, offset)
         with pytest.raises(shardwire.UnavailableError, match=f"{link.endpoint}.*checksum"):

@@ -8,8 +8,11 @@ import pytest
 
 import shardwire
 from cluster import Node, endpoints, frozen, running
+from lanes import lane_is_on
 from reading import Reading, counted
 from waiting import eventually
+
+pytestmark = pytest.mark.usefixtures("transport")
 
 # Goes before a server's command, and makes each of its reads take that many seconds.
 _SLOW_STORE = """
@@ -180,8 +183,8 @@ def test_a_slow_store_is_not_taken_for_a_dead_server(train_paths, records):
         running(slow_node(train_paths, 3.5)) as [slow],
         shardwire.connect(slow.endpoint, timeout=0.5, connect_timeout=5) as source,
     ):
-        assert source[7] == records[7]
-        assert source.stats()["retries"] == 0
+        assert [source[7], source[8]] == records[7:9]
+        assert (source.stats()["retries"], source.stats()["direct_fetches"]) == (0, lane_is_on())
 
 
 def test_a_replica_whose_store_hangs_is_hedged(pair, train_paths, records):

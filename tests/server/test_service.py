@@ -76,7 +76,7 @@ def test_reflection_lists_the_service_and_gives_its_methods(wire):
     assert names >= {"shardwire.v1.Shardwire", "grpc.health.v1.Health"}
     [raw] = found.file_descriptor_response.file_descriptor_proto
     [service] = descriptor_pb2.FileDescriptorProto.FromString(raw).service
-    assert [method.name for method in service.method] == ["Describe", "Get", "Fetch"]
+    assert [method.name for method in service.method] == ["Describe", "Get", "Fetch", "Stats"]
 
 
 def test_describe_lists_every_dataset_with_its_shards(wire, datasets):

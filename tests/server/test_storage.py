@@ -57,7 +57,13 @@ def check_numpy_gather():
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(gather, "_gather_in_numpy", wraps=gather._gather_in_numpy) as spy,
     ):
-        check_gather(LocalFiles(write_files(folder)))
+        files = LocalFiles(write_files(folder))
+        check_gather(files)
+        for size, first in ((1, 0), (7, 1), (100, 1), (1000, 1)):  # up to the file's last byte
+            starts = first + size * np.random.default_rng(0).integers(0, 70_000 // size, 600)
+            out = np.empty(600 * size, np.uint8)
+            assert gather._gather_on_grid(files._mappings.addresses[3] + starts, size, out)
+            assert out.tobytes() == b"".join(CONTENTS[3][at : at + size] for at in starts)
     print(spy.call_count)
 
 

@@ -125,14 +125,7 @@ def serve(
             help="The most that decoded pages of tables may take in each worker's memory.",
         ),
     ] = "1GiB",
-    token_file: Annotated[
-        str | None,
-        typer.Option(
-            envvar="SHARDWIRE_TOKEN_FILE",
-            metavar="FILE",
-            help="Demand one of the tokens in this file, one a line. Or set SHARDWIRE_TOKEN.",
-        ),
-    ] = None,
+    token_file: flags.TokenFile = None,
     tls_cert: Annotated[
         str | None,
         typer.Option(

@@ -9,6 +9,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -37,6 +38,9 @@ _OPTIONS = (
 # Cancelled calls return at once. This only keeps a fork from hanging if one does not.
 _QUIET_SECONDS = 5.0
 
+# A server that is at its limit of calls refuses the next while it still winds up the last.
+_REFUSED, _MOST_REFUSALS = "RST_STREAM with error code 7", 20
+
 _NOWHERE = "ipv4:127.0.0.1:1"  # the anchor makes no call, so it never connects
 
 
@@ -61,13 +65,16 @@ def call(target: Target, method: str, request: bytes, timeout: float, token: str
     """Makes one call with a serialized request. Raises grpc.RpcError."""
     # Not call credentials, which start a thread for each call and demand TLS.
     metadata = ((TOKEN_METADATA, f"{TOKEN_SCHEME} {token}"),) if token else None
+    refusals = 0
     while True:
         channel = _enter(target)
         try:
             send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(method)
             return send(request, timeout, metadata) or b""  # None if it was lost on its way
-        except (grpc.RpcError, ValueError):  # a closed channel raises ValueError
-            if _channels.get(target) is channel or channel in _retired:
+        except (grpc.RpcError, ValueError) as error:  # a closed channel raises ValueError
+            if _REFUSED in str(error) and (refusals := refusals + 1) < _MOST_REFUSALS:
+                time.sleep(refusals / 1000)
+            elif _channels.get(target) is channel or channel in _retired:
                 raise
         finally:
             _leave(channel)

@@ -1,6 +1,6 @@
 """One connection to a server's direct lane: a request at a time, in blocking calls.
 
-A reply takes only a few system calls however many records it has, since after each this thread must
+A reply takes few system calls however many records it has, since after each this thread must
 win the GIL back from the trainer. Large records are received straight into their own `bytes`.
 """
 
@@ -12,15 +12,22 @@ from collections.abc import Callable
 
 from shardwire_protos import lane
 from shardwire_protos.blanks import blanks
-from shardwire_protos.checksum import SEAL_BYTES, GarbledError, Sealer, check_seal, seed_for
-from shardwire_protos.limits import MAX_REPLY_BYTES
+from shardwire_protos.checksum import (
+    SEAL_BYTES,
+    GarbledError,
+    check_seal,
+    record_hash,
+    seal_by_record,
+    seed_for,
+)
+from shardwire_protos.limits import MAX_REPLY_BYTES, MOST_VECTORS
 from shardwire_protos.packing import Packed, unpack_head, unpack_reply, unpack_tail
 
 # A server that is reading says so every second. This is as long as gRPC's pings take to notice.
 SILENT_SECONDS = 5.0
 _DIAL_SECONDS = 3.0
-# From this mean size on, a buffer for each record is cheaper than cutting them out of one.
-_APART_BYTES = 16 << 10
+# Of large records, what is received at once and then hashed while it is in the CPU's cache.
+_PORTION_BYTES = 1 << 20
 
 _open: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
 
@@ -51,7 +58,8 @@ class LaneSocket:
         """None if the server declines. Raises InterruptedError if `go_on` ends a wait."""
         self._deadline = time.monotonic() + timeout
         try:
-            self._socket.sendall(lane.header(lane.Kind.REQUEST, len(request)) + request)
+            asking = lane.Kind.REQUEST_APART if apart else lane.Kind.REQUEST
+            self._socket.sendall(lane.header(asking, len(request)) + request)
             while True:
                 kind, size, head_size = lane.read_header(self._receive(lane.HEADER_BYTES))
                 if kind != lane.Kind.WAIT:
@@ -61,10 +69,12 @@ class LaneSocket:
                 self._deadline = time.monotonic() + timeout
             if kind == lane.Kind.DECLINED:
                 return None
-            if kind != lane.Kind.REPLY or size > MAX_REPLY_BYTES:
-                raise GarbledError("its reply is of an unknown kind, or too large")
-            if apart and size > _APART_BYTES * (head_size // 4):  # each size takes 4 bytes there
+            if size > MAX_REPLY_BYTES:
+                raise GarbledError("its reply is too large")
+            if apart and kind == lane.Kind.REPLY_APART:
                 return self._receive_apart(size, head_size, asked, seed_for(request))
+            if kind != lane.Kind.REPLY:
+                raise GarbledError("its reply is of an unknown kind")
             reply = self._receive(size)
             check_seal(reply, seed_for(request))
             return unpack_reply(reply, asked)
@@ -76,14 +86,16 @@ class LaneSocket:
     def _receive_apart(self, size: int, head_size: int, asked: int, seed: int) -> Packed:
         head = self._receive(head_size)
         count, sizes, start, data_size = unpack_head(head, asked)
-        if start != head_size or start + data_size + SEAL_BYTES > size:
+        if not count or start != head_size or start + data_size + SEAL_BYTES > size:
             raise GarbledError("the parts of its reply do not add up")
         made, views = blanks([*sizes.tolist(), size - start - data_size])
-        self._receive_into(views)
-        sealer, tail = Sealer(seed), made[-1]
-        sealer.add(head)
-        sealer.add_without_yielding([*views[:-1], views[-1][:-SEAL_BYTES]])
-        if sealer.seal() != tail[-SEAL_BYTES:]:
+        tail, hashes = made[-1], list[int]()
+        step = max(1, _PORTION_BYTES * count // size)
+        for at in range(0, count, step):
+            portion = views[at : min(at + step, count)]
+            self._receive_into(portion if at + step < count else views[at:])
+            hashes += map(record_hash, portion)
+        if seal_by_record(head, hashes, tail[:-SEAL_BYTES], seed) != tail[-SEAL_BYTES:]:
             raise GarbledError("its reply does not match the checksum")
         return Packed(count, sizes, b"", annex=unpack_tail(tail), apart=made[:-1])
 
@@ -97,13 +109,15 @@ class LaneSocket:
         return whole
 
     def _receive_into(self, views: list[memoryview]) -> None:
-        while views:
+        left = sum(map(len, views))
+        while left:
             if time.monotonic() > self._deadline:
                 raise TimeoutError
-            size = self._socket.recvmsg_into(views[: lane.MOST_VECTORS], 0, socket.MSG_WAITALL)[0]
-            if not size and any(views[: lane.MOST_VECTORS]):
+            size = self._socket.recvmsg_into(views[:MOST_VECTORS], 0, socket.MSG_WAITALL)[0]
+            if not size and any(views[:MOST_VECTORS]):
                 raise ConnectionError
-            views = lane.after(views, size)
+            if left := left - size:
+                views = lane.after(views, size)
 
 
 def _close_inherited() -> None:

@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from shardwire.transport.failures import CredentialsError
 from shardwire.transport.link import Dialling, Link
 from shardwire.transport.lookup import Address, is_name, look_up
 from shardwire.transport.retry import Backoff
-from shardwire_protos.arrays import Ints, Mask
+from shardwire_protos.arrays import Ints, Mask, any_of, distinct
 from shardwire_protos.description import Description
 from shardwire_protos.errors import AuthError, ConfigError, ShardwireError, list_some
 
@@ -52,6 +53,23 @@ class Replica:
     next_probe: float = 0.0
 
 
+class Route(NamedTuple):
+    """`owners` says whom to ask for each record, or -1. It is None if one replica has them all."""
+
+    replicas: list[Replica]
+    owners: Ints | None
+
+    @property
+    def complete(self) -> bool:
+        return self.owners is None or not any_of(self.owners < 0)
+
+    @property
+    def asked(self) -> set[Replica]:
+        if self.owners is None:
+            return set(self.replicas)
+        return {self.replicas[at] for at in distinct(self.owners, len(self.replicas))}
+
+
 class Replicas:
     def __init__(
         self,
@@ -80,17 +98,18 @@ class Replicas:
             if not is_name(endpoint):
                 self._add(Address(endpoint, endpoint))
 
-    def route(self, shards: Ints, excluded: Collection[Replica]) -> tuple[list[Replica], Ints]:
-        """Some replicas, and which of them to ask for each shard: -1 where none can be asked."""
+    def route(self, shards: Ints, excluded: Collection[Replica]) -> Route:
         with self._changes:
             now = time.monotonic()
             self._start_probes(now)
             up = [r for r in self._replicas.values() if r.down_since is None and r not in excluded]
             if len(up) > 1:
                 up = [up[at] for at in routing.preference([r.pace for r in up], now, self._rng)]
+        if up and not any_of(~up[0].held[shards]):
+            return Route(up[:1], None)
         holdings = [r.held for r in up] + [r.changed for r in up]
         owners = routing.assign(shards, holdings)
-        return up, np.where(owners < len(up), owners, owners - len(up))
+        return Route(up, np.where(owners < len(up), owners, owners - len(up)))
 
     def late_after(self, replica: Replica, shards: Ints, size: int) -> float | None:
         """When to hedge a fetch from `replica`, or None if no others hold all its shards."""

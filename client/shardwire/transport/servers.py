@@ -19,9 +19,9 @@ from shardwire.transport import Fetch, channels
 from shardwire.transport.failures import CredentialsError, NoAnswerError
 from shardwire.transport.link import Dialling
 from shardwire.transport.lookup import Address
-from shardwire.transport.replicas import Replica, Replicas
+from shardwire.transport.replicas import Replica, Replicas, Route
 from shardwire.transport.retry import Patience
-from shardwire_protos.arrays import Ints, Mask, distinct
+from shardwire_protos.arrays import Mask, distinct
 from shardwire_protos.description import Description
 from shardwire_protos.errors import (
     AuthError,
@@ -87,10 +87,10 @@ class Servers:
         replicas, patience = self._replicas.get(self._first_replicas), Patience(self._timeout)
         attempt, all_tried = _Attempt(replicas, patience), False
         while not fetch.cancelled.is_set():
-            chosen, owners = replicas.route(fetch.shards, attempt.refusals)
-            if owners.min() >= 0:
+            route = replicas.route(fetch.shards, attempt.refusals)
+            if route.owners is None or route.complete:
                 try:
-                    return self._from_each(chosen, owners, fetch, attempt)
+                    return self._from_each(route, fetch, attempt)
                 except _TryElsewhere as failure:
                     if isinstance(failure, _WentDown) and patience.left < -_OVERTIME_SECONDS:
                         raise self._unavailable(str(failure)) from None
@@ -108,7 +108,9 @@ class Servers:
             ):
                 raise refusal
             if spent:
-                stranded = distinct(fetch.shards[owners < 0], len(self._description.shard_map))
+                stranded = distinct(
+                    fetch.shards[route.owners < 0], len(self._description.shard_map)
+                )
                 raise self._unavailable(replicas.explain(stranded))
             all_tried = replicas.wait_for_news(_POLL_SECONDS, patience.since)
             if refusal and time.monotonic() - attempt.started > _ASK_AGAIN_SECONDS:
@@ -135,15 +137,9 @@ class Servers:
         return UnavailableError(f"No records of {name!r} for {self._timeout:g} s: {reason}.")
 
     def _from_each(
-        self,
-        chosen: list[Replica],
-        owners: Ints,
-        fetch: Fetch,
-        attempt: _Attempt,
-        hedge: bool = True,
+        self, route: Route, fetch: Fetch, attempt: _Attempt, hedge: bool = True
     ) -> Records:
-        def read(owner: int, positions: Ints, max_bytes: int) -> Records:
-            replica, part = chosen[owner], fetch.part(positions, max_bytes)
+        def read(replica: Replica, part: Fetch) -> Records:
             if not hedge:
                 return self._ask(replica, part, attempt)
             started = time.perf_counter()
@@ -152,7 +148,13 @@ class Servers:
             finally:
                 fetch.counters.note_call(replica.address.numeric, started)
 
-        return read_parts(owners, read, fetch.max_bytes)
+        if route.owners is None:
+            return read(route.replicas[0], fetch)
+        return read_parts(
+            route.owners,
+            lambda owner, at, budget: read(route.replicas[owner], fetch.part(at, budget)),
+            fetch.max_bytes,
+        )
 
     def _hedged(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
         """Asks one replica, and others as well whenever the answer is late."""
@@ -188,11 +190,11 @@ class Servers:
         self, busy: set[Replica], fetch: Fetch, attempt: _Attempt
     ) -> dict[Future[Records], set[Replica]]:
         """One more call and whom it asks, if there are replicas to ask and budget for it."""
-        chosen, owners = attempt.replicas.route(fetch.shards, busy.union(attempt.refusals))
-        if owners.min() < 0 or not attempt.replicas.may_hedge():
+        route = attempt.replicas.route(fetch.shards, busy.union(attempt.refusals))
+        if not route.complete or not attempt.replicas.may_hedge():
             return {}
-        call = in_thread(lambda: self._from_each(chosen, owners, fetch, attempt, hedge=False))
-        return {call: {chosen[owner] for owner in distinct(owners, len(chosen))}}
+        call = in_thread(lambda: self._from_each(route, fetch, attempt, hedge=False))
+        return {call: route.asked}
 
     def _ask(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
         replicas, endpoint = attempt.replicas, replica.address.numeric
@@ -256,8 +258,7 @@ class Servers:
                 if packed.count or fetch.cancelled.is_set():  # if so, it is at best this slow
                     replicas.answered(replica, time.monotonic() - started, packed.size)
                 if packed.count:
-                    if direct:
-                        fetch.counters.add(replica.address.numeric, direct_fetches=1)
+                    fetch.counters.note_transport(replica.address.numeric, direct)
                     return packed
                 attempt.patience.progressed()  # still loading
                 garbled = 0

@@ -11,4 +11,5 @@ spec:
     app.kubernetes.io/name: shardwire
   ports:
     - {name: grpc, port: 7470, targetPort: grpc}
+    - {name: direct, port: 7471, targetPort: direct}
     - {name: metrics, port: 9470, targetPort: metrics}

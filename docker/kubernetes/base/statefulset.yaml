@@ -64,6 +64,7 @@ spec:
             - secretRef: {name: shardwire-s3, optional: true}
           ports:
             - {name: grpc, containerPort: 7470}
+            - {name: direct, containerPort: 7471}
             - {name: health, containerPort: 7472}
             - {name: metrics, containerPort: 9470}
           # A first start may have to index every file, and gets 30 minutes.

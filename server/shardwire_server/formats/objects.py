@@ -8,7 +8,6 @@ import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import xxhash
@@ -115,8 +114,7 @@ class _Reader:
             )
 
         names = json.dumps([_name(self.entries[number]) for number in numbers.tolist()]).encode()
-        check = partial(self.files.check_unchanged, numbers)
-        return select_ranges(self.files, numbers, np.zeros_like(sizes), sizes, check, annex=names)
+        return select_ranges(self.files, numbers, np.zeros_like(sizes), sizes, names)
 
     def _keys(self, firsts: Ints, counts: Ints, max_bytes: int) -> Selection:
         """Each run is a JSON list."""

@@ -4,47 +4,32 @@ A table is little-endian 64-bit offsets. It is read in place like the records th
 a shard takes the same time and memory however many records it has.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from shardwire_protos.arrays import Bytes, Ints, fitting
+from shardwire_protos.arrays import Bytes, Ints, any_of, fitting
 from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import InPlace, Request, Selection
+from shardwire_protos.packing import Request, Selection
 from shardwire_server.storage.files import Files
 
 OFFSET_BYTES = 8
 
 
 def select_ranges(
-    data: Files,
-    files: Ints,
-    starts: Ints,
-    sizes: Ints,
-    check_unchanged: Callable[[], None],
-    record_sizes: Ints | None = None,
-    annex: bytes = b"",
+    data: Files, files: Ints, starts: Ints, sizes: Ints, annex: bytes = b""
 ) -> Selection:
-    """Records that are those ranges: one each, unless `record_sizes` says otherwise."""
+    """Records that are one range each."""
 
     def copy_to(out: Bytes) -> None:
         data.gather(files, starts, sizes, out)
-        check_unchanged()
+        data.check_unchanged(files)
 
-    def in_place() -> InPlace | None:
-        if not (found := data.in_place(files, starts, sizes)):
-            return None
-
-        def check() -> None:
-            found.check()
-            check_unchanged()
-
-        return InPlace(found.pieces, check)
-
-    record_sizes = sizes if record_sizes is None else record_sizes
-    return Selection(len(record_sizes), record_sizes, copy_to, annex, in_place)
+    return Selection(
+        len(sizes), sizes, copy_to, annex, partial(data.in_place, files, starts, sizes)
+    )
 
 
 @dataclass(frozen=True)
@@ -70,13 +55,14 @@ class RangeReader:
                 f"Record {indices[0]} of {self.data.paths[shards[0]]} is {sizes[0]:,} bytes, "
                 "but the limit is 1 GiB."
             )
-
-        return select_ranges(self.data, shards, starts, sizes, lambda: self.check_unchanged(shards))
+        if self.tables is not self.data:
+            self.tables.check_unchanged(shards)
+        return select_ranges(self.data, shards, starts, sizes)
 
     def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """Where each record starts and ends. Both are checked to lie within its shard."""
         places = self.table_starts[shards] + indices * OFFSET_BYTES
-        if indices.all():
+        if not any_of(indices == 0):
             starts, ends = self._offsets(shards, places - OFFSET_BYTES, 2).T
         else:  # a shard's first record has no offset before its own
             first, later = np.flatnonzero(indices == 0), np.flatnonzero(indices)
@@ -85,7 +71,7 @@ class RangeReader:
             pairs = self._offsets(shards[later], places[later] - OFFSET_BYTES, 2)
             starts[later], ends[later] = pairs.T
         wrong = (starts < 0) | (starts > ends) | (ends > self.data_sizes[shards])
-        if wrong.any():
+        if any_of(wrong):
             at = wrong.argmax()
             self.check_unchanged(shards[at : at + 1])
             raise CorruptDataError(

@@ -11,22 +11,24 @@ import threading
 import time
 
 from shardwire_protos import lane
-from shardwire_protos.checksum import SEAL_BYTES, GarbledError, Sealer, seed_for
+from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_by_record, seed_for
 from shardwire_protos.errors import ShardwireError
-from shardwire_protos.packing import InPlace, Selection, pack_reply, reply_frame, unpack_request
+from shardwire_protos.limits import MOST_VECTORS
+from shardwire_protos.packing import InPlace, Selection, pack_reply, unpack_request
 from shardwire_server import tally
 from shardwire_server.catalog import Catalog
 from shardwire_server.memory import COPIES
 from shardwire_server.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, request_cost
 
 # For smaller records one vectorised copy is cheaper than a buffer for each.
-_IN_PLACE_BYTES = 2048
-# What is sent at once, and then hashed while it is still in the CPU's cache.
-_PORTION_BYTES = 512 << 10
+_IN_PLACE_BYTES = 16 << 10
+# The kernel takes only this much that it cannot send yet, so that it stays in the CPU's cache.
+_UNSENT_BYTES = 256 << 10
 # The memory that stands for a range which is sent in place.
 _VIEW_BYTES = 256
 
 _HELLO, _WAIT, _DECLINED = map(lane.header, (lane.Kind.HELLO, lane.Kind.WAIT, lane.Kind.DECLINED))
+_REQUESTS = (lane.Kind.REQUEST, lane.Kind.REQUEST_APART)
 _log = logging.getLogger(__name__)
 
 
@@ -41,13 +43,14 @@ class Connection:
     def serve(self) -> None:
         try:
             lane.tune(self._socket, lane.IDLE_SECONDS)
+            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
             self._socket.sendall(_HELLO)
             while not self._finishing:
                 kind, size, _ = lane.read_header(self._receive(lane.HEADER_BYTES))
-                if kind != lane.Kind.REQUEST or size > lane.MAX_REQUEST_BYTES:
+                if kind not in _REQUESTS or size > lane.MAX_REQUEST_BYTES:
                     break
                 self.busy = True
-                self._answer(size)
+                self._answer(size, apart=kind == lane.Kind.REQUEST_APART)
                 self.busy = False
         except (OSError, GarbledError, ShardwireError) as error:
             _log.debug("The connection %s has ended: %s", self._peer, error)
@@ -75,7 +78,7 @@ class Connection:
         with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 
-    def _answer(self, size: int) -> None:
+    def _answer(self, size: int, apart: bool) -> None:
         started, requests = time.monotonic(), self._reads.requests
         if not (hold := requests.ledger.take(self._peer, request_cost(size))):
             while size:
@@ -85,7 +88,7 @@ class Connection:
         try:
             message = self._receive(size)
             self._waits, self._reading_since = 0, started
-            if self._fetch(message):
+            if self._fetch(message, apart):
                 tally.add_call("Fetch", time.monotonic() - started)
             else:
                 self._stop_waiting()
@@ -93,7 +96,7 @@ class Connection:
         finally:
             requests.release_from_thread(hold)
 
-    def _fetch(self, message: bytes) -> bool:
+    def _fetch(self, message: bytes, apart: bool) -> bool:
         """False if nothing was sent. gRPC will meet the same obstacle, and report or await it."""
         replies, seed, hold = self._reads.replies, seed_for(message), None
         try:
@@ -101,9 +104,9 @@ class Connection:
                 request = unpack_request(message)
                 dataset = self._catalog.find(request.dataset)
                 selection = dataset.select(request)
-                large = selection.size >= _IN_PLACE_BYTES * selection.count
+                large = apart and selection.size >= _IN_PLACE_BYTES * selection.count
                 in_place = selection.in_place() if large and selection.in_place else None
-                size = len(in_place.pieces) * _VIEW_BYTES if in_place else selection.size
+                size = selection.count * _VIEW_BYTES if in_place else selection.size
                 size += 4 * selection.count + len(selection.annex)
                 if not (hold := replies.ledger.take(self._peer, COPIES * size)):
                     return False
@@ -113,39 +116,21 @@ class Connection:
             self._stop_waiting()
             replies.ledger.send(hold, self._peer, size, time.monotonic())
             dataset.count_sent(selection.count, selection.size, direct=True)
-            head, annex = reply_frame(selection)
-            total = len(head) + selection.size + len(annex) + SEAL_BYTES
-            header = lane.header(lane.Kind.REPLY, total, len(head))
             if in_place:
-                self._send_in_place(header, head, in_place, annex, selection, Sealer(seed))
+                self._send_in_place(selection, in_place, seed)
             else:
-                self._send([memoryview(header), memoryview(reply)])
+                self._send([memoryview(_header(lane.Kind.REPLY, selection)), memoryview(reply)])
             return True
         finally:
             if hold:
                 replies.release_from_thread(hold)
 
-    def _send_in_place(
-        self,
-        header: bytes,
-        head: bytes,
-        records: InPlace,
-        annex: bytes,
-        selection: Selection,
-        sealer: Sealer,
-    ) -> None:
+    def _send_in_place(self, selection: Selection, in_place: InPlace, seed: int) -> None:
         """Sending comes before hashing, since it waits for a missing page without the GIL."""
-        pieces, waiting = records.pieces, [memoryview(header + head)]
-        step = max(1, min(_PORTION_BYTES * len(pieces) // selection.size, lane.MOST_VECTORS - 1))
-        sealer.add(head)
-        for at in range(0, len(pieces), step):
-            portion = pieces[at : at + step]
-            self._send(waiting + portion, socket.MSG_MORE)
-            sealer.add(*portion)
-            waiting = []
-        sealer.add(annex)
-        records.check()
-        self._socket.sendall(annex + sealer.seal())
+        head, annex = selection.frame
+        header = _header(lane.Kind.REPLY_APART, selection)
+        self._send([memoryview(header + head), *in_place.records], socket.MSG_MORE)
+        self._socket.sendall(annex + seal_by_record(head, in_place.hashes(), annex, seed))
 
     def _stop_waiting(self) -> None:
         with self._lock:
@@ -153,7 +138,7 @@ class Connection:
 
     def _send(self, buffers: list[memoryview], flags: int = 0) -> None:
         left = sum(map(len, buffers))
-        while left := left - (sent := self._socket.sendmsg(buffers, (), flags)):
+        while left := left - (sent := self._socket.sendmsg(buffers[:MOST_VECTORS], (), flags)):
             buffers = lane.after(buffers, sent)
 
     def _receive(self, size: int) -> bytes:
@@ -161,3 +146,8 @@ class Connection:
         if len(data) < size:
             raise ConnectionError("it was closed, or is idle")
         return data
+
+
+def _header(kind: lane.Kind, selection: Selection) -> bytes:
+    head, annex = selection.frame
+    return lane.header(kind, len(head) + selection.size + len(annex) + SEAL_BYTES, len(head))

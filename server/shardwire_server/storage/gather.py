@@ -10,14 +10,14 @@ import os
 
 import numpy as np
 
-from shardwire_protos.arrays import Bytes, Ints, starts_of
+from shardwire_protos.arrays import Bytes, Ints, any_of, starts_of
+from shardwire_protos.limits import MOST_VECTORS
 from shardwire_server.storage import mapping
 
 # From this mean size on, the kernel is as fast: NumPy copies twice.
 _SMALL_RANGE_BYTES = 768
 # NumPy holds on to the GIL when it picks 500 items or fewer.
 _FEWEST_PIECES = 512
-_MOST_KERNEL_RANGES = 1024  # IOV_MAX
 
 _process_vm_writev = getattr(mapping.libc, "process_vm_writev", None)
 if _process_vm_writev:
@@ -32,10 +32,34 @@ if _process_vm_writev:
 def gather(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
     """Returns False if the system could not copy it all."""
     count = len(sizes)
-    if count >= _FEWEST_PIECES and len(out) < count * _SMALL_RANGE_BYTES and mapping.guarded():
-        _gather_in_numpy(addresses, sizes, out)
+    if count < _FEWEST_PIECES or not mapping.guarded():
+        return _gather_in_kernel(addresses, sizes, out)
+    if (
+        len(out)
+        and not any_of(sizes != sizes[0])
+        and _gather_on_grid(addresses, int(sizes[0]), out)
+    ):
         return True
-    return _gather_in_kernel(addresses, sizes, out)
+    if len(out) >= count * _SMALL_RANGE_BYTES:
+        return _gather_in_kernel(addresses, sizes, out)
+    _gather_in_numpy(addresses, sizes, out)
+    return True
+
+
+def _gather_on_grid(addresses: Ints, size: int, out: Bytes) -> bool:
+    """Ranges of one size that are whole multiples of it apart, as the records of such a file are,
+    are the items of an ordinary array. NumPy then copies them only once."""
+    if len({address % size for address in addresses[:8].tolist()}) > 1:  # the usual way out
+        return False
+    lowest = int(addresses.min())
+    places = addresses - lowest
+    items = places // size
+    if any_of(items * size != places):
+        return False
+    # No longer than needed: if it seemed to overlap `out`, NumPy would copy by way of a buffer.
+    grid = np.ndarray(int(items.max()) + 1, f"V{size}", _MEMORY, lowest - _LOWEST_ADDRESS)
+    grid.take(items, out=out.view(grid.dtype), mode="clip")  # the default mode would buffer
+    return True
 
 
 def _gather_in_kernel(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
@@ -46,11 +70,11 @@ def _gather_in_kernel(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
     vectors = np.empty((count + 1, 2), np.int64)  # struct iovec: the ranges, then the target
     vectors[:count, 0], vectors[:count, 1] = addresses, sizes
     first, target, process = vectors.ctypes.data, out.ctypes.data, os.getpid()
-    for at in range(0, count, _MOST_KERNEL_RANGES):
-        some = sizes[at : at + _MOST_KERNEL_RANGES]
-        size = int(some.sum())
+    for at in range(0, count, MOST_VECTORS):
+        some = min(count - at, MOST_VECTORS)
+        size = len(out) if some == count else int(sizes[at : at + some].sum())
         vectors[count] = target, size
-        copied = _process_vm_writev(process, first + 16 * at, len(some), first + 16 * count, 1, 0)
+        copied = _process_vm_writev(process, first + 16 * at, some, first + 16 * count, 1, 0)
         if copied != size:
             return False
         target += size
@@ -62,7 +86,7 @@ def _gather_in_numpy(addresses: Ints, sizes: Ints, out: Bytes) -> None:
     as two overlapping pieces of 2^k, its head and its tail."""
     if not len(out):
         return
-    if (sizes == sizes[0]).all():
+    if not any_of(sizes != sizes[0]):
         out[:] = _pieces(int(sizes[0]))[addresses - _LOWEST_ADDRESS].view(np.uint8)
         return
     targets = starts_of(sizes)[:-1]

@@ -9,13 +9,16 @@ import errno
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 
-from shardwire_protos.arrays import Bytes, Ints, distinct, starts_of
+from shardwire_protos.arrays import Bytes, Ints, any_of, distinct, starts_of
+from shardwire_protos.checksum import record_hash
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_protos.packing import InPlace
 from shardwire_server.storage.gather import gather, views
+from shardwire_server.storage.known_hashes import KnownHashes
 from shardwire_server.storage.links import ServedFolder
 from shardwire_server.storage.mapping import Mappings, guarded
 from shardwire_server.storage.readahead import Readahead
@@ -37,7 +40,7 @@ class LocalFiles:
         self.paths = paths
         self.sizes = np.zeros(len(paths), np.int64)
         self._mappings = Mappings(len(paths))
-        self._readahead = Readahead()
+        self._readahead, self._hashes = Readahead(), KnownHashes()
         self._identities = [
             self._map(file, within.get(path) if within else None) for file, path in enumerate(paths)
         ]
@@ -66,14 +69,22 @@ class LocalFiles:
         if self._readahead.cold or not (guarded() and self._usable(files)):
             return None
         addresses = self._mappings.addresses[files] + starts
-        mark = self._readahead.before(addresses, sizes)
+        mark, records = self._readahead.before(addresses, sizes), views(addresses, sizes)
 
-        def check() -> None:
+        def hashes() -> list[int]:
+            keys = self._hashes.keys(addresses, sizes)
+            found, unknown = self._hashes.find(keys)
+            for at in unknown.tolist():
+                found[at] = record_hash(records[at])
             self._readahead.after(mark, len(sizes))
             if not self._usable(files):
                 raise UnavailableError("A file could not be read through its mapping.")
+            self.check_unchanged(files)
+            if len(unknown):
+                self._hashes.keep(keys[unknown], found[unknown])
+            return cast(list[int], found.tolist())
 
-        return InPlace(views(addresses, sizes), check)
+        return InPlace(records, hashes)
 
     def check_unchanged(self, files: Ints) -> None:
         if not self._mapped:  # plain reads check for themselves
@@ -90,8 +101,8 @@ class LocalFiles:
                 raise self._changed(file, "was cut" if status.st_size < size else "was written to")
 
     def _usable(self, files: Ints) -> bool:
-        usable = self._mappings.usable
-        return bool(usable.all() or usable[files].all())
+        unusable = ~self._mappings.usable
+        return not (any_of(unusable) and any_of(unusable[files]))
 
     def _map(self, file: int, folder: ServedFolder | None) -> tuple[int, int, int]:
         path = self.paths[file]

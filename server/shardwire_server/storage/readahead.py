@@ -13,7 +13,7 @@ import resource
 import numpy as np
 
 from shardwire_protos.arrays import Ints
-from shardwire_protos.lane import MOST_VECTORS
+from shardwire_protos.limits import MOST_VECTORS
 from shardwire_server.storage.mapping import libc
 
 # Of one announcement the kernel reads no more than the disk's read-ahead, which is often this.
@@ -41,7 +41,7 @@ class Readahead:
     def before(self, addresses: Ints, sizes: Ints) -> int:
         mark = _disk_reads()
         if self.cold and (len(sizes) > 1 or sizes.sum() > mmap.PAGESIZE):
-            _announce(_pages(addresses, sizes))
+            _announce(pages_of(addresses, sizes))
         return mark
 
     def after(self, mark: int, count: int) -> None:
@@ -56,7 +56,7 @@ def _disk_reads() -> int:
     return usage.ru_inblock + usage.ru_majflt
 
 
-def _pages(addresses: Ints, sizes: Ints) -> Ints:
+def pages_of(addresses: Ints, sizes: Ints) -> Ints:
     """Rows of address and size that cover the ranges with whole pages, each page once."""
     order = np.argsort(addresses)
     order = order[sizes[order] > 0]

@@ -4,7 +4,6 @@ A run is sent as its tokens and then, where there are masks, one byte for each o
 """
 
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from shardwire_protos.arrays import Bytes, Ints, fitting, starts_of
 from shardwire_protos.errors import ConfigError, CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_protos.packing import Request, Selection
-from shardwire_server.formats.ranges import OFFSET_BYTES, select_ranges
+from shardwire_server.formats.ranges import OFFSET_BYTES
 from shardwire_server.storage.files import Files
 
 _PAIR_BYTES = 2 * OFFSET_BYTES
@@ -64,8 +63,12 @@ class RunReader:
             masks = files + len(self.num_tokens)
             starts = _in_turn(starts, self.starts[masks] + firsts)
             files, parts = _in_turn(files, masks), _in_turn(parts, counts)
-        check = partial(self.files.check_unchanged, files)
-        return select_ranges(self.files, files, starts, parts, check, sizes[:count])
+
+        def copy_to(out: Bytes) -> None:
+            self.files.gather(files, starts, parts, out)
+            self.files.check_unchanged(files)
+
+        return Selection(count, sizes[:count], copy_to)
 
     def _offsets(self, request: Request, counts: Ints) -> Selection:
         sizes = counts * _PAIR_BYTES
