@@ -24,7 +24,7 @@ from benchmarks.report import Row, ratios, spread
 WORKLOAD = datasets.MEDIUM
 # A cold round reads this share of a file that is this many times the usual size. So few of its
 # records are neighbours, as in a dataset that is far larger than memory.
-COLD_SHARE, COLD_TIMES = 1 / 32, 16
+COLD_SHARE, COLD_TIMES = 1 / 16, 16
 FIO_DEPTH = 32
 SINGLE_READS = 1000
 

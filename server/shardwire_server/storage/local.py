@@ -60,7 +60,7 @@ class LocalFiles:
             addresses = self._mappings.addresses[files] + starts
             mark = self._readahead.before(addresses, sizes)
             copied = gather(addresses, sizes, out)
-            self._readahead.after(mark, len(sizes))
+            self._readahead.after(mark, len(out))
             if copied and self._usable(files):  # a mapping may have broken meanwhile
                 return
         self._gather_by_reading(files, starts, sizes, out)
@@ -76,7 +76,7 @@ class LocalFiles:
             found, unknown = self._hashes.find(keys)
             for at in unknown.tolist():
                 found[at] = record_hash(records[at])
-            self._readahead.after(mark, len(sizes))
+            self._readahead.after(mark, int(sizes.sum()))
             if not self._usable(files):
                 raise UnavailableError("A file could not be read through its mapping.")
             self.check_unchanged(files)

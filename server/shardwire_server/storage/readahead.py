@@ -20,8 +20,10 @@ from shardwire_server.storage.mapping import libc
 _PIECE_BYTES = 128 << 10
 # Beyond this a range is read in order anyway, which the kernel's own read-ahead serves.
 _MOST_RANGE_BYTES = 4 << 20
-# Not every file system counts its reads, so calm is trusted only after this many ranges.
-_CALM_RANGES = 4096
+# Announcing ends after this many bytes of reads in a row that left the disk alone. Each counts as
+# at least and at most a share of it: a table of offsets is often cached where the records are not.
+_CALM_BYTES = 16 << 20
+_LEAST_SHARE, _MOST_SHARE = 1 / 32, 1 / 4
 _PROCESS_MADVISE = 440  # the same number on every architecture
 
 libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -32,11 +34,11 @@ class Readahead:
     """Call `before` and `after` around each read, in the thread that reads."""
 
     def __init__(self) -> None:
-        self._ranges_until_calm = _CALM_RANGES
+        self._calm = 0.0
 
     @property
     def cold(self) -> bool:
-        return self._ranges_until_calm > 0
+        return self._calm < 1
 
     def before(self, addresses: Ints, sizes: Ints) -> int:
         mark = _disk_reads()
@@ -44,11 +46,11 @@ class Readahead:
             _announce(pages_of(addresses, sizes))
         return mark
 
-    def after(self, mark: int, count: int) -> None:
+    def after(self, mark: int, size: int) -> None:
         if _disk_reads() != mark:
-            self._ranges_until_calm = _CALM_RANGES
+            self._calm = 0.0
         elif self.cold:
-            self._ranges_until_calm -= max(count, _CALM_RANGES // 16)
+            self._calm += min(max(size / _CALM_BYTES, _LEAST_SHARE), _MOST_SHARE)
 
 
 def _disk_reads() -> int:
