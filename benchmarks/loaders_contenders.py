@@ -169,7 +169,8 @@ CONTENDERS = {
     "LitData": Contender(
         "litdata", ("litdata", "obstore"), _convert_for_litdata, _litdata_loader, (0,)
     ),
+    # Without workers it is about half as fast.
     "Mosaic": Contender(
-        "mosaicml-streaming", ("streaming",), _convert_for_mosaic, _mosaic_loader, (0, CORES)
+        "mosaicml-streaming", ("streaming",), _convert_for_mosaic, _mosaic_loader, (CORES,)
     ),
 }

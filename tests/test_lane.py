@@ -191,7 +191,11 @@ def test_a_bad_request_is_declined_and_a_bad_frame_ends_the_connection(server):
     with admitted(server.endpoint) as connection:
         for request in (b"\xff", b"", request_for(server.endpoint, "train", [(0, 10**9)])):
             connection.sendall(frame(REQUEST, request))
-            assert receive(connection) == (DECLINED, b"")
+            kind, seal = receive(connection)
+            assert (kind, int.from_bytes(seal[1:], "little")) == (
+                DECLINED,
+                checksum_of(seal, request),
+            )
         connection.sendall(frame(REQUEST, good))
         assert receive(connection)[0] == REPLY
     for bad in (frame(REQUEST, size=(1 << 20) + 1), frame(REPLY), bytes(16)):

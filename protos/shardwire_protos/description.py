@@ -25,7 +25,7 @@ class Description:
     def length(self) -> int:
         return self.shard_map.length
 
-    @lazy
+    @property
     def size(self) -> int:
         """Bytes as stored, in the shards that are held."""
         return int(self.shard_map.sizes.sum())

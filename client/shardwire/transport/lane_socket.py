@@ -67,17 +67,21 @@ class LaneSocket:
                 if not go_on():
                     raise InterruptedError
                 self._deadline = time.monotonic() + timeout
-            if kind == lane.Kind.DECLINED:
-                return None
             if size > MAX_REPLY_BYTES:
                 raise GarbledError("its reply is too large")
+            if kind == lane.Kind.DECLINED:
+                if size:  # the request may have made no sense because it was damaged
+                    check_seal(self._receive(size), seed_for(request))
+                return None
             if apart and kind == lane.Kind.REPLY_APART:
                 return self._receive_apart(size, head_size, asked, seed_for(request))
             if kind != lane.Kind.REPLY:
                 raise GarbledError("its reply is of an unknown kind")
             reply = self._receive(size)
             check_seal(reply, seed_for(request))
-            return unpack_reply(reply, asked)
+            if not (packed := unpack_reply(reply, asked)).count:
+                raise GarbledError("its reply has no record")
+            return packed
         except BlockingIOError:  # how the kernel's time limit shows
             raise TimeoutError from None
         finally:

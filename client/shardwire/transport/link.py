@@ -57,13 +57,17 @@ class Link:
     ) -> tuple[Packed, bool]:
         """The reply, and whether it took the lane. With `apart`, records need not share a buffer.
 
-        It has no records if they are still loading. The lane waits on for them while `go_on`.
+        `go_on` is called each second while they are still loading. If it says no, there are none.
         """
         message, asked = pack_request(request), len(request.indices)
         packed = self._lane.fetch(message, asked, timeout, apart, go_on) if self._lane else None
         if packed is not None:
             return packed, True
-        return self.grpc.fetch(message, asked, timeout), False
+        # A read that is still loading is kept for gRPC, where it also has its place in the queue.
+        while True:
+            packed = self.grpc.fetch(message, asked, timeout)
+            if packed.count or not go_on():
+                return packed, False
 
     def close(self) -> None:
         if self._lane:

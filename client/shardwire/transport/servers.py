@@ -31,7 +31,6 @@ from shardwire_protos.errors import (
     ShardwireError,
     UnavailableError,
 )
-from shardwire_protos.lazy import lazy
 from shardwire_protos.packing import Packed, Records
 from shardwire_protos.per_process import PerProcess
 
@@ -64,7 +63,7 @@ class _Attempt:
 
 
 class Servers:
-    _dialling = Dialling()  # for a source that an earlier release pickled
+    _dialling, _apart = Dialling(), False  # for a source that an earlier release pickled
 
     def __init__(
         self,
@@ -77,6 +76,7 @@ class Servers:
         self._endpoints = endpoints
         self._dialling = dialling
         self._description = description
+        self._apart = only_cuts(description)
         # As they were at `connect`, so that each worker need not ask every server again.
         self._holdings = {address: np.packbits(held) for address, held in holdings.items()}
         self._timeout = timeout
@@ -119,10 +119,6 @@ class Servers:
 
     def close(self) -> None:
         (self._replicas.peek() or self._first_replicas()).close()
-
-    @lazy
-    def _apart(self) -> bool:
-        return only_cuts(self._description)
 
     def _first_replicas(self) -> Replicas:
         count = len(self._description.shard_map)
@@ -233,35 +229,37 @@ class Servers:
             replicas.doubt(replica, suspects[0], error)
 
     def _call(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Packed:
-        request = fetch.request(self._description)
-        replicas, started, garbled = attempt.replicas, time.monotonic(), 0
+        request, endpoint = fetch.request(self._description), replica.address.numeric
+        replicas, patience = attempt.replicas, attempt.patience
+        started, garbled = time.monotonic(), 0
 
         def go_on() -> bool:
-            attempt.patience.progressed()
+            nonlocal garbled
+            garbled = 0
+            patience.progressed()
             return not fetch.cancelled.is_set()
 
         replicas.count(replica, running=1)
         try:
             while not fetch.cancelled.is_set():
                 try:
-                    deadline = attempt.patience.deadline
-                    packed, direct = replica.link.fetch(request, deadline, self._apart, go_on)
+                    packed, direct = replica.link.fetch(
+                        request, patience.deadline, self._apart, go_on
+                    )
                 except NoAnswerError as error:
                     garbled += 1
                     if error.reported:
-                        attempt.patience.let_down()
-                    fetch.counters.add(replica.address.numeric, checksum_failures=error.garbled)
+                        patience.let_down()
+                    fetch.counters.add(endpoint, checksum_failures=error.garbled)
                     if not error.garbled or garbled == _GARBLED_TRIES:
                         raise
-                    fetch.counters.add(replica.address.numeric, retries=1)
+                    fetch.counters.add(endpoint, retries=1)
                     continue
-                if packed.count or fetch.cancelled.is_set():  # if so, it is at best this slow
-                    replicas.answered(replica, time.monotonic() - started, packed.size)
+                # Also if it was cancelled while loading: the replica is at best this slow.
+                replicas.answered(replica, time.monotonic() - started, packed.size)
                 if packed.count:
-                    fetch.counters.note_transport(replica.address.numeric, direct)
+                    fetch.counters.note_transport(endpoint, direct)
                     return packed
-                attempt.patience.progressed()  # still loading
-                garbled = 0
             raise _TryElsewhere
         finally:
             replicas.count(replica, running=-1)

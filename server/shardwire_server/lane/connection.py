@@ -11,7 +11,7 @@ import threading
 import time
 
 from shardwire_protos import lane
-from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_by_record, seed_for
+from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_by_record, sealed, seed_for
 from shardwire_protos.errors import ShardwireError
 from shardwire_protos.limits import MOST_VECTORS
 from shardwire_protos.packing import InPlace, Selection, pack_reply, unpack_request
@@ -92,7 +92,8 @@ class Connection:
                 tally.add_call("Fetch", time.monotonic() - started)
             else:
                 self._stop_waiting()
-                self._socket.sendall(_DECLINED)
+                seal = sealed(b"", seed_for(message))
+                self._socket.sendall(lane.header(lane.Kind.DECLINED, len(seal)) + seal)
         finally:
             requests.release_from_thread(hold)
 
