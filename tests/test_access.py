@@ -1,3 +1,4 @@
+import base64
 import datetime
 import pickle
 import subprocess
@@ -134,6 +135,23 @@ def test_a_token_that_cannot_be_sent_is_refused_without_being_quoted(token):
     with pytest.raises(ConfigError, match="The token") as caught:
         shardwire.connect("127.0.0.1:1", token=token)
     assert "s3cr" not in str(caught.value)
+
+
+def test_a_secret_in_the_place_of_its_file_is_not_quoted(pem, train_paths):
+    assert TOKEN not in fails(2, "serve", train_paths, "--token-file", TOKEN)
+    with pytest.raises(ConfigError, match=r"^The key file does not exist; check its path\.$"):
+        Tls(None, pem("client"), base64.b64encode(pem("client.key").read_bytes()).decode())
+
+
+def test_a_server_that_once_refused_does_not_end_a_later_outage(train_paths, tmp_path, records):
+    (tmp_path / "token").write_text(WRONG)
+    with running(Node(train_paths), Node(train_paths)) as (good, bad):
+        bad.kill()
+        source = shardwire.connect([good.endpoint, bad.endpoint], **PATIENT)
+        bad.start(train_paths, "--token-file", tmp_path / "token")
+        good.kill()
+        good.launch()
+        assert source[0] == records[0]
 
 
 def test_a_server_whose_token_is_empty_does_not_start(train_paths, tmp_path):

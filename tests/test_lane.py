@@ -239,6 +239,22 @@ def test_a_slow_read_says_so_and_finishes_although_the_server_is_stopping(tmp_pa
         assert server.wait(30) == 0
 
 
+def test_an_error_from_a_signal_handler_is_not_taken_for_the_servers(train_paths):
+    def time_out(*_):
+        raise TimeoutError("the user's own")
+
+    with running_nodes(Node(train_paths)) as [node]:
+        source = settled_on_transport(shardwire.connect(node.endpoint))
+        earlier = signal.signal(signal.SIGUSR1, time_out)
+        node.freeze()
+        threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        try:
+            with pytest.raises(TimeoutError, match="user's own"):
+                source[0]
+        finally:
+            signal.signal(signal.SIGUSR1, earlier)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_file_that_is_cut_while_its_pages_are_sent_is_named_and_kills_nothing(tmp_path, seed):
     paths = write_shards(tmp_path / "a@2.bag", LARGE)

@@ -35,7 +35,7 @@ def checked_token(token: object, where: str = "The token") -> str:
 
 def read_tokens(path: str | os.PathLike[str]) -> tuple[str, ...]:
     """The tokens of a file, one a line."""
-    lines = [line for line in read_text(os.path.expanduser(path)).split("\n") if line.strip()]
+    lines = [line for line in _read(path, "token").split("\n") if line.strip()]
     return tuple(checked_token(line, f"The token in {path}") for line in lines or [""])
 
 
@@ -86,6 +86,14 @@ def read_identity(cert: Pem | None, key: Pem | None) -> tuple[bytes, bytes]:
     return cert_pem, key_pem
 
 
+def _read(path: str | os.PathLike[str], what: str) -> str:
+    path = os.path.expanduser(path)
+    # It may be the secret itself, given in the place of its file.
+    if not os.path.lexists(path) and not os.path.isdir(os.path.dirname(path)):
+        raise ConfigError(f"The {what} file does not exist; check its path.")
+    return read_text(path)
+
+
 def _read_pem(source: Pem, what: str) -> tuple[bytes, str]:
     """The PEM text, and what errors call it."""
     if not isinstance(source, str | bytes | os.PathLike):
@@ -93,7 +101,7 @@ def _read_pem(source: Pem, what: str) -> tuple[bytes, str]:
     text = source.decode("latin-1") if isinstance(source, bytes) else os.fspath(source)
     name = f"the {what} given"
     if not (isinstance(source, bytes) or "-----" in text or "\n" in text):
-        text, name = read_text(os.path.expanduser(text)), text
+        text, name = _read(text, what), text
     if _PEM_MARK not in text:
         raise ConfigError(f"A TLS {what} must be in PEM format, but {name} is not.")
     return text.encode(), name

@@ -13,6 +13,7 @@ from shardwire_protos.errors import ConfigError, ShardwireError, unknown_name
 from shardwire_protos.text import read_text
 from shardwire_server.config import DatasetSpec, Entries, PathLike, checked_name, spec_from_value
 
+_SOME_SETTING = re.compile(r"^\s*[^\s#]", re.MULTILINE)
 _CONTROL = re.compile(r"[^\s,][\b\t\n\f\r]\S")
 
 
@@ -28,7 +29,7 @@ class ConfigFile:
         """A change counts once it has been seen twice, since a writer may be halfway through."""
         before, self._seen = self._seen, read_text(self._path)
         if self._seen == before != self._text:
-            if not before.strip():  # more likely a full disk or a slip than a wish
+            if not _SOME_SETTING.search(before):  # more likely a full disk or a slip than a wish
                 raise ConfigError(f"{self._path} is empty; to retire everything, leave [datasets].")
             self.entries, self._text = self._parsed(before), before
         return self.entries

@@ -4,6 +4,7 @@ Each addition opens on a thread of its own, so one that is slow or bad affects n
 """
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -18,6 +19,8 @@ from shardwire_server.progress import Progress, silent
 _POLL_SECONDS = 0.25
 # A dataset that does not open is tried again, since its files may still be on their way.
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 60.0
+
+_LOADER = "shardwire-load"
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -80,14 +83,14 @@ class Follower(Generic[_T]):
                 self._load(name, self._slots[name], _FIRST_RETRY_SECONDS)
 
     def follow(self, read: Callable[[], Entries]) -> None:
-        """Polls from now on. While `read` raises ConfigError, everything stays as it is."""
+        """Polls from now on. While `read` raises, everything stays as it is."""
 
         def poll() -> None:
             while True:
                 time.sleep(_POLL_SECONDS)
                 try:
                     self.update(read)
-                except ConfigError as error:
+                except Exception as error:  # also a thread that cannot be started
                     with self._lock:
                         self._unreadable = f"{error} The datasets stay as they are."
                         self._report()
@@ -108,16 +111,18 @@ class Follower(Generic[_T]):
                         _log.info("Retired the dataset %r.", name)
             for name, spec in wanted.items():
                 if isinstance(spec, DatasetSpec) and name not in self._slots:
-                    self._slots[name] = _Slot(spec, _loading(name))
-                    self._load(name, self._slots[name], 0)
+                    slot = _Slot[_T](spec, _loading(name))
+                    self._load(name, slot, 0)
+                    self._slots[name] = slot
             self._announce()
 
     def _load(self, name: str, slot: _Slot[_T], pause: float) -> None:
         def load(pause: float) -> None:
             while not slot.live:
                 time.sleep(pause)
-                if self._slots.get(name) is not slot:
-                    return
+                with self._lock:
+                    if self._slots.get(name) is not slot:
+                        return
                 try:
                     slot.state, slot.fault = self._open(name, slot.spec, silent), None
                     _log.info("Added the dataset %r.", name)
@@ -127,7 +132,7 @@ class Follower(Generic[_T]):
                     self._announce()
                 pause = min(2 * pause or _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
 
-        threading.Thread(target=load, args=(pause,), name="shardwire-load", daemon=True).start()
+        threading.Thread(target=load, args=(pause,), name=_LOADER, daemon=True).start()
 
     def _announce(self) -> None:
         states: dict[str, _T | ShardwireError] = {}
@@ -151,6 +156,12 @@ class Follower(Generic[_T]):
         tally.set_level(("config_errors",), len(current))
 
 
+def abandon_additions() -> None:
+    """Ends the process if a dataset is being opened, since Python would wait for its scans."""
+    if any(thread.name == _LOADER for thread in threading.enumerate()):
+        os._exit(0)
+
+
 def _faults(wanted: Entries, slots: Mapping[str, _Slot[_T]]) -> set[str]:
     return {
         str(spec)
@@ -158,7 +169,7 @@ def _faults(wanted: Entries, slots: Mapping[str, _Slot[_T]]) -> set[str]:
         else f"The dataset {name!r} is live and cannot be redefined, so it stays as it was; give "
         "the new one another name, or retire this one first."
         for name, spec in wanted.items()
-        if isinstance(spec, ShardwireError) or spec != slots[name].spec
+        if isinstance(spec, ShardwireError) or (name in slots and spec != slots[name].spec)
     }
 
 

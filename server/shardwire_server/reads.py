@@ -5,6 +5,7 @@ the ledger, and only then copies. The memory is given back when gRPC has sent th
 """
 
 import asyncio
+import threading
 import time
 import weakref
 from collections.abc import Callable
@@ -67,6 +68,8 @@ class Reads:
         self.replies = Room(Ledger(memory))
         self.requests = Room(Ledger(int(memory * _REQUEST_SHARE), share=1 / 2))
         self._threads = ThreadPoolExecutor(_THREADS, "shardwire-read")
+        # The lane reads on its own threads. Finding records takes memory that no ledger sees.
+        self.lane_turns = threading.Semaphore(_THREADS // 2)
         self._parked: dict[Key, list[_Read]] = {}  # many clients may ask for the very same
         self.running = 0  # in threads
 

@@ -23,7 +23,7 @@ from shardwire_server.catalog import Catalog, open_dataset
 from shardwire_server.config import DatasetSpec
 from shardwire_server.config_file import ConfigFile
 from shardwire_server.dataset import Dataset
-from shardwire_server.follower import Follower
+from shardwire_server.follower import Follower, abandon_additions
 from shardwire_server.formats.reader import Host
 from shardwire_server.metrics import serve_metrics
 from shardwire_server.progress import Progress, silent
@@ -76,11 +76,13 @@ def run(
             start(Follower(check, partial(board.post, slots.DATASETS)))
             board.keep_posting()
             uvloop.run(supervise(reserved, board, ready))
+            abandon_additions()
             return
     worker.prepare_process()
     catalog = Catalog()
     start(Follower(partial(_open, settings), catalog.swap))
     worker.serve(catalog, board, settings, ready)
+    abandon_additions()
 
 
 def run_worker(
@@ -98,6 +100,7 @@ def run_worker(
     catalog.catch_up = lambda: follower.update(posted)
     board.keep_posting()
     worker.serve(catalog, board, settings, on_ready)
+    abandon_additions()
 
 
 def _open(settings: Settings, name: str, spec: DatasetSpec, progress: Progress) -> Dataset:

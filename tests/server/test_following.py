@@ -119,7 +119,7 @@ def test_a_file_that_is_broken_empty_or_gone_changes_nothing(tmp_path, other_pat
     config = tmp_path / "data.toml"
     config.write_text(toml(other=other_paths))
     with following(config) as (_, endpoint, faults):
-        for text in ("[datasets.other", "", None, "[datasets.other]\npaths = 3"):
+        for text in ("[datasets.other", "# only this\n", None, "[datasets.other]\npaths = 3"):
             config.unlink() if text is None else config.write_text(text)
             eventually(lambda: faults() == 1)
             assert read(endpoint, "other") == OTHER
@@ -183,6 +183,30 @@ SETTINGS = {"config": "data.toml"}
             shardwire.connect(endpoint, "slow", connect_timeout=0.2)
         threading.Timer(0.3, (tmp_path / "go").touch).start()
         assert read(endpoint, "slow") == OTHER
+
+
+def test_a_server_stops_without_waiting_for_an_addition(tmp_path, train_paths):
+    endless_scan = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from shardwire_server.dataset import Dataset
+
+def init(self, name, *rest, init=Dataset.__init__):
+    if name == "slow":
+        scan = ThreadPoolExecutor().submit(threading.Event().wait)
+        print("scanning", flush=True)
+        scan.result()
+    init(self, name, *rest)
+
+Dataset.__init__ = init
+SETTINGS = {"config": "data.toml", "drain_seconds": 0}
+"""
+    (tmp_path / "data.toml").write_text(toml(train=train_paths))
+    with running_code(endless_scan + SERVE, cwd=tmp_path) as (server, _):
+        (tmp_path / "data.toml").write_text(toml(train=train_paths, slow=train_paths))
+        assert server.stdout.readline() == "scanning\n"
+        server.terminate()
+        assert server.wait(30) == 0
 
 
 def test_a_rollout_is_read_from_whichever_replicas_it_has_reached(tmp_path, train_paths, records):

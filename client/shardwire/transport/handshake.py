@@ -4,6 +4,7 @@ A gRPC server that dislikes a handshake just hangs up, which looks like a server
 To tell them apart, this shakes hands once more by itself, and sends nothing.
 """
 
+import contextlib
 import re
 import socket
 import ssl
@@ -31,20 +32,30 @@ def objection(details: str, server_name: str) -> str | None:
 
 def demands(address: str) -> Literal["tls", "certificate"] | None:
     """What the server at an IP:PORT wants of its clients, if it is up and speaks TLS."""
-    host, _, port = address.rpartition(":")
     with channels.between_forks():  # a child would inherit OpenSSL's locks
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-        context.set_alpn_protocols(["h2"])
-        try:
-            with socket.create_connection((host.strip("[]"), int(port)), _SECONDS) as plain:
-                connection = context.wrap_socket(plain)
-        except OSError:
+        if not (connection := _shake_hands(address, ssl.TLSVersion.MAXIMUM_SUPPORTED)):
             return None
-        with connection:
+        with connection, contextlib.suppress(OSError):
             try:  # in TLS 1.3 the server's verdict on the client comes after the handshake
-                return "tls" if connection.recv(1) else "certificate"
+                if connection.recv(1):
+                    return "tls"
             except TimeoutError:
                 return "tls"
-            except OSError:
-                return "certificate"
+        # A proxy whose server is away hangs up too. But in TLS 1.2 the verdict comes first.
+        if not (connection := _shake_hands(address, ssl.TLSVersion.TLSv1_2)):
+            return "certificate"
+        connection.close()
+        return "tls"
+
+
+def _shake_hands(address: str, version: ssl.TLSVersion) -> ssl.SSLSocket | None:
+    host, _, port = address.rpartition(":")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.maximum_version = version
+    context.set_alpn_protocols(["h2"])
+    try:
+        with socket.create_connection((host.strip("[]"), int(port)), _SECONDS) as plain:
+            return context.wrap_socket(plain)
+    except OSError:
+        return None

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from shardwire.threads import in_thread
 from shardwire.transport.failures import NoAnswerError
 from shardwire.transport.grpc_link import GrpcLink
-from shardwire.transport.lane_socket import SILENT_SECONDS, LaneSocket
+from shardwire.transport.lane_socket import SILENT_SECONDS, GivenUpError, LaneSocket, SilentError
 from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError
 from shardwire_protos.errors import ShardwireError
@@ -57,13 +57,15 @@ class LaneLink:
             packed = connection.fetch(request, asked, timeout, apart, go_on)
             reusable = True
             return packed
-        except InterruptedError:
+        except GivenUpError:
             return read_selection(STILL_LOADING)
-        except TimeoutError:
+        except SilentError:
             failure = NoAnswerError(f"no answer in {min(timeout, SILENT_SECONDS):.3g} s")
         except GarbledError as error:
             failure = NoAnswerError(str(error), garbled=True)
-        except OSError:
+        except OSError as error:
+            if error.errno is None:  # not the socket's, but a signal handler's
+                raise
             failure = None
         finally:
             self._give_back(connection, reusable)
@@ -114,7 +116,7 @@ class LaneLink:
             port = self._port or (offer.port if offer.grpc_port == self._dialled else 0)
             if len(offer.ticket) == lane.TICKET_BYTES and 0 < port < 1 << 16:
                 connection = LaneSocket(self._host, port, offer.ticket)
-        except (ShardwireError, GarbledError, OSError):
+        except (ShardwireError, GarbledError, SilentError, OSError):
             pass
         finally:
             with self._lock:

@@ -4,6 +4,7 @@ A reply takes few system calls however many records it has, since after each thi
 win the GIL back from the trainer. Large records are received straight into their own `bytes`.
 """
 
+import errno
 import os
 import socket
 import time
@@ -32,8 +33,16 @@ _PORTION_BYTES = 1 << 20
 _open: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
 
 
+class SilentError(Exception):
+    """Not TimeoutError, which a user's signal handler may raise in the middle of a call."""
+
+
+class GivenUpError(Exception):
+    """The caller no longer waits for the reply."""
+
+
 class LaneSocket:
-    """Raises TimeoutError on silence, GarbledError on damage, and OSError if it is closed."""
+    """Raises SilentError, GarbledError on damage, and OSError with a number if it is closed."""
 
     def __init__(self, host: str, port: int, ticket: bytes) -> None:
         self._socket = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -55,7 +64,7 @@ class LaneSocket:
     def fetch(
         self, request: bytes, asked: int, timeout: float, apart: bool, go_on: Callable[[], bool]
     ) -> Packed | None:
-        """None if the server declines. Raises InterruptedError if `go_on` ends a wait."""
+        """None if the server declines. Raises GivenUpError if `go_on` ends a wait."""
         self._deadline = time.monotonic() + timeout
         try:
             asking = lane.Kind.REQUEST_APART if apart else lane.Kind.REQUEST
@@ -65,7 +74,7 @@ class LaneSocket:
                 if kind != lane.Kind.WAIT:
                     break
                 if not go_on():
-                    raise InterruptedError
+                    raise GivenUpError
                 self._deadline = time.monotonic() + timeout
             if size > MAX_REPLY_BYTES:
                 raise GarbledError("its reply is too large")
@@ -83,7 +92,7 @@ class LaneSocket:
                 raise GarbledError("its reply has no record")
             return packed
         except BlockingIOError:  # how the kernel's time limit shows
-            raise TimeoutError from None
+            raise SilentError from None
         finally:
             self.used_at = time.monotonic()
 
@@ -116,10 +125,10 @@ class LaneSocket:
         left = sum(map(len, views))
         while left:
             if time.monotonic() > self._deadline:
-                raise TimeoutError
+                raise SilentError
             size = self._socket.recvmsg_into(views[:MOST_VECTORS], 0, socket.MSG_WAITALL)[0]
             if not size and any(views[:MOST_VECTORS]):
-                raise ConnectionError
+                raise ConnectionError(errno.ECONNRESET, "the connection was closed")
             if left := left - size:
                 views = lane.after(views, size)
 

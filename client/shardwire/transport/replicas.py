@@ -47,6 +47,7 @@ class Replica:
     lacked_at: float | None = None  # when its last probe ended, if that found no such dataset
     down_since: float | None = None
     reason: str = "not asked yet"
+    refused: bool = False  # whether that reason is credentials
     pace: routing.Pace = field(default_factory=routing.Pace)
     backoff: Backoff = field(default_factory=Backoff)
     probed_at: float = field(default_factory=time.monotonic)
@@ -87,7 +88,6 @@ class Replicas:
         self._replicas: dict[str, Replica] = {}
         self._probing: set[Replica | str] = set()
         self._looked_up_at = time.monotonic()
-        self._refused: AuthError | None = None
         for address, held in holdings.items():
             if held.any():
                 link = Link(address, dialling)
@@ -173,14 +173,17 @@ class Replicas:
             now - at > _URGENT_SECONDS for at in heard
         )
 
-    def wait_for_news(self, seconds: float, since: float) -> bool:
-        """Looks for holders. Returns whether every server has been probed since that moment."""
+    def wait_for_news(self, shards: Ints, seconds: float, since: float) -> bool:
+        """Looks for holders. Returns whether every server has been probed since that moment.
+
+        Raises AuthError if one that held any of the shards now refuses this client.
+        """
         with self._changes:
             self._start_probes(time.monotonic(), stranded=True)
             self._changes.wait(seconds)
-            if refused := self._refused:
-                self._refused = None
-                raise refused
+            for replica in self._replicas.values():
+                if replica.refused and replica.probed_at >= since and replica.held[shards].any():
+                    raise AuthError(replica.reason)
             return all(r.probed_at >= since for r in self._replicas.values())
 
     def explain(self, shards: Ints) -> str:
@@ -255,14 +258,13 @@ class Replicas:
                 self.failed(replica, str(error))
                 replica.probed_at, replica.lacked_at = started, None
                 replica.next_probe = time.monotonic() + replica.backoff.next()
-                if isinstance(error, CredentialsError):
-                    self._refused = AuthError(*error.args)
+                replica.refused = isinstance(error, CredentialsError)
             return
         with self._changes:
             if (changed & ~replica.changed).any():
                 _log.warning("%s now has other data for %r.", replica.address, ours.name)
             replica.held, replica.changed = held, changed
-            replica.down_since, replica.probed_at = None, started
+            replica.down_since, replica.probed_at, replica.refused = None, started, False
             replica.lacked_at = time.monotonic() if lacks else None
 
     def _look_up(self, name: str) -> None:

@@ -107,12 +107,10 @@ class Servers:
                 spent or not replicas.may_return(shard, attempt.refusals, self._timeout)
             ):
                 raise refusal
+            stranded = distinct(fetch.shards[route.owners < 0], len(self._description.shard_map))
             if spent:
-                stranded = distinct(
-                    fetch.shards[route.owners < 0], len(self._description.shard_map)
-                )
                 raise self._unavailable(replicas.explain(stranded))
-            all_tried = replicas.wait_for_news(_POLL_SECONDS, patience.since)
+            all_tried = replicas.wait_for_news(stranded, _POLL_SECONDS, patience.since)
             if refusal and time.monotonic() - attempt.started > _ASK_AGAIN_SECONDS:
                 attempt = _Attempt(replicas, patience)
         raise UnavailableError("The fetch was cancelled.")

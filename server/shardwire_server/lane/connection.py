@@ -100,6 +100,8 @@ class Connection:
     def _fetch(self, message: bytes, apart: bool) -> bool:
         """False if nothing was sent. gRPC will meet the same obstacle, and report or await it."""
         replies, seed, hold = self._reads.replies, seed_for(message), None
+        if not self._reads.lane_turns.acquire(blocking=False):
+            return False
         try:
             try:
                 request = unpack_request(message)
@@ -114,12 +116,14 @@ class Connection:
                 reply = b"" if in_place else pack_reply(selection, seed)
             except Exception:
                 return False
+            finally:
+                self._reads.lane_turns.release()
             self._stop_waiting()
-            replies.ledger.send(hold, self._peer, size, time.monotonic())
             dataset.count_sent(selection.count, selection.size, direct=True)
             if in_place:
                 self._send_in_place(selection, in_place, seed)
             else:
+                replies.ledger.send(hold, self._peer, size, time.monotonic())
                 self._send([memoryview(_header(lane.Kind.REPLY, selection)), memoryview(reply)])
             return True
         finally:
@@ -127,7 +131,7 @@ class Connection:
                 replies.release_from_thread(hold)
 
     def _send_in_place(self, selection: Selection, in_place: InPlace, seed: int) -> None:
-        """Sending comes before hashing, since it waits for a missing page without the GIL."""
+        """Hashing comes last, while the client is already busy with the records."""
         head, annex = selection.frame
         header = _header(lane.Kind.REPLY_APART, selection)
         self._send([memoryview(header + head), *in_place.records], socket.MSG_MORE)

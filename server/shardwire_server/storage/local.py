@@ -21,7 +21,7 @@ from shardwire_server.storage.gather import gather, views
 from shardwire_server.storage.known_hashes import KnownHashes
 from shardwire_server.storage.links import ServedFolder
 from shardwire_server.storage.mapping import Mappings, guarded
-from shardwire_server.storage.readahead import Readahead
+from shardwire_server.storage.readahead import Readahead, bring_in
 from shardwire_server.storage.s3.addresses import Entry
 
 
@@ -70,6 +70,7 @@ class LocalFiles:
             return None
         addresses = self._mappings.addresses[files] + starts
         mark, records = self._readahead.before(addresses, sizes), views(addresses, sizes)
+        bring_in(addresses, sizes)  # or a slow disk would stall a send, which locks its socket
 
         def hashes() -> list[int]:
             keys = self._hashes.keys(addresses, sizes)

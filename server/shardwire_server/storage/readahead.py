@@ -24,6 +24,7 @@ _MOST_RANGE_BYTES = 4 << 20
 # at least and at most a share of it: a table of offsets is often cached where the records are not.
 _CALM_BYTES = 16 << 20
 _LEAST_SHARE, _MOST_SHARE = 1 / 32, 1 / 4
+_MADV_POPULATE_READ = 22
 _PROCESS_MADVISE = 440  # the same number on every architecture
 
 libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
@@ -43,7 +44,7 @@ class Readahead:
     def before(self, addresses: Ints, sizes: Ints) -> int:
         mark = _disk_reads()
         if self.cold and (len(sizes) > 1 or sizes.sum() > mmap.PAGESIZE):
-            _announce(pages_of(addresses, sizes))
+            _advise(pages_of(addresses, sizes), mmap.MADV_WILLNEED)
         return mark
 
     def after(self, mark: int, size: int) -> None:
@@ -73,14 +74,19 @@ def pages_of(addresses: Ints, sizes: Ints) -> Ints:
     return np.stack([starts, np.minimum(ends - starts, _PIECE_BYTES)], axis=1)
 
 
-def _announce(vectors: Ints) -> None:
-    """Starts the reads, and does not wait for them."""
-    if not _announce_at_once(vectors):
+def bring_in(addresses: Ints, sizes: Ints) -> None:
+    """Waits until the ranges are in memory, where the kernel can do that: from Linux 5.14 on."""
+    starts = addresses & -mmap.PAGESIZE
+    _advise(np.stack([starts, addresses - starts + sizes], axis=1), _MADV_POPULATE_READ)
+
+
+def _advise(vectors: Ints, advice: int) -> None:
+    if not _advise_at_once(vectors, advice):
         for address, size in vectors.tolist():
-            libc.madvise(address, size, mmap.MADV_WILLNEED)
+            libc.madvise(address, size, advice)
 
 
-def _announce_at_once(vectors: Ints) -> bool:
+def _advise_at_once(vectors: Ints, advice: int) -> bool:
     """Linux allows this to any process from 6.13 on. It takes the GIL once, not for each range."""
     try:
         process = os.pidfd_open(os.getpid())
@@ -94,7 +100,7 @@ def _announce_at_once(vectors: Ints) -> bool:
                 process,
                 some.ctypes.data,
                 len(some),
-                mmap.MADV_WILLNEED,
+                advice,
                 0,
             )
             if libc.syscall(*map(ctypes.c_long, arguments)) < 0:
