@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardwire_server.storage import disk_cache
 from shardwire_server.storage.disk_cache import PAGE_BYTES, DiskCache, key_for
 from waiting import eventually
 
@@ -80,6 +81,20 @@ def test_a_damaged_entry_is_a_miss_and_is_deleted(tmp_path_factory, at, cut):
     assert not path.exists()
 
 
+def test_a_reader_of_a_damaged_entry_spares_its_replacement(tmp_path, monkeypatch):
+    cache = opened(tmp_path)
+    fill(cache, [0])
+
+    def damaged_and_replaced_meanwhile(*arguments):
+        fill(cache, [0])
+        return False
+
+    with monkeypatch.context() as patch:
+        patch.setattr(disk_cache, "_read_checked", damaged_and_replaced_meanwhile)
+        assert cache.locate(key_for(0)) is None
+    assert read(cache, 0) == [content(0)]
+
+
 def test_an_entry_under_another_name_is_a_miss(tmp_path):
     cache = opened(tmp_path)
     fill(cache, [0, 1])
@@ -113,6 +128,30 @@ def test_reopening_with_a_smaller_size_shrinks_it_whatever_its_count_says(tmp_pa
         (tmp_path / "usage").write_bytes(usage)
     opened(tmp_path, CAPACITY // 4)
     assert 0 < used(tmp_path) <= CAPACITY // 4
+
+
+def test_the_largest_size_holds_for_as_long_as_its_process_lives(tmp_path):
+    with program(tmp_path, "print(flush=True); input()") as larger:
+        assert larger.stdout.readline()
+        fill(opened(tmp_path), range(10))
+        smaller = opened(tmp_path, CAPACITY // 4)
+        assert all(read(smaller, number) for number in range(10))
+        fill(smaller, range(10, 60))
+        assert CAPACITY / 2 < used(tmp_path) <= CAPACITY
+    fill(smaller, [60])
+    assert 0 < used(tmp_path) <= CAPACITY // 4
+
+
+def test_a_larger_size_holds_again_after_the_folder_was_deleted(tmp_path):
+    code = "print(flush=True); input(); cache.write(0, b'x'); print(flush=True); input()"
+    with program(tmp_path / "cache", code) as larger:
+        assert larger.stdout.readline()
+        shutil.rmtree(tmp_path / "cache")
+        larger.stdin.write(b"\n")
+        larger.stdin.flush()
+        assert larger.stdout.readline()
+        fill(opened(tmp_path / "cache", CAPACITY // 4), range(10))
+        assert used(tmp_path) > 10 * SIZE
 
 
 def test_foreign_files_are_never_deleted(tmp_path):

@@ -5,6 +5,9 @@ changes, and every read checks the pages that it uses. So readers take no lock, 
 or a bad disk leaves is just a miss. Writers take turns at a small file that counts the bytes in
 each subfolder. Room is made by deleting the oldest entries of one subfolder after another, which
 also corrects that subfolder's count.
+
+Each process keeps a shared lock on as many bytes of an empty file as its capacity. So the folder
+may be as large as any living process allows, and a small capacity does not shrink a larger one.
 """
 
 import contextlib
@@ -24,12 +27,16 @@ from shardwire_protos.per_process import PerProcess
 from shardwire_server.cache_folder import cache_folder, wanted_folder
 
 PAGE_BYTES = 16 << 10
+_CHECKSUM_BYTES = 8
 # The folder's name is the version of its layout.
 _FOLDER = "data-1"
 _SUBFOLDERS = 64
 _ENTRY = re.compile(r"[0-9a-f]{32}\.entry")
 _DISK_BLOCK_BYTES = 4096
+# Of a subfolder at its turn, so that one listing makes room for many writes.
 _EVICTED_SHARE = 1 / 8
+# A lock can lie at any offset of this many bits, also beyond the end of its file.
+_LOCK_BITS = 62
 # After a failed write, as on a full disk, nothing is written for this long.
 _PAUSE_SECONDS = 60.0
 
@@ -58,6 +65,7 @@ class DiskCache:
         self._writing = threading.Lock()
         self._paused_until = 0.0
         self._claims: int | None = None
+        self._capacities: int | None = None
 
     @property
     def writable(self) -> bool:
@@ -73,46 +81,35 @@ class DiskCache:
 
     def read(self, key: int, size: int, ranges: Sequence[tuple[int, memoryview]]) -> bool:
         """Fills each view from its offset in an entry of `size` bytes. False if it is absent."""
-        if not self.capacity:
+        if (descriptor := self._open(key)) is None:
             return False
         try:
-            descriptor = os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK)
-        except OSError:
-            return False
-        try:
-            if _read_checked(descriptor, key, size, ranges):
-                return True
-        except OSError:
-            pass
+            return self._read_or_delete(descriptor, key, size, ranges)
         finally:
             os.close(descriptor)
-        _log.warning("The cache entry %s is damaged, and will be replaced.", self._path(key))
-        with contextlib.suppress(OSError):  # its bytes stay counted until room is next made there
-            os.unlink(self._path(key))
-        return False
 
     def locate(self, key: int) -> tuple[str, int, Callable[[], bool]] | None:
         """Checks a whole entry, for a caller that maps it. Returns its path, where its data starts,
         and a function that says whether the file is still the one that was checked."""
+        if (descriptor := self._open(key)) is None:
+            return None
+        try:
+            if not (checked := _state(descriptor)):
+                return None
+            start = _CHECKSUM_BYTES * -(-checked[1] // (PAGE_BYTES + _CHECKSUM_BYTES))
+            if (size := checked[1] - start) <= 0:
+                return None
+            whole = np.empty(size, np.uint8).data
+            if not self._read_or_delete(descriptor, key, size, [(0, whole)]):
+                return None
+        finally:
+            os.close(descriptor)
         path = self._path(key)
-
-        def state() -> tuple[int, int, int] | None:
-            with contextlib.suppress(OSError):
-                status = os.stat(path)
-                return status.st_ino, status.st_size, status.st_mtime_ns
-            return None
-
-        if not self.capacity or not (checked := state()):
-            return None
-        start = 8 * -(-checked[1] // (PAGE_BYTES + 8))
-        size = checked[1] - start
-        if size <= 0 or not self.read(key, size, [(0, np.empty(size, np.uint8).data)]):
-            return None
-        return path, start, lambda: state() == checked
+        return path, start, lambda: _state(path) == checked
 
     def write(self, key: int, data: bytes | memoryview) -> None:
         """Keeps `data` if it can. It never fails."""
-        cost = _on_disk(8 * -(-len(data) // PAGE_BYTES) + len(data))
+        cost = _on_disk(_table_bytes(len(data)) + len(data))
         if not self.writable or cost > self.capacity:
             return
         table = _checksums(memoryview(data), key, 0)
@@ -138,7 +135,7 @@ class DiskCache:
         """Tells other processes that this one is fetching an entry. False if another one is."""
         try:
             if self.writable:
-                fcntl.lockf(self._claims_file(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, key >> 66)
+                fcntl.lockf(self._claims_file(), fcntl.LOCK_EX | fcntl.LOCK_NB, 1, _claim_at(key))
         except (BlockingIOError, PermissionError):
             return self._claims is None
         except OSError:
@@ -148,7 +145,27 @@ class DiskCache:
     def unclaim(self, key: int) -> None:
         if self._claims is not None:
             with contextlib.suppress(OSError):
-                fcntl.lockf(self._claims, fcntl.LOCK_UN, 1, key >> 66)
+                fcntl.lockf(self._claims, fcntl.LOCK_UN, 1, _claim_at(key))
+
+    def _open(self, key: int) -> int | None:
+        try:
+            return os.open(self._path(key), os.O_RDONLY | os.O_NONBLOCK) if self.capacity else None
+        except OSError:
+            return None
+
+    def _read_or_delete(
+        self, descriptor: int, key: int, size: int, ranges: Sequence[tuple[int, memoryview]]
+    ) -> bool:
+        with contextlib.suppress(OSError):
+            if _read_checked(descriptor, key, size, ranges):
+                return True
+        path = self._path(key)
+        _log.warning("The cache entry %s is damaged, and will be replaced.", path)
+        # Its bytes stay counted until room is next made there.
+        with self._writing, contextlib.suppress(OSError):
+            if _state(path) == _state(descriptor):  # or another reader has replaced it already
+                os.unlink(path)
+        return False
 
     def _claims_file(self) -> int:
         if self._claims is None:
@@ -167,6 +184,7 @@ class DiskCache:
                 self._usage = os.open(f"{self._folder}/usage", os.O_RDWR | os.O_CREAT, 0o600)
                 stack.callback(os.close, self._usage)
                 fcntl.lockf(self._usage, fcntl.LOCK_EX)  # ends with the process, and is not forked
+                self._show_capacity()
                 usage = self._load()
             except OSError as error:
                 self._pause(error)
@@ -175,6 +193,26 @@ class DiskCache:
                 yield usage
             except OSError as error:
                 self._pause(error)
+
+    def _show_capacity(self) -> None:
+        """Anew at each turn, since the folder may have been deleted or the capacity changed."""
+        earlier, self._capacities = self._capacities, None
+        if earlier is not None:
+            os.close(earlier)
+        self._capacities = os.open(f"{self._folder}/capacities", os.O_RDWR | os.O_CREAT, 0o600)
+        fcntl.lockf(self._capacities, fcntl.LOCK_SH, min(self.capacity, 1 << _LOCK_BITS))
+
+    def _allowed(self, size: int) -> bool:
+        """Whether this process or another lets the folder hold that much. Only during a turn."""
+        if size <= self.capacity:
+            return True
+        assert self._capacities is not None
+        try:
+            fcntl.lockf(self._capacities, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, size - 1)
+        except (BlockingIOError, PermissionError):
+            return True
+        fcntl.lockf(self._capacities, fcntl.LOCK_UN, 1, size - 1)
+        return False
 
     def _load(self) -> np.ndarray:
         saved = os.pread(self._usage, 8 * (_SUBFOLDERS + 2), 0)
@@ -190,11 +228,11 @@ class DiskCache:
         os.pwrite(self._usage, usage.tobytes() + xxhash.xxh3_64_digest(usage.tobytes()), 0)
 
     def _make_room(self, usage: np.ndarray, cost: int) -> None:
-        while usage[:-1].sum() + cost > self.capacity:
+        while not self._allowed(int(usage[:-1].sum()) + cost):
             subfolder = usage[-1] = (int(usage[-1]) + 1) % _SUBFOLDERS
             entries = sorted(self._entries(subfolder))
             usage[subfolder] = sum(cost for _, cost, _ in entries)
-            if usage[:-1].sum() + cost > self.capacity:
+            if not self._allowed(int(usage[:-1].sum()) + cost):
                 for _, freed, path in entries[: 1 + int(len(entries) * _EVICTED_SHARE)]:
                     Path(path).unlink(missing_ok=True)
                     usage[subfolder] -= freed
@@ -224,18 +262,25 @@ class DiskCache:
         self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
 
+def _state(file: str | int) -> tuple[int, int, int] | None:
+    with contextlib.suppress(OSError):
+        status = os.stat(file)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+    return None
+
+
 def _read_checked(
     descriptor: int, key: int, size: int, ranges: Sequence[tuple[int, memoryview]]
 ) -> bool:
-    table = os.pread(descriptor, 8 * -(-size // PAGE_BYTES), 0)
+    table = os.pread(descriptor, _table_bytes(size), 0)
 
     def load(start: int, into: memoryview) -> bool:
         page = start // PAGE_BYTES
         return os.preadv(descriptor, [into], len(table) + start) == len(into) and table.startswith(
-            _checksums(into, key, page), 8 * page
+            _checksums(into, key, page), _CHECKSUM_BYTES * page
         )
 
-    if len(table) != 8 * -(-size // PAGE_BYTES):
+    if len(table) != _table_bytes(size):
         return False
     if len(ranges) == 1 and len(ranges[0][1]) == size:
         return load(*ranges[0])
@@ -259,6 +304,14 @@ def _checksums(data: memoryview, key: int, first_page: int) -> bytes:
         xxhash.xxh3_64_digest(data[start : start + PAGE_BYTES], (key + page) % 2**64)
         for page, start in enumerate(range(0, len(data), PAGE_BYTES), first_page)
     )
+
+
+def _table_bytes(size: int) -> int:
+    return _CHECKSUM_BYTES * -(-size // PAGE_BYTES)
+
+
+def _claim_at(key: int) -> int:
+    return key >> (128 - _LOCK_BITS)
 
 
 def _on_disk(size: int) -> int:
