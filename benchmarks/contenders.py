@@ -21,6 +21,7 @@ from pyarrow import flight
 import shardwire
 from benchmarks.datasets import Batches, Dataset
 from benchmarks.harness import HOST, spawned, warm_allocator
+from ports import free_ports
 
 Read = Callable[[Batches], Iterator[list[bytes]]]
 
@@ -88,8 +89,7 @@ def redis_mget(dataset: Dataset) -> Iterator[Read]:
 
 @contextlib.contextmanager
 def _redis_server(dataset: Dataset) -> Iterator[int]:
-    with socket.create_server((HOST, 0)) as probe:  # to Redis, port 0 means no TCP at all
-        port = probe.getsockname()[1]
+    [port] = free_ports(1)  # to Redis, port 0 means no TCP at all
     command = ["redis-server", "--bind", HOST, "--port", str(port)]
     command += ["--save", "", "--appendonly", "no", "--dir", str(dataset.path.parent)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -5,7 +5,6 @@ Memory is the server's anonymous RSS, which leaves out the mapped files, sampled
 
 import contextlib
 import os
-import re
 import signal
 import threading
 import time
@@ -101,11 +100,11 @@ def measure(path: Path, memory: int, load: Load, seconds: float) -> tuple[int, f
 
 @contextlib.contextmanager
 def _sampled(pid: int) -> Iterator[list[int]]:
-    samples, done, status = [], threading.Event(), Path(f"/proc/{pid}/status")
+    samples, done = [], threading.Event()
 
     def sample() -> None:
         while not done.wait(SAMPLE_SECONDS):
-            samples.append(int(re.findall(r"RssAnon:\s*(\d+)", status.read_text())[0]) << 10)
+            samples.append(harness.heap_of(pid))
 
     thread = threading.Thread(target=sample)
     thread.start()

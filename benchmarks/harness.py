@@ -6,6 +6,7 @@ makes its CPU time easy to count: its own is the client's, its children's is the
 
 import contextlib
 import multiprocessing
+import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
@@ -129,6 +130,12 @@ def time_batches(batches: Iterable[Sized]) -> Timing:
 def _children_cpu() -> float:
     times = [child.cpu_times() for child in psutil.Process().children(recursive=True)]
     return sum(each.user + each.system for each in times)
+
+
+def heap_of(pid: int) -> int:
+    """Anonymous resident memory, which leaves out mapped files that the kernel may drop."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.findall(r"RssAnon:\s*(\d+) kB", status)[0]) << 10
 
 
 def rates(timings: Sequence[Timing]) -> list[float]:

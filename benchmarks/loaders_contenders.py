@@ -16,6 +16,7 @@ import bagz
 
 import shardwire
 from benchmarks import datasets
+from benchmarks.trainer import as_tensor
 
 BATCH_SIZE = datasets.MEDIUM.batch_size
 CORES = len(os.sched_getaffinity(0))
@@ -64,12 +65,6 @@ def records_of(shard: Path | str) -> Iterator[bytes]:
     reader = bagz.Reader(str(shard), bagz.Reader.Options(max_parallelism=1))
     for start in range(0, len(reader), BATCH_SIZE):
         yield from reader[start : start + BATCH_SIZE].read()
-
-
-def as_tensor(records: list[bytes]) -> Any:
-    import torch
-
-    return torch.frombuffer(bytearray().join(records), dtype=torch.uint8).view(len(records), -1)
 
 
 def _loader_options(workers: int) -> dict[str, Any]:

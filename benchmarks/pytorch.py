@@ -92,12 +92,6 @@ def _train(connect: trainer.Connect, options: dict[str, Any]) -> trainer.Waits:
     harness.warm_allocator()
     if options:
         # A worker's batch is tensors, as in training: they cross in shared memory, bytes in a pipe.
-        options = {**options, "collate_fn": _as_tensor, "multiprocessing_context": "fork"}
+        options = {**options, "collate_fn": trainer.as_tensor, "multiprocessing_context": "fork"}
     with connect() as source:
         return trainer.train(_loader(source, **options))
-
-
-def _as_tensor(records: list[bytes]) -> Any:
-    import torch
-
-    return torch.frombuffer(bytearray().join(records), dtype=torch.uint8).view(len(records), -1)

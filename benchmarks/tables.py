@@ -6,7 +6,6 @@ once more as Parquet with pyarrow's defaults. Every contender ends with a list o
 
 import contextlib
 import os
-import re
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -117,10 +116,4 @@ def served(folder: Path, reference: Path, memory: int) -> Iterator[Round]:
                 yield from batches
 
         harness.time_batches(epoch())
-        yield lambda: (harness.time_batches(epoch()), heap_of(server.pid))
-
-
-def heap_of(pid: int) -> int:
-    """Anonymous resident memory, which leaves out mapped files that the kernel may drop."""
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.findall(r"RssAnon:\s*(\d+) kB", status)[0]) << 10
+        yield lambda: (harness.time_batches(epoch()), harness.heap_of(server.pid))

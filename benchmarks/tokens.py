@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import psutil
 
 import shardwire
 from benchmarks import harness
@@ -183,18 +182,13 @@ def _olmo_offsets(path: Path, cache: Path) -> Iterable[tuple[int, int]]:
 def _scan(offsets: Callable[[Path, Path], Iterable[Any]], module: str, path: Path) -> Scan:
     """Watches the heap from outside, since a thread of the scanner would wait for its GIL."""
     with harness.spawned(_scanner, offsets, module, path) as call, ThreadPoolExecutor(1) as pool:
-        process = psutil.Process(call("pid"))
-        peak = before = _anonymous_bytes(process)
+        pid = call("pid")
+        peak = before = harness.heap_of(pid)
         scanning = pool.submit(call, "scan")
         while not scanning.done():
-            peak = max(peak, _anonymous_bytes(process))
+            peak = max(peak, harness.heap_of(pid))
             time.sleep(SAMPLE_SECONDS)
         return Scan(*scanning.result(), heap_mib=(peak - before) / (1 << 20))
-
-
-def _anonymous_bytes(process: psutil.Process) -> int:
-    memory = process.memory_info()
-    return memory.rss - memory.shared  # without mapped files, which the kernel can take back
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import shardwire
 from benchmarks import proxy
@@ -28,6 +29,12 @@ class Waits:
     longest: float  # seconds
     mean: float  # seconds
     share: float  # of the time from the first batch to the last
+
+
+def as_tensor(records: list[bytes]) -> Any:
+    import torch
+
+    return torch.frombuffer(bytearray().join(records), dtype=torch.uint8).view(len(records), -1)
 
 
 def train(batches: Iterable[object]) -> Waits:

@@ -7,14 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from fuzz.targets import NAMES
+from fuzz.targets import MOST_INPUT_BYTES, NAMES
 
 _OUTPUT = Path("build/fuzz")
 _RESIDENT_MIB = 2048
 _ALLOCATION_MIB = 512
 _INPUT_SECONDS = 10
-# Room for a sample file, but not for a sound zstd frame that holds more than an allocation may.
-_INPUT_BYTES = 14_000
 # The defaults reserve gigabytes of addresses, which would count as allocations.
 _ALLOCATORS = {"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1"}
 
@@ -38,7 +36,7 @@ def _fuzz(name: str, seconds: int) -> bool:
     corpus.mkdir(parents=True, exist_ok=True)
     flags = {
         "max_total_time": seconds,
-        "max_len": _INPUT_BYTES,
+        "max_len": MOST_INPUT_BYTES,
         "timeout": _INPUT_SECONDS,
         "rss_limit_mb": _RESIDENT_MIB,
         "malloc_limit_mb": _ALLOCATION_MIB,

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from fuzz.targets import MOST_INPUT_BYTES
 from shardwire.decoding import Decoder
 from shardwire_protos.description import Description
 from shardwire_protos.packing import Packed
@@ -12,13 +13,12 @@ from shardwire_protos.shard_map import ShardMap
 
 BUDGET_BYTES = 1 << 20
 _SAMPLES = Path(__file__).resolve().parents[2] / "shared" / "samples"
-_LARGEST_SAMPLE_BYTES = 14_000
 
 
 def samples(pattern: str) -> list[bytes]:
     """The small files that the real tools wrote, if they are beside the checkout."""
     paths = sorted(_SAMPLES.glob(pattern))
-    return [path.read_bytes() for path in paths if path.stat().st_size <= _LARGEST_SAMPLE_BYTES]
+    return [path.read_bytes() for path in paths if path.stat().st_size <= MOST_INPUT_BYTES]
 
 
 def described(

@@ -1,4 +1,4 @@
-"""Writes test data with the real BagZ writer."""
+"""Makes records, and writes and reads them with the real BagZ library."""
 
 import random
 
@@ -20,12 +20,21 @@ def index_of(record):
     return int.from_bytes(record[:8], "little")
 
 
+def write_bag(path, records):
+    with bagz.Writer(path) as writer:
+        for record in records:
+            writer.write(record)
+    return path
+
+
+def read_bag(path):
+    return bagz.Reader(path).read()
+
+
 def write_shards(name, records):
     """Spreads `records` over the files of `name`, such as `train@4.bagz`, and returns it."""
     files = shard_names(str(name))
     for shard, file in enumerate(files):
         start, end = (len(records) * at // len(files) for at in (shard, shard + 1))
-        with bagz.Writer(file) as writer:
-            for record in records[start:end]:
-                writer.write(record)
+        write_bag(file, records[start:end])
     return str(name)

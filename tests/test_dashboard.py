@@ -3,7 +3,6 @@
 import json
 import re
 import secrets
-import urllib.request
 from collections import defaultdict
 from pathlib import Path
 
@@ -12,7 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import shardwire
 from cli.commands import serving
-from deploy.loopback import free_ports
+from ports import free_ports
+from scraping import metrics_text
 
 DASHBOARD = json.loads((Path(__file__).parents[1] / "docker/grafana/shardwire.json").read_text())
 TARGETS = [target for panel in DASHBOARD["panels"] for target in panel["targets"]]
@@ -41,9 +41,7 @@ def exported(train_paths):
             source.get_batch(range(100))
         with pytest.raises(shardwire.AuthError):
             shardwire.connect(endpoint)
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"http://127.0.0.1:{port}/metrics") as reply:
-            text = reply.read().decode()
+        text = metrics_text(f"127.0.0.1:{port}")
     labels = defaultdict(set)
     for family in text_string_to_metric_families(text):
         for sample in family.samples:

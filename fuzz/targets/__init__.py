@@ -16,6 +16,8 @@ NAMES = (
     "indexes",
     "where",
 )
+# Room for a sample file, but not for a sound zstd frame that holds more than an allocation may.
+MOST_INPUT_BYTES = 14_000
 
 
 class Target(Protocol):

@@ -20,7 +20,7 @@ _UNKNOWN = -1
 _SHORTEST_FRAME_BYTES = 9
 _BLOCK_HEADER_BYTES = 3
 _RUN_BLOCK = 2  # a block's type, in place: it stores one byte, whatever size it states
-MOST_EXPANSION = 32_768
+MOST_EXPANSION = 32_768  # a run block of 4 bytes stands for at most 128 KiB
 # Input of this size cannot overshoot a limit by much.
 _STEP_BYTES = 1024
 # A frame that gives more than this is first measured to its end, and only then kept.

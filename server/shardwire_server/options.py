@@ -10,6 +10,8 @@ from shardwire_server.config import DatasetSpec, spec_from_value
 from shardwire_server.storage import links
 from shardwire_server.storage.s3.addresses import StoreOptions
 
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+
 
 def choice(spec: DatasetSpec, key: str, choices: Sequence[str]) -> str:
     """The option's value. The first choice is the default."""
@@ -58,17 +60,17 @@ def integer(spec: DatasetSpec, key: str, least: int | None = None) -> int | None
     raise ConfigError(f"The option {key!r} must be an integer{bounds}, not {value!r}.")
 
 
-def flag(spec: DatasetSpec, key: str, default: bool = False) -> bool:
+def flag(spec: DatasetSpec, key: str) -> bool:
     value = spec.options.get(key)
-    word = str(default if value is None else value).strip().lower()
-    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+    word = str(False if value is None else value).strip().lower()
+    if word not in _YES + _NO:
         raise ConfigError(f"The option {key!r} must be true or false, not {value!r}.")
-    return word in ("true", "yes", "on", "1")
+    return word in _YES
 
 
 def follows_links(spec: DatasetSpec) -> bool:
     """Whether links may leave a folder. A server's catalog says no unless the user said yes."""
-    return flag(spec, links.OPTION, default=links.OPTION not in spec.options)  # None is no yes
+    return links.OPTION not in spec.options or flag(spec, links.OPTION)
 
 
 def store_options(spec: DatasetSpec) -> StoreOptions:

@@ -8,7 +8,7 @@ import glob
 import os
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from urllib.parse import unquote
 
 from shardwire_protos.errors import ConfigError
@@ -16,7 +16,7 @@ from shardwire_protos.errors import ConfigError
 # Five digits number the shards of a sharded name.
 MAX_SHARDS = 99_999
 
-SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
+_SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
 _MARKER = re.compile(r"[_.].*|.*\.(crc|carbonindex|carbonindexmerge)", re.DOTALL)
 _DELTA_LOG = re.compile(r"(^|/)_delta_log/")
 _URL = re.compile(r"\s*[a-z][a-z0-9]+://")
@@ -49,7 +49,7 @@ def searched_folder(item: str, folder: str, stars_only: bool = False) -> str | N
         path = path.rsplit("/", stars[0].replace("\\", "/").count("/") + 1)[0] or "/"
     elif os.path.lexists(path):
         return path if os.path.isdir(path) else None
-    elif stars_only or SHARDED.fullmatch(path) or not glob.has_magic(item):
+    elif stars_only or _SHARDED.fullmatch(path) or not glob.has_magic(item):
         return None
     return _existing_folder(path)
 
@@ -135,13 +135,23 @@ def resolve(path: str, folder: str) -> str:
 
 def shard_names(name: str) -> list[str]:
     """The files of `train@8.bagz`, or just `name` if it is not sharded."""
-    match = SHARDED.fullmatch(name)
+    match = _SHARDED.fullmatch(name)
     if not match or match["count"] == "*":
         return [name]
     count = int(match["count"])
     if not 1 <= count <= MAX_SHARDS:
         raise ConfigError(f"{name} must have from 1 to {MAX_SHARDS:,} shards.")
     return [f"{match['stem']}-{at:05}-of-{count:05}{match['suffix']}" for at in range(count)]
+
+
+def expand_sharded(name: str, starting_with: Callable[[str], Sequence[str]]) -> list[str] | None:
+    """None unless `name` is sharded. For `@*`, `starting_with` lists the files that are there."""
+    if not (match := _SHARDED.fullmatch(name)):
+        return None
+    if match["count"] != "*":
+        return shard_names(name)
+    count = _only_count(match, starting_with(match["stem"] + "-"))
+    return shard_names(f"{match['stem']}@{count}{match['suffix']}")
 
 
 def short_names(files: Sequence[str]) -> tuple[str, ...]:
@@ -158,11 +168,8 @@ def _expand_item(item: str, folder: str, stars_only: bool) -> list[str]:
         raise ConfigError(
             f"{item.strip()} is a URL, but only paths and s3:// addresses can be read."
         )
-    if match := SHARDED.fullmatch(path):
-        count = match["count"]
-        if count == "*":
-            count = only_count(match, glob.glob(glob.escape(match["stem"]) + "-*"))
-        return shard_names(f"{match['stem']}@{count}{match['suffix']}")
+    if shards := expand_sharded(path, lambda start: glob.glob(glob.escape(start) + "*")):
+        return shards
     is_glob = "*" in item if stars_only else glob.has_magic(item)
     return _matches(path, stars_only) if is_glob else [path]
 
@@ -189,7 +196,7 @@ def _is_file(path: str) -> bool:
     return not os.path.isdir(path)  # a broken link stays in, to be named when it is opened
 
 
-def only_count(name: re.Match[str], files: Sequence[str]) -> int:
+def _only_count(name: re.Match[str], files: Sequence[str]) -> int:
     """The N that `name@*` stands for, given the files that start like it."""
     digits = "[0-9]" * 5
     stem, suffix = name["stem"], name["suffix"]

@@ -5,11 +5,8 @@ import pty
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-
-import bagz
 
 COMMAND = [sys.executable, "-m", "shardwire"]
 
@@ -86,14 +83,3 @@ def wait_until(condition: Callable[[], object], process: subprocess.Popen[bytes]
     while not condition():
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.005)
-
-
-def write_bag(path: Path, records: Iterable[bytes]) -> Path:
-    with bagz.Writer(path) as writer:
-        for record in records:
-            writer.write(record)
-    return path
-
-
-def read_bag(path: Path) -> list[bytes]:
-    return bagz.Reader(path).read()

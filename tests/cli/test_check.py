@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from cli.commands import fails, on_a_terminal, run, succeeds, write_bag
+from cli.commands import fails, on_a_terminal, run, succeeds
+from shards import write_bag
 
 
 def shard(number: int) -> Path:

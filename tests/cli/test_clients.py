@@ -5,7 +5,8 @@ import socket
 
 import pytest
 
-from cli.commands import fails, run, serving, started, succeeds, write_bag
+from cli.commands import fails, run, serving, started, succeeds
+from shards import write_bag
 
 RECORDS = [b"[red]plain[/]", "é\tz\n".encode(), b"", b"\xff\x00", b"\x1b[2J", b"x" * 1_000_000]
 

@@ -8,7 +8,8 @@ from pathlib import Path
 import bagz
 import pytest
 
-from cli.commands import fails, on_a_terminal, read_bag, run, started, succeeds, wait_until
+from cli.commands import fails, on_a_terminal, run, started, succeeds, wait_until
+from shards import read_bag
 from shardwire.cli.inputs import CHUNK_BYTES
 from shardwire.cli.pack import write_dataset
 from shardwire.cli.staging import Destination

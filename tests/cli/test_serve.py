@@ -4,7 +4,8 @@ import socket
 
 import pytest
 
-from cli.commands import endpoint_of, fails, serving, started, succeeds, write_bag
+from cli.commands import endpoint_of, fails, serving, started, succeeds
+from shards import write_bag
 
 
 @pytest.fixture

@@ -2,7 +2,6 @@
 
 import os
 import secrets
-import urllib.request
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -11,8 +10,9 @@ import pytest
 
 import shardwire
 from deploy import engines
-from deploy.loopback import free_ports
 from lanes import settled_on_transport
+from ports import free_ports
+from scraping import metric
 from shards import write_shards
 
 pytestmark = pytest.mark.timeout(1800)
@@ -90,9 +90,7 @@ def test_it_refuses_a_client_without_the_token(served):
 
 
 def test_it_serves_metrics(served):
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with opener.open(f"http://127.0.0.1:{served.metrics_port}/metrics") as reply:
-        assert b"shardwire_datasets 2" in reply.read()
+    assert metric(f"127.0.0.1:{served.metrics_port}", "datasets") == 2
 
 
 def test_its_health_check_tells_a_server_from_none(engine, served):

@@ -7,13 +7,14 @@ change: mounted paths lead to folders of the test, and each server gets free por
 import os
 import re
 import shlex
-import socket
 import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from ports import free_ports
 
 DOCKER = Path(__file__).resolve().parents[2] / "docker"
 PORTS = (
@@ -22,12 +23,6 @@ PORTS = (
     "SHARDWIRE_HEALTH_PORT",
     "SHARDWIRE_METRICS_PORT",
 )
-
-
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in held]
 
 
 def instruction(name: str) -> str:

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import shardwire
+from cli.commands import succeeds
 from shardwire import ConfigError, DatasetChangedError, Object
 from shardwire.cli.bench import _time_stream
-from tests.cli.commands import succeeds
 
 FILES = {
     "B": b"upper",

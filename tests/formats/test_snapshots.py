@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import shardwire
+from cli.commands import fails, succeeds
 from shards import write_shards
 from shardwire import ConfigError, CorruptDataError, DatasetChangedError
 from shardwire.cli.snapshot import snapshot
-from tests.cli.commands import fails, succeeds
 
 HEADER = '{"shardwire_snapshot": 1, "format": "objects", "count": 2}\n'
 FIRST, SECOND = '["data/a", 1, "", "a"]\n', '["data/\\u00e9", 2, "", "\\u00e9"]\n'

@@ -3,10 +3,10 @@
 import contextlib
 import json
 import re
-import socket
 from pathlib import Path
 
 import shardwire
+from ports import free_ports
 from programs import start_python
 
 DOCS = Path(__file__).parents[2] / "docs" / "grain.md"
@@ -66,8 +66,7 @@ PROGRAM = """
 def run_hosts(hosts, endpoint, folder, last_step=-1):
     blocks = re.findall(r"```python\n(.*?)```", DOCS.read_text(), re.DOTALL)
     (recipe,) = (block for block in blocks if "def train(" in block)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    coordinator = f"127.0.0.1:{free_ports(1)[0]}"
     environment = {"JAX_PLATFORMS": "cpu", "no_grpc_proxy": "127.0.0.1"}
     with contextlib.ExitStack() as stack:
         processes = []

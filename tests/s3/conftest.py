@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tests.s3 import stores
+from s3 import stores
 
 
 @pytest.fixture(scope="session", autouse=True)

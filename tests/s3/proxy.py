@@ -10,7 +10,7 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-from tests.s3.stores import REGION
+from s3.stores import REGION
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
 """Starts real S3 servers on free loopback ports, for tests and benchmarks.
 
 moto keeps every odd key but accepts any secret. SeaweedFS checks signatures and is far faster,
-but rewrites `//`, `.` and `..` in keys. Import this as `tests.s3.stores`.
+but rewrites `//`, `.` and `..` in keys.
 """
 
 import contextlib
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,8 @@ from pathlib import Path
 import boto3
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
+
+from ports import free_ports
 
 ACCESS_KEY = "testkey"
 SECRET_KEY = "testsecret"
@@ -135,14 +136,6 @@ def seaweed(volume_mb: int = 1024) -> Iterator[Store]:
     finally:
         for flag, port in zip(flags, ports, strict=True):  # no flag moves these
             Path(f"/tmp/seaweedfs-{flag.split('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
-
-
-def free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        servers = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [server.getsockname()[1] for server in servers]
 
 
 @contextlib.contextmanager

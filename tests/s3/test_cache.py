@@ -8,9 +8,10 @@ import pytest
 
 import shardwire
 from cluster import Node, running
+from s3.proxy import Proxy
+from s3.uploads import FORMATS, epoch, plain, upload
+from scraping import metric
 from shards import make_records
-from tests.s3.proxy import Proxy
-from tests.s3.uploads import FORMATS, epoch, plain, upload
 from waiting import eventually, settled
 
 RECORDS = make_records(160, 20_000, 60_000)
@@ -49,6 +50,34 @@ def test_data_is_fetched_once_and_the_second_epoch_asks_nothing(uploads, proxy, 
     proxy.forget()
     assert epoch(source, seed=1) == epoch(data.local(), seed=1)
     assert proxy.requests == []
+
+
+@pytest.mark.parametrize("format", ["objects", "bagz"])
+def test_metrics_show_the_first_epoch_as_misses_and_the_second_as_hits(
+    uploads, proxy, format, tmp_path
+):
+    served = uploads[format].served(proxy)
+    with (
+        shardwire.serve(served, cache_dir=tmp_path, metrics_port=0) as server,
+        shardwire.connect(server.endpoint) as source,
+    ):
+
+        def counts_after_an_epoch(seed):
+            assert sorted(epoch(source, seed)) == sorted(RECORDS)
+            return (
+                metric(server.metrics_endpoint, "store_requests_total"),
+                metric(server.metrics_endpoint, "store_bytes_total"),
+                metric(server.metrics_endpoint, "cache_misses_total", cache="objects"),
+                metric(server.metrics_endpoint, "cache_hits_total", cache="objects"),
+            )
+
+        requests, fetched, misses, hits = counts_after_an_epoch(0)
+        assert requests == len(proxy.requests)
+        assert DATA_BYTES <= fetched <= proxy.fetched  # the proxy counts listings too
+        assert misses > 0
+        *unchanged, later_hits = counts_after_an_epoch(1)
+        assert unchanged == [requests, fetched, misses]
+        assert later_hits > hits
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -166,3 +195,15 @@ def test_a_dataset_without_a_cache_leaves_that_of_another_on(uploads, proxy, tmp
     proxy.forget()
     assert plain(cached) == RECORDS
     assert proxy.requests == []
+
+
+def test_opening_with_a_smaller_size_leaves_a_running_servers_cache_alone(uploads, proxy, tmp_path):
+    with (
+        shardwire.serve(uploads["objects"].served(proxy), cache_dir=tmp_path) as server,
+        shardwire.connect(server.endpoint) as source,
+    ):
+        assert plain(source) == RECORDS
+        assert uploads["bagz"].open(proxy, tmp_path, cache_size=SMALL)[0] == RECORDS[0]
+        proxy.forget()
+        assert plain(source) == RECORDS
+        assert proxy.requests == []

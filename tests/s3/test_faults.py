@@ -3,11 +3,11 @@
 import pytest
 
 import shardwire
+from s3.proxy import RESET, SHORT_BODY, Proxy, Refusal
+from s3.uploads import epoch, plain, upload
 from shards import make_records
 from shardwire import AuthError, ConfigError, DatasetChangedError, UnavailableError
 from shardwire_server.storage.s3 import store as requests
-from tests.s3.proxy import RESET, SHORT_BODY, Proxy, Refusal
-from tests.s3.uploads import epoch, plain, upload
 
 RECORDS = make_records(100, 40_000, 60_000)
 SHARD = "data-00000-of-00002.bag"

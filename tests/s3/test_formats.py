@@ -8,9 +8,9 @@ import bagz
 import pytest
 
 import shardwire
+from s3.proxy import Proxy
+from s3.uploads import copy, epoch, plain, upload
 from shards import make_records
-from tests.s3.proxy import Proxy
-from tests.s3.uploads import copy, epoch, plain, upload
 
 RECORDS = make_records(400, 8, 16_000)
 

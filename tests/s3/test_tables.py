@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import shardwire
-from tests.tables.parquet_files import ids, numbered, write
+from parquet_files import ids, numbered, write
 
 
 def upload(store, folder):

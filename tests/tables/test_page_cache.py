@@ -7,10 +7,7 @@ import pyarrow as pa
 import pytest
 
 import shardwire
-from shardwire_server.formats.tables import parquet
-from shardwire_server.formats.tables.page_cache import PageCache
-from shardwire_server.storage.disk_cache import disk_cache
-from tests.tables.parquet_files import (
+from parquet_files import (
     count_decodes,
     damage_column,
     ids,
@@ -18,6 +15,9 @@ from tests.tables.parquet_files import (
     write,
     write_parts,
 )
+from shardwire_server.formats.tables import parquet
+from shardwire_server.formats.tables.page_cache import PageCache
+from shardwire_server.storage.disk_cache import disk_cache
 
 TABLE = numbered(0, 1200, width=20)
 ORDER = np.random.default_rng(0).permutation(len(TABLE))

@@ -11,9 +11,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardwire
+from parquet_files import damage_column, ids, numbered, write, write_parts
 from shardwire import ConfigError, CorruptDataError
 from shardwire_server.formats.tables import parquet
-from tests.tables.parquet_files import damage_column, ids, numbered, write, write_parts
 
 NOON = dt.datetime(2024, 2, 29, 12, 0, 0, 123000)
 WORDS = pa.dictionary(pa.int8(), pa.string())

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pytest
 
 import shardwire
+from cli.commands import run, succeeds
 from cluster import endpoints, parts, running
+from parquet_files import damage_column, ids, numbered, write, write_parts
 from shardwire_protos.v1 import shardwire_pb2 as pb
-from tests.cli.commands import run, succeeds
-from tests.tables.parquet_files import damage_column, ids, numbered, write, write_parts
 
 TABLE = numbered(0, 600)
 ROWS = TABLE.to_pylist()

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwire
+from parquet_files import count_decodes, ids, numbered, write, write_parts
 from shardwire import ConfigError
 from shardwire_server.formats.tables import where
 from shardwire_server.formats.tables.filtering import kept_rows
-from tests.tables.parquet_files import count_decodes, ids, numbered, write, write_parts
 
 NUMBERS = [
     *map(Decimal, ["-129", "-1", "0", "0.5", "1.0", "1.005", "127", "1e3", "1e20"]),

@@ -12,6 +12,7 @@ from shardwire_server.progress import Progress, silent
 _END_SAMPLE_BYTES = 16 << 10
 _INNER_SAMPLE_BYTES = 4 << 10
 _INNER_SAMPLES = 3
+# Files of a store that are opened side by side, since each waits for a few round trips.
 _REMOTE_THREADS = 32
 
 _T = TypeVar("_T")
@@ -37,6 +38,29 @@ class Files(Protocol):
 
     def check_unchanged(self, files: Ints) -> None:
         """Raises DatasetChangedError unless all that was gathered so far is the data opened."""
+
+
+class LeadingFiles:
+    """The first `count` of some files."""
+
+    def __init__(self, files: Files, count: int) -> None:
+        self._files, self.remote = files, files.remote
+        self.paths, self.sizes = files.paths[:count], files.sizes[:count]
+
+    def identity(self, file: int) -> str:
+        return self._files.identity(file)
+
+    def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        return self._files.read(file, ranges)
+
+    def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
+        self._files.gather(files, starts, sizes, out)
+
+    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
+        return self._files.in_place(files, starts, sizes)
+
+    def check_unchanged(self, files: Ints) -> None:
+        self._files.check_unchanged(files)
 
 
 def each_file(

@@ -26,6 +26,7 @@ libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _MAP_FIXED = 0x10
 _SA_SIGINFO = 4
 _FAULT_ADDRESS_OFFSET = 16  # of si_addr in siginfo_t
+_USUAL_MAPPINGS = 48_000  # where the system does not tell: about what Linux's default would give
 
 # Not a WeakSet, which cannot be listed while another thread adds to it.
 _all: "set[weakref.ref[Mappings]]" = set()
@@ -115,4 +116,4 @@ def _most_mappings() -> int:
     try:
         return int(Path("/proc/sys/vm/max_map_count").read_text()) * 3 // 4
     except (OSError, ValueError):
-        return 48_000
+        return _USUAL_MAPPINGS

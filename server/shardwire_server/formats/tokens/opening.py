@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shardwire_protos.arrays import Bytes, Ints
+from shardwire_protos.arrays import Ints
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import ConfigError
-from shardwire_protos.packing import InPlace
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
 from shardwire_server.formats.reader import Host, Opened
@@ -20,7 +19,7 @@ from shardwire_server.formats.tokens.runs import RunReader
 from shardwire_server.formats.tokens.scan import scanned_ends, write_index
 from shardwire_server.formats.tokens.sidecars import listed_ends, sidecar_path
 from shardwire_server.progress import Advance
-from shardwire_server.storage.files import Files, each_file, sample
+from shardwire_server.storage.files import Files, LeadingFiles, each_file, sample
 
 # A file of this many tokens is unlikely to be one document.
 _LARGE_FILE_TOKENS = 1 << 16
@@ -43,7 +42,7 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     layouts, samples = [layout for layout, _, _ in seen], [each for _, _, each in seen]
     mask_starts = [start for _, start, _ in seen if masked]
     token_bytes = _common_width(paths, layouts)
-    scanned: Files = _Leading(files, len(paths))
+    scanned: Files = LeadingFiles(files, len(paths))
     if rules.sidecar:
         scanned = host.open_files(spec, [spec.places.beside(p, sidecar_path(p)) for p in paths])
     indexes = _index(scanned, layouts, rules, host)
@@ -122,26 +121,3 @@ def _fingerprint(samples: int, layout: Layout, notes: Notes, rules: Rules) -> in
     """The index's digest stands for a sidecar, whose own bytes hold the time of its writing."""
     settings = [layout.dtype.str, rules.eos, rules.bos, rules.truncate_at, rules.fragment_at]
     return shard_fingerprint_of(json.dumps([samples, notes["digest"], *settings]).encode())
-
-
-class _Leading:
-    """The first `count` of some files."""
-
-    def __init__(self, files: Files, count: int) -> None:
-        self._files, self.remote = files, files.remote
-        self.paths, self.sizes = files.paths[:count], files.sizes[:count]
-
-    def identity(self, file: int) -> str:
-        return self._files.identity(file)
-
-    def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        return self._files.read(file, ranges)
-
-    def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
-        self._files.gather(files, starts, sizes, out)
-
-    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
-        return self._files.in_place(files, starts, sizes)
-
-    def check_unchanged(self, files: Ints) -> None:
-        self._files.check_unchanged(files)

@@ -13,13 +13,14 @@ from shardwire_server.storage.disk_cache import DiskCache, key_for
 from shardwire_server.storage.s3.addresses import Entry
 from shardwire_server.storage.s3.downloads import Deliver, Downloads
 from shardwire_server.storage.s3.pieces import BLOCK_BYTES, Credit, Piece, by_block
-from shardwire_server.storage.s3.store import Store, run
+from shardwire_server.storage.s3.store import Store
 
 _Ranges = list[tuple[int, memoryview]]
 
 
 @dataclass(frozen=True)
 class _Running:
+    store: Store
     cache: DiskCache
     downloads: Downloads
     credit: Credit
@@ -92,16 +93,16 @@ class S3Files:
             receivers: dict[Piece, Deliver] = {
                 piece: partial(_copy, ranges) for piece, ranges in missing.items()
             }
-            run(running.downloads.fetch(receivers))
+            running.store.run(running.downloads.fetch(receivers))
         credit.earn(len(out), missing)
 
     def _key(self, piece: Piece) -> int:
         return key_for(self._place, *self._entries[piece.file], piece.start, piece.size)
 
     def _start(self) -> _Running:
-        cache = self._cache()
-        downloads = Downloads(self._store(), cache, self._entries, self._key)
-        return _Running(cache, downloads, Credit(int(self.sizes.sum()), cache.capacity))
+        cache, store = self._cache(), self._store()
+        downloads = Downloads(store, cache, self._entries, self._key)
+        return _Running(store, cache, downloads, Credit(int(self.sizes.sum()), cache.capacity))
 
 
 def _copy(ranges: _Ranges, data: memoryview) -> None:

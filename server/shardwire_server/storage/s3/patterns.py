@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from shardwire_protos.errors import ConfigError
-from shardwire_server.paths import SHARDED, chosen_in_folder, only_count, shard_names
+from shardwire_server.paths import chosen_in_folder, expand_sharded
 from shardwire_server.storage.s3.addresses import SCHEME, Entry, split
 
 
@@ -17,11 +17,8 @@ def expand(
     stars_only: bool,
 ) -> list[str]:
     """`under` lists a prefix. An address with none of `suffixes` may be a folder of such files."""
-    if match := SHARDED.fullmatch(address):
-        count = match["count"]
-        if count == "*":
-            count = only_count(match, [entry.path for entry in under(match["stem"] + "-")])
-        return shard_names(f"{match['stem']}@{count}{match['suffix']}")
+    if shards := expand_sharded(address, lambda start: [entry.path for entry in under(start)]):
+        return shards
     if wildcard := re.search(r"\*" if stars_only else r"[*?[]", address):
         if "/" not in address[: wildcard.start()].removeprefix(SCHEME):
             raise ConfigError(f"{address} has a wildcard in its bucket; only a key may have one.")

@@ -13,13 +13,16 @@ import numpy as np
 from shardwire_protos.arrays import Ints, starts_of
 
 BLOCK_BYTES = 1 << 20
+# A read that wants this share of a block fetches all of it.
 _DENSE_SHARE = 3 / 4
 MOST_REQUEST_BYTES = 8 << 20
 # A request may fetch this share more than is wanted, to bridge gaps between neighbours.
 _GAP_SHARE = 1 / 4
-# Of the bytes served, this share may be fetched on top for blocks. With gaps it stays under 2
-# times.
+# Of the bytes served, this share may be fetched on top for blocks. Even with gaps, what is fetched
+# then stays under twice what is served.
 _EARNED_SHARE = 1 / 4
+# Data fits if it takes this share of the cache, which also holds checksums and evicts in steps.
+_FITTING_SHARE = 0.9
 
 
 class Piece(NamedTuple):
@@ -87,7 +90,7 @@ class Credit:
     def __init__(self, data_bytes: int, cache_bytes: int) -> None:
         # Data that fits is worth fetching once in blocks. If it is evicted after all, because the
         # cache is shared, the credit runs out.
-        self._fits = data_bytes <= 0.9 * cache_bytes
+        self._fits = data_bytes <= _FITTING_SHARE * cache_bytes
         self._most = self._left = float(data_bytes)
         # Paid for and yet to arrive. Readers side by side, or tries in an outage, pay only once.
         self._ordered: set[Piece] = set()

@@ -63,15 +63,6 @@ _loop: PerProcess[asyncio.AbstractEventLoop] = PerProcess()
 _T = TypeVar("_T")
 
 
-def run(coroutine: Coroutine[Any, Any, _T]) -> _T:
-    """Runs a coroutine on this process's loop for stores, and waits for it."""
-    call = asyncio.run_coroutine_threadsafe(coroutine, _loop.get(_start_loop))
-    try:
-        return call.result()
-    finally:
-        call.cancel()  # after Ctrl-C
-
-
 def _start_loop() -> asyncio.AbstractEventLoop:
     # Not epoll, whose set of sockets a forked child shares, and would empty as it exits.
     loop = asyncio.SelectorEventLoop(selectors.PollSelector())
@@ -103,7 +94,13 @@ class Store:
         # Tells this store from others, whose objects may have the same names and ETags.
         self.place = options.endpoint_url or variable or ""
 
-    run = staticmethod(run)
+    def run(self, coroutine: Coroutine[Any, Any, _T]) -> _T:
+        """Runs a coroutine on this process's loop for stores, and waits for it."""
+        call = asyncio.run_coroutine_threadsafe(coroutine, _loop.get(_start_loop))
+        try:
+            return call.result()
+        finally:
+            call.cancel()  # after Ctrl-C
 
     async def list(self, prefix: str, most_pages: float = math.inf) -> list[Entry]:
         """The objects whose address starts with this text, less folder markers, in byte order."""
