@@ -109,6 +109,15 @@ def test_a_bad_dataset_or_a_lack_of_room_is_an_error_that_leaves_nothing(tmp_pat
 
 
 @apart
+def test_servers_that_share_a_node_get_a_lane_port_each(tmp_path):
+    write_shards(tmp_path / "train@2.bag", RECORDS)
+    # On one address, as on one node. The test's own network has these ports free.
+    with serve({"train": tmp_path / "train@2.bag"}, 2, host=HEAD, direct_port=7471):
+        assert listens(f"{HEAD}:7471") and listens(f"{HEAD}:7472")
+    eventually(nothing_is_left)
+
+
+@apart
 def test_a_server_and_its_actor_come_back_at_the_same_endpoint(tmp_path):
     write_shards(tmp_path / "train@2.bag", RECORDS)
     cluster()

@@ -29,7 +29,7 @@ _ANSWER_SECONDS = 1.0
 # Longer than a server's own grace for running calls.
 _STOP_SECONDS = 20.0
 # Servers may share a node, so each adds its number to these.
-_PORT_ARGUMENTS = ("port", "metrics_port")
+_PORT_ARGUMENTS = ("port", "direct_port", "metrics_port")
 
 _log = logging.getLogger("shardwire")
 # Ray ends an actor when its last handle is dropped, but sources hold only endpoints.
