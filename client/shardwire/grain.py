@@ -13,8 +13,8 @@ from reprlib import repr as brief
 from typing import Any
 
 from shardwire.grain_stats import record_read, record_stage
-from shardwire.plan import Plan
-from shardwire.source import Source
+from shardwire.plan import Plan, check_plan_length
+from shardwire.source import Source, check_source
 from shardwire.stream import DEFAULT_MAX_BYTES, Stream
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.extras import require
@@ -38,17 +38,10 @@ def dataset(source: Source, plan: Plan, *, max_bytes: int = DEFAULT_MAX_BYTES) -
 
     `max_bytes` bounds what each iterator, and so each worker, reads ahead.
     """
-    if not isinstance(source, Source):
-        raise ConfigError(
-            f"A source from shardwire.connect or shardwire.open is needed, not {brief(source)}."
-        )
+    check_source(source)
     if not isinstance(plan, Plan):
         raise ConfigError(f"A shardwire.Plan is needed, to checkpoint by, not {brief(plan)}.")
-    if plan.length != len(source):
-        raise ConfigError(
-            f"The plan is for {plan.length:,} records, but {source.name!r} has {len(source):,}; "
-            "make the plan from this source."
-        )
+    check_plan_length(plan, source.name, len(source))
     plan.state(0)  # refuses a slice with a step now, and not at the first checkpoint
     return _Batches(source, plan, max_bytes)
 

@@ -1,4 +1,4 @@
-"""Makes sources and servers on this machine: the one place where the client uses the server."""
+"""Makes sources and servers on this machine: the library's one use of the server package."""
 
 import atexit
 import os

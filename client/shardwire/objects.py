@@ -6,14 +6,15 @@ import threading
 
 import numpy as np
 
+from shardwire.decoding import as_stored
 from shardwire.source import Source
 from shardwire.view import DatasetView
 from shardwire.window import MESSAGE_BYTES
 from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN
-from shardwire_protos.packing import Records, Units
+from shardwire_protos.packing import Units
 
-_RUNS_AT_ONCE = 256
+_RUNS_AT_ONCE = 256  # runs of keys asked for in one fetch; its reply may have only the first few
 
 
 class ObjectSource(Source):
@@ -33,12 +34,7 @@ class ObjectSource(Source):
         while runs := runs or list(itertools.islice(later, _RUNS_AT_ONCE)):
             shards, firsts, counts = np.array(runs, np.int64).T
             arrived = self._dataset.read_units(
-                shards,
-                firsts,
-                Units("keys", counts),
-                MESSAGE_BYTES,
-                threading.Event(),
-                lambda packed, *_: Records(packed, packed.size),
+                shards, firsts, Units("keys", counts), MESSAGE_BYTES, threading.Event(), as_stored
             ).values[:]
             for run, count in zip(arrived, counts.tolist(), strict=False):
                 keys += self._keys_in(run, count)

@@ -17,8 +17,9 @@ from typing import Any, Final, Literal, Self, SupportsIndex, TypeAlias, get_args
 
 import numpy as np
 
+from shardwire.arguments import as_integer, checked_flag, checked_integer
 from shardwire.permutation import CHUNK, MAX_LENGTH, Permutation
-from shardwire.plan_state import Position, Run, as_integer, read_state, write_state
+from shardwire.plan_state import Position, Run, read_state, write_state
 from shardwire_protos.arrays import Ints, Mask
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_protos.lazy import lazy
@@ -75,18 +76,18 @@ class Plan(Sequence[Ints]):
         run = Run(
             _length_of(source),
             _fingerprint_of(source),
-            _integer("seed", seed),
-            _flag("shuffle", shuffle),
+            checked_integer("seed", seed),
+            checked_flag("shuffle", shuffle),
         )
         if not isinstance(tail, str) or tail not in get_args(Tail):
             raise unknown_name("tail", tail, get_args(Tail))
         vars(self).update(
-            batch_size=_integer("batch_size", batch_size, least=1),
-            epochs=None if epochs is None else _integer("epochs", epochs, least=0),
-            rank=_integer("rank", rank, least=0),
-            world_size=_integer("world_size", world_size, least=1),
+            batch_size=checked_integer("batch_size", batch_size, least=1),
+            epochs=None if epochs is None else checked_integer("epochs", epochs, least=0),
+            rank=checked_integer("rank", rank, least=0),
+            world_size=checked_integer("world_size", world_size, least=1),
             tail=tail,
-            check_data=_flag("check_data", check_data),
+            check_data=checked_flag("check_data", check_data),
             _run=run,
         )
         if self.rank >= self.world_size:
@@ -195,7 +196,8 @@ class Plan(Sequence[Ints]):
 
     def at_epoch(self, epoch: int) -> Self:
         """The plan with these settings that begins at the start of `epoch`."""
-        return copy.copy(self)._begin(self._steps.start_of(_integer("epoch", epoch, least=0)))
+        start = self._steps.start_of(checked_integer("epoch", epoch, least=0))
+        return copy.copy(self)._begin(start)
 
     def rest_of_epoch(self) -> Self:
         """The batches of this plan that lie in `start_epoch`."""
@@ -454,6 +456,15 @@ class _BlockCache:
         return range(start, stop if self._end is None else min(stop, self._end), stride)
 
 
+def check_plan_length(plan: Plan, dataset: str, length: int) -> None:
+    """Refuses a plan that was made for a dataset of another length."""
+    if plan.length != length:
+        raise ConfigError(
+            f"The plan is for {plan.length:,} records, but {dataset!r} has {length:,}; "
+            "make the plan from this source."
+        )
+
+
 def _length_of(source: Any) -> int:
     if isinstance(source, str | bytes):
         raise ConfigError(
@@ -474,18 +485,3 @@ def _fingerprint_of(source: object) -> str | None:
     if not isinstance(fingerprint, str | None):
         raise ConfigError(f"A source's fingerprint must be a str, not {brief(fingerprint)}.")
     return fingerprint
-
-
-def _integer(name: str, value: object, least: int | None = None) -> int:
-    number = as_integer(value)
-    if number is None:
-        raise ConfigError(f"{name} must be an integer, not {brief(value)}.")
-    if least is not None and number < least:
-        raise ConfigError(f"{name} must be at least {least}, not {number}.")
-    return number
-
-
-def _flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise ConfigError(f"{name} must be True or False, not {brief(value)}.")
-    return bool(value)

@@ -4,12 +4,12 @@ A position counts records of the global order, never batches or ranks. That is w
 resumed with any batch size, world size or tail.
 """
 
-import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import Any, Final
 
+from shardwire.arguments import as_integer
 from shardwire.permutation import ORDER as SHUFFLED
 from shardwire_protos.errors import ConfigError
 
@@ -34,14 +34,6 @@ class Position:
     epoch: int = 0
     offset: int = 0
     records_seen: int = 0  # falls behind epoch * length + offset by what tail="drop" left out
-
-
-def as_integer(value: Any) -> int | None:
-    """`value` as an int if it is any library's integer, and no bool."""
-    try:
-        return None if isinstance(value, bool) else operator.index(value)
-    except TypeError:
-        return None
 
 
 def write_state(run: Run, position: Position) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from reprlib import repr as brief
 from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
@@ -19,12 +20,15 @@ from shardwire.threads import in_turn
 from shardwire.view import View, count_wait, read_all
 from shardwire.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
 from shardwire_protos.arrays import Ints
+from shardwire_protos.errors import ConfigError
 from shardwire_protos.indices import Indices, checked_index, checked_indices
 from shardwire_protos.per_process import PerProcess
 from shardwire_protos.shard_map import ShardMap
 
 # The batch that is due may exceed max_bytes, so plain iteration keeps its batches small.
 _ITERATION_BATCH = 64
+# The budget of a read that a caller waits for. Nothing is read ahead beside it, so it is generous.
+CALL_BYTES = 2 * MESSAGE_BYTES
 
 
 class Source:
@@ -86,7 +90,7 @@ class Source:
             with self.stream([indices]) as batches:  # several messages at a time
                 return next(batches)
         started = time.perf_counter()
-        records = read_all(self._view, indices, 2 * MESSAGE_BYTES, cancelled)
+        records = read_all(self._view, indices, CALL_BYTES, cancelled)
         return self._finish(indices, records, started)
 
     def _finish(self, indices: Ints, records: list[Any], started: float) -> list[Any]:
@@ -108,12 +112,13 @@ class Source:
 
     def __iter__(self) -> Iterator[Any]:
         """Every record in order, fetched ahead."""
-        length = self._length
-        plan = (
-            np.arange(start, min(start + _ITERATION_BATCH, length))
-            for start in range(0, length, _ITERATION_BATCH)
-        )
-        with self.stream(plan) as batches:
+        return self._records(range(self._length), DEFAULT_MAX_BYTES)
+
+    def _records(self, indices: range, max_bytes: int) -> Iterator[Any]:
+        size = _ITERATION_BATCH
+        parts = (indices[at : at + size] for at in range(0, len(indices), size))
+        plan = (part.start + part.step * np.arange(len(part)) for part in parts)
+        with self.stream(plan, max_bytes) as batches:
             for batch in batches:
                 yield from batch
 
@@ -178,3 +183,12 @@ class Source:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def check_source(source: object) -> None:
+    """For adapters, whose users may be used to passing a list or a framework's own dataset."""
+    if not isinstance(source, Source):
+        raise ConfigError(
+            f"Expected a source from shardwire.connect or shardwire.open, not {brief(source)}. "
+            "To transform or combine sources, use source.map, source.select or shardwire.concat."
+        )

@@ -10,9 +10,8 @@ import pyarrow as pa
 from shardwire.composed import Picked, Picks
 from shardwire.decoding.cells import Codec
 from shardwire.decoding.tables import TableDecoder
-from shardwire.source import Source
+from shardwire.source import CALL_BYTES, Source
 from shardwire.view import DatasetView, count_wait
-from shardwire.window import MESSAGE_BYTES
 from shardwire_protos.arrays import Ints
 from shardwire_protos.indices import Indices, checked_indices
 from shardwire_protos.limits import MAX_REQUEST_INDICES
@@ -74,7 +73,7 @@ class TableSource(Source):
                 replies.append(batch)
             return Records(list(range(first, first + len(batch))), packed.size)
 
-        order = self._dataset.read(indices, 2 * MESSAGE_BYTES, threading.Event(), number_rows)
+        order = self._dataset.read(indices, CALL_BYTES, threading.Event(), number_rows)
         with lock:  # a late replica may still be answering
             if len(replies) == 1:
                 return replies[0]

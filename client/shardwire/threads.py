@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from shardwire_protos.per_process import PerProcess
 
-_IDLE_SECONDS = 5.0
-_FEW_THREADS = 16
+_IDLE_SECONDS = 5.0  # then a thread ends, so that an idle source has none
+_FEW_THREADS = 16  # the most calls of `in_turn` that run at once
 
 _T = TypeVar("_T")
 

@@ -6,7 +6,6 @@ are cut from it, and are fetched as pieces that each lie within one shard.
 
 import itertools
 import json
-import numbers
 import operator
 import threading
 import time
@@ -15,6 +14,8 @@ from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 
+from shardwire.arguments import checked_integer
+from shardwire.decoding import as_stored
 from shardwire.decoding.tokens import TokenDecoder, TokenRecord
 from shardwire.source import Source
 from shardwire.view import DatasetView, count_wait
@@ -22,7 +23,7 @@ from shardwire.window import MESSAGE_BYTES
 from shardwire_protos.arrays import Ints, starts_of
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.errors import ConfigError
-from shardwire_protos.packing import Packed, Records, Units
+from shardwire_protos.packing import Records, Units
 
 # Documents whose offsets are fetched at once: 1 MiB on the wire.
 _OFFSETS_AT_ONCE = 1 << 16
@@ -63,7 +64,7 @@ class TokenSource(Source):
             pieces = _pieces(starts, np.array([done]), min(_OFFSETS_AT_ONCE, len(self) - done))
             units = Units("offsets", pieces.counts, _OFFSETS_BYTES)
             runs = self._dataset.read_units(
-                pieces.shards, pieces.firsts, units, MESSAGE_BYTES, cancelled, _as_bytes
+                pieces.shards, pieces.firsts, units, MESSAGE_BYTES, cancelled, as_stored
             )
             for shard, run in zip(pieces.shards, runs.values[:], strict=False):
                 offsets = np.frombuffer(run, "<i8") + self._tokens.starts[shard]
@@ -77,12 +78,12 @@ class TokenSource(Source):
 
         Only the remainder at the very end is dropped.
         """
-        return Source(_Windows(self._tokens, _positive("A window's length", length)))
+        return Source(_Windows(self._tokens, checked_integer("A window's length", length, least=1)))
 
     def split_by_source(self, group_size: int = 1) -> list["TokenSource"]:
         """A token source for each `group_size` files in turn."""
-        size, shards = _positive("group_size", group_size), np.arange(len(self.shard_map))
-        labels = self._labels()
+        size = checked_integer("group_size", group_size, least=1)
+        shards, labels = np.arange(len(self.shard_map)), self._labels()
         return [self._part(shards[at : at + size], labels) for at in range(0, len(shards), size)]
 
     def split_by_label(self) -> dict[str, "TokenSource"]:
@@ -210,18 +211,8 @@ def _joined(parts: list[TokenRecord]) -> TokenRecord:
     return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
-def _as_bytes(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
-    return Records(packed, packed.size)
-
-
 def _position(bound: SupportsIndex, total: int) -> int:
     if isinstance(bound, bool) or not hasattr(bound, "__index__"):
         raise TypeError(f"A token range's bound must be an integer, not {type(bound).__name__}.")
     position = operator.index(bound)
     return position + total if position < 0 else position
-
-
-def _positive(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ConfigError(f"{name} must be an integer, 1 or more, not {value!r}.")
-    return int(value)

@@ -112,7 +112,7 @@ class Trainer(transformers.Trainer):
         dataloader.load_state_dict(position)
 
         accumulation = args.gradient_accumulation_steps
-        left = len(dataloader._onward().rest_of_epoch())
+        left = dataloader.batches_left
         self._first_epoch = dataloader.epoch
         # The trainer cuts an epoch into steps from its start, so it must resume between two.
         # Rounding down is harmless: it lets the loader run out early.

@@ -161,7 +161,7 @@ def test_a_mapped_source_offers_no_way_around_its_function(tokens):
 
 def test_wrong_arguments_are_named(tokens):
     for wrong in (0, -1, 2.0, "8", True):
-        with pytest.raises(ConfigError, match="length must be an integer, 1 or more"):
+        with pytest.raises(ConfigError, match=r"length must be (an integer|at least 1)"):
             tokens.windows(wrong)
     with pytest.raises(ConfigError, match="group_size"):
         tokens.split_by_source(0)

@@ -151,5 +151,5 @@ def test_errors_keep_their_class(tmp_path):
     source = shardwire.open(write_table(tmp_path, {"image": [b"damaged"]}), codecs="image:ndarray")
     with pytest.raises(shardwire.CorruptDataError, match="does not decode as ndarray"):
         read(source).take_all()
-    with pytest.raises(shardwire.ConfigError, match="A source from"):
+    with pytest.raises(shardwire.ConfigError, match="Expected a source"):
         read([1])

@@ -189,7 +189,7 @@ def test_wrong_arguments_are_refused_at_once(train_paths):
 
     source, dataset = shardwire.open(train_paths), shardwire.tensorflow.dataset
     for message, call in {
-        "A source": lambda: dataset([b""], [[0]]),
+        "Expected a source": lambda: dataset([b""], [[0]]),
         "more than once": lambda: dataset(source, iter([[0]])),
         "plan is for 3 records": lambda: dataset(source, shardwire.Plan(3, batch_size=1)),
         "first dimension": lambda: dataset(source, [], element_spec=tf.TensorSpec([], tf.string)),

@@ -57,19 +57,12 @@ def bench(
     tls_server_name: flags.TlsServerName = None,
 ) -> None:
     """Measure the latency of single reads and the rate of a stream."""
-    from shardwire.cli.records import for_inspection
+    from shardwire.cli.records import connect, for_inspection
 
     credentials = flags.credentials(
         token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
     )
-    with shardwire.connect(
-        endpoints,
-        dataset,
-        timeout=timeout,
-        connect_timeout=timeout,
-        token=credentials.token,
-        tls=credentials.given_tls,
-    ) as served:
+    with connect(endpoints, dataset, timeout, credentials) as served:
         source = for_inspection(served, allow_pickle)
         if not len(source):
             raise ConfigError(f"The dataset at {endpoints} has no records to measure with.")

@@ -1,7 +1,7 @@
 """The arguments and flags that mean the same in every command that takes them.
 
-These have the variable SHARDWIRE_<FLAG>, as have those of `serve`, `ls` and `get`. The flags of
-`demo`, `bench` and `pack` have SHARDWIRE_<COMMAND>_<FLAG>, so that a variable set for a server or
+These have the variable SHARDWIRE_<FLAG>, as have those of `serve` and `get`, and `--json` and
+`--shards`. Any other flag has SHARDWIRE_<COMMAND>_<FLAG>, so that a variable set for a server or
 for one run of `pack` never steers another command.
 """
 

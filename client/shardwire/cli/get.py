@@ -7,7 +7,6 @@ from typing import Annotated
 
 import typer
 
-import shardwire
 from shardwire.cli import flags
 from shardwire_protos.errors import ConfigError, unknown_name
 
@@ -43,7 +42,7 @@ def get(
     tls_server_name: flags.TlsServerName = None,
 ) -> None:
     """Print records: text as it is, anything else escaped."""
-    from shardwire.cli.records import as_bytes, for_inspection
+    from shardwire.cli.records import as_bytes, connect, for_inspection
 
     for argument in (endpoints, *indices):
         if argument.startswith("--"):  # the parser lets unknown flags through, for the sake of -1
@@ -54,14 +53,7 @@ def get(
     credentials = flags.credentials(
         token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
     )
-    with shardwire.connect(
-        endpoints,
-        dataset,
-        timeout=timeout,
-        connect_timeout=timeout,
-        token=credentials.token,
-        tls=credentials.given_tls,
-    ) as source:
+    with connect(endpoints, dataset, timeout, credentials) as source:
         for index in wanted:  # before anything is printed
             if not -len(source) <= index < len(source):
                 raise IndexError(f"Index {index} is out of range for {len(source):,} records.")

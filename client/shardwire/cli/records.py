@@ -2,12 +2,28 @@
 
 import threading
 
-from shardwire.decoding import Decoder
+import shardwire
+from shardwire.credentials import Credentials
+from shardwire.decoding import Decoder, as_stored
 from shardwire.decoding.pickles import PickleDecoder
 from shardwire.source import Source
 from shardwire.view import DatasetView
 from shardwire_protos.arrays import Ints
 from shardwire_protos.packing import Records
+
+
+def connect(
+    endpoints: str, dataset: str | None, timeout: float, credentials: Credentials
+) -> Source:
+    """As the flags say. One timeout serves for connecting and for reading."""
+    return shardwire.connect(
+        endpoints,
+        dataset,
+        timeout=timeout,
+        connect_timeout=timeout,
+        token=credentials.token,
+        tls=credentials.given_tls,
+    )
 
 
 def for_inspection(source: Source, allow_pickle: bool) -> Source:
@@ -28,7 +44,7 @@ def as_bytes(source: Source) -> Source:
         from shardwire_server.formats.tables.rows import row_streams
 
         return Source(_Redecoded(dataset, lambda p, *_: Records([*row_streams(p)], p.size)))
-    return Source(_Redecoded(dataset, lambda packed, *_: Records(packed, packed.size)))
+    return Source(_Redecoded(dataset, as_stored))
 
 
 class _Redecoded(DatasetView):

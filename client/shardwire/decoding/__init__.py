@@ -19,6 +19,11 @@ class Decoder(Protocol):
         """The leading records that fit in `max_bytes`, at least one."""
 
 
+def as_stored(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+    """The decoder that leaves each record as the bytes that were sent."""
+    return Records(packed, packed.size)
+
+
 def _table_decoder(description: Description, allow_pickle: bool) -> Decoder:
     require("pyarrow", "tables")
     from shardwire.decoding.tables import TableDecoder

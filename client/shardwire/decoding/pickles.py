@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from shardwire.arguments import checked_flag
+from shardwire.decoding.excerpts import excerpt
 from shardwire.decoding.restricted import ForeignError, array_over, in_one_frame, load_restricted
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
@@ -36,10 +38,10 @@ class PickleDecoder:
     def __init__(
         self, description: Description, allow_pickle: bool, placeholders: bool = False
     ) -> None:
-        if not isinstance(allow_pickle, bool | np.bool_):  # the text "false" must not allow it
-            raise ConfigError(f"allow_pickle must be True or False, not {allow_pickle!r}.")
+        # Checked, since the text "false" must not allow it.
+        self._allow_pickle = checked_flag("allow_pickle", allow_pickle)
         self._names = description.shard_map.names
-        self._allow_pickle, self._placeholders = allow_pickle, placeholders
+        self._placeholders = placeholders
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
         """The leading records that fit in `max_bytes`, at least one."""
@@ -72,7 +74,7 @@ class PickleDecoder:
             )
         if isinstance(error, _MissingError):
             return ConfigError(f"{where} needs {error}; install or define it in this program.")
-        reason = " ".join(str(error)[:200].split()).rstrip(".") or type(error).__name__
+        reason = " ".join(excerpt(error).split()).rstrip(".") or type(error).__name__
         return CorruptDataError(f"{where} does not unpickle ({reason}).")
 
 

@@ -18,6 +18,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from shardwire.decoding.excerpts import excerpt
 from shardwire_protos.pickle_opcodes import Outline
 
 # What stands in for an opcode. It makes two values of the operands on the stack, and hands them to
@@ -113,7 +114,7 @@ class _Maker:
     def stand_in(self, module: str, name: str) -> Callable[..., Any]:
         method = _STAND_INS.get((module, name))
         if method is None:
-            raise ForeignError(repr(f"{module}.{name}"[:200]))
+            raise ForeignError(repr(excerpt(f"{module}.{name}")))
         stand_in = functools.partial(method, self)
         self._lent.append((f"{module}.{name}", weakref.ref(stand_in)))
         return stand_in

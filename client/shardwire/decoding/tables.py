@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from shardwire.decoding import arrow_stream
 from shardwire.decoding.cells import Codec
+from shardwire.decoding.excerpts import excerpt
 from shardwire.decoding.unischema import codecs_of
 from shardwire_protos import codecs
 from shardwire_protos.arrays import Ints
@@ -33,7 +34,7 @@ class TableDecoder:
         except _NONSENSE as error:
             raise CorruptDataError(
                 f"The description of {description.name!r} has no sound schema or codecs "
-                f"({str(error)[:200]})."
+                f"({excerpt(error)})."
             ) from None
         self._views = arrow_stream.has_views(self.schema)
         if declared is not None:
@@ -58,7 +59,7 @@ class TableDecoder:
             return arrow_stream.read_batch(data, self.schema, packed.count, self._views)
         except _NONSENSE as error:
             raise CorruptDataError(
-                f"A reply is not an Arrow batch of the rows asked for ({str(error)[:200]})."
+                f"A reply is not an Arrow batch of the rows asked for ({excerpt(error)})."
             ) from None
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
@@ -78,7 +79,7 @@ class TableDecoder:
                 except Exception as error:
                     raise CorruptDataError(
                         f"The column {name!r} in row {indices[at]} of {self._names[shards[at]]} "
-                        f"does not decode as {codec.name} ({str(error)[:200]})."
+                        f"does not decode as {codec.name} ({excerpt(error)})."
                     ) from None
                 total += getattr(value, "nbytes", 0)
             rows.append(row)
@@ -112,6 +113,6 @@ def _values(name: str, column: pa.Array) -> list[Any]:
         return list(column.to_pylist())
     except (ValueError, OverflowError, LookupError) as error:  # such as a date in the year 10000
         raise ConfigError(
-            f"The column {name!r} holds a {type} that has no Python form ({str(error)[:200]}); "
+            f"The column {name!r} holds a {type} that has no Python form ({excerpt(error)}); "
             "read it with get_table, or leave it out with the option 'columns'."
         ) from None

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from shardwire.decoding.cells import Codec
+from shardwire.decoding.excerpts import excerpt
 from shardwire_protos import codecs
 from shardwire_protos.errors import ConfigError
 
@@ -83,7 +84,7 @@ def codecs_of(pickled: bytes, dataset: str) -> dict[str, Codec]:
     except Exception as error:
         raise ConfigError(
             f"The Unischema in the _common_metadata of {dataset!r} cannot be read "
-            f"({str(error)[:200]}); declare the option `codecs` instead."
+            f"({excerpt(error)}); declare the option `codecs` instead."
         ) from None
 
 

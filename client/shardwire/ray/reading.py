@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from reprlib import repr as brief
 from typing import Any
 
 import pyarrow as pa
@@ -11,9 +10,8 @@ import ray.data
 from ray.data.block import Block, BlockAccessor, BlockMetadata
 
 from shardwire import scan
-from shardwire.source import Source
+from shardwire.source import Source, check_source
 from shardwire.tables import TableSource
-from shardwire_protos.errors import ConfigError
 
 
 def read(source: Source, **read_options: Any) -> ray.data.Dataset:
@@ -23,10 +21,7 @@ def read(source: Source, **read_options: Any) -> ray.data.Dataset:
 
     The options are those of `ray.data.read_datasource`.
     """
-    if not isinstance(source, Source):
-        raise ConfigError(
-            f"A source from shardwire.connect or shardwire.open is needed, not {brief(source)}."
-        )
+    check_source(source)
     dataset: ray.data.Dataset = ray.data.read_datasource(
         ShardwireDatasource(source), **read_options
     )

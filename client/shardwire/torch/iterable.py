@@ -1,18 +1,14 @@
 """A source as a torch IterableDataset: one pass in stored order, dealt out like cards."""
 
 from collections.abc import Iterator
-from typing import Any, Final
+from typing import Any
 
-import numpy as np
 import torch.utils.data
 
 from shardwire.source import Source
 from shardwire.stream import DEFAULT_MAX_BYTES
 from shardwire.torch.ranks import Ranks
 from shardwire.torch.reader import check_streamable
-
-# Records taken from the stream at once. The batch that is due may exceed max_bytes, so it is small.
-_BATCH_RECORDS: Final = 64
 
 
 class IterableDataset(torch.utils.data.IterableDataset[Any]):
@@ -42,12 +38,7 @@ class IterableDataset(torch.utils.data.IterableDataset[Any]):
         self._max_bytes = max_bytes
 
     def __iter__(self) -> Iterator[Any]:
-        share = self._share()
-        parts = (share[at : at + _BATCH_RECORDS] for at in range(0, len(share), _BATCH_RECORDS))
-        plan = (part.start + part.step * np.arange(len(part)) for part in parts)
-        with self.source.stream(plan, self._max_bytes) as batches:
-            for batch in batches:
-                yield from batch
+        yield from self.source._records(self._share(), self._max_bytes)
 
     def _share(self) -> range:
         share = range(len(self.source))

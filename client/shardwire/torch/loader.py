@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import torch
 
+from shardwire.arguments import checked_integer
 from shardwire.plan import Plan, Tail
-from shardwire.plan_state import as_integer
 from shardwire.source import Source
 from shardwire.stream import DEFAULT_MAX_BYTES
 from shardwire.torch.assembly import Assembly, Augment, Collate, collate
@@ -75,7 +75,9 @@ class DataLoader:
         check_streamable(source, max_bytes)
         _refuse_other_orders(sampler, batch_sampler, in_order)
         _check_functions(augment=augment, collate_fn=collate_fn, worker_init_fn=worker_init_fn)
-        _check_counts(num_workers, prefetch_factor)
+        checked_integer("num_workers", num_workers, least=0)
+        if prefetch_factor is not None:
+            checked_integer("prefetch_factor", prefetch_factor, least=1)
         if drop_last and tail not in ("pad", "drop"):
             raise ConfigError(f"drop_last=True means tail='drop', not {tail!r}; pass only one.")
         self._make_plan = functools.partial(
@@ -291,12 +293,3 @@ def _check_functions(**functions: object) -> None:
     for name, function in functions.items():
         if function is not None and not callable(function):
             raise ConfigError(f"{name} must be a function or None, not {brief(function)}.")
-
-
-def _check_counts(num_workers: object, prefetch_factor: object) -> None:
-    if (count := as_integer(num_workers)) is None or count < 0:
-        raise ConfigError(f"num_workers must be an integer, 0 or more, not {brief(num_workers)}.")
-    if prefetch_factor is not None and (as_integer(prefetch_factor) or 0) < 1:
-        raise ConfigError(
-            f"prefetch_factor must be an integer, 1 or more, not {brief(prefetch_factor)}."
-        )

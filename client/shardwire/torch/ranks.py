@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardwire.plan_state import as_integer
+from shardwire.arguments import checked_integer
 from shardwire_protos.errors import ConfigError
 
 
@@ -18,8 +18,10 @@ class Ranks:
     """What the caller gave, completed from `group` or the default group once there is one."""
 
     def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
-        self._rank = _checked("rank", rank, least=0)
-        self._world_size = _checked("world_size", world_size, least=1)
+        self._rank = None if rank is None else checked_integer("rank", rank, least=0)
+        self._world_size = (
+            None if world_size is None else checked_integer("world_size", world_size, least=1)
+        )
         self._group = group
         if self._world_size == 1 and self._rank is None:
             self._rank = 0
@@ -72,13 +74,6 @@ class Ranks:
             raise ConfigError(
                 f"rank must be below world_size={self._world_size}, not {self._rank}."
             )
-
-
-def _checked(name: str, value: object, least: int) -> int | None:
-    number = as_integer(value)
-    if value is not None and (number is None or number < least):
-        raise ConfigError(f"{name} must be None or an integer of at least {least}, not {value!r}.")
-    return number
 
 
 def _half_given(given: str, missing: str) -> ConfigError:

@@ -7,16 +7,15 @@ to be asked for, every `stride`-th, and starts over when a ticket says otherwise
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from reprlib import repr as brief
 from typing import Any, Final, NamedTuple
 
 import torch.utils.data
 
 from shardwire.plan import Plan
-from shardwire.source import Source
+from shardwire.source import Source, check_source
 from shardwire.stream import Stream
 from shardwire.torch.assembly import Assembly
-from shardwire_protos.errors import ConfigError, ShardwireError
+from shardwire_protos.errors import ShardwireError
 
 # The next epoch's stream starts this many batches early: a round trip even at 5 ms a step.
 _LEAD_BATCHES: Final = 8
@@ -122,11 +121,7 @@ class Reader(torch.utils.data.Dataset[Any]):
         return _Cursor(start, batch, plan, stream)
 
 
-def check_streamable(source: object, max_bytes: int) -> None:
+def check_streamable(source: Source, max_bytes: int) -> None:
     """Refuses now what would otherwise fail later, in a worker."""
-    if not isinstance(source, Source):
-        raise ConfigError(
-            f"Expected a source from shardwire.connect or shardwire.open, not {brief(source)}. "
-            "To transform or combine sources, use source.map, source.select or shardwire.concat."
-        )
+    check_source(source)
     source.stream((), max_bytes).close()

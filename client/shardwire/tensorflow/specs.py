@@ -1,0 +1,162 @@
+"""Works out a source's element spec: from its format, a table's schema, or a few records."""
+
+import datetime
+import decimal
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from shardwire.composed import Joined, Picked
+from shardwire.decoding.objects import Object
+from shardwire.source import Source
+from shardwire.tensorflow.fields import FieldPath, field_of, named, tuple_like
+from shardwire.view import DatasetView, View
+from shardwire_protos import codecs
+from shardwire_protos.errors import ConfigError
+
+_SAMPLE_RECORDS = 32  # enough to notice most shapes that vary, and still one fetch
+_OBJECT_FIELDS = ("bucket", "key", "data")
+# The first match counts: a bool is an int, and a datetime is a date.
+_PYTHON_TYPES = (
+    (bool, tf.bool),
+    (int | datetime.datetime | datetime.time | datetime.timedelta, tf.int64),
+    (datetime.date, tf.int32),
+    (float, tf.float32),
+    (decimal.Decimal, tf.float64),
+    (bytes | str, tf.string),
+)
+
+Shape = Sequence[int | None]
+
+
+def spec_of(source: Source) -> Any:
+    stored = _stored(source._view)
+    formats = {view.description.format for view in stored or ()}
+    if formats == {"bagz"}:
+        return _leaf([], tf.string)
+    if formats == {"objects"}:
+        return {name: _leaf([], tf.string) for name in _OBJECT_FIELDS}
+    path = (source.name,)
+    if stored and formats <= {"carbon", "parquet"}:
+        return _table_spec(source, stored[0].decoder)
+    spec = _inferred(_sample(source), path)
+    if formats == {"tokens"}:  # documents, even if those of the sample are equally long
+        return {name: _leaf([None], leaf.dtype) for name, leaf in spec.items()}
+    return spec
+
+
+def _stored(view: View) -> list[DatasetView] | None:
+    """The datasets that a view reads, if it hands their records on as they are."""
+    if isinstance(view, DatasetView):
+        return [view]
+    if isinstance(view, Picked):
+        return _stored(view._parent)
+    if isinstance(view, Joined):
+        parts = [_stored(part) for part in view._parents]
+        return [each for part in parts for each in part or ()] if all(parts) else None
+    return None
+
+
+def _sample(source: Source) -> list[Any]:
+    return source.get_batch(range(min(len(source), _SAMPLE_RECORDS)))
+
+
+def _table_spec(source: Source, decoder: Any) -> dict[str, Any]:
+    spec, sample = {}, _sample(source) if decoder.codecs else []
+    for column in decoder.schema:
+        path, codec = (source.name, column.name), decoder.codecs.get(column.name)
+        if codec is None or (codec.name == codecs.SCALAR and not codec.dtype):
+            spec[column.name] = _column_spec(column.type, [], path)
+        elif codec.dtype and codec.shape is not None:
+            spec[column.name] = _leaf(codec.shape, _dtype_of(np.empty(0, codec.dtype), path))
+        else:
+            spec[column.name] = _inferred([row[column.name] for row in sample], path)
+    return spec
+
+
+def _column_spec(type: Any, shape: Shape, path: FieldPath) -> Any:
+    import pyarrow as pa
+
+    kinds = pa.types
+    if kinds.is_dictionary(type):
+        return _column_spec(type.value_type, shape, path)
+    if kinds.is_struct(type):
+        return {each.name: _column_spec(each.type, shape, (*path, each.name)) for each in type}
+    if kinds.is_list(type) or kinds.is_large_list(type) or kinds.is_fixed_size_list(type):
+        return _column_spec(type.value_type, [*shape, getattr(type, "list_size", None)], path)
+    if kinds.is_integer(type) or kinds.is_floating(type) or kinds.is_boolean(type):
+        return _leaf(shape, tf.as_dtype(pa.array([], type).to_numpy(zero_copy_only=False).dtype))
+    if kinds.is_decimal(type) or kinds.is_null(type):
+        return _leaf(shape, tf.float64)
+    if kinds.is_date(type):
+        return _leaf(shape, tf.int32)
+    if kinds.is_timestamp(type) or kinds.is_time(type) or kinds.is_duration(type):
+        return _leaf(shape, tf.int64)
+    text = (pa.string(), pa.large_string(), pa.string_view())
+    binary = (pa.binary(), pa.large_binary(), pa.binary_view())
+    if type in text + binary or kinds.is_fixed_size_binary(type):
+        return _leaf(shape, tf.string)
+    raise ConfigError(
+        f"{named(path)} is {type}, which no tensor holds. "
+        "Leave it out with `columns`, or convert it with `map`."
+    )
+
+
+def _inferred(values: list[Any], path: FieldPath, shape: Shape = ()) -> Any:
+    values = [value for value in values if value is not None]
+    if not values:
+        raise ConfigError(
+            f"The first records have no value of {named(path)} to tell its type by. "
+            "Give element_spec."
+        )
+    first = values[0]
+    if isinstance(first, Object):
+        return {name: _leaf(shape, tf.string) for name in _OBJECT_FIELDS}
+    if isinstance(first, Mapping):
+        return {key: _inferred(field_of(values, key, path), (*path, key), shape) for key in first}
+    if isinstance(first, tuple):
+        parts = (_inferred(field_of(values, i, path), (*path, i), shape) for i in range(len(first)))
+        return tuple_like(first, parts)
+    if all(isinstance(value, list) for value in values):
+        items = list(itertools.chain.from_iterable(values))
+        return _inferred(items, path, [*shape, _common(map(len, values))])
+    dtypes = {_dtype_of(value, path) for value in values}
+    shapes = [np.shape(value) for value in values]
+    if dtypes == {tf.int64, tf.float32}:  # Python's 1 and 1.5
+        dtypes = {tf.float32}
+    if len(dtypes) > 1 or len(set(map(len, shapes))) > 1:
+        raise ConfigError(
+            f"{named(path)} changes its type or its number of dimensions from record to record. "
+            "Make them alike with `map`."
+        )
+    return _leaf([*shape, *map(_common, zip(*shapes, strict=True))], dtypes.pop())
+
+
+def _dtype_of(value: Any, path: FieldPath) -> tf.DType:
+    if hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        dtype = np.asarray(value).dtype
+        if dtype.kind in "biufc":
+            return tf.as_dtype(dtype.newbyteorder("="))
+        return tf.int64 if dtype.kind in "mM" else tf.string
+    for python_type, tensor_type in _PYTHON_TYPES:
+        if isinstance(value, python_type):
+            return tensor_type
+    raise ConfigError(
+        f"{named(path)} is a {type(value).__name__}, which no tensor holds. Convert it with `map`."
+    )
+
+
+def _common(sizes: Iterable[int]) -> int | None:
+    distinct = set(sizes)
+    return distinct.pop() if len(distinct) == 1 else None
+
+
+def _leaf(shape: Shape, dtype: tf.DType) -> Any:
+    """The spec of a batch of values of that shape: ragged up to the last size that varies."""
+    ragged = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
+    if not ragged:
+        return tf.TensorSpec([None, *shape], dtype)
+    return tf.RaggedTensorSpec([None] * (ragged + 1) + list(shape[ragged:]), dtype, ragged)

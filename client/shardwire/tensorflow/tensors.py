@@ -1,0 +1,107 @@
+"""Builds a batch's tensors from its records, by walking the element spec."""
+
+import datetime
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from shardwire.tensorflow.fields import FieldPath, field_of, named, tuple_like
+from shardwire_protos.errors import ConfigError
+
+_EPOCH = datetime.datetime(1970, 1, 1)
+_MICROSECOND = datetime.timedelta(microseconds=1)
+
+
+def batch_of(values: list[Any], spec: Any, fill: Mapping[str, Any], path: FieldPath) -> Any:
+    def part(key: Any) -> Any:
+        return batch_of(field_of(values, key, path), spec[key], fill, (*path, key))
+
+    if isinstance(spec, Mapping):
+        return {key: part(key) for key in spec}
+    if isinstance(spec, tuple | list):
+        return tuple_like(spec, map(part, range(len(spec))))
+    name = ".".join(map(str, path[1:]))
+    try:
+        if isinstance(spec, tf.TensorSpec):
+            return _dense(values, spec.shape[1:], spec.dtype, fill.get(name))
+        return _ragged(values, spec, fill.get(name))
+    except _Null:
+        raise ConfigError(
+            f"{named(path)} has a null, which a tensor of {spec.dtype.name} cannot hold. "
+            f"Give a value for it, as in fill={{{name!r}: ...}}, or leave such rows out."
+        ) from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ConfigError(
+            f"{named(path)} does not fit {spec} ({error}). "
+            "Make the records alike with `map`, or give an element_spec that fits them all."
+        ) from None
+
+
+class _Null(Exception):
+    """A null for which there is no value."""
+
+
+def _ragged(values: list[Any], spec: tf.RaggedTensorSpec, fill: Any) -> tf.RaggedTensor:
+    lengths, items = [], values
+    for _ in range(spec.ragged_rank):
+        rows = [() if row is None else row for row in items]
+        lengths.append(np.array([len(row) for row in rows], spec.row_splits_dtype.as_numpy_dtype))
+        arrays = len(rows) and all(isinstance(row, np.ndarray) for row in rows)
+        items = np.concatenate(rows) if arrays else [*itertools.chain(*rows)]  # type: ignore[assignment]
+    flat = _dense(items, spec.shape[spec.ragged_rank + 1 :], spec.dtype, fill)
+    return tf.RaggedTensor.from_nested_row_lengths(flat, lengths, validate=False)
+
+
+def _dense(values: Any, shape: tf.TensorShape, dtype: tf.DType, fill: Any) -> np.ndarray:
+    sizes = [size or 0 for size in shape]
+    if not len(values):
+        return np.empty([0, *sizes], dtype.as_numpy_dtype)
+    if fill is None and dtype.is_floating:
+        fill = math.nan
+
+    def plain(value: Any, depth: int) -> Any:
+        if value is None:
+            if fill is None:
+                raise _Null
+            return np.full(sizes[depth:], fill, object).tolist()
+        if isinstance(value, list):
+            return [plain(item, depth + 1) for item in value]
+        return _number(value)
+
+    # NumPy's own string types would drop a record's trailing zero bytes.
+    kind = object if dtype == tf.string else None
+    whole = isinstance(values, np.ndarray) or all(value is not None for value in values)
+    array = np.asarray(values, kind) if whole else None
+    if array is None or array.dtype == object:
+        array = np.asarray([plain(value, 0) for value in values], kind)
+    if not shape.is_compatible_with(array.shape[1:]):
+        raise ValueError(f"it has the shape {array.shape[1:]}")
+    if dtype == tf.string:
+        if not all(isinstance(item, bytes | str) for item in array.flat):
+            raise ValueError("it is neither text nor bytes, or its shape varies")
+        return array
+    if array.dtype.kind in "mM":
+        array = array.view(np.int64)
+    elif array.dtype.kind == "f" and dtype == tf.uint64:  # NumPy's type for 1 next to 2**63
+        array = np.asarray([plain(value, 0) for value in values], object)
+    converted: np.ndarray = array.astype(dtype.as_numpy_dtype, copy=False)
+    exact = dtype.is_integer or dtype.is_bool
+    if exact and converted is not array and (converted != array).any():
+        raise ValueError(f"it has values that {dtype.name} cannot hold")
+    return converted
+
+
+def _number(value: Any) -> Any:
+    """Dates as days since 1970, and other times as microseconds."""
+    if isinstance(value, datetime.datetime):
+        epoch = _EPOCH.replace(tzinfo=datetime.UTC) if value.tzinfo else _EPOCH
+        return (value - epoch) // _MICROSECOND
+    if isinstance(value, datetime.date):
+        return (value - _EPOCH.date()).days
+    if isinstance(value, datetime.time):
+        return _number(datetime.datetime.combine(_EPOCH, value))
+    return value // _MICROSECOND if isinstance(value, datetime.timedelta) else value
