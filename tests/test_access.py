@@ -262,7 +262,8 @@ def test_commands_take_credentials_as_flags_or_variables(mutual, pem, tmp_path, 
     assert mutual.endpoint in succeeds("top", mutual.endpoint, "--interval", 0.01, *flags)
     code = "import shardwire, sys; print(len(shardwire.connect(sys.argv[1])))"
     assert run_python(code, mutual.endpoint, env=env) == "5000\n"
-    assert "demands TLS" in fails(1, "ls", mutual.endpoint)
+    for command in ("ls", "health"):
+        assert "demands TLS" in fails(1, command, mutual.endpoint)
 
 
 @pytest.mark.parametrize("workers", [1, 2])

@@ -89,7 +89,10 @@ def files_in(path: str, suffixes: tuple[str, ...], nested: tuple[str, ...] = ())
         names = chosen_in_folder(glob.glob("**", root_dir=path, recursive=True), suffixes, nested)
     files = [file for name in names if _is_file(file := os.path.join(path, name))]
     if not files:
-        raise ConfigError(f"The folder {path} holds no file that ends in {' or '.join(suffixes)}.")
+        raise ConfigError(
+            f"The folder {path} holds no file that ends in {' or '.join(suffixes)}. To make a "
+            "record of each file, set format=objects."
+        )
     return files
 
 

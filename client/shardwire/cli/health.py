@@ -1,5 +1,6 @@
 """`shardwire health`: a probe for containers and scripts."""
 
+import contextlib
 import os
 from typing import Annotated
 
@@ -9,6 +10,8 @@ from shardwire.cli import flags
 from shardwire.cli.terminal import say
 from shardwire_protos.errors import ConfigError, UnavailableError
 from shardwire_protos.limits import DEFAULT_PORT
+
+_REASON_SECONDS = 2.0
 
 
 def health(
@@ -46,7 +49,11 @@ def health(
         addresses = look_up(endpoint)
     except UnavailableError as error:
         raise UnavailableError(f"{endpoint} is down: {error}.") from None
-    states = {GrpcLink(address, credentials).health(timeout) for address in addresses}
+    links = [GrpcLink(address, credentials) for address in addresses]
+    states = {link.health(timeout) for link in links}
+    if states == {"down"}:
+        with contextlib.suppress(UnavailableError):
+            links[0].stats(min(timeout, _REASON_SECONDS))  # raises AuthError if TLS is the reason
     if "serving" not in states:
         raise UnavailableError(f"{endpoint} is {max(states)}.")
     say("serving")
