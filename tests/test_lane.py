@@ -220,7 +220,7 @@ def test_clients_that_do_not_read_hold_no_more_than_the_memory_and_are_dropped(t
                     kind for kind in iter(lambda c=connection: c.recv(16)[3], None) if kind != WAIT
                 )
             )
-        assert kinds == [REPLY] * 2 + [DECLINED] * 4
+        assert kinds == [REPLY] * 4 + [DECLINED] * 2
         assert shardwire.connect(endpoint, timeout=20).get_batch(range(16_000)) == records
 
 

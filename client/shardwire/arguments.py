@@ -1,6 +1,7 @@
 """Checks the numbers and flags that users pass, alike wherever they are taken."""
 
 import operator
+import os
 from reprlib import repr as brief
 from typing import Any
 
@@ -30,3 +31,8 @@ def checked_flag(name: str, value: object) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise ConfigError(f"{name} must be True or False, not {brief(value)}.")
     return bool(value)
+
+
+def is_set(switch: str) -> bool:
+    """Reads a variable as the command line does."""
+    return os.environ.get(switch, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")

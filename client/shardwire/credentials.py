@@ -7,6 +7,7 @@ not: each process reads its own.
 import os
 from dataclasses import dataclass, field
 
+from shardwire.arguments import is_set
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.lazy import lazy
 from shardwire_protos.secrets import (
@@ -21,11 +22,6 @@ from shardwire_protos.secrets import (
 _TLS_VARIABLES = tuple(
     f"SHARDWIRE_TLS_{name}" for name in ("CA", "CLIENT_CERT", "CLIENT_KEY", "SERVER_NAME")
 )
-
-
-def is_set(switch: str) -> bool:
-    """Reads a variable as the command line does."""
-    return os.environ.get(switch, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")
 
 
 @dataclass(frozen=True, init=False, repr=False)

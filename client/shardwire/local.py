@@ -10,7 +10,7 @@ from shardwire.kinds import source_for
 from shardwire.open_files import OnDisk, is_open_file
 from shardwire.source import Source
 from shardwire.transport import Fetch
-from shardwire.transport.retry import Backoff, Patience, checked_seconds
+from shardwire.transport.retry import DEFAULT_TIMEOUT_SECONDS, Backoff, Patience, checked_seconds
 from shardwire.view import DatasetView
 from shardwire_protos.errors import ConfigError, UnavailableError
 from shardwire_protos.packing import Records, read_selection
@@ -34,7 +34,7 @@ def open(
     cache_dir: PathLike | None = None,
     cache_size: str | int = Settings.cache_size,
     memory_cache_size: str | int = Settings.memory_cache_size,
-    timeout: float = 600,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
     **options: object,
 ) -> Source:
     """Reads files in this process, as the same Source that `connect` gives.

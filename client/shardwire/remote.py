@@ -11,7 +11,7 @@ from shardwire.transport.assembly import assemble
 from shardwire.transport.endpoints import parse_endpoints
 from shardwire.transport.link import Dialling
 from shardwire.transport.lookup import Address, is_name
-from shardwire.transport.retry import checked_seconds
+from shardwire.transport.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
 from shardwire.transport.servers import Servers
 from shardwire.transport.survey import Survey, survey
 from shardwire.view import DatasetView
@@ -23,7 +23,7 @@ def connect(
     endpoints: str | Iterable[str],
     dataset: str | None = None,
     *,
-    timeout: float = 600,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
     connect_timeout: float = 10,
     fingerprint: str | None = None,
     token: str | None = None,

@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from dataclasses import dataclass
 
-# A reply exists twice while it is sent: as ours, and as gRPC's copy.
+# A reply exists twice while gRPC sends it: as ours, and as its copy.
 COPIES = 2
 # While others wait, a client gets this long to read its replies, and more for large ones.
 _SENDING_SECONDS = 3.0
@@ -23,6 +23,7 @@ class Hold:
     cost: int
     oversized: bool
     sending_since: float | None = None
+    unread: int = 0
 
 
 class Ledger:
@@ -68,11 +69,12 @@ class Ledger:
             self._count(hold, 1)
             return hold
 
-    def send(self, hold: Hold, peer: str, size: int, now: float) -> None:
+    def send(self, hold: Hold, peer: str, size: int, now: float, copies: int = COPIES) -> None:
         """Notes a reply's true size, and who is to read it: not always who asked for it first."""
         with self._lock:
             self._count(hold, -1)
-            hold.peer, hold.cost, hold.sending_since = peer, max(1, COPIES * size), now
+            hold.peer, hold.cost, hold.sending_since = peer, max(1, copies * size), now
+            hold.unread = size
             self._count(hold, 1)
 
     def release(self, hold: Hold) -> None:
@@ -89,7 +91,7 @@ class Ledger:
             unread: Counter[str] = Counter()  # a connection's replies share its link
             for hold in self._holds:
                 if hold.sending_since is not None:
-                    unread[hold.peer] += hold.cost // COPIES
+                    unread[hold.peer] += hold.unread
             return {
                 hold.peer
                 for hold in self._holds

@@ -19,6 +19,7 @@ from shardwire_protos.text import one_line
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 _CLOSED = "the connection was closed"
+_QUOTED_CHARACTERS = 200  # of what gRPC or a server says
 
 
 class GrpcLink:
@@ -120,7 +121,7 @@ class GrpcLink:
         code, details = error.code(), error.details() or error.code().name
         if code == grpc.StatusCode.UNAUTHENTICATED:
             hint = "" if self._token else " Pass token=, or set SHARDWIRE_TOKEN."
-            return self._refusal(one_line(details[:200]) + hint)
+            return self._refusal(one_line(details[:_QUOTED_CHARACTERS]) + hint)
         if objection := handshake.objection(details, self._target.server_name):
             return self._refusal(objection)
         if code != grpc.StatusCode.UNAVAILABLE:
@@ -147,4 +148,4 @@ def _reason(details: str) -> str:
     for pattern, reason in _REASONS.items():
         if re.search(pattern, details, re.IGNORECASE):
             return reason
-    return one_line(" ".join(details.split())[:200])
+    return one_line(" ".join(details.split())[:_QUOTED_CHARACTERS])

@@ -4,7 +4,8 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from shardwire.credentials import Credentials, is_set
+from shardwire.arguments import is_set
+from shardwire.credentials import Credentials
 from shardwire.transport.endpoints import parse_endpoints
 from shardwire.transport.grpc_link import GrpcLink
 from shardwire.transport.lane_link import LaneLink

@@ -6,6 +6,8 @@ import time
 
 from shardwire_protos.errors import ConfigError
 
+# Long enough for a server to be restarted or moved.
+DEFAULT_TIMEOUT_SECONDS = 600
 _FIRST_PAUSE_SECONDS = 0.02
 # With gRPC's own backoff of 1 s, a server that returns is used again within 2 s.
 _LONGEST_PAUSE_SECONDS = 0.4

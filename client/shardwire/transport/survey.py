@@ -18,6 +18,7 @@ from shardwire_protos.errors import AuthError, ConfigError, UnavailableError, li
 
 # Once the answers suffice, a server that is frozen or cut off delays the rest by only this much.
 _STRAGGLER_SECONDS = 0.5
+_POLL_SECONDS = 0.05
 SILENT = "no answer yet"
 
 
@@ -97,7 +98,7 @@ def survey(
             next_round = now + backoff.next()
         if not running:
             time.sleep(max(0.0, next_round - now))
-        done, _ = wait(running, timeout=0.05, return_when=FIRST_COMPLETED)
+        done, _ = wait(running, timeout=_POLL_SECONDS, return_when=FIRST_COMPLETED)
         for call in done:
             note(running.pop(call), call)
         if done and not enough and suffices(found):

@@ -17,7 +17,6 @@ from shardwire_protos.limits import MOST_VECTORS
 from shardwire_protos.packing import InPlace, Selection, pack_reply, unpack_request
 from shardwire_server import tally
 from shardwire_server.catalog import Catalog
-from shardwire_server.memory import COPIES
 from shardwire_server.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, request_cost
 
 # For smaller records one vectorised copy is cheaper than a buffer for each.
@@ -100,7 +99,8 @@ class Connection:
     def _fetch(self, message: bytes, apart: bool) -> bool:
         """False if nothing was sent. gRPC will meet the same obstacle, and report or await it."""
         replies, seed, hold = self._reads.replies, seed_for(message), None
-        if not self._reads.lane_turns.acquire(blocking=False):
+        # While calls queue for memory, this one must join them and not pass them.
+        if replies.crowded or not self._reads.lane_turns.acquire(timeout=PATIENCE_SECONDS):
             return False
         try:
             try:
@@ -111,7 +111,7 @@ class Connection:
                 in_place = selection.in_place() if large and selection.in_place else None
                 size = selection.count * _VIEW_BYTES if in_place else selection.size
                 size += 4 * selection.count + len(selection.annex)
-                if not (hold := replies.ledger.take(self._peer, COPIES * size)):
+                if not (hold := replies.ledger.take(self._peer, size)):
                     return False
                 reply = b"" if in_place else pack_reply(selection, seed)
             except Exception:
@@ -123,7 +123,7 @@ class Connection:
             if in_place:
                 self._send_in_place(selection, in_place, seed)
             else:
-                replies.ledger.send(hold, self._peer, size, time.monotonic())
+                replies.ledger.send(hold, self._peer, size, time.monotonic(), copies=1)
                 self._send([memoryview(_header(lane.Kind.REPLY, selection)), memoryview(reply)])
             return True
         finally:
