@@ -45,6 +45,7 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.lane import tickets
 from shardwire_server.storage.known_hashes import KnownHashes
 from shardwire_server.storage.readahead import pages_of
+from waiting import eventually
 
 LARGE = make_records(120, smallest=20_000, largest=200_000)
 
@@ -222,6 +223,28 @@ def test_clients_that_do_not_read_hold_no_more_than_the_memory_and_are_dropped(t
             )
         assert kinds == [REPLY] * 4 + [DECLINED] * 2
         assert shardwire.connect(endpoint, timeout=20).get_batch(range(16_000)) == records
+
+
+def test_the_lane_stands_back_while_grpc_has_a_backlog(tmp_path):
+    for name in ("slow", "quick"):
+        write_shards(tmp_path / f"{name}.bag", [b"record"])
+    arguments = "slow=slow.bag", "quick=quick.bag"
+    with running(SLOW_DISK + SERVE, *arguments, cwd=tmp_path) as (_, endpoint):
+        request = frame(REQUEST, request_for(endpoint, "quick", [(0, 0)]))
+        with (
+            admitted(endpoint) as connection,
+            Wire(endpoint) as wire,
+            ThreadPoolExecutor(8) as pool,
+        ):
+            calls = [pool.submit(wire.get, "slow", [0]) for _ in range(8)]
+            try:
+                eventually(
+                    lambda: connection.sendall(request) or receive(connection)[0] == DECLINED
+                )
+            finally:
+                (tmp_path / "go").touch()
+            assert [call.result() for call in calls] == [[b"record"]] * 8
+            eventually(lambda: connection.sendall(request) or receive(connection)[0] == REPLY)
 
 
 def test_a_slow_read_says_so_and_finishes_although_the_server_is_stopping(tmp_path):

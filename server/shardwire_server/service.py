@@ -57,7 +57,6 @@ class Service:
         self._totals = totals
         self._lane = lane
         self._doors = weakref.WeakValueDictionary[str, asyncio.Lock]()
-        self.calls = 0  # until their replies are sent
 
     def handler(self) -> grpc.GenericRpcHandler:
         """Messages stay serialized on their way through gRPC, for checksums and fewer copies."""
@@ -135,13 +134,13 @@ class Service:
             hold: Hold | None = None
 
             def sent(_: object) -> None:
-                self.calls -= 1
+                self._reads.calls -= 1
                 if leave:
                     leave()
                 if hold:
                     self._reads.replies.release(hold)
 
-            self.calls += 1
+            self._reads.calls += 1
             context.add_done_callback(sent)  # type: ignore[arg-type]
             try:
                 async with self._doors.setdefault(peer, asyncio.Lock()):

@@ -104,7 +104,7 @@ async def _serve(
     finally:
         if probes:
             await probes.stop(None)
-        await _stop(server, service, reads, lane)
+        await _stop(server, reads, lane)
 
 
 def _bind(server: grpc.aio.Server, host: str, port: int, guard: Guard) -> str:
@@ -122,13 +122,13 @@ def _bind(server: grpc.aio.Server, host: str, port: int, guard: Guard) -> str:
         raise ConfigError(f"Cannot listen on {address}{cause}.") from None
 
 
-async def _stop(server: grpc.aio.Server, service: Service, reads: Reads, lane: Lane | None) -> None:
+async def _stop(server: grpc.aio.Server, reads: Reads, lane: Lane | None) -> None:
     stopped = asyncio.create_task(server.stop(_GRACE_SECONDS))
     if lane:
         await lane.close()
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_GRACE_SECONDS):
-            while (service.calls and not stopped.done()) or (lane and lane.calls):
+            while (reads.calls and not stopped.done()) or (lane and lane.calls):
                 await asyncio.sleep(0.05)
     await asyncio.wait([stopped], timeout=_LAST_BYTES_SECONDS)
     await server.stop(None)

@@ -1,12 +1,10 @@
 """Fetches from one server over its direct lane, whenever a connection to it stands ready.
 
-No fetch waits for a connection to be made. One that finds none takes gRPC, and has one more dialled
-in the background. So a lane that a firewall hides costs nothing.
+No fetch ever waits for the lane. One that finds no idle connection takes gRPC, and has one more
+dialled in the background. So a lane that a firewall hides costs nothing.
 """
 
-import contextlib
 import math
-import queue
 import threading
 import time
 from collections.abc import Callable
@@ -20,10 +18,8 @@ from shardwire_protos.checksum import GarbledError
 from shardwire_protos.errors import ShardwireError
 from shardwire_protos.packing import STILL_LOADING, Packed, read_selection
 
-# Further fetches take turns, since on gRPC they would fall far behind those that keep the lane...
-_MOST_CONNECTIONS = 8
-# ...unless no call has ended for this long, as when the server waits for its store.
-_STILL_SECONDS = 1.0
+# Enough for two streams. Further fetches at the same time take gRPC.
+_MOST_CONNECTIONS = 6
 _OFFER_SECONDS = 5.0
 # Well before the server closes an idle connection, which a fetch would take for a failure.
 _IDLE_SECONDS = lane.IDLE_SECONDS * 2 / 3
@@ -45,11 +41,6 @@ class LaneLink:
         self._lock = threading.Lock()
         self._idle: list[LaneSocket] = []
         self._busy: set[LaneSocket] = set()
-        # Fair queueing, on a clock that counts records: a stream that is just starting, with small
-        # fetches, would otherwise wait behind the large ones of all the others for each of them.
-        self._turns: dict[queue.SimpleQueue[LaneSocket], int] = {}
-        self._clock = 0
-        self._moved_at = 0.0
         self._dial_from = 0.0  # never, while one is being dialled
         self._pause = _FIRST_PAUSE_SECONDS
         self._closings = 0
@@ -61,7 +52,7 @@ class LaneLink:
 
         `go_on` is called each second while the server says that it is still loading.
         """
-        if len(request) > lane.MAX_REQUEST_BYTES or not (connection := self._take(asked)):
+        if len(request) > lane.MAX_REQUEST_BYTES or not (connection := self._take()):
             return None
         reusable = False
         try:
@@ -96,52 +87,28 @@ class LaneLink:
         for connection in idle:
             connection.close()
 
-    def _take(self, asked: int) -> LaneSocket | None:
-        now, turn = time.monotonic(), queue.SimpleQueue[LaneSocket]()
+    def _take(self) -> LaneSocket | None:
+        now = time.monotonic()
         with self._lock:
             while self._idle and now - self._idle[0].used_at > _IDLE_SECONDS:
                 self._idle.pop(0).close()
             if self._idle:
                 self._busy.add(connection := self._idle.pop())
-                self._moved_at = now
                 return connection
-            if len(self._busy) >= _MOST_CONNECTIONS:
-                self._turns[turn] = self._clock + asked
-            elif now < self._dial_from:
+            if now < self._dial_from or len(self._busy) >= _MOST_CONNECTIONS:
                 return None
-            else:
-                self._dial_from, closings = math.inf, self._closings
-                in_thread(lambda: self._dial(closings))
-                return None
-        return self._await(turn)
-
-    def _await(self, turn: "queue.SimpleQueue[LaneSocket]") -> LaneSocket | None:
-        """Waits in line for as long as the line moves."""
-        try:
-            while (seconds := self._moved_at + _STILL_SECONDS - time.monotonic()) > 0:
-                with contextlib.suppress(queue.Empty):
-                    return turn.get(timeout=seconds)
-            return None
-        finally:
-            with self._lock:
-                self._turns.pop(turn, None)
-            if not turn.empty():  # it came just too late
-                self._give_back(turn.get(), reusable=True)
+            self._dial_from, closings = math.inf, self._closings
+        in_thread(lambda: self._dial(closings))
+        return None
 
     def _give_back(self, connection: LaneSocket, reusable: bool) -> None:
         with self._lock:
-            if not (reusable and connection in self._busy):
-                self._busy.discard(connection)
-                connection.close()
-                return
-            self._pause, self._moved_at = _FIRST_PAUSE_SECONDS, time.monotonic()
-            if self._turns:
-                turn = min(self._turns, key=self._turns.__getitem__)
-                self._clock = max(self._clock, self._turns.pop(turn))
-                turn.put(connection)
-            else:
-                self._busy.remove(connection)
+            if reusable and connection in self._busy:
                 self._idle.append(connection)
+                self._pause = _FIRST_PAUSE_SECONDS
+            else:
+                connection.close()
+            self._busy.discard(connection)
 
     def _dial(self, closings: int) -> None:
         connection = None

@@ -99,8 +99,7 @@ class Connection:
     def _fetch(self, message: bytes, apart: bool) -> bool:
         """False if nothing was sent. gRPC will meet the same obstacle, and report or await it."""
         replies, seed, hold = self._reads.replies, seed_for(message), None
-        # While calls queue for memory, this one must join them and not pass them.
-        if replies.crowded or not self._reads.lane_turns.acquire(timeout=PATIENCE_SECONDS):
+        if self._reads.crowded or not self._reads.lane_turns.acquire(timeout=PATIENCE_SECONDS):
             return False
         try:
             try:
