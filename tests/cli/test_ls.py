@@ -48,6 +48,7 @@ def test_a_cluster_is_one_dataset_with_its_holders(trio, paths):
     local, shards = shardwire.open(paths), train.pop("shards")
     assert health == dict.fromkeys(trio, "serving")
     assert train == {
+        "idle_seconds": None,
         "name": "train",
         "format": "bagz",
         "records": 80,
@@ -71,7 +72,7 @@ def test_a_cluster_is_one_dataset_with_its_holders(trio, paths):
 def test_the_table_shows_a_server_that_is_down_and_the_shards_at_risk(trio, dead, paths):
     table = succeeds("ls", ",".join([*trio[:2], dead]), "--shards", env={"COLUMNS": "20"})
     for line in (
-        rf"train +bagz +80 +[\d.]+ kB +8 +2 +{shardwire.open(paths).fingerprint}",
+        rf"train +bagz +80 +[\d.]+ kB +8 +2 +{shardwire.open(paths).fingerprint} +never",
         rf"{trio[0]} +serving +train 6",
         rf"{dead} +down \(connection refused\) +-",
         rf"train +{NAMES[7]} +10 +[\d.]+ kB +{trio[1]}",

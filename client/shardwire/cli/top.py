@@ -58,9 +58,7 @@ def top(
     ] = None,
     as_json: Annotated[
         bool,
-        typer.Option(
-            "--json", envvar="SHARDWIRE_JSON", help="Print a line of JSON for each table."
-        ),
+        typer.Option("--json", envvar="SHARDWIRE_JSON", help="Print JSON, for scripts."),
     ] = False,
     timeout: flags.Timeout = _ANSWER_SECONDS,
     token_file: flags.TokenFile = None,
