@@ -82,6 +82,9 @@ def test_a_server_that_stays_frozen_is_named_and_the_source_works_later(pair, re
 
 
 def test_shards_whose_holders_are_up_are_read_while_others_are_named(trio, records):
+    # A server that has just returned may be in gRPC's backoff for longer than the timeout below.
+    with shardwire.connect(endpoints(trio)) as patient, Reading(patient, records) as reading:
+        reading.until_used(*trio)
     with shardwire.connect(endpoints(trio), timeout=0.3) as source:
         trio[0].kill()
         trio[1].kill()
