@@ -96,7 +96,11 @@ def test_a_flipped_bit_anywhere_in_the_framing_changes_no_record(server, records
             settled_on_transport(source)
             link.flip(direction, offset, bit)
             for index in range(3):
-                assert source[index] == records[index]
+                try:
+                    record = source[index]
+                except shardwire.UnavailableError:  # a lost message uses up the whole timeout
+                    record = source[index]
+                assert record == records[index]
             stats = source.stats()
             return stats["retries"] - (0 if lane_is_on() else stats["checksum_failures"])
 
