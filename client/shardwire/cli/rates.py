@@ -52,10 +52,7 @@ def quantile(buckets: list[tuple[float, int]], share: float) -> float | None:
     low, below = 0.0, 0
     for bound, count in buckets:
         if count >= wanted > below:
-            return (
-                low
-                if math.isinf(bound)
-                else low + (bound - low) * (wanted - below) / (count - below)
-            )
+            width = 0 if math.isinf(bound) else bound - low
+            return low + width * (wanted - below) / (count - below)
         low, below = bound, count
     return None

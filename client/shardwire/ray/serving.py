@@ -181,7 +181,8 @@ class Servers:
             _log.warning(
                 "%d servers share %d nodes, so one node may hold every replica of a shard; "
                 "start at most one server a node.",
-                *(len(self._actors), len(nodes)),
+                len(self._actors),
+                len(nodes),
             )
 
     def _in_charge(self) -> bool:

@@ -1,9 +1,10 @@
 """Calls to one server over gRPC. The library's errors become ours here, and nowhere else."""
 
 import re
+from typing import TypeVar
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health_pb2
 
 from shardwire.credentials import Credentials
@@ -20,6 +21,8 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 
 _CLOSED = "the connection was closed"
 _QUOTED_CHARACTERS = 200  # of what gRPC or a server says
+
+_M = TypeVar("_M", bound=Message)
 
 
 class GrpcLink:
@@ -51,12 +54,7 @@ class GrpcLink:
     def lane(self, timeout: float) -> pb.Lane:
         """The server's offer of its direct lane, which is empty if it has none."""
         request = pb.DescribeRequest(lane_only=True).SerializeToString()
-        try:
-            return pb.DescribeResponse.FromString(
-                self._call(methods.DESCRIBE, request, timeout)
-            ).lane
-        except DecodeError:
-            raise NoAnswerError("its reply cannot be read", garbled=True) from None
+        return _parsed(pb.DescribeResponse, self._call(methods.DESCRIBE, request, timeout)).lane
 
     def fetch(self, request: bytes, asked: int, timeout: float) -> Packed:
         reply = self._call(methods.FETCH, request, timeout)
@@ -66,10 +64,7 @@ class GrpcLink:
             raise NoAnswerError(str(error), garbled=True) from None
 
     def stats(self, timeout: float) -> pb.StatsResponse:
-        try:
-            return pb.StatsResponse.FromString(self._first_call(methods.STATS, b"", timeout))
-        except DecodeError:
-            raise NoAnswerError("its reply cannot be read", garbled=True) from None
+        return _parsed(pb.StatsResponse, self._first_call(methods.STATS, b"", timeout))
 
     def close(self) -> None:
         channels.close(self._target)
@@ -132,6 +127,13 @@ class GrpcLink:
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return NoAnswerError("it is not a shardwire server, or too old for this call")
         return NoAnswerError(_reason(details))
+
+
+def _parsed(kind: type[_M], reply: bytes) -> _M:
+    try:
+        return kind.FromString(reply)
+    except DecodeError:
+        raise NoAnswerError(f"its reply is no {kind.__name__}", garbled=True) from None
 
 
 _REASONS = {

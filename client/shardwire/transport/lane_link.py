@@ -32,12 +32,8 @@ class LaneLink:
 
     def __init__(self, grpc: GrpcLink, address: str, port: int | None) -> None:
         host, _, dialled = address.rpartition(":")
-        self._grpc, self._host, self._dialled, self._port = (
-            grpc,
-            host.strip("[]"),
-            int(dialled),
-            port,
-        )
+        self._grpc, self._host = grpc, host.strip("[]")
+        self._dialled, self._port = int(dialled), port
         self._lock = threading.Lock()
         self._idle: list[LaneSocket] = []
         self._busy: set[LaneSocket] = set()

@@ -154,19 +154,15 @@ class Replicas:
     def doubt_all(self, replica: Replica) -> None:
         """Notes that a rollout has yet to reach a replica, or has retired the dataset there."""
         with self._changes:
-            replica.held, replica.changed = (
-                np.zeros_like(replica.held),
-                replica.held | replica.changed,
-            )
+            replica.changed = replica.held | replica.changed
+            replica.held = np.zeros_like(replica.held)
 
     def may_return(self, shard: int, excluded: Collection[Replica], timeout: float) -> bool:
         """Whether another server with the shard is down, but not yet for `timeout` seconds, or
         one that had nothing may since have been given the dataset."""
         with self._changes:
-            now, others = (
-                time.monotonic(),
-                [r for r in self._replicas.values() if r not in excluded],
-            )
+            now = time.monotonic()
+            others = [r for r in self._replicas.values() if r not in excluded]
             since = [r.down_since for r in others if r.held[shard] or r.changed[shard]]
             heard = [r.lacked_at for r in others if r.lacked_at]
         return any(at is not None and now - at < timeout for at in since) or any(

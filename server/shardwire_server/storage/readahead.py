@@ -95,14 +95,7 @@ def _advise_at_once(vectors: Ints, advice: int) -> bool:
     try:
         for at in range(0, len(vectors), MOST_VECTORS):
             some = vectors[at : at + MOST_VECTORS]
-            arguments = (
-                _PROCESS_MADVISE,
-                process,
-                some.ctypes.data,
-                len(some),
-                advice,
-                0,
-            )
+            arguments = _PROCESS_MADVISE, process, some.ctypes.data, len(some), advice, 0
             if libc.syscall(*map(ctypes.c_long, arguments)) < 0:
                 return False
         return True
