@@ -53,11 +53,17 @@ _log = logging.getLogger(__name__)
 def prepare_process() -> None:
     """Call it before any dataset is opened."""
     mapping.install_guard()
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     # Stops glibc from returning each message's pages, which the next must then fault in again.
     if mallopt := getattr(mapping.libc, "mallopt", None):
         mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
         mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
         mallopt(-8, 1)  # M_ARENA_MAX: or each thread keeps freed messages of its own
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a client hangs up just as its reply is sent."""
+    return not record.getMessage().startswith("ExecuteBatchError")
 
 
 def serve(
