@@ -23,7 +23,7 @@ RECORD_OVERHEAD_BYTES = 64
 # Unpacking a span holds the GIL, and this many records keep a trainer from it for about 2 ms.
 MOST_SPAN_RECORDS = 32_768
 # A span may turn out this many times its expected size before its reply is cut short.
-_SLACK = 1.5
+_SLACK = 1.25
 _SMALLEST_BUDGET_BYTES = 2 << 20
 _MOST_WAITING_BATCHES = 1 << 16
 

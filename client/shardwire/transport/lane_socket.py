@@ -29,6 +29,9 @@ SILENT_SECONDS = 5.0
 _DIAL_SECONDS = 3.0
 # Of large records, what is received at once and then hashed while it is in the CPU's cache.
 _PORTION_BYTES = 1 << 20
+# In the middle of a reply the kernel wakes this thread only once this much has arrived. Waking it
+# for each packet costs both sides a seventh of their time.
+_WAKE_BYTES = 1 << 20
 
 _open: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
 
@@ -49,6 +52,7 @@ class LaneSocket:
         self.close = weakref.finalize(self, self._socket.close)
         self.close.atexit = False  # threads may still be in a call
         _open.add(self)
+        self._wake_bytes = 1
         self.used_at = self._deadline = time.monotonic() + _DIAL_SECONDS
         try:
             self._socket.settimeout(_DIAL_SECONDS)
@@ -104,24 +108,37 @@ class LaneSocket:
         made, views = blanks([*sizes.tolist(), size - start - data_size])
         tail, hashes = made[-1], list[int]()
         step = max(1, _PORTION_BYTES * count // size)
+        following = size - start
         for at in range(0, count, step):
             portion = views[at : min(at + step, count)]
-            self._receive_into(portion if at + step < count else views[at:])
+            wanted = portion if at + step < count else views[at:]
+            following -= sum(map(len, wanted))
+            self._receive_into(wanted, following)
             hashes += map(record_hash, portion)
         if seal_by_record(head, hashes, tail[:-SEAL_BYTES], seed) != tail[-SEAL_BYTES:]:
             raise GarbledError("its reply does not match the checksum")
         return Packed(count, sizes, b"", annex=unpack_tail(tail), apart=made[:-1])
 
     def _receive(self, size: int) -> bytes:
-        data = self._socket.recv(size, socket.MSG_WAITALL)
+        quietly = size > 2 * _WAKE_BYTES
+        data = b"" if quietly else self._socket.recv(size, socket.MSG_WAITALL)
         if len(data) == size:
             return data
-        [whole], [view] = blanks([size])  # a signal or a slow link has cut the call short
-        view[: len(data)] = data
-        self._receive_into([view[len(data) :]])
+        [whole], [view] = blanks([size])
+        if quietly:
+            self._receive_into([view[:-_WAKE_BYTES]], following=_WAKE_BYTES)
+            self._receive_into([view[-_WAKE_BYTES:]])
+        else:  # a signal or a slow link has cut the call short
+            view[: len(data)] = data
+            self._receive_into([view[len(data) :]])
         return whole
 
-    def _receive_into(self, views: list[memoryview]) -> None:
+    def _receive_into(self, views: list[memoryview], following: int = 0) -> None:
+        """`following` more bytes must be on their way, or the last would not wake this thread."""
+        wake_bytes = max(1, min(_WAKE_BYTES, following))
+        if wake_bytes != self._wake_bytes:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_bytes)
+            self._wake_bytes = wake_bytes
         left = sum(map(len, views))
         while left:
             if time.monotonic() > self._deadline:
