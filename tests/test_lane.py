@@ -40,9 +40,10 @@ from scraping import metric
 from server.processes import SERVE, SLOW_DISK, running
 from server.wire import Wire, checksum_of
 from shards import make_records, write_shards
+from shardwire.transport import lane_socket
 from shardwire_protos import lane
 from shardwire_protos.v1 import shardwire_pb2 as pb
-from shardwire_server.lane import tickets
+from shardwire_server.lane import tickets, turns
 from shardwire_server.storage.known_hashes import KnownHashes
 from shardwire_server.storage.readahead import pages_of
 from waiting import eventually
@@ -60,6 +61,11 @@ def admitted(endpoint):
 def request_for(endpoint, dataset, places):
     with Wire(endpoint) as wire:
         return wire.fetch_request(dataset, places).SerializeToString()
+
+
+def first_kind(connection):
+    """That of the answer, whose body is left unread."""
+    return next(kind for kind in iter(lambda: connection.recv(16)[3], None) if kind != WAIT)
 
 
 def hash_of(record):
@@ -159,9 +165,8 @@ def test_without_a_valid_ticket_it_gives_nothing(server, train_paths):
     found, request = offer(server.endpoint), request_for(server.endpoint, "train", [(0, 0)])
     with shardwire.serve({"train": train_paths}) as other:
         foreign = offer(other.endpoint).ticket
-    later = (int.from_bytes(found.ticket[:8], "little") + 1).to_bytes(8, "little") + found.ticket[
-        8:
-    ]
+    expiry, signature = int.from_bytes(found.ticket[:8], "little"), found.ticket[8:]
+    later = (expiry + 1).to_bytes(8, "little") + signature
     for opening in (
         b"",
         b"GET / HTTP/1.1\r\n\r\n",
@@ -216,35 +221,75 @@ def test_clients_that_do_not_read_hold_no_more_than_the_memory_and_are_dropped(t
         for _ in range(6):
             connection = stack.enter_context(admitted(endpoint))
             connection.sendall(frame(REQUEST, request))
-            kinds.append(
-                next(
-                    kind for kind in iter(lambda c=connection: c.recv(16)[3], None) if kind != WAIT
-                )
-            )
+            kinds.append(first_kind(connection))
         assert kinds == [REPLY] * 4 + [DECLINED] * 2
         assert shardwire.connect(endpoint, timeout=20).get_batch(range(16_000)) == records
 
 
-def test_the_lane_stands_back_while_grpc_has_a_backlog(tmp_path):
+def test_a_backlog_of_grpc_calls_keeps_nobody_off_the_lane(tmp_path):
     for name in ("slow", "quick"):
         write_shards(tmp_path / f"{name}.bag", [b"record"])
     arguments = "slow=slow.bag", "quick=quick.bag"
-    with running(SLOW_DISK + SERVE, *arguments, cwd=tmp_path) as (_, endpoint):
+    with running(SLOW_DISK + SERVE, *arguments, cwd=tmp_path) as (server, endpoint):
         request = frame(REQUEST, request_for(endpoint, "quick", [(0, 0)]))
-        with (
-            admitted(endpoint) as connection,
-            Wire(endpoint) as wire,
-            ThreadPoolExecutor(8) as pool,
-        ):
-            calls = [pool.submit(wire.get, "slow", [0]) for _ in range(8)]
+        with admitted(endpoint) as direct, Wire(endpoint) as wire, ThreadPoolExecutor(12) as pool:
+            calls = [pool.submit(wire.get, "slow", [0]) for _ in range(12)]
             try:
-                eventually(
-                    lambda: connection.sendall(request) or receive(connection)[0] == DECLINED
-                )
+                assert server.stdout.read(12 * len("reading\n")).count("reading") == 12
+                direct.sendall(request)
+                assert receive(direct)[0] == REPLY
             finally:
                 (tmp_path / "go").touch()
-            assert [call.result() for call in calls] == [[b"record"]] * 8
-            eventually(lambda: connection.sendall(request) or receive(connection)[0] == REPLY)
+            assert [call.result() for call in calls] == [[b"record"]] * 12
+
+
+def test_replies_that_nobody_reads_do_not_use_up_the_turns(tmp_path):
+    with (
+        shardwire.serve({"a": write_shards(tmp_path / "a.bag", LARGE)}) as server,
+        contextlib.ExitStack() as stack,
+    ):
+        request = request_for(server.endpoint, "a", [(0, at) for at in range(120)])
+        connections = [stack.enter_context(admitted(server.endpoint)) for _ in range(20)]
+        for connection in connections:
+            connection.settimeout(20)  # less than the server waits for any of them to read
+            connection.sendall(frame(REQUEST, request))
+        assert [first_kind(connection) for connection in connections] == [REPLY] * 20
+
+
+def test_a_reply_waits_only_for_a_crowd_of_recent_ones_and_longer_for_a_larger_crowd():
+    assert turns.pause([9.999] * 5, now=10) == turns.pause([8.0] * 500, now=10) == 0
+    assert 0 < turns.pause([10.0] * 6, now=10) < turns.pause([10.0] * 60, now=10)
+    assert turns.pause([10.0] * 60, now=10.5) == 0
+
+
+def test_turns_come_in_order_as_soon_as_others_end(monkeypatch):
+    monkeypatch.setattr(turns, "pause", lambda starts, now: 3600 * len(starts))
+    queue, served = turns.Turns(), []
+
+    def reply(number):
+        with queue.one():
+            served.append(number)
+
+    with ThreadPoolExecutor(20) as threads, queue.one():
+        for number in range(20):
+            threads.submit(reply, number)
+            eventually(lambda number=number: len(queue._queue) > number)
+        assert served == []
+    assert served == list(range(20))
+
+
+@pytest.mark.parametrize("record_bytes", [4096, 65_536], ids=["whole", "apart"])
+def test_the_last_bytes_of_any_reply_wake_its_reader(tmp_path, monkeypatch, record_bytes):
+    monkeypatch.setattr(lane_socket, "SILENT_SECONDS", 3600)  # which would hide a missed one
+    count = (5 << 20) // record_bytes
+    records = make_records(count, smallest=record_bytes, largest=record_bytes)
+    with shardwire.serve({"a": write_shards(tmp_path / "a.bag", records)}) as server:
+        source = warmed(shardwire.connect(server.endpoint))
+        before = source.stats()["direct_fetches"]
+        ends = [count * mib // 5 + more for mib in range(1, 5) for more in (-1, 0, 1)]
+        for end in ends:
+            assert (source.get_batch(range(end)), source[end]) == (records[:end], records[end])
+        assert source.stats()["direct_fetches"] == before + 2 * len(ends)
 
 
 def test_a_slow_read_says_so_and_finishes_although_the_server_is_stopping(tmp_path):
@@ -323,7 +368,7 @@ def test_a_flipped_bit_in_a_record_of_its_own_is_noticed(tmp_path):
 
 
 def test_more_threads_than_connections_all_get_their_records(remote, records):
-    with ThreadPoolExecutor(24) as threads:
+    with ThreadPoolExecutor(48) as threads:
         batches = list(threads.map(remote.get_batch, [range(at, 5000, 500) for at in range(500)]))
     assert batches == [records[at::500] for at in range(500)]
     assert remote.stats()["direct_fetches"] and not remote.stats()["retries"]
@@ -375,7 +420,7 @@ with shardwire.serve({"train": sys.argv[1]}, direct_port=7471) as server:
 """
 
 
-def test_a_firewall_before_the_lane_costs_nothing_and_a_new_one_a_single_retry(train_paths):
+def test_a_firewall_before_the_lane_costs_nothing_and_a_new_one_a_retry_of_each_fetch(train_paths):
     if reason := why_not_isolated():
         pytest.skip(reason)
     output = subprocess.check_output(
@@ -383,7 +428,8 @@ def test_a_firewall_before_the_lane_costs_nothing_and_a_new_one_a_single_retry(t
         env={**os.environ, "PYTHONPATH": str(Path(__file__).parent)},
         timeout=90,
     )
-    assert output == b"0 0\n1\n"
+    direct, retries, later_retries = map(int, output.split())
+    assert direct == retries == 0 and 1 <= later_retries <= 3  # a stream has three under way
 
 
 @given(st.lists(st.binary(max_size=5), max_size=6), st.integers(0, 30))

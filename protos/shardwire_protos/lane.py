@@ -29,7 +29,7 @@ _MAGIC = b"sw1"
 # The magic, the kind, the size of the body, and the size of a reply's fields before its records.
 _FIELDS = struct.Struct("<3sBII")
 HEADER_BYTES = _FIELDS.size + 4
-TICKET_BYTES = 40
+TICKET_BYTES, TICKET_SECONDS = 40, 60
 # Holds the longest span of a stream. Larger requests are rare, and take gRPC.
 MAX_REQUEST_BYTES = 1 << 20
 # A server closes a connection that has been idle this long.

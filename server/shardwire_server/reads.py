@@ -28,7 +28,6 @@ _POLL_SECONDS = 0.02
 STUCK_SECONDS = 600.0
 # Reads that may wait for the disk at once. Threads start only when all the others are busy.
 _THREADS = 64
-_CROWD_CALLS = 8
 # Requests have a limit of their own, this share of that for replies.
 _REQUEST_SHARE = 1 / 4
 # What a request takes while it is worked on: its arrays many times over, and a task.
@@ -70,16 +69,10 @@ class Reads:
         self.requests = Room(Ledger(int(memory * _REQUEST_SHARE), share=1 / 2))
         self._threads = ThreadPoolExecutor(_THREADS, "shardwire-read")
         # The lane reads on its own threads. Finding records takes memory that no ledger sees.
-        self.lane_turns = threading.Semaphore(_THREADS)
+        self.lane_searches = threading.Semaphore(_THREADS)
         self._parked: dict[Key, list[_Read]] = {}  # many clients may ask for the very same
         self.running = 0  # in threads
         self.calls = 0  # of gRPC, until their replies are sent
-
-    @property
-    def crowded(self) -> bool:
-        """Whether the lane must stand back. Its many threads would starve gRPC's few of CPU, and
-        it would pass the calls that queue for memory."""
-        return self.calls >= _CROWD_CALLS or self.replies.crowded
 
     async def admit(self, key: Key, peer: str, seconds: float) -> Callable[[], None] | None:
         """Waits that long at most for a request's memory. Call the result when the call ends."""

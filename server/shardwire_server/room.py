@@ -28,10 +28,6 @@ class Room:
         self._next_eviction = 0.0
         self._loop: asyncio.AbstractEventLoop | None = None  # known once a call has waited
 
-    @property
-    def crowded(self) -> bool:
-        return bool(self._waiting)
-
     async def take(
         self, peer: str, cost: int, seconds: float, wanted: Callable[[], bool] | None = None
     ) -> Hold | None:

@@ -4,7 +4,6 @@ No fetch ever waits for the lane. One that finds no idle connection takes gRPC, 
 dialled in the background. So a lane that a firewall hides costs nothing.
 """
 
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -17,10 +16,13 @@ from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError
 from shardwire_protos.errors import ShardwireError
 from shardwire_protos.packing import STILL_LOADING, Packed, read_selection
+from shardwire_protos.v1 import shardwire_pb2 as pb
 
-# Enough for two streams. Further fetches at the same time take gRPC.
-_MOST_CONNECTIONS = 6
+# Enough for ten streams. Further fetches at the same time take gRPC.
+_MOST_CONNECTIONS = 32
 _OFFER_SECONDS = 5.0
+# An offer is used again for this long, since asking for one waits in line with gRPC's fetches.
+_FRESH_SECONDS = lane.TICKET_SECONDS / 2
 # Well before the server closes an idle connection, which a fetch would take for a failure.
 _IDLE_SECONDS = lane.IDLE_SECONDS * 2 / 3
 # After a failure the lane is left alone for this long, doubling.
@@ -37,9 +39,11 @@ class LaneLink:
         self._lock = threading.Lock()
         self._idle: list[LaneSocket] = []
         self._busy: set[LaneSocket] = set()
-        self._dial_from = 0.0  # never, while one is being dialled
+        self._missing = 0  # connections that are yet to be dialled
+        self._dial_from = 0.0
         self._pause = _FIRST_PAUSE_SECONDS
         self._closings = 0
+        self._offer, self._offer_until = pb.Lane(), 0.0
 
     def fetch(
         self, request: bytes, asked: int, timeout: float, apart: bool, go_on: Callable[[], bool]
@@ -69,7 +73,7 @@ class LaneLink:
             self._give_back(connection, reusable)
         self.close()  # the others have most likely met the same fate
         with self._lock:
-            if self._dial_from < math.inf:
+            if time.monotonic() >= self._dial_from:  # or another fetch has just done so
                 self._back_off()
         if failure:
             raise failure
@@ -79,7 +83,7 @@ class LaneLink:
         """Drops the connections, each once its call has ended."""
         with self._lock:
             idle, self._idle, self._busy = self._idle, [], set()
-            self._closings += 1
+            self._closings, self._offer_until = self._closings + 1, 0.0
         for connection in idle:
             connection.close()
 
@@ -91,10 +95,12 @@ class LaneLink:
             if self._idle:
                 self._busy.add(connection := self._idle.pop())
                 return connection
-            if now < self._dial_from or len(self._busy) >= _MOST_CONNECTIONS:
+            if now < self._dial_from or len(self._busy) + self._missing >= _MOST_CONNECTIONS:
                 return None
-            self._dial_from, closings = math.inf, self._closings
-        in_thread(lambda: self._dial(closings))
+            self._missing += 1
+            if self._missing > 1:
+                return None
+        in_thread(self._dial_missing)
         return None
 
     def _give_back(self, connection: LaneSocket, reusable: bool) -> None:
@@ -106,25 +112,38 @@ class LaneLink:
                 connection.close()
             self._busy.discard(connection)
 
-    def _dial(self, closings: int) -> None:
-        connection = None
-        try:
-            offer = self._grpc.lane(_OFFER_SECONDS)
-            # A proxy is there for a reason, and another port of its host may be anybody's.
-            port = self._port or (offer.port if offer.grpc_port == self._dialled else 0)
-            if len(offer.ticket) == lane.TICKET_BYTES and 0 < port < 1 << 16:
-                connection = LaneSocket(self._host, port, offer.ticket)
-        except (ShardwireError, GarbledError, SilentError, OSError):
-            pass
-        finally:
-            with self._lock:
-                if connection is None:
-                    self._back_off()
-                else:
-                    self._dial_from = 0.0
-                    if closings == self._closings:  # or else it is dropped, and so closed
+    def _dial_missing(self) -> None:
+        """One after another, so that a lane which does not answer is tried only once."""
+        missing = True
+        while missing:
+            closings, connection = self._closings, None
+            try:
+                connection = self._dial()
+            except (ShardwireError, GarbledError, SilentError, OSError):
+                pass
+            finally:
+                with self._lock:
+                    # After a `close` it is dropped, and so closed.
+                    if connection and closings == self._closings:
                         self._idle.append(connection)
+                        self._missing -= 1
+                    else:
+                        self._missing = 0
+                    if connection is None:
+                        self._back_off()
+                    missing = self._missing > 0
+
+    def _dial(self) -> LaneSocket | None:
+        if (now := time.monotonic()) >= self._offer_until:
+            self._offer, self._offer_until = self._grpc.lane(_OFFER_SECONDS), now + _FRESH_SECONDS
+        offer = self._offer
+        # A proxy is there for a reason, and another port of its host may be anybody's.
+        port = self._port or (offer.port if offer.grpc_port == self._dialled else 0)
+        if len(offer.ticket) == lane.TICKET_BYTES and 0 < port < 1 << 16:
+            return LaneSocket(self._host, port, offer.ticket)
+        return None
 
     def _back_off(self) -> None:
+        self._offer_until = 0.0  # a server that has restarted has other tickets
         self._dial_from = time.monotonic() + self._pause
         self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)

@@ -1,30 +1,31 @@
 """Answers one connection of the lane, on a thread of its own that blocks on disk and socket alike.
 
-It shares the memory limits of gRPC's calls, but never queues for memory: it declines instead. Large
-records go from the file's pages to the socket, and the checksum follows only if the file is sound.
+It shares the memory limits of gRPC's calls, but never queues for memory: it declines instead.
 """
 
 import contextlib
+import itertools
 import logging
 import socket
 import threading
 import time
 
 from shardwire_protos import lane
-from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_by_record, sealed, seed_for
-from shardwire_protos.errors import ShardwireError
+from shardwire_protos.checksum import GarbledError, sealed, seed_for
+from shardwire_protos.errors import ShardwireError, UnavailableError
 from shardwire_protos.limits import MOST_VECTORS
-from shardwire_protos.packing import InPlace, Selection, pack_reply, unpack_request
+from shardwire_protos.packing import Selection, unpack_request
 from shardwire_server import tally
 from shardwire_server.catalog import Catalog
+from shardwire_server.dataset import Dataset
+from shardwire_server.lane.replies import reply_for
+from shardwire_server.lane.turns import Turns
 from shardwire_server.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, request_cost
 
-# For smaller records one vectorised copy is cheaper than a buffer for each.
-_IN_PLACE_BYTES = 16 << 10
 # The kernel takes only this much that it cannot send yet, so that it stays in the CPU's cache.
 _UNSENT_BYTES = 256 << 10
-# The memory that stands for a range which is sent in place.
-_VIEW_BYTES = 256
+# Replies up to this size need no turn, and so never wait behind large ones.
+_SMALL_BYTES = 256 << 10
 
 _HELLO, _WAIT, _DECLINED = map(lane.header, (lane.Kind.HELLO, lane.Kind.WAIT, lane.Kind.DECLINED))
 _REQUESTS = (lane.Kind.REQUEST, lane.Kind.REQUEST_APART)
@@ -32,8 +33,11 @@ _log = logging.getLogger(__name__)
 
 
 class Connection:
-    def __init__(self, client: socket.socket, peer: str, catalog: Catalog, reads: Reads) -> None:
-        self._socket, self._peer, self._catalog, self._reads = client, peer, catalog, reads
+    def __init__(
+        self, client: socket.socket, peer: str, catalog: Catalog, reads: Reads, turns: Turns
+    ) -> None:
+        self._socket, self._peer = client, peer
+        self._catalog, self._reads, self._turns = catalog, reads, turns
         self._lock = threading.Lock()  # so that no WAIT lands within a reply
         self._reading_since: float | None = None
         self._waits = 0
@@ -66,9 +70,8 @@ class Connection:
             seconds = time.monotonic() - self._reading_since
             if seconds > (self._waits + 1) * PATIENCE_SECONDS:
                 self._waits += 1
-                if seconds > STUCK_SECONDS or self._socket.send(_WAIT, socket.MSG_DONTWAIT) < len(
-                    _WAIT
-                ):
+                stuck = seconds > STUCK_SECONDS
+                if stuck or self._socket.send(_WAIT, socket.MSG_DONTWAIT) < len(_WAIT):
                     self._socket.shutdown(socket.SHUT_RDWR)
 
     def finish(self) -> None:
@@ -98,51 +101,43 @@ class Connection:
 
     def _fetch(self, message: bytes, apart: bool) -> bool:
         """False if nothing was sent. gRPC will meet the same obstacle, and report or await it."""
-        replies, seed, hold = self._reads.replies, seed_for(message), None
-        if self._reads.crowded or not self._reads.lane_turns.acquire(timeout=PATIENCE_SECONDS):
-            return False
-        try:
+        replies = self._reads.replies
+        with contextlib.ExitStack() as stack:
             try:
-                request = unpack_request(message)
-                dataset = self._catalog.find(request.dataset)
-                selection = dataset.select(request)
-                large = apart and selection.size >= _IN_PLACE_BYTES * selection.count
-                in_place = selection.in_place() if large and selection.in_place else None
-                size = selection.count * _VIEW_BYTES if in_place else selection.size
-                size += 4 * selection.count + len(selection.annex)
-                if not (hold := replies.ledger.take(self._peer, size)):
+                dataset, selection = self._find(message)
+                if selection.size > _SMALL_BYTES:
+                    stack.enter_context(self._turns.one())
+                memory, writes = reply_for(selection, seed_for(message), apart)
+                if not (hold := replies.ledger.take(self._peer, memory)):
                     return False
-                reply = b"" if in_place else pack_reply(selection, seed)
+                stack.callback(replies.release_from_thread, hold)
+                first = next(writes)
             except Exception:
                 return False
-            finally:
-                self._reads.lane_turns.release()
             self._stop_waiting()
             dataset.count_sent(selection.count, selection.size, direct=True)
-            if in_place:
-                self._send_in_place(selection, in_place, seed)
-            else:
-                replies.ledger.send(hold, self._peer, size, time.monotonic(), copies=1)
-                self._send([memoryview(_header(lane.Kind.REPLY, selection)), memoryview(reply)])
+            replies.ledger.send(hold, self._peer, memory, time.monotonic(), copies=1)
+            for buffers in itertools.chain([first], writes):
+                self._send(buffers)
             return True
-        finally:
-            if hold:
-                replies.release_from_thread(hold)
 
-    def _send_in_place(self, selection: Selection, in_place: InPlace, seed: int) -> None:
-        """Hashing comes last, while the client is already busy with the records."""
-        head, annex = selection.frame
-        header = _header(lane.Kind.REPLY_APART, selection)
-        self._send([memoryview(header + head), *in_place.records], socket.MSG_MORE)
-        self._socket.sendall(annex + seal_by_record(head, in_place.hashes(), annex, seed))
+    def _find(self, message: bytes) -> tuple[Dataset, Selection]:
+        if not self._reads.lane_searches.acquire(timeout=PATIENCE_SECONDS):
+            raise UnavailableError("Too many reads are under way.")
+        try:
+            request = unpack_request(message)
+            dataset = self._catalog.find(request.dataset)
+            return dataset, dataset.select(request)
+        finally:
+            self._reads.lane_searches.release()
 
     def _stop_waiting(self) -> None:
         with self._lock:
             self._reading_since = None
 
-    def _send(self, buffers: list[memoryview], flags: int = 0) -> None:
+    def _send(self, buffers: list[memoryview]) -> None:
         left = sum(map(len, buffers))
-        while left := left - (sent := self._socket.sendmsg(buffers[:MOST_VECTORS], (), flags)):
+        while left := left - (sent := self._socket.sendmsg(buffers[:MOST_VECTORS])):
             buffers = lane.after(buffers, sent)
 
     def _receive(self, size: int) -> bytes:
@@ -150,8 +145,3 @@ class Connection:
         if len(data) < size:
             raise ConnectionError("it was closed, or is idle")
         return data
-
-
-def _header(kind: lane.Kind, selection: Selection) -> bytes:
-    head, annex = selection.frame
-    return lane.header(kind, len(head) + selection.size + len(annex) + SEAL_BYTES, len(head))

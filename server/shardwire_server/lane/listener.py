@@ -18,6 +18,7 @@ from shardwire_server import ports, tally
 from shardwire_server.catalog import Catalog
 from shardwire_server.lane import tickets
 from shardwire_server.lane.connection import Connection
+from shardwire_server.lane.turns import Turns
 from shardwire_server.reads import Reads
 from shardwire_server.settings import Settings
 
@@ -37,6 +38,7 @@ class Lane:
         self._socket = ports.listen(settings.host, settings.direct_port, settings.workers > 1)
         self.port: int = self._socket.getsockname()[1]
         self.grpc_port = 0
+        self._turns = Turns()
         self._connections: set[Connection] = set()
         self._strangers: dict[asyncio.Task[None], None] = {}
         # gRPC, which can do everything, must not run out of descriptors for the lane's sake.
@@ -92,7 +94,7 @@ class Lane:
                 tally.add(("errors", AuthError.__name__))
                 _log.info("Turned away %s, whose ticket is not valid.", peer)
             elif len(self._connections) < self._room:
-                connection = Connection(client.dup(), peer, self._catalog, self._reads)
+                connection = Connection(client.dup(), peer, self._catalog, self._reads, self._turns)
                 threading.Thread(
                     target=connection.serve, name="shardwire-lane", daemon=True
                 ).start()

@@ -3,12 +3,14 @@
 import hmac
 import time
 
-_SECONDS = 60
+from shardwire_protos.lane import TICKET_SECONDS
+
 _EXPIRY_BYTES = 8
 
 
 def issue(secret: bytes) -> bytes:
-    return _signed(secret, (int(time.monotonic()) + _SECONDS).to_bytes(_EXPIRY_BYTES, "little"))
+    expiry = int(time.monotonic()) + TICKET_SECONDS
+    return _signed(secret, expiry.to_bytes(_EXPIRY_BYTES, "little"))
 
 
 def is_valid(secret: bytes, ticket: bytes) -> bool:
