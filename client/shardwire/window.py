@@ -22,8 +22,6 @@ MESSAGE_BYTES = 8 << 20
 RECORD_OVERHEAD_BYTES = 64
 # Unpacking a span holds the GIL, and this many records keep a trainer from it for about 2 ms.
 MOST_SPAN_RECORDS = 32_768
-# A span may turn out this many times its expected size before its reply is cut short.
-_SLACK = 1.25
 _SMALLEST_BUDGET_BYTES = 2 << 20
 _MOST_WAITING_BATCHES = 1 << 16
 
@@ -32,15 +30,16 @@ RECORD_ERRORS = (IndexError, ConfigError, CorruptDataError, DatasetChangedError)
 
 
 class _Carriage(NamedTuple):
-    """How replies travel. Spans are sized so that two are in flight while two more wait."""
+    """How replies travel. Spans are sized so that two or three are in flight while one is read."""
 
     copies: int  # a reply in flight takes this many times its size
     share: float  # of max_bytes, for a full span
     most_bytes: int
+    slack: float  # a span may turn out this many times its expected size before it is cut short
 
 
-_BY_GRPC = _Carriage(2, 1 / 8, MESSAGE_BYTES)
-_BY_LANE = _Carriage(1, 1 / 5, MAX_FETCH_BYTES)
+_BY_GRPC = _Carriage(2, 1 / 8, MESSAGE_BYTES, 1.5)
+_BY_LANE = _Carriage(1, 1 / 5, MAX_FETCH_BYTES, 1.25)
 
 
 @dataclass(frozen=True, order=True)
@@ -78,7 +77,7 @@ class Window:
 
     def expect(self, direct: bool) -> None:
         """Says whether replies have lately taken the direct lane, which makes no copy of them."""
-        self._copies, share, most_bytes = _BY_LANE if direct else _BY_GRPC
+        self._copies, share, most_bytes, self._slack = _BY_LANE if direct else _BY_GRPC
         self._span_bytes = max(1, min(most_bytes, int(self._max_bytes * share)))
 
     @property
@@ -180,7 +179,8 @@ class Window:
 
     def _budget(self, count: int, span_bytes: int) -> int:
         expected = count * self._record_bytes if self._record_bytes else span_bytes / 2
-        return int(min(max(_SLACK * expected, _SMALLEST_BUDGET_BYTES), _SLACK * span_bytes))
+        slack = self._slack
+        return int(min(max(slack * expected, _SMALLEST_BUDGET_BYTES), slack * span_bytes))
 
     def _land(self, span: Span) -> None:
         self._in_flight -= 1

@@ -7,12 +7,12 @@ the blob once more on each side. The records are gathered straight into the fina
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from shardwire_protos.arrays import Bytes, Hashes, Ints, distinct, starts_of
+from shardwire_protos.arrays import Bytes, Hashes, Ints, any_of, distinct, starts_of
 from shardwire_protos.blanks import blank
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
 from shardwire_protos.description import Description
@@ -22,6 +22,8 @@ from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUE
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 _COUNT_TAG, _SIZES_TAG, _DATA_TAG, _ANNEX_TAG = 0x08, 0x12, 0x1A, 0x22
+# Enough to repay a few calls into NumPy.
+_MANY_RECORDS = 256
 
 
 class Units(NamedTuple):
@@ -106,10 +108,19 @@ class Packed:
         """Cuts out a run of the records."""
         if self.apart is not None:
             return self.apart[span]
+        if self._items is not None:
+            return cast(list[bytes], self._items[span].tolist())
         file = io.BytesIO(self.buffer)  # shares the buffer, and reads 3 times faster than slices
         first = span.indices(self.count)[0]
         file.seek(self.start + (first and self._starts[first]))
         return list(map(file.read, self.sizes[span].tolist()))
+
+    @lazy
+    def _items(self) -> np.ndarray | None:
+        """Many records of one size as an array, which cuts them twice as fast."""
+        if self.count < _MANY_RECORDS or not self.size or any_of(self.sizes != self.sizes[0]):
+            return None
+        return self.array().view(f"V{self.sizes[0]}")
 
     @lazy
     def _starts(self) -> Ints:

@@ -6,8 +6,10 @@ cut, the disk failed or the system has run out of mappings, is read with plain c
 
 import contextlib
 import errno
+import itertools
 import os
 import stat
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
@@ -17,12 +19,16 @@ from shardwire_protos.arrays import Bytes, Ints, any_of, distinct, starts_of
 from shardwire_protos.checksum import record_hash
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_protos.packing import InPlace
+from shardwire_protos.per_process import PerProcess
 from shardwire_server.storage.gather import gather, views
 from shardwire_server.storage.known_hashes import KnownHashes
 from shardwire_server.storage.links import ServedFolder
 from shardwire_server.storage.mapping import Mappings, guarded
 from shardwire_server.storage.readahead import Readahead, bring_in
 from shardwire_server.storage.s3.addresses import Entry
+
+# Reads that must check this many files take turns at it, unless a slow disk holds those up.
+_MANY_FILES, _TURN_SECONDS = 64, 0.25
 
 
 class LocalFiles:
@@ -41,6 +47,9 @@ class LocalFiles:
         self.sizes = np.zeros(len(paths), np.int64)
         self._mappings = Mappings(len(paths))
         self._readahead, self._hashes = Readahead(), KnownHashes()
+        self._turn: PerProcess[threading.Lock] = PerProcess()
+        # For each file, a moment after which it was last found unchanged.
+        self._moments, self._checked = itertools.count(1), np.zeros(len(paths), np.int64)
         self._identities = [
             self._map(file, within.get(path) if within else None) for file, path in enumerate(paths)
         ]
@@ -90,8 +99,25 @@ class LocalFiles:
     def check_unchanged(self, files: Ints) -> None:
         if not self._mapped:  # plain reads check for themselves
             return
+        files = distinct(files, len(self.paths))
+        if len(files) < _MANY_FILES:
+            self._check_each(files)
+            return
+        # Threads that call stat side by side spend most of their time passing the GIL around.
+        # In turns they are faster, and need not check what another has checked since they came.
+        came, turn = next(self._moments), self._turn.get(threading.Lock)
+        ours = turn.acquire(timeout=_TURN_SECONDS)
+        try:
+            files, began = files[self._checked[files] < came], next(self._moments)
+            self._check_each(files)
+            self._checked[files] = began
+        finally:
+            if ours:
+                turn.release()
+
+    def _check_each(self, files: Ints) -> None:
         paths, identities = self.paths, self._identities
-        for file in distinct(files, len(paths)).tolist():
+        for file in files.tolist():
             try:
                 status = os.stat(paths[file])
             except OSError:
