@@ -36,6 +36,13 @@ def test_records_survive_packing(records, seed):
     assert read_selection(selection_of(records))[:] == records
 
 
+@given(st.integers(0, 9), st.integers(250, 260), st.integers(0, 300), st.integers(0, 300))
+def test_many_records_of_one_size_keep_their_zeros_in_any_run(size, count, first, last):
+    records = [bytes([at % 256, 0, 0] * 3)[:size] for at in range(count)]
+    packed = unpack_reply(pack_reply(selection_of(records), 0), count)
+    assert packed[first:last] == records[first:last] and packed[:] == records
+
+
 @given(batches, seeds)
 def test_our_framing_and_protobufs_are_interchangeable(records, seed):
     message = pb.FetchResponse.FromString(pack_reply(selection_of(records), seed))

@@ -86,3 +86,19 @@ def test_a_changed_file_gives_old_records_or_is_named_and_others_are_served(
     assert set(outcomes) <= {"old", "named"}
     assert outcome() == ("old" if change in (replace, os.remove) else "named")
     assert wire.get(name, range(COUNT, 2 * COUNT)) == RECORDS[COUNT:]
+
+
+def test_no_reader_of_many_shards_takes_anothers_earlier_check_for_its_own(tmp_path):
+    paths = write_shards(tmp_path / "many@200.bag", RECORDS)
+    source, indices = shardwire.open(paths), range(0, 2 * COUNT, 20)
+
+    def read_until_named():
+        with pytest.raises(shardwire.DatasetChangedError, match="many-00199"):
+            while True:
+                assert source.get_batch(indices) == RECORDS[::20]
+
+    with ThreadPoolExecutor(4) as threads:
+        readers = [threads.submit(read_until_named) for _ in range(4)]
+        eventually(lambda: source.stats()["fetches"] > 20)
+        overwrite(shard_names(paths)[-1])
+    assert [reader.result() for reader in readers] == [None] * 4
