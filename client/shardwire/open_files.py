@@ -4,11 +4,10 @@ import contextlib
 import io
 import os
 import shutil
-import tempfile
-import weakref
 from typing import Any, BinaryIO, Literal, TypeGuard
 
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.temporary import temporary_folder
 
 
 def is_open_file(value: object) -> TypeGuard[BinaryIO]:
@@ -55,8 +54,7 @@ class OnDisk:
             if _is_at(file, name):
                 self.path = os.path.abspath(name)
                 return
-            self.folder = tempfile.mkdtemp(prefix="shardwire-")
-            weakref.finalize(self, _remove, self.folder, os.getpid())
+            self.folder = temporary_folder(self)
             self.path = os.path.join(self.folder, os.path.basename(name) or "default")
             position = file.tell()
             file.seek(0)
@@ -75,8 +73,3 @@ def _is_at(file: BinaryIO, path: str) -> bool:
             os.fstat(raw.fileno()), os.stat(path)
         )
     return False
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked worker must leave it to its parent
-        shutil.rmtree(folder, ignore_errors=True)

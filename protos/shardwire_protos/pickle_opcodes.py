@@ -33,7 +33,7 @@ _OUTSIDE = pickle.PERSID + pickle.BINPERSID + pickle.NEXT_BUFFER + pickle.READON
 _MEMO = pickle.PUT + pickle.LONG_BINPUT
 _NOTED = pickle.BUILD + pickle.PROTO + _EXTENSIONS + _OUTSIDE + _MEMO
 # These make values whose hash or comparison goes into their parts, and those hash values.
-_NESTING = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET
+NESTING = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET
 _HASHING = pickle.SETITEM + pickle.SETITEMS + pickle.DICT + pickle.ADDITEMS + pickle.FROZENSET
 _SMALL_MEMO = (rb"r..\0\0", rb"p[0-9]{1,4}\n")
 _SHORT_BYTES = 256
@@ -94,7 +94,7 @@ class Outline(NamedTuple):
 
 def outline(record: bytes) -> Outline:
     """Raises ValueError unless this is one pickle, which stands alone and states no false size."""
-    run = _runs(_NOTED + _NESTING, _SMALL_MEMO).match
+    run = _runs(_NOTED + NESTING, _SMALL_MEMO).match
     builds: list[int] = []
     hashings: list[int] = []
     size, payload, extensions, nested = len(record), 0, False, False
@@ -108,7 +108,7 @@ def outline(record: bytes) -> Outline:
         if nested and code in _HASHING:
             hashings.append(at)
             at = start
-        elif code == _BUILD or code in _NESTING:
+        elif code == _BUILD or code in NESTING:
             if code == _BUILD:
                 builds.append(at)
             if not nested:  # until now, every key was flat

@@ -1,14 +1,13 @@
 """Where indexes and cached data are kept, since the folders of the data are often read-only."""
 
-import atexit
 import errno
 import logging
 import os
-import shutil
 import tempfile
 from pathlib import Path
 
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.temporary import temporary_folder
 
 _log = logging.getLogger(__name__)
 _stand_ins: dict[Path, Path] = {}
@@ -37,7 +36,7 @@ def cache_folder(chosen: str | None, part: str) -> Path:
 
 def _stand_in(problem: str) -> Path:
     try:
-        folder = tempfile.mkdtemp(prefix="shardwire-")
+        folder = temporary_folder(owner=_log)  # which lasts as long as the process
     except OSError:
         raise ConfigError(
             f"{problem} or in a temporary folder; set SHARDWIRE_CACHE_DIR to a writable one."
@@ -45,10 +44,4 @@ def _stand_in(problem: str) -> Path:
     _log.warning(
         "%s, so a temporary folder is used; set SHARDWIRE_CACHE_DIR to keep its contents.", problem
     )
-    atexit.register(_remove, folder, os.getpid())
     return Path(folder)
-
-
-def _remove(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked worker must leave it to its parent
-        shutil.rmtree(folder, ignore_errors=True)

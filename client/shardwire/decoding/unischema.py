@@ -13,6 +13,7 @@ from shardwire.decoding.cells import Codec
 from shardwire.decoding.excerpts import excerpt
 from shardwire_protos import codecs
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.pickle_opcodes import NESTING
 
 _PACKAGES = (
     "petastorm",
@@ -26,7 +27,6 @@ _PACKAGES = (
 _BUILTINS = ("builtins", "__builtin__", "copyreg", "copy_reg")
 _NUMBERS = {f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)}
 _NUMBERS |= {"bool", "bool_", "float16", "float32", "float64"}
-_NESTING = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET
 
 
 class _StandIn:
@@ -58,7 +58,7 @@ class _Unpickler(pickle._Unpickler):  # the C one sizes its memo by a number in 
     # Tuples and frozen sets become lists, which cannot be keys: hashing or comparing nested ones
     # can take for ever, or crash.
     dispatch: ClassVar[dict[int, Callable[[Any], None]]] = {
-        code: _as_list(load) if code in _NESTING else load
+        code: _as_list(load) if code in NESTING else load
         for code, load in pickle._Unpickler.dispatch.items()
     }
 
