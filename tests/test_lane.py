@@ -1,6 +1,7 @@
 """What is special to the direct lane. The fault, fork and access tests also run over it."""
 
 import contextlib
+import functools
 import mmap
 import os
 import random
@@ -256,25 +257,26 @@ def test_replies_that_nobody_reads_do_not_use_up_the_turns(tmp_path):
         assert [first_kind(connection) for connection in connections] == [REPLY] * 20
 
 
-def test_a_reply_waits_only_for_a_crowd_of_recent_ones_and_longer_for_a_larger_crowd():
-    assert turns.pause([9.999] * 5, now=10) == turns.pause([8.0] * 500, now=10) == 0
-    assert 0 < turns.pause([10.0] * 6, now=10) < turns.pause([10.0] * 60, now=10)
-    assert turns.pause([10.0] * 60, now=10.5) == 0
+def test_a_reply_waits_only_for_a_crowd_of_recent_ones_and_longer_if_either_is_larger():
+    pause = functools.partial(turns.pause, now=10)
+    assert pause(10**7, [9.999] * 5) == pause(10**7, [8.0] * 500) == pause(10**7, [9.5] * 60) == 0
+    assert 0 < pause(10**6, [10.0] * 6) < pause(10**7, [10.0] * 6) < pause(10**7, [10.0] * 60)
 
 
 def test_turns_come_in_order_as_soon_as_others_end(monkeypatch):
-    monkeypatch.setattr(turns, "pause", lambda starts, now: 3600 * len(starts))
+    monkeypatch.setattr(turns, "pause", lambda size, starts, now: 3600 * len(starts))
     queue, served = turns.Turns(), []
 
     def reply(number):
-        with queue.one():
+        with queue.one(10**7):
             served.append(number)
 
-    with ThreadPoolExecutor(20) as threads, queue.one():
+    with ThreadPoolExecutor(20) as threads, queue.one(10**7):
         for number in range(20):
             threads.submit(reply, number)
             eventually(lambda number=number: len(queue._queue) > number)
-        assert served == []
+        with queue.one(100):  # a small one passes them all
+            assert served == []
     assert served == list(range(20))
 
 

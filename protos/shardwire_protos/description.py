@@ -30,6 +30,10 @@ class Description:
         """Bytes as stored, in the shards that are held."""
         return int(self.shard_map.sizes.sum())
 
+    def stored_size(self, records: int) -> int:
+        """What that many records take, on average."""
+        return records * self.size // max(1, self.length)
+
     @lazy
     def fingerprint(self) -> str:
         """Identifies the records and their order. Empty unless every shard is held."""

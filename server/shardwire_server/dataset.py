@@ -66,6 +66,10 @@ class Dataset:
         if records:
             tally.set_level(("last_read_timestamp_seconds", name), time.time())
 
+    def likely_size(self, request: Request) -> int:
+        """Of the reply, going by what a record takes in its files."""
+        return min(request.max_bytes, self.description.stored_size(len(request.indices)))
+
     def select(self, request: Request) -> Selection:
         """Finds the leading records of a request that fit its budget. May wait for the disk."""
         if not len(request.shards):

@@ -152,8 +152,7 @@ class Servers:
 
     def _hedged(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
         """Asks one replica, and others as well whenever the answer is late."""
-        replicas, shard_map = attempt.replicas, self._description.shard_map
-        size = len(fetch.shards) * self._description.size // max(1, shard_map.length)
+        replicas, size = attempt.replicas, self._description.stored_size(len(fetch.shards))
         delay = replicas.late_after(replica, fetch.shards, min(size, fetch.max_bytes))
         if delay is None:
             return self._ask(replica, fetch, attempt)

@@ -14,18 +14,16 @@ from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError, sealed, seed_for
 from shardwire_protos.errors import ShardwireError, UnavailableError
 from shardwire_protos.limits import MOST_VECTORS
-from shardwire_protos.packing import Selection, unpack_request
+from shardwire_protos.packing import Request, Selection, unpack_request
 from shardwire_server import tally
 from shardwire_server.catalog import Catalog
 from shardwire_server.dataset import Dataset
-from shardwire_server.lane.replies import reply_for
+from shardwire_server.lane.replies import outgoing
 from shardwire_server.lane.turns import Turns
 from shardwire_server.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, request_cost
 
 # The kernel takes only this much that it cannot send yet, so that it stays in the CPU's cache.
 _UNSENT_BYTES = 256 << 10
-# Replies up to this size need no turn, and so never wait behind large ones.
-_SMALL_BYTES = 256 << 10
 
 _HELLO, _WAIT, _DECLINED = map(lane.header, (lane.Kind.HELLO, lane.Kind.WAIT, lane.Kind.DECLINED))
 _REQUESTS = (lane.Kind.REQUEST, lane.Kind.REQUEST_APART)
@@ -104,10 +102,11 @@ class Connection:
         replies = self._reads.replies
         with contextlib.ExitStack() as stack:
             try:
-                dataset, selection = self._find(message)
-                if selection.size > _SMALL_BYTES:
-                    stack.enter_context(self._turns.one())
-                memory, writes = reply_for(selection, seed_for(message), apart)
+                request = unpack_request(message)
+                dataset = self._catalog.find(request.dataset)
+                stack.enter_context(self._turns.one(dataset.likely_size(request)))
+                selection = self._select(dataset, request)
+                memory, writes = outgoing(selection, seed_for(message), apart)
                 if not (hold := replies.ledger.take(self._peer, memory)):
                     return False
                 stack.callback(replies.release_from_thread, hold)
@@ -116,18 +115,17 @@ class Connection:
                 return False
             self._stop_waiting()
             dataset.count_sent(selection.count, selection.size, direct=True)
-            replies.ledger.send(hold, self._peer, memory, time.monotonic(), copies=1)
+            if memory >= selection.size:  # or dropping its client would free next to nothing
+                replies.ledger.send(hold, self._peer, memory, time.monotonic(), copies=1)
             for buffers in itertools.chain([first], writes):
                 self._send(buffers)
             return True
 
-    def _find(self, message: bytes) -> tuple[Dataset, Selection]:
+    def _select(self, dataset: Dataset, request: Request) -> Selection:
         if not self._reads.lane_searches.acquire(timeout=PATIENCE_SECONDS):
             raise UnavailableError("Too many reads are under way.")
         try:
-            request = unpack_request(message)
-            dataset = self._catalog.find(request.dataset)
-            return dataset, dataset.select(request)
+            return dataset.select(request)
         finally:
             self._reads.lane_searches.release()
 

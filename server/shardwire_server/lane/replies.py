@@ -17,20 +17,21 @@ _IN_PLACE_BYTES = 16 << 10
 _VIEW_BYTES = 256
 
 
-class Reply(NamedTuple):
+class Outgoing(NamedTuple):
     """Its memory is taken only once the first of its `writes` is asked for."""
 
     memory: int
     writes: Iterator[list[memoryview]]
 
 
-def reply_for(selection: Selection, seed: int, apart: bool) -> Reply:
+def outgoing(selection: Selection, seed: int, apart: bool) -> Outgoing:
     """With `apart`, the client takes a reply that is sealed by record."""
     frame_bytes = sum(map(len, selection.frame))
     large = apart and selection.size >= _IN_PLACE_BYTES * selection.count
     if large and selection.in_place and (in_place := selection.in_place()):
-        return Reply(frame_bytes + selection.count * _VIEW_BYTES, _apart(selection, in_place, seed))
-    return Reply(frame_bytes + selection.size, _whole(selection, seed))
+        view_bytes = selection.count * _VIEW_BYTES
+        return Outgoing(frame_bytes + view_bytes, _apart(selection, in_place, seed))
+    return Outgoing(frame_bytes + selection.size, _whole(selection, seed))
 
 
 def _whole(selection: Selection, seed: int) -> Iterator[list[memoryview]]:

@@ -13,18 +13,20 @@ from collections.abc import Collection, Iterator
 
 # Enough for two streams, which keep a worker busy.
 _AT_ONCE = 6
-# For each reply that is under way. A busy worker ends one every few milliseconds.
-_PAUSE_SECONDS = 0.001
+# Replies up to this size need no turn, and so never wait behind large ones.
+_SMALL_BYTES = 256 << 10
+# Replies start at this rate divided by the number under way. A worker sends about a sixth of it.
+_BYTES_PER_SECOND = 12e9
 # A reply that has taken this long is not using the CPU, and no longer counts.
 _STALLED_SECONDS = 1.0
 
 
-def pause(starts: Collection[float], now: float) -> float:
-    """How much longer to wait, given when the replies that are under way were started."""
+def pause(size: int, starts: Collection[float], now: float) -> float:
+    """How much longer a reply waits, given when those that are under way were started."""
     counted = [start for start in starts if now - start < _STALLED_SECONDS]
     if len(counted) < _AT_ONCE:
         return 0.0
-    return max(0.0, max(counted) + len(counted) * _PAUSE_SECONDS - now)
+    return max(0.0, max(counted) + len(counted) * size / _BYTES_PER_SECOND - now)
 
 
 class Turns:
@@ -34,12 +36,15 @@ class Turns:
         self._starts: dict[threading.Condition, float] = {}
 
     @contextlib.contextmanager
-    def one(self) -> Iterator[None]:
+    def one(self, size: int) -> Iterator[None]:
+        if size <= _SMALL_BYTES:
+            yield
+            return
         with (place := threading.Condition(self._lock)):
             self._queue.append(place)
             while self._queue[0] is not place:
                 place.wait()
-            while seconds := pause(self._starts.values(), time.monotonic()):
+            while seconds := pause(size, self._starts.values(), time.monotonic()):
                 place.wait(seconds)
             self._starts[self._queue.popleft()] = time.monotonic()
             self._wake_next()
