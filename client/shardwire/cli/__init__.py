@@ -13,6 +13,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from shardwire.cli import bench, check, demo, get, health, ls, pack, serve, snapshot, top
+from shardwire.cli.access import with_access
 from shardwire.cli.terminal import warn
 from shardwire_protos.errors import ConfigError, ShardwireError
 from shardwire_protos.methods import QUIET_GRPC
@@ -28,11 +29,12 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(serve.serve)
-app.command()(ls.ls)
-app.command(context_settings={"ignore_unknown_options": True})(get.get)  # -1 is an index
-app.command()(bench.bench)
-app.command()(top.top)
-app.command()(health.health)
+app.command()(with_access(ls.ls))
+# To the parser, the index -1 is an unknown option.
+app.command(context_settings={"ignore_unknown_options": True})(with_access(get.get))
+app.command()(with_access(bench.bench))
+app.command()(with_access(top.top))
+app.command()(with_access(health.health, without="token_file"))
 app.command()(pack.pack)
 app.command()(snapshot.snapshot)
 app.command()(check.check)

@@ -12,6 +12,7 @@ import typer
 
 import shardwire
 from shardwire.cli import flags
+from shardwire.cli.access import Access
 from shardwire.cli.terminal import counted, in_units, progress, rate, say
 from shardwire_protos.errors import ConfigError
 
@@ -49,20 +50,13 @@ def bench(
     ] = 3.0,
     allow_pickle: flags.AllowPickle = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
-    token_file: flags.TokenFile = None,
-    tls: flags.UseTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_client_cert: flags.TlsClientCert = None,
-    tls_client_key: flags.TlsClientKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    access: Access,
 ) -> None:
     """Measure the latency of single reads and the rate of a stream."""
     from shardwire.cli.records import connect, for_inspection
 
-    credentials = flags.credentials(
-        token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
-    )
-    with connect(endpoints, dataset, timeout, credentials) as served:
+    with connect(endpoints, dataset, timeout, access.credentials()) as served:
         source = for_inspection(served, allow_pickle)
         if not len(source):
             raise ConfigError(f"The dataset at {endpoints} has no records to measure with.")

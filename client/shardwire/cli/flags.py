@@ -6,12 +6,9 @@ for one run of `pack` never steers another command.
 """
 
 import math
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
-
-if TYPE_CHECKING:
-    from shardwire.credentials import Credentials
 
 # A person at a prompt wants to hear of a dead server sooner than a training job does.
 DEFAULT_TIMEOUT_SECONDS = 10.0
@@ -64,48 +61,15 @@ Options = Annotated[
 ]
 
 
-def _path_flag(flag: str, help: str) -> typer.models.OptionInfo:
+def path_flag(flag: str, help: str) -> typer.models.OptionInfo:
     variable = "SHARDWIRE_" + flag.removeprefix("--").replace("-", "_").upper()
     option: typer.models.OptionInfo = typer.Option(flag, envvar=variable, metavar="FILE", help=help)
     return option
 
 
 TokenFile = Annotated[
-    str | None, _path_flag("--token-file", "A file with the token. Or set SHARDWIRE_TOKEN.")
+    str | None, path_flag("--token-file", "A file with the token. Or set SHARDWIRE_TOKEN.")
 ]
-UseTls = Annotated[
-    bool,
-    typer.Option("--tls", envvar="SHARDWIRE_TLS", help="Use TLS, as any --tls-* flag implies."),
+Json = Annotated[
+    bool, typer.Option("--json", envvar="SHARDWIRE_JSON", help="Print JSON, for scripts.")
 ]
-TlsCa = Annotated[str | None, _path_flag("--tls-ca", "Who vouches for the servers' certificates.")]
-TlsClientCert = Annotated[
-    str | None, _path_flag("--tls-client-cert", "This client's certificate, for mutual TLS.")
-]
-TlsClientKey = Annotated[str | None, _path_flag("--tls-client-key", "That certificate's key.")]
-TlsServerName = Annotated[
-    str | None,
-    typer.Option(
-        "--tls-server-name",
-        envvar="SHARDWIRE_TLS_SERVER_NAME",
-        metavar="NAME",
-        help="The name in the servers' certificates, if it is not the endpoint's host.",
-    ),
-]
-
-
-def credentials(
-    token_file: str | None,
-    tls: bool,
-    ca: str | None,
-    cert: str | None,
-    key: str | None,
-    server_name: str | None,
-) -> "Credentials":
-    """What the six flags above say."""
-    from shardwire.credentials import Credentials, Tls
-    from shardwire_protos.secrets import read_tokens
-
-    return Credentials(
-        read_tokens(token_file)[0] if token_file else None,
-        Tls(ca, cert, key, server_name) if any((tls, ca, cert, key, server_name)) else False,
-    ).checked()

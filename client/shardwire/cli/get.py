@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from shardwire.cli import flags
+from shardwire.cli.access import Access
 from shardwire_protos.errors import ConfigError, unknown_name
 
 # Records in memory at once. Few, because each may be large, and a prompt needs no more speed.
@@ -34,12 +35,8 @@ def get(
     ] = False,
     allow_pickle: flags.AllowPickle = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
-    token_file: flags.TokenFile = None,
-    tls: flags.UseTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_client_cert: flags.TlsClientCert = None,
-    tls_client_key: flags.TlsClientKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    access: Access,
 ) -> None:
     """Print records: text as it is, anything else escaped."""
     from shardwire.cli.records import as_bytes, connect, for_inspection
@@ -50,10 +47,7 @@ def get(
             raise unknown_name("option", argument, known)
     wanted = [_index(text) for text in indices]
 
-    credentials = flags.credentials(
-        token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
-    )
-    with connect(endpoints, dataset, timeout, credentials) as source:
+    with connect(endpoints, dataset, timeout, access.credentials()) as source:
         for index in wanted:  # before anything is printed
             if not -len(source) <= index < len(source):
                 raise IndexError(f"Index {index} is out of range for {len(source):,} records.")

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from shardwire.cli import flags
+from shardwire.cli.access import Access
 from shardwire.cli.terminal import say
 from shardwire_protos.errors import ConfigError, UnavailableError
 from shardwire_protos.limits import DEFAULT_PORT
@@ -23,11 +24,8 @@ def health(
         ),
     ] = None,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
-    tls: flags.UseTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_client_cert: flags.TlsClientCert = None,
-    tls_client_key: flags.TlsClientKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    access: Access,
 ) -> None:
     """Succeed only if a server is serving. No token is needed."""
     from shardwire.credentials import Credentials
@@ -39,9 +37,7 @@ def health(
     if endpoint is None and health_port:
         credentials = Credentials(given_tls=False)  # that port never has TLS
     else:
-        credentials = flags.credentials(
-            None, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
-        )
+        credentials = access.credentials()
     endpoint, *others = parse_endpoints(endpoint or _own_endpoint(health_port))
     if others:
         raise ConfigError("health asks one server; `shardwire ls` shows the health of several.")

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardwire.cli import flags
+from shardwire.cli.access import Access
 from shardwire.cli.terminal import counted, in_units, print_table, say
 from shardwire_protos.errors import UnavailableError, list_some
 
@@ -44,16 +45,10 @@ def ls(
             help="Fail unless every shard has this many holders.",
         ),
     ] = None,
-    as_json: Annotated[
-        bool, typer.Option("--json", envvar="SHARDWIRE_JSON", help="Print JSON, for scripts.")
-    ] = False,
+    as_json: flags.Json = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
-    token_file: flags.TokenFile = None,
-    tls: flags.UseTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_client_cert: flags.TlsClientCert = None,
-    tls_client_key: flags.TlsClientKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    access: Access,
 ) -> None:
     """List datasets, their holders and the servers' health.
 
@@ -63,9 +58,7 @@ def ls(
     from shardwire.transport.endpoints import parse_endpoints
     from shardwire.transport.survey import survey
 
-    credentials = flags.credentials(
-        token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
-    )
+    credentials = access.credentials()
     found = survey(parse_endpoints(endpoints), credentials, None, timeout, _all_heard)
     answers = {str(address): found.answers[address] for address in _distinct(found.answers)}
     servers = _servers(found, credentials, timeout)

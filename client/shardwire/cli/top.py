@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardwire.cli import flags
+from shardwire.cli.access import Access
 from shardwire.cli.terminal import in_units, print_table, say
 from shardwire_protos.errors import UnavailableError, list_some
 
@@ -56,25 +57,16 @@ def top(
             help="Stop after this many tables. By default never on a terminal, and else after one.",
         ),
     ] = None,
-    as_json: Annotated[
-        bool,
-        typer.Option("--json", envvar="SHARDWIRE_JSON", help="Print JSON, for scripts."),
-    ] = False,
+    as_json: flags.Json = False,
     timeout: flags.Timeout = _ANSWER_SECONDS,
-    token_file: flags.TokenFile = None,
-    tls: flags.UseTls = False,
-    tls_ca: flags.TlsCa = None,
-    tls_client_cert: flags.TlsClientCert = None,
-    tls_client_key: flags.TlsClientKey = None,
-    tls_server_name: flags.TlsServerName = None,
+    *,
+    access: Access,
 ) -> None:
     """Show live rates, latency and cache hits for each server."""
     from shardwire.cli.rates import rates
     from shardwire.transport.endpoints import parse_endpoints
 
-    credentials = flags.credentials(
-        token_file, tls, tls_ca, tls_client_cert, tls_client_key, tls_server_name
-    )
+    credentials = access.credentials()
     ask = partial(_ask, parse_endpoints(endpoints), credentials, timeout)
     known = _answered(answers := ask())
     if not known:

@@ -1,0 +1,64 @@
+"""The flags with which a command gets in to servers, declared once for all that call any."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import typer
+
+from shardwire.cli.flags import TokenFile, path_flag
+
+if TYPE_CHECKING:
+    from shardwire.credentials import Credentials
+
+
+class Access(NamedTuple):
+    token_file: TokenFile = None
+    tls: Annotated[
+        bool,
+        typer.Option("--tls", envvar="SHARDWIRE_TLS", help="Use TLS, as any --tls-* flag implies."),
+    ] = False
+    tls_ca: Annotated[
+        str | None, path_flag("--tls-ca", "Who vouches for the servers' certificates.")
+    ] = None
+    tls_client_cert: Annotated[
+        str | None, path_flag("--tls-client-cert", "This client's certificate, for mutual TLS.")
+    ] = None
+    tls_client_key: Annotated[
+        str | None, path_flag("--tls-client-key", "That certificate's key.")
+    ] = None
+    tls_server_name: Annotated[
+        str | None,
+        typer.Option(
+            "--tls-server-name",
+            envvar="SHARDWIRE_TLS_SERVER_NAME",
+            metavar="NAME",
+            help="The name in the servers' certificates, if it is not the endpoint's host.",
+        ),
+    ] = None
+
+    def credentials(self) -> "Credentials":
+        from shardwire.credentials import Credentials, Tls
+        from shardwire_protos.secrets import read_tokens
+
+        given = self.tls_ca, self.tls_client_cert, self.tls_client_key, self.tls_server_name
+        return Credentials(
+            read_tokens(self.token_file)[0] if self.token_file else None,
+            Tls(*given) if self.tls or any(given) else False,
+        ).checked()
+
+
+def with_access(command: Callable[..., None], without: str = "") -> Callable[..., None]:
+    """The command as typer sees it: with a flag for each field in the place of `access`."""
+    flags = [each for each in inspect.signature(Access).parameters.values() if each.name != without]
+    own = [each for each in inspect.signature(command).parameters.values() if each.name != "access"]
+
+    @functools.wraps(command)
+    def run(**values: Any) -> None:
+        access = Access(**{flag.name: values.pop(flag.name) for flag in flags})
+        command(**values, access=access)
+
+    run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    run.__annotations__ = {each.name: each.annotation for each in (*own, *flags)}
+    return run
