@@ -1,5 +1,6 @@
 import os
 import signal
+import socket
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,14 @@ def server(train_paths):
     """Shared by all tests, so leave it running and its files alone."""
     with shardwire.serve({"train": train_paths}) as server:
         yield server
+
+
+@pytest.fixture
+def dead():
+    """An endpoint that refuses connections. Its port is held, so that no server can take it."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"
 
 
 @pytest.fixture(params=["grpc", "direct"])

@@ -21,8 +21,8 @@ def write_table(folder, columns, files=1):
     return str(folder)
 
 
-def write_tokens(folder, documents=DOCUMENTS):
-    np.concatenate(documents).astype(np.uint16).tofile(folder / "tokens.bin")
+def write_tokens(folder):
+    np.concatenate(DOCUMENTS).astype(np.uint16).tofile(folder / "tokens.bin")
     return str(folder / "tokens.bin")
 
 

@@ -4,13 +4,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwire.permutation import CHUNK, MAX_LENGTH, Permutation
 from shardwire_protos.errors import ConfigError
-
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +56,6 @@ def test_order_is_the_one_in_the_manual_at_every_size(index_at, bits):
         assert taken.tolist() == [index_at(p, length, -bits, 7**bits, "mix/é") for p in positions]
 
 
-@seeded
 @given(st.integers(0, 3000), st.integers(), st.integers(0, 2**70))
 def test_every_index_comes_once(length, seed, epoch):
     order = Permutation(length, seed).take(np.arange(length), epoch)

@@ -5,14 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwire.permutation import CHUNK, MAX_LENGTH, Permutation
 from shardwire.plan import Plan
 from shardwire_protos.errors import ConfigError
-
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=100)
 
 TAILS = ["pad", "exact", "fill", "drop"]
 layouts = st.fixed_dictionaries(
@@ -77,7 +75,6 @@ def test_the_last_step_is_split_evenly(tail, last):
     assert lists(p[-1] for p in ranks(16, 3, batch_size=4, shuffle=False, tail=tail)) == last
 
 
-@seeded
 @given(st.integers(0, 60), layouts)
 def test_ranks_together_read_each_epoch_in_its_order(length, layout):
     plans = ranks(length, epochs=2, **layout)
@@ -102,7 +99,6 @@ def test_ranks_together_read_each_epoch_in_its_order(length, layout):
             assert set(sizes) == {batch_size}
 
 
-@seeded
 @given(st.integers(1, 60), st.lists(st.tuples(layouts, st.integers(0, 12)), min_size=2, max_size=5))
 def test_any_chain_of_resumes_goes_on_where_the_last_run_stopped(length, runs):
     orders = [order(length, epoch) for epoch in range(3)]
@@ -155,7 +151,6 @@ def test_a_loader_can_go_epoch_by_epoch():
     assert whole.at_epoch(5).state(0) == whole.state(10)
 
 
-@seeded
 @given(slices, slices)
 def test_slices_act_like_those_of_a_list(outer, inner):
     whole = Plan(23, 2, epochs=3, rank=1, world_size=2)

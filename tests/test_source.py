@@ -1,6 +1,5 @@
 import asyncio
 import pickle
-import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -164,12 +163,9 @@ def test_a_malformed_endpoint_is_named(endpoints):
         shardwire.connect(endpoints)
 
 
-def test_a_dead_endpoint_is_named_in_an_error_that_pickles():
-    with socket.socket() as unused:
-        unused.bind(("127.0.0.1", 0))
-        endpoint = f"127.0.0.1:{unused.getsockname()[1]}"
-        with pytest.raises(shardwire.UnavailableError, match=f"{endpoint}.*refused") as raised:
-            shardwire.connect(endpoint, connect_timeout=0.2)
+def test_a_dead_endpoint_is_named_in_an_error_that_pickles(dead):
+    with pytest.raises(shardwire.UnavailableError, match=f"{dead}.*refused") as raised:
+        shardwire.connect(dead, connect_timeout=0.2)
     assert pickle.loads(pickle.dumps(raised.value)).args == raised.value.args
 
 

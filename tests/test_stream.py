@@ -60,8 +60,9 @@ def test_a_stalled_stream_reads_ahead_but_only_within_max_bytes(tmp_path, suffix
     source = shardwire.open(write_shards(tmp_path / f"a.{suffix}", records))
     with source.stream(shardwire.Plan(source, 4, shuffle=False), max_bytes=2 << 20) as batches:
         taken = list(itertools.islice(batches, 501))
-        held = settled(lambda: batches._prefetcher._window.used_bytes)
-        assert 1 << 20 < held <= 2 << 20
+        window = batches._prefetcher._window
+        eventually(lambda: window.used_bytes > 1 << 20)
+        assert 1 << 20 < settled(lambda: window.used_bytes) <= 2 << 20
         assert [record for batch in [*taken, *batches] for record in batch] == records
 
 

@@ -69,7 +69,7 @@ def test_a_metrics_port_that_is_taken_is_named(train_paths):
     assert f"{port} is already in use" in sentence
 
 
-def test_top_shows_the_rates_of_each_server_and_who_is_down(server, remote):
+def test_top_shows_the_rates_of_each_server_and_who_is_down(server, remote, dead):
     stop = threading.Event()
 
     def keep_reading():
@@ -79,18 +79,19 @@ def test_top_shows_the_rates_of_each_server_and_who_is_down(server, remote):
     reader = threading.Thread(target=keep_reading)
     reader.start()
     try:
-        both = f"{server.endpoint},127.0.0.1:1"
+        both = f"{server.endpoint},{dead}"
         lines = succeeds("top", both, "--json", "--count=2", "--interval=0.3").splitlines()
         table = succeeds("top", both, "--interval=0.1")
     finally:
         stop.set()
         reader.join()
-    down, up = json.loads(lines[1])["servers"]
-    assert down == {"endpoint": "127.0.0.1:1", "down": "connection refused"}
+    shown = {each["endpoint"]: each for each in json.loads(lines[1])["servers"]}
+    down, up = shown[dead], shown[server.endpoint]
+    assert down == {"endpoint": dead, "down": "connection refused"}
     assert up["records_per_second"] == pytest.approx(100 * up["calls_per_second"], rel=0.5)
     assert 0 < up["median_seconds"] <= up["p99_seconds"] and up["cache_hit_share"] is None
-    assert "RECORDS/S" in table and "127.0.0.1:1 is down" in table and "\x1b" not in table
-    assert "connection refused" in fails(1, "top", "127.0.0.1:1")
+    assert "RECORDS/S" in table and f"{dead} is down" in table and "\x1b" not in table
+    assert "connection refused" in fails(1, "top", dead)
 
 
 def test_rates_start_over_when_a_server_has_restarted():

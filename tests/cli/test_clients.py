@@ -1,7 +1,6 @@
 """`get` and `bench`, against one server."""
 
 import re
-import socket
 
 import pytest
 
@@ -66,8 +65,5 @@ def test_bench_refuses_an_empty_dataset(endpoint):
 
 
 @pytest.mark.parametrize("command", [["ls"], ["get", 0], ["bench"]])
-def test_a_dead_endpoint_is_named(command):
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        dead = f"127.0.0.1:{reserved.getsockname()[1]}"
-        assert dead in fails(1, command[0], dead, *command[1:], "--timeout", 0.3)
+def test_a_dead_endpoint_is_named(dead, command):
+    assert dead in fails(1, command[0], dead, *command[1:], "--timeout", 0.3)

@@ -1,6 +1,5 @@
 import json
 import re
-import socket
 
 import pytest
 
@@ -26,13 +25,6 @@ def trio(paths):
     """They hold the shards 013456, 02567 and 12347."""
     with running(*parts(paths, 3, 2)) as nodes:
         yield endpoints(nodes)
-
-
-@pytest.fixture
-def dead():
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{reserved.getsockname()[1]}"
 
 
 def listed(status, servers, *flags):

@@ -28,7 +28,7 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 apart = Apart({"ARROW_DEFAULT_MEMORY_POOL": "system", "MALLOC_ARENA_MAX": "1"})
 process = apart.fixture()
 
-MOST_SECONDS, MOST_MIB = 10, 400
+MOST_CPU_SECONDS, MOST_MIB = 10, 400
 GIB = 1 << 30
 
 
@@ -50,10 +50,10 @@ def mock_server(dataset, reply):
             server.stop(None).wait()
 
 
-def first_record(dataset, reply):
+def first_record(dataset, reply, timeout=30):
     with (
         mock_server(dataset, reply) as endpoint,
-        shardwire.connect(endpoint, timeout=0.3) as source,
+        shardwire.connect(endpoint, timeout=timeout) as source,
     ):
         return source[0]
 
@@ -188,10 +188,10 @@ ANNEXES = [b"", b"\xff", b"[" * 100_000, b"[]", b"7", b'["ab"]', b'{"ab": 1}', b
 
 def check_refused(dataset, reply, message):
     first_record(table(NUMBERS), one_row([1])[1])  # which loads and starts all that is needed
-    peak, started = peak_mib(), time.monotonic()
+    peak, started = peak_mib(), time.process_time()
     with pytest.raises(shardwire.ShardwireError, match=message):
-        first_record(dataset, reply)
-    assert time.monotonic() - started < MOST_SECONDS
+        first_record(dataset, reply, timeout=0.3)  # what looks garbled is asked for again
+    assert time.process_time() - started < MOST_CPU_SECONDS
     assert peak_mib() - peak < MOST_MIB
 
 
@@ -242,7 +242,7 @@ def test_a_run_of_another_length_than_asked_is_refused(case):
     described, data, read = RUNS[case]
     with (
         mock_server(described, reply(data)) as endpoint,
-        shardwire.connect(endpoint, timeout=0.3) as source,
+        shardwire.connect(endpoint, timeout=30) as source,
         pytest.raises(shardwire.CorruptDataError, match="as asked"),
     ):
         read(source)

@@ -2,8 +2,6 @@
 
 import pickle
 import struct
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -12,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwire
+from cli.commands import run, succeeds
 from cluster import Node, endpoints, running
 from server.wire import Wire
 from shardwire import ConfigError
@@ -58,11 +57,6 @@ def holds(record, whole, start, end):
         array.dtype == whole[key].dtype and np.array_equal(array, whole[key][start:end])
         for key, array in record.items()
     )
-
-
-def command(*arguments):
-    call = [sys.executable, "-m", "shardwire", *map(str, arguments)]
-    return subprocess.run(call, capture_output=True, text=True, timeout=60)
 
 
 @settings(max_examples=40)
@@ -238,9 +232,9 @@ def test_hosts_with_only_some_files_refuse_a_glob_of_masks(tmp_path):
 
 def test_check_names_each_damaged_token_file(tmp_path):
     (tmp_path / "a.npy").write_bytes(bytes(8))
-    assert command("check", tmp_path, *as_flags(OPTIONS)).stdout.startswith("ok: 2 records")
+    assert succeeds("check", tmp_path, *as_flags(OPTIONS)).startswith("ok: 2 records")
     for name in "bc":
         (tmp_path / f"{name}.npy").write_bytes(bytes(7))
-    result = command("check", tmp_path, *as_flags(OPTIONS))
+    result = run("check", tmp_path, *as_flags(OPTIONS))
     assert result.returncode == 1
-    assert "b.npy is 7 bytes" in result.stdout and "c.npy is 7 bytes" in result.stdout
+    assert b"b.npy is 7 bytes" in result.stdout and b"c.npy is 7 bytes" in result.stdout

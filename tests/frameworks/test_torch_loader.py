@@ -116,6 +116,7 @@ def test_a_resume_late_in_the_run_reads_nothing_that_came_before(remote):
     loader.load_state_dict(plan.state(steps))
     batches = iter(loader)
     assert list(map(index_of, next(batches))) == plan[steps].tolist()
+    eventually(lambda: remote.stats()["records"] >= 1000)
     assert settled(lambda: remote.stats()["records"]) == 1000
 
 
@@ -435,7 +436,7 @@ def test_a_stray_stop_iteration_does_not_end_the_epoch(numbers, mode, tmp_path):
 def test_shardwires_errors_keep_their_class_through_workers(tmp_path):
     path = write_shards(tmp_path / "train@1.bagz", make_records(50))
     with shardwire.serve({"train": path}) as server:
-        source = shardwire.connect(server.endpoint, timeout=0.2, connect_timeout=30)
+        source = shardwire.connect(server.endpoint, timeout=0.2)
     with pytest.raises(shardwire.UnavailableError, match=server.endpoint):
         list(DataLoader(source, num_workers=1))
 

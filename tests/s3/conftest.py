@@ -4,6 +4,7 @@ import socket
 import pytest
 
 from s3 import stores
+from s3.proxy import Proxy
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,3 +35,9 @@ def seaweed(aws_environment):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(stores.NO_WEED)
     with stores.seaweed() as store:
         yield store
+
+
+@pytest.fixture
+def proxy(seaweed):
+    with Proxy(seaweed) as proxy:
+        yield proxy

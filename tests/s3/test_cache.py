@@ -8,7 +8,6 @@ import pytest
 
 import shardwire
 from cluster import Node, running
-from s3.proxy import Proxy
 from s3.uploads import FORMATS, epoch, plain, upload
 from scraping import metric
 from shards import make_records
@@ -25,12 +24,6 @@ def uploads(seaweed, tmp_path_factory):
         format: upload(seaweed, tmp_path_factory.mktemp(format), format, RECORDS)
         for format in FORMATS
     }
-
-
-@pytest.fixture
-def proxy(seaweed):
-    with Proxy(seaweed) as proxy:
-        yield proxy
 
 
 def entries(cache):

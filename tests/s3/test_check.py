@@ -1,22 +1,14 @@
-import subprocess
-import sys
-
 import shardwire
-
-
-def command(*arguments):
-    return subprocess.run(
-        [sys.executable, "-m", "shardwire", *map(str, arguments)], capture_output=True, text=True
-    )
+from cli.commands import run, succeeds
 
 
 def test_check_asks_the_store_and_not_the_cache_and_names_every_lost_object(moto, tmp_path):
     bucket, snapshot = moto.bucket({key: key.encode() for key in "abc"}), tmp_path / "frozen"
     store = ["--option", f"endpoint_url={moto.endpoint}"]
-    command("snapshot", f"s3://{bucket}/", "--option", "format=objects", *store, "-o", snapshot)
+    succeeds("snapshot", f"s3://{bucket}/", "--option", "format=objects", *store, "-o", snapshot)
     assert [each.data for each in shardwire.open(snapshot, **moto.options)] == [b"a", b"b", b"c"]
     for key in "ac":
         moto.client.delete_object(Bucket=bucket, Key=key)
-    checked = command("check", snapshot, *store)
+    checked = run("check", snapshot, *store)
     assert checked.returncode == 1
-    assert all(f"s3://{bucket}/{key} was deleted" in checked.stdout for key in "ac")
+    assert all(f"s3://{bucket}/{key} was deleted" in checked.stdout.decode() for key in "ac")

@@ -34,12 +34,6 @@ def bags(seaweed, tmp_path_factory):
     return upload(seaweed, tmp_path_factory.mktemp("bags"), "bagz", RECORDS)
 
 
-@pytest.fixture
-def proxy(seaweed):
-    with Proxy(seaweed) as proxy:
-        yield proxy
-
-
 @pytest.mark.parametrize("how", ["overwritten", "shortened", "deleted"])
 @pytest.mark.parametrize("name", ["moto", "seaweed"])
 def test_a_changed_object_gives_the_old_bytes_or_an_error(request, name, how, tmp_path):

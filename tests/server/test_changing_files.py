@@ -99,6 +99,8 @@ def test_no_reader_of_many_shards_takes_anothers_earlier_check_for_its_own(tmp_p
 
     with ThreadPoolExecutor(4) as threads:
         readers = [threads.submit(read_until_named) for _ in range(4)]
-        eventually(lambda: source.stats()["fetches"] > 20)
-        overwrite(shard_names(paths)[-1])
+        try:
+            eventually(lambda: source.stats()["fetches"] > 20)
+        finally:  # or the readers would never end
+            overwrite(shard_names(paths)[-1])
     assert [reader.result() for reader in readers] == [None] * 4

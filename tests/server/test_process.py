@@ -59,7 +59,7 @@ def test_a_busy_port_is_named_also_where_a_server_of_ours_has_it(server, train_p
 
 
 @pytest.mark.parametrize("port", [65536, "0"])
-def test_a_port_that_is_none_is_named(train_paths, port):
+def test_a_value_that_is_no_port_is_named(train_paths, port):
     with pytest.raises(shardwire.ConfigError, match=f"from 0 to 65535, not {port!r}"):
         shardwire.serve({"train": train_paths}, port=port)
 

@@ -17,6 +17,7 @@ from PIL import Image
 import shardwire
 from shardwire import ConfigError, CorruptDataError
 from shardwire.decoding.unischema import codecs_of
+from small_datasets import npy
 
 RNG = np.random.default_rng(0)
 GREY, RGB = (
@@ -30,10 +31,6 @@ def written(save, *arguments, **options):
     file = io.BytesIO()
     save(file, *arguments, **options)
     return file.getvalue()
-
-
-def npy(array):
-    return written(np.save, array)
 
 
 def npz(array):

@@ -15,7 +15,7 @@ import shardwire
 from cli.commands import run, succeeds
 from cluster import endpoints, parts, running
 from parquet_files import damage_column, ids, numbered, write, write_parts
-from shardwire_protos.v1 import shardwire_pb2 as pb
+from server.wire import Wire
 
 TABLE = numbered(0, 600)
 ROWS = TABLE.to_pylist()
@@ -181,36 +181,32 @@ def test_fingerprints_are_pinned_and_do_not_depend_on_the_folder(tmp_path):
         assert found == PINNED
 
 
-def get(endpoint, **fields):
-    with grpc.insecure_channel(endpoint, [("grpc.max_receive_message_length", -1)]) as channel:
-        call = channel.unary_unary(
-            "/shardwire.v1.Shardwire/Get",
-            pb.GetRequest.SerializeToString,
-            pb.GetResponse.FromString,
-        )
-        return call(pb.GetRequest(**fields), timeout=30).records
+@pytest.fixture
+def wire(endpoint):
+    with Wire(endpoint) as wire:
+        yield wire
 
 
 def rows_in(streams):
     return [row for each in streams for row in pa.ipc.open_stream(each).read_all().to_pylist()]
 
 
-def test_plain_get_gives_an_arrow_stream_for_each_row(endpoint):
-    records = get(endpoint, dataset="train", indices=[9, 300, -1, 9])
+def test_plain_get_gives_an_arrow_stream_for_each_row(wire):
+    records = wire.get("train", [9, 300, -1, 9])
     assert [rows_in([each]) for each in records] == [[ROWS[at]] for at in (9, 300, -1, 9)]
 
 
-def test_plain_get_gives_all_small_rows_after_a_large_one(endpoint):
-    assert len(get(endpoint, dataset="skewed", indices=[0])) == 1
-    assert ids(rows_in(get(endpoint, dataset="skewed", indices=[1, 2] * 500))) == [1, 2] * 500
+def test_plain_get_gives_all_small_rows_after_a_large_one(wire):
+    assert len(wire.get("skewed", [0])) == 1
+    assert ids(rows_in(wire.get("skewed", [1, 2] * 500))) == [1, 2] * 500
 
 
-def test_plain_get_keeps_its_budget(endpoint):
-    records = get(endpoint, dataset="train", indices=range(600), max_bytes=5000)
+def test_plain_get_keeps_its_budget(wire):
+    records = wire.get("train", range(600), max_bytes=5000)
     assert 4000 < sum(map(len, records)) <= 5000
     assert rows_in(records) == ROWS[: len(records)]
     with pytest.raises(grpc.RpcError, match="exceed 64 MiB"):
-        get(endpoint, dataset="skewed", indices=[0] * 400)
+        wire.get("skewed", [0] * 400)
 
 
 def test_the_get_command_prints_rows_or_writes_arrow_streams(endpoint):

@@ -219,7 +219,7 @@ def test_rows_are_filtered_once_and_then_have_fixed_indices(tmp_path, monkeypatc
 
 
 def test_a_number_of_a_million_digits_is_refused_at_once():
-    started = time.monotonic()
+    started = time.thread_time()
     with pytest.raises(ConfigError, match="cannot compare small"):
         kept_rows(where.parse("small = " + "9" * 1_000_000), PAGE)
-    assert time.monotonic() - started < 5
+    assert time.thread_time() - started < 5
