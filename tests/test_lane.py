@@ -42,8 +42,11 @@ from server.processes import SERVE, SLOW_DISK, running
 from server.wire import Wire, checksum_of
 from shards import make_records, write_shards
 from shardwire.transport import lane_socket
-from shardwire_protos import lane
+from shardwire_protos import lane, packing
 from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server.config import spec_from_value
+from shardwire_server.dataset import Dataset
+from shardwire_server.formats.reader import Host
 from shardwire_server.lane import tickets, turns
 from shardwire_server.storage.known_hashes import KnownHashes
 from shardwire_server.storage.readahead import pages_of
@@ -261,6 +264,15 @@ def test_a_reply_waits_only_for_a_crowd_of_recent_ones_and_longer_if_either_is_l
     pause = functools.partial(turns.pause, now=10)
     assert pause(10**7, [9.999] * 5) == pause(10**7, [8.0] * 500) == pause(10**7, [9.5] * 60) == 0
     assert 0 < pause(10**6, [10.0] * 6) < pause(10**7, [10.0] * 6) < pause(10**7, [10.0] * 60)
+
+
+def test_a_turn_is_weighed_by_the_tokens_asked_for_and_not_by_their_documents(tmp_path):
+    np.save(tmp_path / "t.npy", np.ones(1 << 20, np.uint16))
+    spec = spec_from_value({"paths": tmp_path / "t.npy", "eos_token_id": 0})
+    dataset, first = Dataset("t", spec, Host()), np.zeros(8, np.int64)
+    units = packing.Units("tokens", first + 99)
+    runs = packing.request_for(dataset.description, first, first, 1 << 23, units)
+    assert dataset.likely_size(runs) == dataset.select(runs).size == 8 * 99 * 2
 
 
 def test_turns_come_in_order_as_soon_as_others_end(monkeypatch):

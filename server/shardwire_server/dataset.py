@@ -67,8 +67,12 @@ class Dataset:
             tally.set_level(("last_read_timestamp_seconds", name), time.time())
 
     def likely_size(self, request: Request) -> int:
-        """Of the reply, going by what a record takes in its files."""
-        return min(request.max_bytes, self.description.stored_size(len(request.indices)))
+        """Of the reply, going by what a record or a unit takes in its files."""
+        description, units = self.description, request.units
+        if units is None or units.unit not in self._units:
+            return min(request.max_bytes, description.stored_size(len(request.indices)))
+        total = max(1, int(description.shard_map.details[units.unit].sum()))
+        return min(request.max_bytes, int(units.counts.sum()) * description.size // total)
 
     def select(self, request: Request) -> Selection:
         """Finds the leading records of a request that fit its budget. May wait for the disk."""

@@ -24,6 +24,7 @@ from shardwire_server.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, reque
 
 # The kernel takes only this much that it cannot send yet, so that it stays in the CPU's cache.
 _UNSENT_BYTES = 256 << 10
+_TCP_NOTSENT_LOWAT = 25  # conda's builds of Python have no name for it
 
 _HELLO, _WAIT, _DECLINED = map(lane.header, (lane.Kind.HELLO, lane.Kind.WAIT, lane.Kind.DECLINED))
 _REQUESTS = (lane.Kind.REQUEST, lane.Kind.REQUEST_APART)
@@ -44,7 +45,7 @@ class Connection:
     def serve(self) -> None:
         try:
             lane.tune(self._socket, lane.IDLE_SECONDS)
-            self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
+            self._socket.setsockopt(socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
             self._socket.sendall(_HELLO)
             while not self._finishing:
                 kind, size, _ = lane.read_header(self._receive(lane.HEADER_BYTES))
@@ -107,6 +108,8 @@ class Connection:
                 stack.enter_context(self._turns.one(dataset.likely_size(request)))
                 selection = self._select(dataset, request)
                 memory, writes = outgoing(selection, seed_for(message), apart)
+                if replies.ledger.oversized(memory):  # these go one at a time, so they must queue
+                    return False
                 if not (hold := replies.ledger.take(self._peer, memory)):
                     return False
                 stack.callback(replies.release_from_thread, hold)
