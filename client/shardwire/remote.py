@@ -96,5 +96,6 @@ def _incomplete(description: Description, found: Survey) -> UnavailableError:
     if found.down:
         cause = f"there is no answer from {found.describe_down()}."
     elif found.refusals:
-        cause = f"{list_some(map(str, found.refusals))} did not know the dataset."
+        reason = next(iter(found.refusals.values()))
+        cause = f"{list_some(map(str, found.refusals))} did not know the dataset. {reason}"
     return UnavailableError(f"No server holds {files} of {description.name!r}; {cause}")

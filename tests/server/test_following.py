@@ -234,6 +234,14 @@ def test_connect_waits_for_a_rollout_to_reach_every_part(tmp_path, train_paths, 
         assert list(shardwire.connect(endpoints(nodes), "train", connect_timeout=30)) == records
 
 
+def test_connect_says_why_the_holder_has_not_opened_a_dataset(tmp_path, train_paths):
+    config = tmp_path / "data.toml"
+    config.write_text(toml(train=train_paths, bad=tmp_path / "nope.bag"))
+    nodes = [Node("--config", config, "--keep-going", f"--part={at}/2") for at in range(2)]
+    with running(*nodes), pytest.raises(UnavailableError, match=r"nope\.bag does not exist"):
+        shardwire.connect(endpoints(nodes), "bad", connect_timeout=2)
+
+
 def test_ls_shows_when_each_dataset_was_last_read(train_paths, other_paths):
     with shardwire.serve({"train": train_paths, "other": other_paths}) as server:
         assert read(server.endpoint, "other") == OTHER

@@ -80,7 +80,9 @@ class GrpcLink:
                 if not demand or (tls and demand == "tls"):
                     raise
             if tls is None:
-                raise self._refusal("The server demands TLS; pass tls=, or set SHARDWIRE_TLS_CA.")
+                raise self._refusal(
+                    "The server demands TLS; pass tls= or --tls-ca, or set SHARDWIRE_TLS_CA."
+                )
             if tls.cert is None:
                 raise self._refusal("The server demands a client certificate, but none was given.")
             if suspected:  # once could be a server that was restarting
@@ -115,7 +117,7 @@ class GrpcLink:
                 return reported_error(value, seed, self._label)  # type: ignore[has-type]
         code, details = error.code(), error.details() or error.code().name
         if code == grpc.StatusCode.UNAUTHENTICATED:
-            hint = "" if self._token else " Pass token=, or set SHARDWIRE_TOKEN."
+            hint = "" if self._token else " Pass token= or --token-file, or set SHARDWIRE_TOKEN."
             return self._refusal(one_line(details[:_QUOTED_CHARACTERS]) + hint)
         if objection := handshake.objection(details, self._target.server_name):
             return self._refusal(objection)
