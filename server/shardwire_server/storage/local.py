@@ -9,7 +9,6 @@ import errno
 import itertools
 import os
 import stat
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import cast
 
@@ -19,16 +18,13 @@ from shardwire_protos.arrays import Bytes, Ints, any_of, distinct, starts_of
 from shardwire_protos.checksum import record_hash
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_protos.packing import InPlace
-from shardwire_protos.per_process import PerProcess
 from shardwire_server.storage.gather import gather, views
 from shardwire_server.storage.known_hashes import KnownHashes
 from shardwire_server.storage.links import ServedFolder
 from shardwire_server.storage.mapping import Mappings, guarded
+from shardwire_server.storage.quick_calls import QuickCalls
 from shardwire_server.storage.readahead import Readahead, bring_in
 from shardwire_server.storage.s3.addresses import Entry
-
-# Reads that must check this many files take turns at it, unless a slow disk holds those up.
-_MANY_FILES, _TURN_SECONDS = 64, 0.25
 
 
 class LocalFiles:
@@ -47,7 +43,7 @@ class LocalFiles:
         self.sizes = np.zeros(len(paths), np.int64)
         self._mappings = Mappings(len(paths))
         self._readahead, self._hashes = Readahead(), KnownHashes()
-        self._turn: PerProcess[threading.Lock] = PerProcess()
+        self._stat_calls = QuickCalls()
         # For each file, a moment after which it was last found unchanged.
         self._moments, self._checked = itertools.count(1), np.zeros(len(paths), np.int64)
         self._identities = [
@@ -99,21 +95,15 @@ class LocalFiles:
     def check_unchanged(self, files: Ints) -> None:
         if not self._mapped:  # plain reads check for themselves
             return
-        files = distinct(files, len(self.paths))
-        if len(files) < _MANY_FILES:
+        files, came = distinct(files, len(self.paths)), next(self._moments)
+        if len(files) == 1:  # spares a single read the steps below
             self._check_each(files)
             return
-        # Threads that call stat side by side spend most of their time passing the GIL around.
-        # In turns they are faster, and need not check what another has checked since they came.
-        came, turn = next(self._moments), self._turn.get(threading.Lock)
-        ours = turn.acquire(timeout=_TURN_SECONDS)
-        try:
+        with self._stat_calls.run(len(files)):
+            # What another thread has checked since this one came needs no second look.
             files, began = files[self._checked[files] < came], next(self._moments)
             self._check_each(files)
             self._checked[files] = began
-        finally:
-            if ours:
-                turn.release()
 
     def _check_each(self, files: Ints) -> None:
         paths, identities = self.paths, self._identities

@@ -42,19 +42,20 @@ class Readahead:
         return self._calm < 1
 
     def before(self, addresses: Ints, sizes: Ints) -> int:
-        mark = _disk_reads()
+        mark = disk_reads()
         if self.cold and (len(sizes) > 1 or sizes.sum() > mmap.PAGESIZE):
             _advise(pages_of(addresses, sizes), mmap.MADV_WILLNEED)
         return mark
 
     def after(self, mark: int, size: int) -> None:
-        if _disk_reads() != mark:
+        if disk_reads() != mark:
             self._calm = 0.0
         elif self.cold:
             self._calm += min(max(size / _CALM_BYTES, _LEAST_SHARE), _MOST_SHARE)
 
 
-def _disk_reads() -> int:
+def disk_reads() -> int:
+    """A count that rises whenever this thread reaches a disk."""
     usage = resource.getrusage(resource.RUSAGE_THREAD)
     return usage.ru_inblock + usage.ru_majflt
 

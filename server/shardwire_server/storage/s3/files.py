@@ -1,6 +1,6 @@
 """Objects in a store, read by ranges through the disk cache."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,9 +10,10 @@ from shardwire_protos.arrays import Bytes, Ints, starts_of
 from shardwire_protos.per_process import PerProcess
 from shardwire_server import tally
 from shardwire_server.storage.disk_cache import DiskCache, key_for
+from shardwire_server.storage.quick_calls import QuickCalls
 from shardwire_server.storage.s3.addresses import Entry
 from shardwire_server.storage.s3.downloads import Deliver, Downloads
-from shardwire_server.storage.s3.pieces import BLOCK_BYTES, Credit, Piece, by_block
+from shardwire_server.storage.s3.pieces import BLOCK_BYTES, Credit, Piece, Wanted, by_block
 from shardwire_server.storage.s3.store import Store
 
 _Ranges = list[tuple[int, memoryview]]
@@ -42,6 +43,7 @@ class S3Files:
         self.sizes = np.array([entry.size for entry in entries], np.int64)
         self._entries, self._place, self._store, self._cache = entries, place, store, cache
         self._per_process: PerProcess[_Running] = PerProcess()
+        self._cache_reads = QuickCalls()
 
     def identity(self, file: int) -> str:
         return f"{self._place}/{self._entries[file].size}/{self._entries[file].etag}"
@@ -65,9 +67,23 @@ class S3Files:
 
     def _gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes, on_credit: bool) -> None:
         running = self._per_process.get(self._start)
+        blocks = by_block(files, starts, sizes, self.sizes)
+        with self._cache_reads.run(len(sizes)):
+            missing = self._from_cache(running, blocks, out, on_credit)
+        if missing:
+            receivers: dict[Piece, Deliver] = {
+                piece: partial(_copy, ranges) for piece, ranges in missing.items()
+            }
+            running.store.run(running.downloads.fetch(receivers))
+        running.credit.earn(len(out), missing)
+
+    def _from_cache(
+        self, running: _Running, blocks: Iterable[Wanted], out: Bytes, on_credit: bool
+    ) -> dict[Piece, _Ranges]:
+        """Copies what is cached. Returns the pieces to download, and where their bytes go."""
         cache, credit, view = running.cache, running.credit, out.data
         missing: dict[Piece, _Ranges] = {}
-        for wanted in by_block(files, starts, sizes, self.sizes):
+        for wanted in blocks:
             block = wanted.block
             ranges = [
                 (offset, view[place : place + size])
@@ -89,12 +105,7 @@ class S3Files:
                 missing[block] = ranges
             else:
                 missing |= absent
-        if missing:
-            receivers: dict[Piece, Deliver] = {
-                piece: partial(_copy, ranges) for piece, ranges in missing.items()
-            }
-            running.store.run(running.downloads.fetch(receivers))
-        credit.earn(len(out), missing)
+        return missing
 
     def _key(self, piece: Piece) -> int:
         return key_for(self._place, *self._entries[piece.file], piece.start, piece.size)
