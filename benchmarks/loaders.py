@@ -44,8 +44,6 @@ SHARD_RECORDS, QUICK_SHARD_RECORDS = 60 * BATCH_SIZE, 4 * BATCH_SIZE
 INDEX = np.dtype("<i8")  # a record starts with its index
 # The share of the first epoch after which the state is saved: in the middle of a chunk.
 SAVED_AT = 0.4
-# Now and then a Mosaic worker finds a record missing from a shard that has just been downloaded.
-PEER_RETRIES = 2
 
 
 @dataclass(frozen=True)
@@ -183,12 +181,6 @@ def forking(name: str, folder: Path) -> Iterator[Callable[..., Any]]:
             atexit._run_exitfuncs()
 
     def call(function: Callable[..., Any], *args: Any) -> Any:
-        for _ in range(0 if name == OURS else PEER_RETRIES):
-            with contextlib.suppress(RuntimeError):
-                return call_once(function, *args)
-        return call_once(function, *args)
-
-    def call_once(function: Callable[..., Any], *args: Any) -> Any:
         ours, theirs = multiprocessing.Pipe(duplex=False)
         process = multiprocessing.Process(target=answer, args=(theirs, function, args))
         process.start()

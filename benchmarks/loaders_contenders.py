@@ -148,6 +148,10 @@ def _mosaic_loader(place: Place, cache: Path, workers: int) -> Iterator[Any]:
         batch_size=BATCH_SIZE,
         predownload=PREDOWNLOAD_BATCHES * BATCH_SIZE,
     )
+    # Or forked workers would share the connection that fetched the index, and take each other's
+    # replies: now and then that stalls them for a minute, or spoils a shard.
+    for stream in dataset.streams:
+        stream._downloader.clean_up()
     yield streaming.StreamingDataLoader(
         dataset,
         collate_fn=lambda samples: as_tensor([sample["record"] for sample in samples]),
