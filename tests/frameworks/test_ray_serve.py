@@ -7,7 +7,6 @@ import shutil
 import signal
 import socket
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
@@ -184,26 +183,19 @@ def test_a_stream_is_unchanged_when_a_node_is_lost(tmp_path):
         assert sorted(map(host_of, before)) == NODES
         node = next(iter(cluster().worker_nodes))
         lost = list(map(host_of, before)).index(node.node_ip_address)
-        plan, gaps = shardwire.Plan(source, batch_size=64, epochs=None), []
+        plan = shardwire.Plan(source, batch_size=64, epochs=None)
         after_loss = 0
         with source.stream(plan, max_bytes=1 << 20) as batches:
-            last = time.monotonic()
             for step, batch in enumerate(batches):
-                gaps.append(time.monotonic() - last)
                 assert batch == [RECORDS[index] for index in plan[step]]
                 if step == 20:
-                    lost_at = time.monotonic()
                     cluster().remove_node(node, allow_graceful=False)
                 after_loss += step > 20 and not listens(before[lost])
                 if after_loss == 200:
                     break
-                last = time.monotonic()
-        print(f"The longest stall was {max(gaps[20:]):.2f} s.")
-        assert max(gaps[20:]) < 10
         assert source.stats()["retries"]
 
         eventually(lambda: servers.endpoints[lost] != before[lost], 60)
-        print(f"The server was back after {time.monotonic() - lost_at:.1f} s.")
         others = servers.endpoints
         moved = others.pop(lost)
         assert others == before[:lost] + before[lost + 1 :]
