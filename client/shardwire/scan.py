@@ -13,7 +13,7 @@ _MOST_CHUNK_RECORDS = 4096  # bounds a chunk of records that compress very well
 def stored_bytes(source: Source) -> float:
     """What a record takes in its files, on average."""
     maps = [dataset.description.shard_map for dataset in source._view.datasets]
-    return sum(int(each.sizes.sum()) for each in maps) / max(1, sum(each.length for each in maps))
+    return sum(each.size for each in maps) / max(1, sum(each.length for each in maps))
 
 
 def chunks(source: Source, indices: range) -> Iterator[range]:

@@ -27,8 +27,7 @@ class Description:
 
     @property
     def size(self) -> int:
-        """Bytes as stored, in the shards that are held."""
-        return int(self.shard_map.sizes.sum())
+        return self.shard_map.size
 
     def stored_size(self, records: int) -> int:
         """What that many records take, on average."""

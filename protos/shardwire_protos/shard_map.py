@@ -68,6 +68,11 @@ class ShardMap:
         return int(self.lengths[self.held].sum())
 
     @lazy
+    def size(self) -> int:
+        """Bytes as stored, in the shards that are held."""
+        return int(self.sizes.sum())
+
+    @lazy
     def starts(self) -> Ints:
         return starts_of(self.lengths)
 

@@ -60,7 +60,7 @@ def bench(
         source = for_inspection(served, allow_pickle)
         if not len(source):
             raise ConfigError(f"The dataset at {endpoints} has no records to measure with.")
-        stored = max(1, int(sum(source.shard_map.sizes)) // len(source))
+        stored = max(1, source.shard_map.size // len(source))
         say(f"dataset       {counted(len(source), 'record')}, each about {in_units(stored)} stored")
 
         waits = sorted(_time_single_reads(source, seconds))

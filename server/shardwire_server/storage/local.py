@@ -96,9 +96,6 @@ class LocalFiles:
         if not self._mapped:  # plain reads check for themselves
             return
         files, came = distinct(files, len(self.paths)), next(self._moments)
-        if len(files) == 1:  # spares a single read the steps below
-            self._check_each(files)
-            return
         with self._stat_calls.run(len(files)):
             # What another thread has checked since this one came needs no second look.
             files, began = files[self._checked[files] < came], next(self._moments)
