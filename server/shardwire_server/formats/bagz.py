@@ -18,7 +18,7 @@ from shardwire_server import options
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
-from shardwire_server.formats.reader import Format, Host, Opened
+from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files, each_file, sample
 
@@ -63,6 +63,7 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     ends = np.array([end for end, _ in seen], np.int64)
     table_starts = np.zeros_like(ends) if separate else ends
     lengths = (tables.sizes - table_starts) // OFFSET_BYTES
+    stored = tuple(map(Stored.in_order, (data, tables) if separate else (data,)))
     if tables.remote:  # or every record would cost two round trips
         tables, table_starts = _copied(tables, table_starts, host), np.zeros_like(ends)
     return Opened(
@@ -73,6 +74,7 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
         {"compressed": np.array(compressed, np.int64)},
         {"dictionary": dictionary} if dictionary else {},
         interleaved,
+        stored=stored,
     )
 
 

@@ -19,7 +19,7 @@ from shardwire_protos.limits import MAX_KEYS_IN_A_RUN, MAX_RECORD_BYTES
 from shardwire_protos.packing import Request, Selection
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.ranges import select_ranges
-from shardwire_server.formats.reader import Format, Host, Opened
+from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.storage.files import Files
 from shardwire_server.storage.s3.addresses import Entry, is_s3, split
 
@@ -81,6 +81,7 @@ def _open(spec: DatasetSpec, names: Sequence[str], host: Host) -> Opened:
         # So that servers which share no shard still notice that they listed different things.
         {"listing": xxhash.xxh3_128_digest(listing)},
         units=("keys",),
+        stored=(Stored(files, np.repeat(np.arange(len(names)), lengths)),),
     )
 
 

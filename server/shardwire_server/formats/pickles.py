@@ -17,7 +17,7 @@ from shardwire_server import options
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import RangeReader
-from shardwire_server.formats.reader import Format, Host, Opened
+from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.pickle_walker import Walker
 from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files, sample
@@ -70,6 +70,7 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
         indexes.counts,
         data.sizes,
         np.array(fingerprints, np.uint64),
+        stored=(Stored.in_order(data),),
     )
 
 

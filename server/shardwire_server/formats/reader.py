@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import NamedTuple, Protocol
+
+import numpy as np
 
 from shardwire_protos.arrays import Hashes, Ints
 from shardwire_protos.packing import Request, Selection
@@ -20,6 +22,18 @@ class Reader(Protocol):
         """The leading records that fit, at least one. Shards and indices are in range."""
 
 
+class Stored(NamedTuple):
+    """Files that hold the bytes of shards. File i belongs to shard `shards[i]`."""
+
+    files: Files
+    shards: Ints
+
+    @classmethod
+    def in_order(cls, files: Files, each: int = 1) -> "Stored":
+        """A file for every shard in turn, `each` times over."""
+        return cls(files, np.tile(np.arange(len(files.paths) // each), each))
+
+
 @dataclass(frozen=True)
 class Opened:
     """What a format learnt from the shards that it was given. See ShardMap and Description."""
@@ -33,6 +47,8 @@ class Opened:
     interleaved: bool = False
     # The keys of `shard_details` that count units of which a request may ask for runs.
     units: tuple[str, ...] = ()
+    # What the content hashes cover: every file that the fingerprints only sample.
+    stored: tuple[Stored, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from shardwire_protos.per_process import PerProcess
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.carbon.file import CarbonFile
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
-from shardwire_server.formats.reader import Host, Opened
+from shardwire_server.formats.reader import Host, Opened, Stored
 from shardwire_server.formats.tables import where
 from shardwire_server.formats.tables.filtering import kept_rows
 from shardwire_server.formats.tables.page_cache import PageCache
@@ -75,6 +75,7 @@ def open_table(
         np.array(fingerprints, np.uint64),
         {},
         details,
+        stored=(Stored.in_order(files),),
     )
 
 

@@ -11,7 +11,7 @@ from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import ConfigError
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
-from shardwire_server.formats.reader import Host, Opened
+from shardwire_server.formats.reader import Host, Opened, Stored
 from shardwire_server.formats.tokens.layout import Layout, mask_start, token_layout
 from shardwire_server.formats.tokens.listing import find_shards, masks_of
 from shardwire_server.formats.tokens.rules import Rules
@@ -72,6 +72,7 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
         },
         details,
         units=("tokens", "offsets"),
+        stored=(Stored.in_order(files, 1 + masked),),
     )
 
 
