@@ -1,34 +1,65 @@
 """The errors that users see, on either side of the wire.
 
-Each holds one sentence and nothing else, so it pickles and travels as its name and its text.
+Each holds a sentence for people and a few plain fields for code, so it pickles and travels whole.
 """
 
+import copy
 import difflib
 from collections.abc import Iterable
+from typing import Any, Self
 
 
 class ShardwireError(Exception):
-    """The parent of every error that shardwire defines."""
+    """The parent of every error that shardwire defines.
+
+    `reason` is a short word that code can compare. Where one shard or one record is at fault,
+    `shard` is that shard's name and `index` the record's index in the source that was read.
+    """
+
+    reason = "internal"
+
+    def __init__(
+        self, *message: object, reason: str = "", shard: str | None = None, index: int | None = None
+    ) -> None:
+        super().__init__(*message)
+        self.reason, self.shard, self.index = reason or self.reason, shard, index
+
+    def replace(self, message: str | None = None, **fields: Any) -> Self:
+        """A copy, with no traceback, that has another sentence or other fields."""
+        other = copy.copy(self)
+        vars(other).update(fields)
+        other.args = self.args if message is None else (message,)
+        return other
 
 
 class ConfigError(ShardwireError, ValueError):
     """A path, option, name or saved state is wrong. Trying again will not help."""
 
+    reason = "config"
+
 
 class UnavailableError(ShardwireError):
     """No server or disk delivered the records in time. Trying again may help."""
+
+    reason = "unavailable"
 
 
 class AuthError(ShardwireError):
     """Credentials are missing or were refused."""
 
+    reason = "auth"
+
 
 class CorruptDataError(ShardwireError):
     """A file or a record is damaged, or is not in the format that was expected."""
 
+    reason = "corrupt"
+
 
 class DatasetChangedError(ShardwireError):
     """The data is no longer what it was when the source was made."""
+
+    reason = "changed"
 
 
 _BY_NAME: dict[str, type[Exception]] = {
