@@ -22,11 +22,15 @@ import subprocess
 import sys
 import traceback
 from multiprocessing.connection import Connection
-from pathlib import Path
 
 import pytest
 
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+from programs import python_path
+
+# An address that is not loopback, and that a process with `only_loopback` has in its own network.
+BEYOND = "192.0.2.1"
+
+_SET_INTERFACE_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 1
 
 
 class Apart:
@@ -54,10 +58,9 @@ class Apart:
             command = [sys.executable, __file__, str(theirs.fileno())]
             if self._only_loopback:
                 command = [*_unshare(), *command, "loopback"]
-            tests = Path(__file__).parent
             child = subprocess.Popen(
                 command,
-                env={**os.environ, "PYTHONPATH": f"{tests}:{tests.parent}", **self._env},
+                env={**os.environ, "PYTHONPATH": python_path(), **self._env},
                 cwd=tmp_path_factory.mktemp("apart"),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
@@ -102,5 +105,7 @@ if __name__ == "__main__":
     if "loopback" in sys.argv:
         with socket.socket() as handle:
             fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+            alias = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton(BEYOND))
+            fcntl.ioctl(handle, _SET_ADDRESS, alias)
     os.set_inheritable(int(sys.argv[1]), False)
     _serve(Connection(int(sys.argv[1])))

@@ -7,8 +7,14 @@ import textwrap
 from pathlib import Path
 
 
+def python_path():
+    """A PYTHONPATH with which a program finds the tests' modules, and the code under test."""
+    tests = Path(__file__).parent
+    return ":".join(filter(None, (f"{tests}:{tests.parent}", os.environ.get("PYTHONPATH"))))
+
+
 def start_python(code, *arguments, env=None, **options):
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **(env or {})}
+    environment = {**os.environ, "PYTHONPATH": python_path(), **(env or {})}
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen(command, env=environment, **pipes, **options)
