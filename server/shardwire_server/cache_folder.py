@@ -9,6 +9,10 @@ from pathlib import Path
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.temporary import temporary_folder
 
+INDEXES = "indexes"
+# Others may open an index whose own mode lets them, but list nothing. Cached data is private.
+_INDEXES_MODE, _DATA_MODE = 0o711, 0o700
+
 _log = logging.getLogger(__name__)
 _stand_ins: dict[Path, Path] = {}
 
@@ -25,13 +29,18 @@ def cache_folder(chosen: str | None, part: str) -> Path:
     try:
         if folder.parts[0] == "~":  # as in a container that runs under an unlisted user id
             raise OSError(errno.ENOENT, "this user has no home folder")
-        folder.mkdir(parents=True, exist_ok=True)
+        make_folder(folder)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         if not (folder in _stand_ins and _stand_ins[folder].is_dir()):
-            _stand_ins[folder] = _stand_in(f"Cannot write in {folder} ({error.strerror})")
+            _stand_ins[folder] = _stand_in(f"Cannot write in {folder} ({error.strerror})") / part
+            make_folder(_stand_ins[folder])
         return _stand_ins[folder]
     return folder.absolute()
+
+
+def make_folder(folder: Path) -> None:
+    folder.mkdir(_INDEXES_MODE if folder.name == INDEXES else _DATA_MODE, True, exist_ok=True)
 
 
 def _stand_in(problem: str) -> Path:

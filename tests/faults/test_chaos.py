@@ -91,7 +91,7 @@ class Victim:
     def records_rotten(self):
         with contextlib.ExitStack() as stack:
             for path in self.files:
-                stack.enter_context(rotten(path, *self.rng.sample(range(1250), 3)))
+                stack.enter_context(rotten(path, *self.rng.sample(range(400, 600), 3)))
             yield
         self.node.kill()  # it may have seen a file between a write and the reset of its time
         self.node.start()

@@ -1,4 +1,7 @@
-"""Files that change or rot while they are served."""
+"""Files that change or rot while they are served.
+
+Rotten records lie outside the samples, where the server would notice the write that makes them so.
+"""
 
 import os
 import shutil
@@ -73,7 +76,7 @@ def test_a_changed_file_gives_the_old_records_or_a_named_error(
 
 def test_a_record_that_does_not_decode_comes_from_another_replica(both, records):
     source, first, second = both
-    with rotten(first.files[1], 17), Reading(source, records) as reading:
+    with rotten(first.files[1], 117), Reading(source, records) as reading:
         reading.until(lambda: counted(source, "retries", first))
         reading.take(100)
     assert counted(source, "retries", second) == 0
@@ -83,36 +86,36 @@ def test_a_record_that_decodes_nowhere_is_named_after_the_batches_before_it(both
     source, first, second = both
     arrived = []
     with (
-        rotten(first.files[1], 17),
-        rotten(second.files[1], 17),
-        pytest.raises(shardwire.CorruptDataError, match="Record 17 of train-00001"),
+        rotten(first.files[1], 117),
+        rotten(second.files[1], 117),
+        pytest.raises(shardwire.CorruptDataError, match="Record 117 of train-00001"),
     ):
         for batch in source.stream(range(start, start + 10) for start in range(0, 5000, 10)):
             arrived += batch
-    assert arrived == records[: SHARD_RECORDS + 10]
+    assert arrived == records[: SHARD_RECORDS + 110]
     assert counted(source, "retries", first) and counted(source, "retries", second)
 
 
 def test_replicas_with_different_bad_records_make_up_for_each_other(both, records):
     source, first, second = both
-    with rotten(first.files[2], 0, 500, 502), rotten(second.files[2], 1, 501, 1249):
+    with rotten(first.files[2], 100, 500, 502), rotten(second.files[2], 101, 501, 1100):
         assert source.get_batch(range(5000)) == records
         assert list(source) == records
 
 
 def test_a_bad_record_waits_for_a_good_replica_that_is_restarting(both, records):
     source, first, second = both
-    with rotten(first.files[0], 7):
+    with rotten(first.files[0], 107):
         second.kill()
         second.launch()
-        assert source[7] == records[7]
+        assert source[107] == records[107]
         second.await_ready()
 
 
 def test_a_bad_record_is_named_when_the_good_replica_stays_away(_copies):
     first, second = _copies
-    with shardwire.connect(endpoints(_copies), timeout=1) as source, rotten(first.files[0], 7):
+    with shardwire.connect(endpoints(_copies), timeout=1) as source, rotten(first.files[0], 107):
         second.kill()
-        with pytest.raises(shardwire.CorruptDataError, match=f"{first.endpoint}: Record 7 of"):
-            source.get_batch(range(100))
+        with pytest.raises(shardwire.CorruptDataError, match=f"{first.endpoint}: Record 107 of"):
+            source.get_batch(range(200))
     second.start()

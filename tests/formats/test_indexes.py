@@ -16,10 +16,12 @@ import pytest
 import xxhash
 
 import shardwire
+from modes import mode_of, public_folder
 from shardwire import CorruptDataError, DatasetChangedError, UnavailableError
 from shardwire_server import cache_folder
 from shardwire_server.formats import indexes
 from shardwire_server.formats.reader import Host
+from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.local import LocalFiles
 
 # Says when its scan starts, and keeps scanning until standard input ends.
@@ -123,6 +125,62 @@ def test_a_damaged_index_is_built_again(cache):
         index.write_bytes(each)
         assert cache.contents() == b"abc"
     assert cache.scans == 1 + len(damaged)
+
+
+def test_any_bit_that_flips_in_an_open_index_is_named_and_mended_by_opening_again(cache):
+    loaded = cache.load()
+    [index] = cache.files("index")
+    whole = index.read_bytes()
+    number = int.from_bytes(whole[:24], "little")
+    damaged = [(number ^ 1 << bit).to_bytes(24, "little") for bit in range(24 * 8)]
+    with index.open("r+b", buffering=0) as file:
+        for each in (*damaged, bytes(24), whole[8:24] + whole[:8]):
+            os.pwrite(file.fileno(), each, 0)
+            with pytest.raises(DatasetChangedError, match=f"{index.name} was damaged"):
+                loaded.files.read(0, [(0, 8), (8, 16)])
+    assert cache.contents() == b"abc"
+
+
+def large(file, emit, advance):
+    emit(np.arange(10_000))
+    return {}
+
+
+def test_unused_indexes_are_evicted_and_those_in_use_are_not(cache):
+    used = cache.load("used", large, cache_size=300_000)
+    for recipe in "abcdefgh":
+        cache.load(recipe, large, cache_size=300_000)
+        assert sum(index.stat().st_size for index in cache.files("index")) <= 300_000
+    assert len(cache.files("index")) == len(cache.files("lock")) == 3
+    other = cache.load("larger than the cache", large, cache_size=1)
+    assert sorted(map(str, cache.files("index"))) == sorted([*used.files.paths, *other.files.paths])
+    assert used.files.read(0, [(8 * 9_999, 8)]) == [(9_999).to_bytes(8, "little")]
+
+
+def test_indexes_take_room_from_cached_data(cache):
+    used, data = cache.load("", large, cache_size=200_000), disk_cache(str(cache.folder), 200_000)
+    for key in range(50):
+        data.write(key, bytes(10_000))
+    sizes = [path.stat().st_size for path in cache.folder.rglob("*") if path.is_file()]
+    assert 150_000 < sum(sizes) <= 200_000
+    assert os.path.exists(used.files.paths[0])
+
+
+def test_no_index_is_evicted_while_another_process_is_opening_a_dataset(cache):
+    with cache.builder() as builder:
+        disk_cache(str(cache.folder), 1).count_indexes()
+        builder.stdin.close()
+        assert (builder.wait(), builder.stdout.read()) == (0, b"")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_an_index_is_as_private_as_its_file(mode):
+    with public_folder() as folder:
+        cache = Cache(folder)
+        cache.data.chmod(mode)
+        cache.load()
+        assert mode_of(*cache.files("index")) == mode
+        assert [mode_of(cache.folder / name) for name in ("indexes", "data-1")] == [0o711, 0o700]
 
 
 def rewrite_trailer(index, change):

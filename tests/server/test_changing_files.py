@@ -1,17 +1,22 @@
 """Files that change under a server give the old records or a named error, and harm no others."""
 
+import itertools
 import os
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
+import numpy as np
 import pytest
 
 import shardwire
+from programs import run_python
 from server.wire import Wire
 from shards import make_records, write_shards
 from shardwire_server.paths import shard_names
+from shardwire_server.storage import handles, local
+from shardwire_server.storage.local import LocalFiles
 from waiting import eventually
 
 COUNT = 4000  # in each of two shards: small and many, so that they are copied from the mapping
@@ -104,3 +109,113 @@ def test_no_reader_of_many_shards_takes_anothers_earlier_check_for_its_own(tmp_p
         finally:  # or the readers would never end
             overwrite(shard_names(paths)[-1])
     assert [reader.result() for reader in readers] == [None] * 4
+
+
+def moved(path):
+    os.rename(path, f"{path}.moved")
+    return f"{path}.moved"
+
+
+def linked(path):
+    os.link(path, f"{path}.link")
+    os.remove(path)
+    return f"{path}.link"
+
+
+def held_open(path):
+    descriptor = os.open(path, os.O_RDWR)
+    replace(path)
+    return descriptor
+
+
+@pytest.mark.parametrize("leave", [moved, linked, held_open])
+def test_a_file_that_left_its_path_is_read_until_it_is_overwritten(tmp_path, leave):
+    path = write_shards(tmp_path / "a.bag", RECORDS)
+    source = shardwire.open(path)
+    elsewhere = leave(path)
+    assert source[1000] == RECORDS[1000]
+    with open(elsewhere, "r+b") as file:
+        os.pwrite(file.fileno(), b"new", sum(map(len, RECORDS[:1000])))
+    with pytest.raises(shardwire.DatasetChangedError, match=r"a\.bag was written to"):
+        source[1000]
+
+
+def with_old_times(path, write):
+    before = os.stat(path)
+    write()
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_new_mode_is_no_change_but_new_bytes_with_the_old_time_are(tmp_path):
+    path = write_shards(tmp_path / "a.bag", RECORDS)
+    source = shardwire.open(path)
+    os.chmod(path, 0o600)
+    assert source[0] == RECORDS[0]
+    with_old_times(path, lambda: overwrite(path))
+    with pytest.raises(shardwire.DatasetChangedError, match="was written to"):
+        source[0]
+
+
+def test_an_edit_with_the_time_put_back_changes_the_identity(tmp_path):
+    path = write_shards(tmp_path / "a.bag", RECORDS)
+    before = LocalFiles([path]).identity(0)
+    assert LocalFiles([path]).identity(0) == before
+    eventually(lambda: with_old_times(path, lambda: overwrite(path)) or _identity(path) != before)
+
+
+def _identity(path):
+    return LocalFiles([path]).identity(0)
+
+
+def first_bytes(files):
+    out, zero = np.empty(3, np.uint8), np.zeros(1, np.int64)
+    files.gather(zero, zero, zero + 3, out)
+    files.check_unchanged(zero)
+    return out.tobytes()
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+@pytest.mark.parametrize("handle", [True, False])
+def test_a_swap_of_equal_size_and_time_never_gives_the_new_bytes(
+    tmp_path, monkeypatch, mapped, handle
+):
+    if not handle:
+        monkeypatch.setattr(handles, "_MOST_HANDLES", 0)
+    path, other = tmp_path / "a", tmp_path / "b"
+    path.write_bytes(b"old")
+    other.write_bytes(b"new")
+    files = LocalFiles([str(path)], mapped)
+    with_old_times(path, lambda: other.replace(path))
+    if handle:
+        assert first_bytes(files) == b"old"
+    else:
+        with pytest.raises(shardwire.DatasetChangedError, match="was replaced"):
+            first_bytes(files)
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+@pytest.mark.parametrize("most_handles", [0, 1000])
+def test_a_new_inode_on_fuse_is_no_change(tmp_path, monkeypatch, mapped, most_handles):
+    summary, inodes = local._summary, itertools.count()
+    monkeypatch.setattr(local, "_summary", lambda status: (next(inodes), *summary(status)[1:]))
+    monkeypatch.setattr(handles, "_is_on_fuse", lambda descriptor: True)
+    monkeypatch.setattr(handles, "_MOST_HANDLES", most_handles)
+    (tmp_path / "a").write_bytes(b"old")
+    files = LocalFiles([str(tmp_path / "a")], mapped)
+    assert (first_bytes(files), files.identity(0)) == (b"old", _identity(str(tmp_path / "a")))
+
+
+@pytest.mark.parametrize(("hard", "held"), [(64, 16), (4096, 300)])
+def test_many_files_leave_the_program_its_descriptors(tmp_path, hard, held):
+    (tmp_path / "a").write_bytes(b"old")
+    program = f"""
+import os, resource
+from server.test_changing_files import LocalFiles, first_bytes
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, {hard}))
+files = LocalFiles([{str(tmp_path / "a")!r}] * 300)
+own = [os.dup(1) for _ in range(32)]
+print(len(files._handles.held), first_bytes(files), resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+del files
+print(len(os.listdir("/proc/self/fd")) < 48)
+"""
+    assert run_python(program).split() == [str(held), "b'old'", "64", "True"]

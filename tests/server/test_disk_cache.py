@@ -142,6 +142,29 @@ def test_the_largest_size_holds_for_as_long_as_its_process_lives(tmp_path):
     assert 0 < used(tmp_path) <= CAPACITY // 4
 
 
+def test_a_stopped_servers_size_holds_until_a_server_asks_for_less(tmp_path):
+    def serve(capacity):
+        code = f"from {disk_cache.__name__} import *; act_as_server(); cache.resize({capacity})"
+        with program(tmp_path, code) as server:
+            assert server.wait() == 0
+
+    serve(CAPACITY)
+    fill(opened(tmp_path), range(15))
+    opened(tmp_path, 2 * SIZE)
+    assert all(read(opened(tmp_path, SIZE), number) for number in range(15))
+    serve(4 * SIZE)
+    assert 0 < used(tmp_path) <= 4 * SIZE
+
+
+def test_the_default_size_does_not_shrink_a_larger_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk_cache, "DEFAULT_CACHE_BYTES", 2 * SIZE)
+    fill(opened(tmp_path), range(15))
+    full, cache = used(tmp_path), opened(tmp_path, 2 * SIZE)
+    assert used(tmp_path) == full
+    fill(cache, range(15, 40))
+    assert full - 2 * SIZE < used(tmp_path) <= full
+
+
 def test_a_larger_size_holds_again_after_the_folder_was_deleted(tmp_path):
     code = "print(flush=True); input(); cache.write(0, b'x'); print(flush=True); input()"
     with program(tmp_path / "cache", code) as larger:

@@ -21,6 +21,7 @@ from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files, each_file, sample
+from shardwire_server.storage.index_files import LARGEST_NUMBER
 
 _SUFFIXES = (".bag", ".bagz")
 _LIMITS_PREFIX = "limits."
@@ -86,7 +87,7 @@ def _copied(tables: Files, starts: Ints, host: Host) -> Files:
         advance(first)
         for start in range(first, end, _COPIED_BYTES):
             [piece] = tables.read(file, [(start, min(_COPIED_BYTES, end - start))])
-            emit(np.frombuffer(piece, "<i8"))
+            emit(np.frombuffer(piece, "<i8").clip(-1, LARGEST_NUMBER))  # damage stays out of range
             advance(len(piece))
         return {}
 

@@ -1,8 +1,8 @@
 """Keeps the result of scanning a file, so that each file is scanned once.
 
-An index is little-endian 64-bit numbers, then a JSON trailer, the trailer's length, and the XXH3-64
-of all before it. The trailer names the version and what was scanned. One that does not match, for
-any reason, is simply built again, so an index never needs a migration.
+An index is numbers as `index_files` stores them, then a JSON trailer, the trailer's length, and the
+XXH3-64 of all before it. The trailer names the version and what was scanned. One that does not
+match, for any reason, is simply built again, so an index never needs a migration.
 """
 
 import contextlib
@@ -23,13 +23,16 @@ import xxhash
 
 from shardwire_protos.arrays import Ints
 from shardwire_protos.errors import ShardwireError, UnavailableError
-from shardwire_server.cache_folder import cache_folder, wanted_folder
+from shardwire_server.cache_folder import INDEXES, cache_folder, wanted_folder
 from shardwire_server.formats.reader import Host
 from shardwire_server.progress import Advance
+from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
+from shardwire_server.storage.index_files import IndexFiles, LockedFiles, with_checks
 from shardwire_server.storage.local import LocalFiles
+from shardwire_server.storage.permissions import no_wider_than
 
-VERSION = 1
+VERSION = 2
 _CHUNK_BYTES = 1 << 20
 _MOST_THREADS = 8  # each holds a few chunks of its file
 _LOCK_POLL_SECONDS = 0.05
@@ -46,7 +49,7 @@ _Stamp: TypeAlias = list[int | str]
 
 @dataclass(frozen=True)
 class Indexes:
-    """File i of `files` starts with the `counts[i]` numbers that the scan of data file i gave."""
+    """File i of `files` holds the `counts[i]` numbers that the scan of data file i gave."""
 
     files: Files
     counts: Ints
@@ -66,20 +69,38 @@ def load_indexes(data: Files, recipe: Callable[[int], str], scan: Scan, host: Ho
     stamps: list[_Stamp] = [
         [VERSION, keys[file], data.identity(file), samples[file]] for file in files
     ]
-    folder = wanted_folder(host.cache_dir, "indexes").absolute()
+    folder = wanted_folder(host.cache_dir, INDEXES).absolute()
     paths = [folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.index" for key in keys]
     for _ in range(_TRIES):
-        if missing := [file for file in files if not _is_current(paths[file], stamps[file])]:
-            folder = cache_folder(host.cache_dir, "indexes")
-            for file in missing:
-                paths[file] = folder / paths[file].name
-            _build(data, missing, paths, stamps, scan, host)
-        if indexes := _opened(paths, stamps):
+        with contextlib.ExitStack() as opening:
+            opening.enter_context(_no_eviction(folder))
+            if missing := [file for file in files if not _is_current(paths[file], stamps[file])]:
+                folder = cache_folder(host.cache_dir, INDEXES)
+                opening.enter_context(_no_eviction(folder))  # it may be new, or another one
+                for file in missing:
+                    paths[file] = folder / paths[file].name
+                _build(data, missing, paths, stamps, scan, host)
+            indexes = _opened(paths, stamps)
+        if indexes:
+            if missing and folder == wanted_folder(host.cache_dir, INDEXES).absolute():
+                disk_cache(host.cache_dir, host.cache_size).count_indexes()
             return indexes
     raise UnavailableError(
         f"Other processes keep replacing the indexes in {folder}; "
         "give this one a SHARDWIRE_CACHE_DIR of its own."
     )
+
+
+@contextlib.contextmanager
+def _no_eviction(folder: Path) -> Iterator[None]:
+    """Keeps the cache from evicting indexes that have been built or checked, but are not open yet."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+            stack.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child shares it
+        yield
 
 
 def _build(
@@ -107,7 +128,8 @@ def _build(
             if _is_current(paths[file], stamps[file]):  # another process had its turn first
                 advance(int(data.sizes[file]))
             else:
-                _write(partial, paths[file], stamps[file], checked_scan)
+                mode = no_wider_than([data.paths[file]], partial.parent) & ~0o022
+                _write(partial, paths[file], mode, stamps[file], checked_scan)
 
     with host.progress("Indexing", int(data.sizes[missing].sum())) as advance:
         threads = _MOST_THREADS if data.remote else min(_MOST_THREADS, max(2, os.cpu_count() or 1))
@@ -123,7 +145,7 @@ def _build(
 def _is_current(path: Path, stamp: _Stamp) -> bool:
     """Whether the index is there, whole, and of the file as it is now."""
     try:
-        index = LocalFiles([str(path)])
+        index = LocalFiles([str(path)], mapped=False)
         end, digest = int(index.sizes[0]) - 8, xxhash.xxh3_64()
         if end < 8:
             return False
@@ -137,7 +159,7 @@ def _is_current(path: Path, stamp: _Stamp) -> bool:
 
 def _opened(paths: Sequence[Path], stamps: Sequence[_Stamp]) -> Indexes | None:
     try:
-        files = LocalFiles([str(path) for path in paths])
+        files = LockedFiles([str(path) for path in paths])
         found = [_trailer(files, file, stamp) for file, stamp in enumerate(stamps)]
     except ShardwireError:
         return None
@@ -145,7 +167,12 @@ def _opened(paths: Sequence[Path], stamps: Sequence[_Stamp]) -> Indexes | None:
     if len(trailers) < len(found):
         return None
     counts = np.array([trailer["count"] for trailer in trailers], np.int64)
-    return Indexes(files, counts, [trailer["notes"] for trailer in trailers])
+    numbers = IndexFiles(files, counts, np.array(list(map(_seed, stamps)), np.int64))
+    return Indexes(numbers, counts, [trailer["notes"] for trailer in trailers])
+
+
+def _seed(stamp: _Stamp) -> int:
+    return xxhash.xxh32_intdigest(json.dumps(stamp).encode())
 
 
 def _trailer(indexes: Files, file: int, stamp: _Stamp) -> Notes | None:
@@ -164,12 +191,16 @@ def _trailer(indexes: Files, file: int, stamp: _Stamp) -> Notes | None:
 
 
 def _write(
-    partial: Path, path: Path, stamp: _Stamp, scan: Callable[[Callable[[Ints], None]], Notes]
+    partial: Path,
+    path: Path,
+    mode: int,
+    stamp: _Stamp,
+    scan: Callable[[Callable[[Ints], None]], Notes],
 ) -> None:
-    digest = xxhash.xxh3_64()
+    digest, seed = xxhash.xxh3_64(), _seed(stamp)
     with _writing(path):
         partial.unlink(missing_ok=True)  # a killed builder's, and perhaps another user's
-        file = partial.open("wb")
+        file = os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
 
     def write(data: bytes) -> None:
         digest.update(data)
@@ -177,7 +208,7 @@ def _write(
             file.write(data)
 
     try:
-        notes = scan(lambda numbers: write(numbers.astype("<i8", copy=False).tobytes()))
+        notes = scan(lambda numbers: write(with_checks(numbers, seed, file.tell() // 8)))
         text = json.dumps({"stamp": stamp, "count": file.tell() // 8, "notes": notes}).encode()
         write(text + len(text).to_bytes(8, "little"))
         write(digest.intdigest().to_bytes(8, "little"))

@@ -6,12 +6,17 @@ or a bad disk leaves is just a miss. Writers take turns at a small file that cou
 each subfolder. Room is made by deleting the oldest entries of one subfolder after another, which
 also corrects that subfolder's count.
 
-Each process keeps a shared lock on as many bytes of an empty file as its capacity. So the folder
+Each process keeps a shared lock on as many bytes of one file as its capacity. So the folder
 may be as large as any living process allows, and a small capacity does not shrink a larger one.
+A server also writes its capacity down, where it holds until the next server starts.
+
+The indexes beside this folder count as one more subfolder. Those in use are locked, and are spared.
 """
 
 import contextlib
+import errno
 import fcntl
+import itertools
 import logging
 import os
 import re
@@ -24,14 +29,16 @@ import numpy as np
 import xxhash
 
 from shardwire_protos.per_process import PerProcess
-from shardwire_server.cache_folder import cache_folder, wanted_folder
+from shardwire_server.cache_folder import INDEXES, cache_folder, make_folder, wanted_folder
+from shardwire_server.settings import DEFAULT_CACHE_BYTES
 
 PAGE_BYTES = 16 << 10
 _CHECKSUM_BYTES = 8
 # The folder's name is the version of its layout.
 _FOLDER = "data-1"
 _SUBFOLDERS = 64
-_ENTRY = re.compile(r"[0-9a-f]{32}\.entry")
+_INDEX_SUBFOLDER, _COUNTS = _SUBFOLDERS, _SUBFOLDERS + 1
+_ENTRY = re.compile(r"[0-9a-f]{32}\.(entry|index|([0-9a-f]{32}\.)?partial)")
 _DISK_BLOCK_BYTES = 4096
 # Of a subfolder at its turn, so that one listing makes room for many writes.
 _EVICTED_SHARE = 1 / 8
@@ -42,6 +49,13 @@ _PAUSE_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
 _caches: PerProcess[dict[Path, "DiskCache"]] = PerProcess()
+_serving = False
+
+
+def act_as_server() -> None:
+    """Has this process's capacity outlast it, in place of that of an earlier server."""
+    global _serving
+    _serving = True
 
 
 def key_for(*parts: object) -> int:
@@ -62,6 +76,9 @@ class DiskCache:
     def __init__(self, folder: Path) -> None:
         self.capacity = 0
         self._folder = str(folder)
+        self._indexes = str(folder.with_name(INDEXES))
+        self._inherited = 0  # what processes that have ended allow
+        self._found: int | None = None
         self._writing = threading.Lock()
         self._paused_until = 0.0
         self._claims: int | None = None
@@ -77,6 +94,15 @@ class DiskCache:
         if capacity:
             with self._turn() as usage:
                 if usage is not None:
+                    self._make_room(usage, 0)
+
+    def count_indexes(self) -> None:
+        """Makes room for indexes that have just been written."""
+        if self.capacity:
+            with self._turn() as usage:
+                if usage is not None:
+                    usage[_INDEX_SUBFOLDER] = self._bytes_in(_INDEX_SUBFOLDER)
+                    self._save(usage)
                     self._make_room(usage, 0)
 
     def read(self, key: int, size: int, ranges: Sequence[tuple[int, memoryview]]) -> bool:
@@ -117,7 +143,8 @@ class DiskCache:
             if usage is None:
                 return
             path, partial = self._path(key), f"{self._folder}/partial"
-            self._make_room(usage, cost)
+            if not self._make_room(usage, cost):
+                raise OSError(errno.ENOSPC, "indexes that are in use fill the cache's size")
             usage[key % _SUBFOLDERS] += cost
             self._save(usage)  # first, so that a crash can only count too much
             try:
@@ -180,12 +207,13 @@ class DiskCache:
         """Yields the bytes in each subfolder and then whose turn it is, or None after a failure."""
         with self._writing, contextlib.ExitStack() as stack:
             try:
-                os.makedirs(self._folder, exist_ok=True)
+                make_folder(Path(self._folder))
                 self._usage = os.open(f"{self._folder}/usage", os.O_RDWR | os.O_CREAT, 0o600)
                 stack.callback(os.close, self._usage)
                 fcntl.lockf(self._usage, fcntl.LOCK_EX)  # ends with the process, and is not forked
                 self._show_capacity()
                 usage = self._load()
+                self._inherit(usage)
             except OSError as error:
                 self._pause(error)
                 usage = None
@@ -202,9 +230,20 @@ class DiskCache:
         self._capacities = os.open(f"{self._folder}/capacities", os.O_RDWR | os.O_CREAT, 0o600)
         fcntl.lockf(self._capacities, fcntl.LOCK_SH, min(self.capacity, 1 << _LOCK_BITS))
 
+    def _inherit(self, usage: np.ndarray) -> None:
+        """A server replaces the last server's capacity, and any other process respects it."""
+        assert self._capacities is not None
+        if self._found is None:
+            self._found = int(usage[:-1].sum())
+        if _serving:
+            os.pwrite(self._capacities, min(self.capacity, 1 << _LOCK_BITS).to_bytes(8), 0)
+        self._inherited = int.from_bytes(os.pread(self._capacities, 8, 0))
+        if not _serving and self.capacity == DEFAULT_CACHE_BYTES:  # nobody asked it to shrink
+            self._inherited = max(self._inherited, self._found)
+
     def _allowed(self, size: int) -> bool:
         """Whether this process or another lets the folder hold that much. Only during a turn."""
-        if size <= self.capacity:
+        if size <= max(self.capacity, self._inherited):
             return True
         assert self._capacities is not None
         try:
@@ -215,34 +254,46 @@ class DiskCache:
         return False
 
     def _load(self) -> np.ndarray:
-        saved = os.pread(self._usage, 8 * (_SUBFOLDERS + 2), 0)
-        if saved[-8:] == xxhash.xxh3_64_digest(saved[:-8]):
+        saved = os.pread(self._usage, 8 * (_COUNTS + 2), 0)
+        if saved[8 * (_COUNTS + 1) :] == xxhash.xxh3_64_digest(saved[:-8]):
             return np.frombuffer(saved[:-8], "<i8").copy()
-        usage = np.zeros(_SUBFOLDERS + 1, "<i8")
-        for subfolder in range(_SUBFOLDERS):
-            usage[subfolder] = sum(cost for _, cost, _ in self._entries(subfolder))
+        usage = np.zeros(_COUNTS + 1, "<i8")
+        for subfolder in range(_COUNTS):
+            usage[subfolder] = self._bytes_in(subfolder)
         self._save(usage)
         return usage
 
     def _save(self, usage: np.ndarray) -> None:
         os.pwrite(self._usage, usage.tobytes() + xxhash.xxh3_64_digest(usage.tobytes()), 0)
 
-    def _make_room(self, usage: np.ndarray, cost: int) -> None:
+    def _make_room(self, usage: np.ndarray, cost: int) -> bool:
+        """False if nothing more can be evicted."""
+        fruitless = 0
         while not self._allowed(int(usage[:-1].sum()) + cost):
-            subfolder = usage[-1] = (int(usage[-1]) + 1) % _SUBFOLDERS
+            if fruitless == _COUNTS:
+                return False
+            subfolder = usage[-1] = (int(usage[-1]) + 1) % _COUNTS
             entries = sorted(self._entries(subfolder))
             usage[subfolder] = sum(cost for _, cost, _ in entries)
+            fruitless += 1
             if not self._allowed(int(usage[:-1].sum()) + cost):
-                for _, freed, path in entries[: 1 + int(len(entries) * _EVICTED_SHARE)]:
-                    Path(path).unlink(missing_ok=True)
+                evict = _evict_index if subfolder == _INDEX_SUBFOLDER else _evict
+                evicted = (freed for _, freed, path in entries if evict(path))
+                for freed in itertools.islice(evicted, 1 + int(len(entries) * _EVICTED_SHARE)):
                     usage[subfolder] -= freed
+                    fruitless = 0
             self._save(usage)
+        return True
+
+    def _bytes_in(self, subfolder: int) -> int:
+        return sum(cost for _, cost, _ in self._entries(subfolder))
 
     def _entries(self, subfolder: int) -> Iterator[tuple[int, int, str]]:
         """The age, cost and path of each. Files by any other name are not ours to count."""
+        indexes = subfolder == _INDEX_SUBFOLDER
         with (
             contextlib.suppress(FileNotFoundError),
-            os.scandir(f"{self._folder}/{subfolder:02}") as found,
+            os.scandir(self._indexes if indexes else f"{self._folder}/{subfolder:02}") as found,
         ):
             for entry in found:
                 if _ENTRY.fullmatch(entry.name) and entry.is_file(follow_symlinks=False):
@@ -250,7 +301,8 @@ class DiskCache:
                         status = entry.stat()
                     except FileNotFoundError:  # a reader has just found it damaged
                         continue
-                    yield status.st_mtime_ns, _on_disk(status.st_size), entry.path
+                    age = max(status.st_mtime_ns, status.st_atime_ns if indexes else 0)
+                    yield age, _on_disk(status.st_size), entry.path
 
     def _pause(self, error: OSError) -> None:
         if time.monotonic() >= self._paused_until:
@@ -260,6 +312,26 @@ class DiskCache:
                 error.strerror,
             )
         self._paused_until = time.monotonic() + _PAUSE_SECONDS
+
+
+def _evict(path: str) -> bool:
+    Path(path).unlink(missing_ok=True)
+    return True
+
+
+def _evict_index(path: str) -> bool:
+    """False if a process has it open, or is opening any: those lock the file or its folder."""
+    try:
+        with contextlib.ExitStack() as locks:
+            for locked, flags in ((os.path.dirname(path), os.O_RDONLY), (path, os.O_RDWR)):
+                locks.callback(os.close, descriptor := os.open(locked, flags))
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locks.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # a forked child shares it
+            os.unlink(path)
+            Path(path).with_suffix(".lock").unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
 
 
 def _state(file: str | int) -> tuple[int, int, int] | None:

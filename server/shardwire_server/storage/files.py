@@ -25,7 +25,7 @@ class Files(Protocol):
     remote: bool
 
     def identity(self, file: int) -> str:
-        """Text that changes whenever the file does, as it was when opened."""
+        """Text that differs whenever the file's bytes may, as it was when opened."""
 
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """Reads a few (start, size) ranges of one file, to find out what is in it."""
@@ -82,13 +82,15 @@ def each_file(
 def sample(files: Files, file: int) -> bytes:
     """The file's size and fixed pieces of it: both ends, and three spread between them."""
     size = int(files.sizes[file])
+    return size.to_bytes(8, "little") + b"".join(files.read(file, sample_ranges(size)))
+
+
+def sample_ranges(size: int) -> list[tuple[int, int]]:
     if size <= 2 * _END_SAMPLE_BYTES + _INNER_SAMPLES * _INNER_SAMPLE_BYTES:
-        ranges = [(0, size)]
-    else:
-        inner = [size * (at + 1) // (_INNER_SAMPLES + 1) for at in range(_INNER_SAMPLES)]
-        ranges = [
-            (0, _END_SAMPLE_BYTES),
-            *((start, _INNER_SAMPLE_BYTES) for start in inner),
-            (size - _END_SAMPLE_BYTES, _END_SAMPLE_BYTES),
-        ]
-    return size.to_bytes(8, "little") + b"".join(files.read(file, ranges))
+        return [(0, size)]
+    inner = [size * (at + 1) // (_INNER_SAMPLES + 1) for at in range(_INNER_SAMPLES)]
+    return [
+        (0, _END_SAMPLE_BYTES),
+        *((start, _INNER_SAMPLE_BYTES) for start in inner),
+        (size - _END_SAMPLE_BYTES, _END_SAMPLE_BYTES),
+    ]

@@ -1,7 +1,10 @@
 """Files on a local or mounted disk.
 
-Each is mapped once and keeps no descriptor. Whatever the mapping cannot give, because the file was
-cut, the disk failed or the system has run out of mappings, is read with plain calls, which say why.
+Each is mapped once. Whatever the mapping cannot give, because the file was cut, the disk failed or
+the system has run out of mappings, is read with plain calls, which say why.
+
+A mapping shows later writes, so every read ends with a look at the file's status. That goes through
+a handle, which follows the file when it is moved or deleted. A file with no handle must keep its path.
 """
 
 import contextlib
@@ -10,21 +13,35 @@ import itertools
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
+import xxhash
 
 from shardwire_protos.arrays import Bytes, Ints, any_of, distinct, starts_of
 from shardwire_protos.checksum import record_hash
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_protos.packing import InPlace
+from shardwire_server.storage.files import sample_ranges
 from shardwire_server.storage.gather import gather, views
+from shardwire_server.storage.handles import Handles, lasting_name, path_of
 from shardwire_server.storage.known_hashes import KnownHashes
 from shardwire_server.storage.links import ServedFolder
 from shardwire_server.storage.mapping import Mappings, guarded
 from shardwire_server.storage.quick_calls import QuickCalls
 from shardwire_server.storage.readahead import Readahead, bring_in
 from shardwire_server.storage.s3.addresses import Entry
+
+# Unmapped files get handles only up to this many, to leave some for those that are mapped.
+_MOST_UNMAPPED_HANDLES = 16_384
+_READING = os.O_RDONLY | os.O_NONBLOCK  # a pipe must not block
+
+
+class _Identity(NamedTuple):
+    name: int | str
+    size: int
+    modified: int
+    changed: int  # which nobody can put back, but which a rename or a chmod moves too
 
 
 class LocalFiles:
@@ -41,7 +58,10 @@ class LocalFiles:
         self._mapped = mapped
         self.paths = paths
         self.sizes = np.zeros(len(paths), np.int64)
-        self._mappings = Mappings(len(paths))
+        self._mappings, self._handles = Mappings(len(paths)), Handles()
+        # For each file, the last status at which it was found unchanged, and its sample's hash.
+        self._sound: list[tuple[int, int, int, int]] = []
+        self._samples: dict[int, int] = {}
         self._readahead, self._hashes = Readahead(), KnownHashes()
         self._stat_calls = QuickCalls()
         # For each file, a moment after which it was last found unchanged.
@@ -51,13 +71,15 @@ class LocalFiles:
         ]
 
     def identity(self, file: int) -> str:
-        return "/".join(map(str, self._identities[file]))
+        return "/".join(map(str, (self.paths[file], *self._identities[file])))
 
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         with self._reopened(file) as descriptor:
             pieces = [os.pread(descriptor, size, start) for start, size in ranges]
         if [len(piece) for piece in pieces] != [size for _, size in ranges]:
             raise self._changed(file, "was cut")
+        if file not in self._samples and ranges == sample_ranges(self._identities[file].size):
+            self._samples[file] = xxhash.xxh3_64_intdigest(b"".join(pieces))
         return pieces
 
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
@@ -103,25 +125,42 @@ class LocalFiles:
             self._checked[files] = began
 
     def _check_each(self, files: Ints) -> None:
-        paths, identities = self.paths, self._identities
+        paths, held, sound = self.paths, self._handles.held, self._sound
         for file in files.tolist():
             try:
-                status = os.stat(paths[file])
+                if _summary(os.stat(held.get(file) or paths[file])) == sound[file]:
+                    continue
             except OSError:
-                continue  # deleted: its mapping still holds the data that was opened
-            inode, size, modified = identities[file]
-            # Another inode is a new file under the old name, which leaves the mapping as it was.
-            if (status.st_mtime_ns, status.st_size) != (modified, size) and status.st_ino == inode:
-                raise self._changed(file, "was cut" if status.st_size < size else "was written to")
+                pass
+            with self._reopened(file):  # which takes a closer look
+                pass
+
+    def _check_opened(self, file: int, descriptor: int, by_handle: bool) -> None:
+        status, opened = os.fstat(descriptor), self._identities[file]
+        now, before = _summary(status), self._sound[file]
+        if now == before:
+            return
+        if not by_handle and now[0] != before[0]:
+            same_name = lasting_name(descriptor, status) == opened.name
+            if not same_name or status.st_ctime_ns != opened.changed:
+                raise self._changed(file, "was replaced")
+        if (status.st_size, status.st_mtime_ns) != (opened.size, opened.modified):
+            how = "was cut" if status.st_size < opened.size else "was written to"
+            raise self._changed(file, how)
+        if file in self._samples:  # it was moved, linked or given a mode, or its time was put back
+            pieces = (os.pread(descriptor, size, at) for at, size in sample_ranges(opened.size))
+            if xxhash.xxh3_64_intdigest(b"".join(pieces)) != self._samples[file]:
+                raise self._changed(file, "was written to")
+        self._sound[file] = now
 
     def _usable(self, files: Ints) -> bool:
         unusable = ~self._mappings.usable
         return not (any_of(unusable) and any_of(unusable[files]))
 
-    def _map(self, file: int, folder: ServedFolder | None) -> tuple[int, int, int]:
+    def _map(self, file: int, folder: ServedFolder | None) -> _Identity:
         path = self.paths[file]
         try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe must not block
+            descriptor = os.open(path, _READING)
         except FileNotFoundError:
             raise self._missing(path) from None
         except OSError as error:
@@ -136,9 +175,15 @@ class LocalFiles:
             self.sizes[file] = status.st_size
             if self._mapped:
                 self._mappings.add(file, descriptor, status.st_size)
-            return _identity(status)
+            self._hold(file, descriptor)
+            self._sound.append(_summary(status))
+            return _Identity(lasting_name(descriptor, status), *self._sound[file][1:])
         finally:
             os.close(descriptor)
+
+    def _hold(self, file: int, descriptor: int) -> None:
+        if self._mapped or len(self.paths) <= _MOST_UNMAPPED_HANDLES:
+            self._handles.add(file, descriptor)
 
     def _gather_by_reading(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
         order = np.argsort(files, kind="stable")
@@ -156,17 +201,23 @@ class LocalFiles:
     @contextlib.contextmanager
     def _reopened(self, file: int) -> Iterator[int]:
         try:
-            descriptor = os.open(self.paths[file], os.O_RDONLY | os.O_NONBLOCK)
+            descriptor, by_handle = self._open_again(file)
             try:
                 yield descriptor
-                if _identity(os.fstat(descriptor)) != self._identities[file]:
-                    raise self._changed(file, "was replaced or written to")
+                self._check_opened(file, descriptor, by_handle)
             finally:
                 os.close(descriptor)
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):
-                raise self._changed(file, "was deleted") from None
+                raise self._changed(file, "was deleted or moved") from None
             raise UnavailableError(f"Cannot read {self.paths[file]}: {error.strerror}.") from None
+
+    def _open_again(self, file: int) -> tuple[int, bool]:
+        """A new descriptor, and whether it came from the file's handle."""
+        if handle := self._handles.held.get(file):
+            with contextlib.suppress(OSError):  # a network or FUSE mount may have dropped the inode
+                return os.open(path_of(handle), _READING), True
+        return os.open(self.paths[file], _READING), False
 
     def _changed(self, file: int, how: str) -> DatasetChangedError:
         return DatasetChangedError(
@@ -216,5 +267,5 @@ def files_below(
     return sorted(found, key=lambda entry: os.fsencode(entry.key))
 
 
-def _identity(status: os.stat_result) -> tuple[int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns
+def _summary(status: os.stat_result) -> tuple[int, int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
