@@ -1,16 +1,23 @@
 import codecs
 import errno
+import gzip
+import lzma
 import os
 import resource
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import bagz
 import pytest
+import zstandard
 
+import shardwire
 from cli.commands import fails, on_a_terminal, run, started, succeeds, wait_until
+from modes import mode_of, public_folder
 from shards import read_bag
 from shardwire.cli.inputs import CHUNK_BYTES
+from shardwire.cli.lines import count_lines, split_lines, text_of
 from shardwire.cli.pack import write_dataset
 from shardwire.cli.staging import Destination
 from shardwire_protos.errors import ShardwireError
@@ -36,9 +43,99 @@ def tree() -> dict[Path, bytes | None]:
 def test_records_come_back_in_the_order_of_the_input(name):
     create({"z": b"0", "d/.hid": b"1", "d/B": b"", "d/a/x": b"\0\xff", "d/a.txt": b"4", "a": b"5"})
     Path(os.fsdecode(b"d/\xff")).symlink_to("../z")
-    assert "packed 7 records" in succeeds("pack", "z", "d", "a", "--output", name)
+    assert "packed 7 records" in succeeds(
+        "pack", "z", "d", "a", "--hidden", "--follow-links", "-o", name
+    )
     assert read_bag(Path(name)) == [b"0", b"1", b"", b"\0\xff", b"4", b"0", b"5"]
     assert not list(Path().rglob(".shardwire*"))
+
+
+def packed(*inputs, name="t.bagz", **flags):
+    write_dataset(inputs, Destination(name, force=True), **flags)
+    return read_bag(Path(name))
+
+
+def test_hidden_names_in_a_folder_are_left_out_unless_named_or_asked_for():
+    create({"d/.env": b"secret", "d/.git/config": b"secret", "d/a": b"a", "d/sub/._a": b"fork"})
+    assert packed("d") == [b"a"]
+    assert packed("d/.env", "d/.git") == [b"secret", b"secret"]
+    assert packed("d", hidden=True) == [b"secret", b"secret", b"a", b"fork"]
+
+
+@pytest.mark.parametrize("target", ["../d-private", "../d-private/key"])
+def test_a_link_out_of_the_folder_is_refused_unless_named_or_asked_for(target):
+    create({"d/a": b"a", "d-private/key": b"secret"})
+    Path("d/b").symlink_to("a")
+    Path("folder").symlink_to("d")
+    assert packed("folder") == [b"a", b"a"]
+    Path("d/c").symlink_to(target)
+    with pytest.raises(shardwire.ConfigError, match=r"d/c is a link to .*--follow-links"):
+        packed("d")
+    assert packed("d/c") == [b"secret"]
+    assert packed("d", follow_links=True) == [b"a", b"a", b"secret"]
+
+
+@pytest.mark.parametrize(("private", "mode"), [(None, 0o644), ("d/b", 0o600), ("d", 0o600)])
+def test_shards_are_as_private_as_their_inputs(private, mode, monkeypatch):
+    with public_folder() as folder:
+        monkeypatch.chdir(folder)
+        create({"d/a": b"a", "d/b": b"b"})
+        if private:
+            os.chmod(private, 0o700)
+        packed("d", name="t@2.bagz")
+        assert [mode_of(shard) for shard in folder.glob("*.bagz")] == [mode, mode]
+
+
+def test_no_flipped_bit_gives_a_wrong_record():
+    # Frames of 16 and 32 bytes, so that one bit can make an offset equal to its neighbour.
+    records = [b"abc", b"def", b"0123456789abcdefghi", b"", b"x" * 99, b"last"]
+    create({"lines": b"\n".join(records)})
+    assert packed("lines", lines=True) == records
+    whole = Path("t.bagz").read_bytes()
+    for bit in range(8 * len(whole)):
+        flipped = int.from_bytes(whole, "little") ^ 1 << bit
+        Path("flipped.bagz").write_bytes(flipped.to_bytes(len(whole), "little"))
+        with suppress(shardwire.CorruptDataError), shardwire.open("flipped.bagz") as source:
+            assert len(source) == len(records), bit
+            for some in ([0], [1], [2], [3], [4], [5], [0, 1, 2, 4, 5]):
+                with suppress(shardwire.CorruptDataError):
+                    assert source.get_batch(some) == [records[at] for at in some], bit
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zstandard.compress])
+def test_compressed_lines_are_unpacked_whatever_their_name_and_refused_if_cut(compress):
+    whole = compress(codecs.BOM_UTF8 + b"a\r\nb") + compress(b"c\n" + b"d" * 5000)
+    create({"whole": whole, "cut": whole[:-1], "more": whole + b"text"})
+    assert packed("whole", lines=True) == [b"a", b"bc", b"d" * 5000]
+    assert packed("whole") == [whole]
+    for name in ("cut", "more"):
+        with pytest.raises(shardwire.CorruptDataError, match=name):
+            packed(name, lines=True)
+
+
+def test_lines_are_not_taken_from_other_compressed_files():
+    create({"a.xz": lzma.compress(b"a\n")})
+    with pytest.raises(shardwire.ConfigError, match="xz file; unpack it"):
+        packed("a.xz", lines=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "lines"),
+    [
+        (b"a\rb\r\rc", [b"a", b"b", b"", b"c"]),
+        (b"a\r", [b"a"]),
+        (b"a\rb\rc\r\n", [b"a", b"b", b"c"]),
+        (b"a\r\nb\rc\n\n", [b"a", b"b\rc", b""]),
+        (b"", []),
+    ],
+)
+@pytest.mark.parametrize("size", [1, 100])
+def test_a_lone_cr_ends_a_line_where_most_lines_end_so(text, lines, size):
+    start = b"0123456789" if text else b""  # or all of it would be read at once
+    text, lines = start + text, [start + line for line in lines[:1]] + lines[1:]
+    chunks = [text[at : at + size] for at in range(0, len(text), size)]
+    count, at_returns = count_lines(text_of(chunks, "t"), "t")
+    assert (count, [*split_lines(text_of(chunks, "t"), at_returns, "t")]) == (len(lines), lines)
 
 
 def test_shards_differ_by_at_most_one_record():

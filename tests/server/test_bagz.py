@@ -3,6 +3,7 @@ import os
 import random
 import struct
 import tarfile
+from pathlib import Path
 
 import bagz
 import pytest
@@ -151,3 +152,31 @@ def test_a_file_that_is_changed_in_place_is_named(bag, tmp_path, records):
     bag.write_bytes((tmp_path / "new.bag").read_bytes())
     with pytest.raises(DatasetChangedError, match=r"a\.bag was"):
         source[10]
+
+
+def test_a_preallocated_shard_is_refused_unless_allowed(tmp_path):
+    (tmp_path / "a.bagz").write_bytes(bytes(4096))
+    with pytest.raises(shardwire.CorruptDataError, match=r"a\.bagz .*zeros.*allow_partial"):
+        shardwire.open(tmp_path / "a.bagz")
+    with shardwire.open(tmp_path / "a.bagz", allow_partial=True) as source:
+        assert (list(source), source.fingerprint) == (
+            [b""] * 512,
+            "v1-2e2c6894c5bf933445870a94e471a3b6",
+        )
+
+
+def test_a_small_file_of_zeros_is_refused_only_if_it_outnumbers_the_other_shards(tmp_path):
+    write_shards(tmp_path / "a.bag", [b"some data"] * 20)
+    write_shards(tmp_path / "b.bag", [b""] * 20)
+    assert list(shardwire.open(tmp_path)) == [b"some data"] * 20 + [b""] * 20
+    (tmp_path / "b.bag").write_bytes(bytes(336))
+    with pytest.raises(shardwire.CorruptDataError, match=r"b\.bag .*zeros"):
+        shardwire.open(tmp_path)
+
+
+def test_a_table_that_seems_to_start_later_is_refused(tmp_path):
+    path = Path(write_shards(tmp_path / "a.bagz", [b"a", b"b", b"c", b"d"]))
+    whole = path.read_bytes()
+    path.write_bytes(whole[:-8] + (len(whole) - 24).to_bytes(8, "little"))
+    with pytest.raises(shardwire.CorruptDataError, match="starts earlier"):
+        shardwire.open(path)

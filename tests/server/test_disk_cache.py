@@ -143,17 +143,15 @@ def test_the_largest_size_holds_for_as_long_as_its_process_lives(tmp_path):
 
 
 def test_a_stopped_servers_size_holds_until_a_server_asks_for_less(tmp_path):
-    def serve(capacity):
-        code = f"from {disk_cache.__name__} import *; act_as_server(); cache.resize({capacity})"
-        with program(tmp_path, code) as server:
-            assert server.wait() == 0
+    def used_after(code):
+        with program(tmp_path, f"from {disk_cache.__name__} import act_as_server; {code}") as other:
+            assert other.wait() == 0
+        return used(tmp_path)
 
-    serve(CAPACITY)
-    fill(opened(tmp_path), range(15))
-    opened(tmp_path, 2 * SIZE)
-    assert all(read(opened(tmp_path, SIZE), number) for number in range(15))
-    serve(4 * SIZE)
-    assert 0 < used(tmp_path) <= 4 * SIZE
+    writes = f"[cache.write(key, bytes({SIZE})) for key in range(15)]"
+    assert used_after(f"act_as_server(); {writes}") > 15 * SIZE
+    assert used_after(f"cache.resize({SIZE})") > 15 * SIZE
+    assert 0 < used_after(f"act_as_server(); cache.resize({4 * SIZE})") <= 4 * SIZE
 
 
 def test_the_default_size_does_not_shrink_a_larger_cache(tmp_path, monkeypatch):

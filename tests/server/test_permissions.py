@@ -8,7 +8,6 @@ import pytest
 from modes import public_folder
 from shardwire_server.storage.permissions import no_wider_than
 
-
 as_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can give a file to any group")
 
 

@@ -8,14 +8,15 @@ be packed, and once to write it. Neither pass keeps a list of records.
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Annotated
 
 import typer
+import zstandard
 
 from shardwire.cli import signals
-from shardwire.cli.inputs import Records, survey_files, survey_lines
+from shardwire.cli.inputs import Inputs, Records, survey_files, survey_lines
 from shardwire.cli.staging import Destination
 from shardwire.cli.terminal import counted, in_units, progress, say, warn
 from shardwire_protos.errors import ConfigError, ShardwireError, list_some
@@ -43,7 +44,23 @@ def pack(
         typer.Option(
             "--lines",
             envvar="SHARDWIRE_PACK_LINES",
-            help="Make a record of each line, not of each file.",
+            help="Make a record of each line, not of each file. Unpacks gzip and zstd.",
+        ),
+    ] = False,
+    hidden: Annotated[
+        bool,
+        typer.Option(
+            "--hidden",
+            envvar="SHARDWIRE_PACK_HIDDEN",
+            help="Also pack the names in folders that start with a dot.",
+        ),
+    ] = False,
+    follow_links: Annotated[
+        bool,
+        typer.Option(
+            "--follow-links",
+            envvar="SHARDWIRE_PACK_FOLLOW_LINKS",
+            help="Follow links that lead out of an input folder.",
         ),
     ] = False,
     force: Annotated[
@@ -57,7 +74,9 @@ def pack(
     """
     destination = Destination(output, force=force)
     with signals.unwinding():
-        count, size = write_dataset(inputs, destination, lines=lines)
+        count, size = write_dataset(
+            inputs, destination, lines=lines, hidden=hidden, follow_links=follow_links
+        )
     say(
         f"packed {counted(count, 'record')} into {output} "
         f"({counted(len(destination.shards), 'shard')}, {in_units(size)})"
@@ -67,23 +86,31 @@ def pack(
 
 
 def write_dataset(
-    inputs: Sequence[str], destination: Destination, *, lines: bool = False
+    paths: Sequence[str],
+    destination: Destination,
+    *,
+    lines: bool = False,
+    hidden: bool = False,
+    follow_links: bool = False,
 ) -> tuple[int, int]:
     """Packs the inputs, and returns the number of records and the bytes that they take on disk."""
+    from shardwire_server.storage.permissions import no_wider_than
+
+    inputs = Inputs(paths, destination.owns, hidden, follow_links)
     with destination.staging() as folder:
         with progress("Counting", None):
-            if lines:
-                records = survey_lines(inputs, destination.owns, spool=folder)
-            else:
-                records = survey_files(inputs, destination.owns)
+            records = survey_lines(inputs, spool=folder) if lines else survey_files(inputs)
+            mode = no_wider_than(chain(paths, (path for path, _ in inputs.walk())), folder)
         if not records.count:
             kind = "lines" if lines else "files"
-            raise ConfigError(f"There are no {kind} to pack in {list_some(inputs)}.")
+            raise ConfigError(f"There are no {kind} to pack in {list_some(paths)}.")
 
         staged = [folder / f"new-{n}{shard.suffix}" for n, shard in enumerate(destination.shards)]
         with progress("Packing", records.count) as advance:
             _write_shards(records, staged, destination.name, advance)
         size = sum(path.stat().st_size for path in staged)
+        for path in staged:
+            path.chmod(mode)
         destination.publish(staged)
     return records.count, size
 
@@ -105,9 +132,12 @@ def _write_shard(
 ) -> int:
     import bagz  # type: ignore[import-untyped, unused-ignore]
 
+    if path.suffix == ".bagz":
+        # bagz.Writer's own frames have no checksum, and it gives an empty record no frame.
+        records = map(zstandard.ZstdCompressor(write_checksum=True).compress, records)
     written = 0
     with _writer_errors(name):
-        writer = bagz.Writer(path)
+        writer = bagz.Writer(path, bagz.Writer.Options(compression=bagz.CompressionNone()))
         try:
             for record in records:
                 writer.write(record)

@@ -16,6 +16,7 @@ from shardwire_protos.errors import ConfigError, CorruptDataError
 from shardwire_protos.limits import MAX_DICTIONARY_BYTES
 from shardwire_server import options
 from shardwire_server.config import DatasetSpec
+from shardwire_server.formats.frames import FrameReader, check_table_start
 from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened, Stored
@@ -28,6 +29,9 @@ _LIMITS_PREFIX = "limits."
 # Checked at each end of a table when it is opened. The rest are checked as they are used.
 _CHECKED_LIMITS = 2048
 _COPIED_BYTES = 8 << 20
+# A file of zeros reads as empty records. Up to the first number of them it is always believed, and
+# up to the second unless it has more records than every shard that holds data.
+_FEW_EMPTY_RECORDS, _MOST_EMPTY_RECORDS = 8, 511
 
 
 def _list_shards(spec: DatasetSpec) -> list[str]:
@@ -54,7 +58,10 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     dictionary_hash = shard_fingerprint_of(dictionary).to_bytes(8, "little")
 
     def look_at(shard: int) -> tuple[int, int]:
-        return _data_size(data, tables, shard), shard_fingerprint_of(
+        end = _data_size(data, tables, shard)
+        if compressed[shard] and not separate:
+            check_table_start(data, shard, end)
+        return end, shard_fingerprint_of(
             sample(data, shard),
             sample(tables, shard) if separate else b"",
             b"zstd" + dictionary_hash if compressed[shard] else b"none",
@@ -64,11 +71,14 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     ends = np.array([end for end, _ in seen], np.int64)
     table_starts = np.zeros_like(ends) if separate else ends
     lengths = (tables.sizes - table_starts) // OFFSET_BYTES
+    if not options.flag(spec, "allow_partial"):
+        _refuse_zeros(tables.paths, ends, lengths)
     stored = tuple(map(Stored.in_order, (data, tables) if separate else (data,)))
     if tables.remote:  # or every record would cost two round trips
         tables, table_starts = _copied(tables, table_starts, host), np.zeros_like(ends)
+    reader = RangeReader(data, ends, tables, table_starts)
     return Opened(
-        RangeReader(data, ends, tables, table_starts),
+        FrameReader(reader, lengths, np.array(compressed)) if any(compressed) else reader,
         lengths,
         data.sizes,
         np.array([fingerprint for _, fingerprint in seen], np.uint64),
@@ -77,6 +87,17 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
         interleaved,
         stored=stored,
     )
+
+
+def _refuse_zeros(paths: Sequence[str], ends: Ints, lengths: Ints) -> None:
+    longest = int(lengths[ends > 0].max(initial=0)) or _MOST_EMPTY_RECORDS
+    believed = min(max(longest, _FEW_EMPTY_RECORDS), _MOST_EMPTY_RECORDS)
+    for shard in np.flatnonzero((ends == 0) & (lengths > believed)):
+        raise CorruptDataError(
+            f"{paths[shard]} starts and ends with zeros, as a file does that was allocated but not "
+            f"written. Copy it again, or set the option allow_partial=true to read it as "
+            f"{lengths[shard]:,} empty records."
+        )
 
 
 def _copied(tables: Files, starts: Ints, host: Host) -> Files:

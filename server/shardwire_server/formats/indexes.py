@@ -93,7 +93,7 @@ def load_indexes(data: Files, recipe: Callable[[int], str], scan: Scan, host: Ho
 
 @contextlib.contextmanager
 def _no_eviction(folder: Path) -> Iterator[None]:
-    """Keeps the cache from evicting indexes that have been built or checked, but are not open yet."""
+    """Keeps the cache from evicting indexes that are built or checked, but not open yet."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

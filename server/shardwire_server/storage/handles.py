@@ -1,7 +1,7 @@
 """Keeps hold of opened files, so that they can be checked and read whatever becomes of their names.
 
 A handle is a descriptor that only names a file (O_PATH). Handles get numbers that the program does
-not need: above its soft limit if the hard one leaves room, and else above those that `select` takes.
+not need: above its soft limit if the hard one leaves room, and else above those of `select`.
 """
 
 import contextlib

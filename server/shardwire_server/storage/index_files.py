@@ -27,7 +27,7 @@ def with_checks(numbers: Ints, seed: int, first: int) -> bytes:
         raise ValueError("An index holds numbers up to 2^46.")
     shifted = numbers.astype("<i8").ravel() << _CHECK_BITS
     wanted = np.arange(len(shifted)) + first + seed
-    return (shifted + (wanted - shifted) % _PRIME).tobytes()
+    return bytes((shifted + (wanted - shifted) % _PRIME).data)
 
 
 class LockedFiles(LocalFiles):

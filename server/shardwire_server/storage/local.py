@@ -4,7 +4,7 @@ Each is mapped once. Whatever the mapping cannot give, because the file was cut,
 the system has run out of mappings, is read with plain calls, which say why.
 
 A mapping shows later writes, so every read ends with a look at the file's status. That goes through
-a handle, which follows the file when it is moved or deleted. A file with no handle must keep its path.
+a handle, which follows the file when it is moved or deleted. A file with none must keep its path.
 """
 
 import contextlib

@@ -16,7 +16,7 @@ _READ, _ENTER = 4, 1
 
 
 def no_wider_than(paths: Iterable[str], folder: str | os.PathLike[str] | None = None) -> int:
-    """The mode, after the umask, under which nobody can read a new file who cannot read all `paths`.
+    """The mode, after the umask, of a new file that only those may read who can read all `paths`.
 
     `folder` is where the file is created, which decides its group. Without it, the group may read
     only what everyone may.
