@@ -16,6 +16,7 @@ from shardwire.scatter import read_parts
 from shardwire.schedule import Schedule
 from shardwire_protos.arrays import fitting
 from shardwire_protos.packing import Records
+from shardwire_server.paths import shard_names
 
 LETTERS = [bytes([letter]) for letter in b"abcdefghij"]
 
@@ -197,3 +198,34 @@ def test_a_missing_extra_is_named_with_its_install_command(extra):
     program = f"import sys, shardwire; sys.modules['{extra}'] = None; shardwire.{extra}"
     errors = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr
     assert f"pip install '.[{extra}]'" in errors
+
+
+def test_locate_takes_the_indices_of_the_source_that_was_asked(train_paths):
+    whole = shardwire.open(train_paths)
+    shards = [shardwire.open(path) for path in shard_names(train_paths)]
+    picked = whole[4000:10:-7].select([500, 0, 3]).map(bytes)
+    mixed = shardwire.mix([whole[:100], whole[3000:]], length=50)
+    for source in (whole, whole[1300:], picked, shardwire.concat([picked, whole[-3:]]), mixed):
+        indices = [0, 1, 2, -1]
+        places = zip(*source.shard_map.locate(indices), strict=True)
+        assert [shards[shard][at] for shard, at in places] == source.get_batch(indices)
+    with pytest.raises(IndexError):
+        picked.shard_map.locate([3])
+
+
+@pytest.mark.parametrize(
+    ("grow", "depth"),
+    [
+        (lambda source, more: shardwire.concat([source, more]), 1000),
+        (lambda source, more: shardwire.concat([more, source[:]]), 100),
+        (lambda source, more: source.map(bytes)[:], 300),
+    ],
+)
+def test_a_source_that_was_built_up_in_a_loop_pickles(train_paths, records, grow, depth):
+    whole = shardwire.open(train_paths)
+    source = whole[:1]
+    for index in range(1, depth + 1):
+        source = grow(source, whole[index : index + 1])
+    copy = pickle.loads(pickle.dumps(source))
+    assert copy.fingerprint == source.fingerprint
+    assert sorted(copy.get_batch(range(len(copy)))) == sorted(records[: len(source)])

@@ -137,7 +137,36 @@ def test_a_finished_run_resumes_empty_or_with_more_epochs():
     assert (len(finished), list(finished), finished.state(0)) == (0, [], end)
     assert lists(Plan(10, 10, epochs=3, state=end)) == [order(10, 2)]
     with pytest.warns(UserWarning, match="past the end of a run with epochs=1"):
-        assert not Plan(10, 4, state=end)
+        assert not Plan(10, 4, epochs=1, state=end)
+
+
+def test_a_plan_asks_for_epochs_instead_of_being_empty():
+    plan = pickle.loads(pickle.dumps(Plan(10, 4)))
+    end = plan.state(3)
+    for later in (lambda: Plan(10, state=end), lambda: plan.resume(end), lambda: plan.at_epoch(1)):
+        with pytest.raises(ConfigError, match="Pass epochs"):
+            later()
+    assert len(Plan(10, 4, state=plan.state(2))) == 1
+    assert not Plan(10, 4, epochs=1, state=end)
+
+
+@given(st.integers(0, 60), st.integers(1, 7), st.integers(1, 6))
+def test_spread_gives_each_record_once_in_equal_numbers_of_batches(length, batch_size, world_size):
+    layout = {"batch_size": batch_size, "world_size": world_size, "tail": "spread", "epochs": 2}
+    fewest_steps = -(-length // (batch_size * world_size))
+    if fewest_steps * world_size > length:
+        with pytest.raises(ConfigError, match="each record once"):
+            ranks(length, **layout)
+        return
+    plans = ranks(length, **layout)
+    assert {len(plan) for plan in plans} == {2 * fewest_steps}
+    assert all(1 <= len(batch) <= batch_size for plan in plans for batch in plan)
+    read = [index for batches in zip(*plans, strict=True) for batch in batches for index in batch]
+    assert read == order(length, 0) + order(length, 1)
+    for plan in plans:
+        for k in range(len(plan)):
+            assert plan.valid(k).tolist() == [True] * len(plan[k])
+            assert lists(plan.resume(plan.state(k))) == lists(plan[k:])
 
 
 def test_a_loader_can_go_epoch_by_epoch():

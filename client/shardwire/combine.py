@@ -17,7 +17,7 @@ def concat(sources: Iterable[Source]) -> Source:
     views = _views(sources)
     lengths = [view.length for view in views]
     _integer("The total length", sum(lengths))
-    return Source(Joined(views, OneAfterAnother(lengths)))
+    return Source(Joined(views, OneAfterAnother(lengths)).flattened())
 
 
 class Mix(Source):
@@ -29,7 +29,12 @@ class Mix(Source):
 
     def counts(self, position: int) -> list[int]:
         """The records taken from each source before `position`, the mix's `start` included."""
-        return self._route.counts(_integer("A position", position, len(self)))
+        return self._route.counts(_integer("A position", position, self._route.reach))
+
+
+def is_mix(source: object) -> bool:
+    """Whether this is a mix, mapped or not. A selection from one has an order of its own."""
+    return isinstance(source, Mix)
 
 
 def mix(
@@ -45,7 +50,7 @@ def mix(
         later = shardwire.mix([web, code], weights=[1, 1], length=500_000, start=mixed.counts(n))
 
     A source that runs out starts again in a new order. Weights are equal and `length` is the sum of
-    the sources' lengths, unless given. Read a mix with `shuffle=False`.
+    the sources' lengths, unless given. `length` is one epoch, and a plan's next goes on from there.
     """
     views = _views(sources)
     shares = [_weight(weight) for weight in _one_each("weights", weights, 1, len(views))]

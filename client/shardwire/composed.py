@@ -8,15 +8,15 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self, TypeGuard
 
 import numpy as np
 
 from shardwire.scatter import read_parts
-from shardwire.view import DatasetView, View
+from shardwire.view import DatasetView, View, reach_of
 from shardwire_protos.arrays import Ints, groups, starts_of
 from shardwire_protos.description import fingerprint_of
-from shardwire_protos.errors import list_some
+from shardwire_protos.errors import ConfigError, list_some
 from shardwire_protos.lazy import lazy
 from shardwire_protos.packing import Records
 
@@ -34,6 +34,7 @@ class Mapped:
     ) -> None:
         self._parent, self._function, self._on_error = parent, function, on_error
         self.name, self.length, self.datasets = parent.name, parent.length, parent.datasets
+        self.reach, self.parents = reach_of(parent), (parent,)
         self.fingerprint = parent.fingerprint  # so that editing a function strands no checkpoint
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
@@ -107,7 +108,7 @@ class Picked:
     def __init__(self, parent: View, picks: Picks) -> None:
         self._parent, self._picks = parent, picks
         self.name, self.datasets, self.transforms = parent.name, parent.datasets, parent.transforms
-        self.length = len(picks)
+        self.length, self.parents = len(picks), (parent,)
         self.fingerprint = fingerprint_of(b"select", parent.fingerprint.encode(), picks.tobytes())
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
@@ -123,6 +124,10 @@ class Route(Protocol):
     @property
     def length(self) -> int: ...
 
+    @property
+    def reach(self) -> int:
+        """Where its indices end, which for a mix is far past its length."""
+
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         """The view of each index, and its index there."""
 
@@ -133,7 +138,7 @@ class Route(Protocol):
 class OneAfterAnother:
     def __init__(self, lengths: Sequence[int]) -> None:
         self._starts = starts_of(np.array(lengths, np.int64))
-        self.length = int(self._starts[-1])
+        self.length = self.reach = int(self._starts[-1])
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
         return _locate(self._starts, indices)
@@ -146,7 +151,7 @@ class Joined:
     def __init__(self, parents: Sequence[View], route: Route) -> None:
         self._parents, self._route = parents, route
         self.name = list_some(dict.fromkeys(parent.name for parent in parents))
-        self.length = route.length
+        self.length, self.reach = route.length, route.reach
         self.transforms = any(parent.transforms for parent in parents)
         self.datasets: Sequence[DatasetView] = tuple(
             dict.fromkeys(dataset for parent in parents for dataset in parent.datasets)
@@ -154,6 +159,20 @@ class Joined:
         self.fingerprint = fingerprint_of(
             route.tobytes(), *(parent.fingerprint.encode() for parent in parents)
         )
+
+    @property
+    def parents(self) -> Sequence[View]:
+        return self._parents
+
+    def flattened(self) -> Self:
+        """Makes a new concatenation read the parts of those in it, so that depth costs nothing."""
+        self._parents = [
+            part
+            for parent in self._parents
+            for part in (parent._parents if _is_concatenation(parent) else [parent])
+        ]
+        self._route = OneAfterAnother([part.length for part in self._parents])
+        return self
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         parts, local = self._route.locate(indices)
@@ -174,6 +193,39 @@ class Joined:
             for at, record in zip(places, finished, strict=True):
                 results[at] = record
         return results
+
+
+def _is_concatenation(view: View) -> TypeGuard[Joined]:
+    return isinstance(view, Joined) and isinstance(view._route, OneAfterAnother)
+
+
+def dataset_indices(view: View, indices: Ints) -> Ints:
+    """Which records of its one dataset a view has at `indices`."""
+    if isinstance(view, DatasetView):
+        return indices
+    if isinstance(view, Mapped):
+        return dataset_indices(view._parent, indices)
+    if isinstance(view, Picked):
+        return dataset_indices(view._parent, view._picks[indices])
+    if not isinstance(view, Joined):
+        raise ConfigError("A window is cut across records and shards, so it lies in no one place.")
+    parts, local = view._route.locate(indices)
+    for part, at in groups(parts) if len(parts) else ():
+        local[at] = dataset_indices(view._parents[part], local[at])
+    return local
+
+
+def innermost_first(view: View) -> list[View]:
+    """A view and all that it is made of, each after its own parts."""
+    ordered: dict[View, None] = {}
+    waiting = [view]
+    while waiting:
+        parts = [each for each in getattr(waiting[-1], "parents", ()) if each not in ordered]
+        if parts:
+            waiting += parts
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)
 
 
 def _locate(starts: Ints, indices: Ints) -> tuple[Ints, Ints]:

@@ -183,7 +183,7 @@ class _BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
 
 def _resumed(plan: Plan, state: Mapping[str, Any]) -> Plan:
     """Like `plan.resume`, but a slice such as `plan[:100]` still ends where it did."""
-    rest = plan.resume(state)
+    rest = plan._from(plan._read(state))  # a pipeline at its end is restored as it was
     if plan.num_batches is None:
         return rest
     end = _position(plan.state(plan.num_batches))

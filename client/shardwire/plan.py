@@ -11,23 +11,31 @@ import itertools
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from reprlib import repr as brief
 from typing import Any, Final, Literal, Self, SupportsIndex, TypeAlias, get_args, overload
 
 import numpy as np
 
 from shardwire.arguments import as_integer, checked_flag, checked_integer
+from shardwire.combine import is_mix
 from shardwire.permutation import CHUNK, MAX_LENGTH, Permutation
-from shardwire.plan_state import Position, Run, read_state, write_state
+from shardwire.plan_state import MIXTURE, SHUFFLED, Position, Run, read_state, write_state
 from shardwire_protos.arrays import Ints, Mask
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_protos.lazy import lazy
 
-Tail: TypeAlias = Literal["pad", "exact", "fill", "drop"]
+Tail: TypeAlias = Literal["pad", "exact", "spread", "fill", "drop"]
 
 _BLOCK_BATCHES: Final = 1024  # the most in a block: each is an object, however few its indices
 _CACHED_BLOCKS: Final = 4  # enough for a reader that runs ahead and a few that follow
+
+
+class _LeftOut(int):
+    """A default that can be told from the same number passed on purpose."""
+
+
+_ONE_EPOCH: Final = _LeftOut(1)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -42,7 +50,9 @@ class Plan(Sequence[Ints]):
     `source` is a length or anything that has one. `epochs` counts from the start of the run and
     may be None for no end; batch numbers count from where `state` resumes. `tail` says what
     becomes of an epoch's last, short step: "pad" repeats records until the ranks match, "fill"
-    until their batches are full, "exact" repeats none, and "drop" leaves the step out.
+    until their batches are full, "exact" repeats none, "spread" repeats none and leaves no batch
+    empty, and "drop" leaves the step out. A mix is already shuffled, so `shuffle=True` reads it in
+    its own order, and each epoch goes on where the last ended.
     """
 
     batch_size: int
@@ -51,6 +61,7 @@ class Plan(Sequence[Ints]):
     world_size: int
     tail: Tail
     check_data: bool
+    _epochs_given: bool = field(compare=False)
     _run: Run
     _start: Position
     # Batch k is step _first + k * _stride. Only a slice has other values than 0 and 1.
@@ -66,7 +77,7 @@ class Plan(Sequence[Ints]):
         batch_size: int = 256,
         seed: int = 0,
         shuffle: bool = True,
-        epochs: int | None = 1,
+        epochs: int | None = _ONE_EPOCH,
         rank: int = 0,
         world_size: int = 1,
         tail: Tail = "pad",
@@ -76,8 +87,10 @@ class Plan(Sequence[Ints]):
         run = Run(
             _length_of(source),
             _fingerprint_of(source),
+            getattr(source, "content_hash", None),
             checked_integer("seed", seed),
             checked_flag("shuffle", shuffle),
+            is_mix(source),
         )
         if not isinstance(tail, str) or tail not in get_args(Tail):
             raise unknown_name("tail", tail, get_args(Tail))
@@ -88,11 +101,13 @@ class Plan(Sequence[Ints]):
             world_size=checked_integer("world_size", world_size, least=1),
             tail=tail,
             check_data=checked_flag("check_data", check_data),
+            _epochs_given=epochs is not _ONE_EPOCH,
             _run=run,
         )
         if self.rank >= self.world_size:
             raise ConfigError(f"rank must be below world_size={world_size}, not {rank}.")
-        self._begin(Position() if state is None else self._read(state))
+        start = Position(run.order) if state is None else self._read(state)
+        self._begin(self._in_run(start))
 
     @property
     def length(self) -> int:
@@ -162,7 +177,7 @@ class Plan(Sequence[Ints]):
     def __repr__(self) -> str:
         names = ("batch_size", "seed", "shuffle", "epochs", "rank", "world_size", "tail")
         text = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
-        if self._start != Position():
+        if self._start.epoch or self._start.offset:
             text += f", from epoch {self._start.epoch} offset {self._start.offset}"
         text = f"Plan({self.length}, {text})"
         if (self._first, self._stride, self._count) == (0, 1, self._steps.total(self.epochs)):
@@ -175,7 +190,8 @@ class Plan(Sequence[Ints]):
         _, cut, step = self._steps.locate(self._step(k))
         if step < cut.full_steps:
             return np.ones(self.batch_size, np.bool_)
-        return np.arange(cut.tail_size) < len(cut.tail_share)
+        short = cut.short_steps[step - cut.full_steps]
+        return np.arange(short.size) < len(short.share)
 
     def epoch(self, k: SupportsIndex) -> int:
         """The epoch of batch k, counted from the start of the run."""
@@ -192,12 +208,12 @@ class Plan(Sequence[Ints]):
 
     def resume(self, state: Mapping[str, Any]) -> Self:
         """The plan with these settings that goes on from `state`."""
-        return copy.copy(self)._begin(self._read(state))
+        return self._from(self._in_run(self._read(state)))
 
     def at_epoch(self, epoch: int) -> Self:
         """The plan with these settings that begins at the start of `epoch`."""
         start = self._steps.start_of(checked_integer("epoch", epoch, least=0))
-        return copy.copy(self)._begin(start)
+        return self._from(self._in_run(start))
 
     def rest_of_epoch(self) -> Self:
         """The batches of this plan that lie in `start_epoch`."""
@@ -208,13 +224,25 @@ class Plan(Sequence[Ints]):
 
     def _read(self, state: Mapping[str, Any]) -> Position:
         start = read_state(state, self._run, self.check_data)
-        if self.epochs is not None and (start.epoch, start.offset) > (self.epochs, 0):
+        past = self.epochs is not None and (start.epoch, start.offset) > (self.epochs, 0)
+        if past and self._epochs_given:
             warnings.warn(
                 f"The state is in epoch {start.epoch}, past the end of a run with "
                 f"epochs={self.epochs}, so the plan is empty; epochs counts from the run's start.",
                 stacklevel=3,
             )
         return start
+
+    def _in_run(self, start: Position) -> Position:
+        if start.epoch and not self._epochs_given:
+            raise ConfigError(
+                f"The plan would start in epoch {start.epoch}, and so be empty, because epochs is "
+                "1 unless given. Pass epochs, counted from the start of the run, or None."
+            )
+        return start
+
+    def _from(self, start: Position) -> Self:
+        return copy.copy(self)._begin(start)
 
     def _begin(self, start: Position) -> Self:
         """Finishes a plan that no caller has seen yet."""
@@ -228,7 +256,7 @@ class Plan(Sequence[Ints]):
                 step = self.batch_size * self.world_size
                 reason = f"tail='drop' leaves out all {self.length:,} records of a step of {step:,}"
             raise ConfigError(f"epochs=None would never yield a batch, because {reason}.")
-        order = Permutation(self.length, self.seed) if self.shuffle else None
+        order = Permutation(self.length, self.seed) if start.order == SHUFFLED else None
         steps = _Steps(start, first, whole, order)
         count = steps.total(self.epochs)
         vars(self).update(
@@ -281,6 +309,19 @@ class Plan(Sequence[Ints]):
 
 
 @dataclass(frozen=True)
+class _ShortStep:
+    """A step at the end of an epoch that has fewer records than the others."""
+
+    start: int  # its first position, on any rank
+    share: range  # this rank's positions
+    repeats: range  # the positions that pad them, modulo the length
+
+    @property
+    def size(self) -> int:
+        return len(self.share) + len(self.repeats)
+
+
+@dataclass(frozen=True)
 class _Cut:
     """How an epoch divides into steps from `offset` on, and which positions fall to one rank."""
 
@@ -290,10 +331,8 @@ class _Cut:
     rank: int
     step_size: int
     full_steps: int
-    steps: int
     records: int  # that all ranks read together, repeats aside
-    tail_share: range  # this rank's positions in the short step
-    tail_repeats: range  # the positions that pad them, modulo length
+    short_steps: tuple[_ShortStep, ...]
 
     @classmethod
     def of(
@@ -301,48 +340,68 @@ class _Cut:
     ) -> Self:
         step_size = batch_size * world_size
         full_steps, left = divmod(length - offset, step_size)
-        if tail == "drop":
-            left = 0
-        each, extra = divmod(left, world_size)
-        before, own = rank * each + min(rank, extra), each + (rank < extra)
-        size = {"pad": each + (extra > 0), "fill": batch_size}.get(tail, own) if left else 0
-        repeats_before = (rank * size - before) % length if size > own else 0
+        counts = [left] if left and tail != "drop" else []
+        if tail == "spread" and 0 < left < world_size:
+            if not full_steps or batch_size == 1:
+                raise ConfigError(
+                    f"{length - offset:,} records cannot be dealt to {world_size:,} ranks in equal "
+                    f"numbers of batches of 1 to {batch_size:,}, each record once. Choose another "
+                    "tail: 'exact' allows an empty batch, and 'pad' repeats records.",
+                    reason="cannot_spread",
+                )
+            full_steps, left = full_steps - 1, left + step_size
+            counts = [left - left // 2, left // 2]
+        start, short_steps = offset + full_steps * step_size, []
+        for count in counts:
+            each, extra = divmod(count, world_size)
+            before, own = rank * each + min(rank, extra), each + (rank < extra)
+            size = {"pad": each + (extra > 0), "fill": batch_size}.get(tail, own)
+            repeat = (rank * size - before) % length
+            share = range(start + before, start + before + own)
+            short_steps.append(_ShortStep(start, share, range(repeat, repeat + size - own)))
+            start += count
+        records = start - offset
         return cls(
-            length=length,
-            offset=offset,
-            batch_size=batch_size,
-            rank=rank,
-            step_size=step_size,
-            full_steps=full_steps,
-            steps=full_steps + (left > 0),
-            records=full_steps * step_size + left,
-            tail_share=range(length - left + before, length - left + before + own),
-            tail_repeats=range(repeats_before, repeats_before + size - own),
+            length, offset, batch_size, rank, step_size, full_steps, records, tuple(short_steps)
         )
 
     @property
-    def tail_size(self) -> int:
-        return len(self.tail_share) + len(self.tail_repeats)
+    def steps(self) -> int:
+        return self.full_steps + len(self.short_steps)
 
     @property
     def width(self) -> int:
         """The size of the largest batch."""
-        return self.batch_size if self.full_steps else self.tail_size
+        if self.full_steps:
+            return self.batch_size
+        return max((short.size for short in self.short_steps), default=0)
 
-    def positions(self, steps: Ints, short: Ints) -> Ints:
-        """A row for each step. The rows listed in `short` count only up to `tail_size`."""
+    def taken_before(self, step: int) -> int:
+        if step <= self.full_steps:
+            return step * self.step_size
+        return self.short_steps[step - self.full_steps].start - self.offset
+
+    def positions(self, steps: Ints) -> Ints:
+        """A row for each step. That of a short step counts only up to the step's size."""
         if self.full_steps:
             starts = steps * self.step_size + (self.offset + self.rank * self.batch_size)
             grid = starts[:, None] + np.arange(self.width, dtype=np.int64)
         else:
             grid = np.empty((len(steps), self.width), np.int64)
-        if short.size:
-            own, size = len(self.tail_share), self.tail_size
-            row = np.zeros(self.width, np.int64)
-            row[:own] = self.tail_share.start + np.arange(own)
-            row[own:size] = (self.tail_repeats.start + np.arange(size - own)) % self.length
-            grid[short] = row
+        for rows, short in self.short_rows(steps):
+            own, row = len(short.share), np.zeros(self.width, np.int64)
+            row[:own] = short.share.start + np.arange(own)
+            row[own : short.size] = (
+                short.repeats.start + np.arange(short.size - own)
+            ) % self.length
+            grid[rows] = row
         return grid
+
+    def short_rows(self, steps: Ints) -> Iterator[tuple[Ints, _ShortStep]]:
+        """Each short step that is among `steps`, and where."""
+        for number, short in enumerate(self.short_steps, self.full_steps):
+            if len(rows := np.flatnonzero(steps == number)):
+                yield rows, short
 
 
 @dataclass(frozen=True)
@@ -378,18 +437,21 @@ class _Steps:
         """Where `epoch` starts. Earlier epochs are taken to have been cut as these are."""
         later = epoch - self.start.epoch - 1
         if later < 0:
-            return Position(epoch, 0, epoch * self.whole.records)
+            return Position(self.start.order, epoch, 0, epoch * self.whole.records)
         seen = self.start.records_seen + self.first.records + later * self.whole.records
-        return Position(epoch, 0, seen)
+        return Position(self.start.order, epoch, 0, seen)
 
     def position(self, step: int) -> Position:
         """The position just before `step`."""
         if step == 0:
             return self.start
         epoch, cut, within = self.locate(step)
-        base = self.start if epoch == self.start.epoch else self.start_of(epoch)
-        taken = within * cut.step_size
-        return Position(epoch, base.offset + taken, base.records_seen + taken)
+        base, taken = self._entry(epoch), cut.taken_before(within)
+        return replace(base, offset=base.offset + taken, records_seen=base.records_seen + taken)
+
+    def _entry(self, epoch: int) -> Position:
+        """Where these steps enter `epoch`."""
+        return self.start if epoch == self.start.epoch else self.start_of(epoch)
 
     def batches(self, steps: range) -> list[Ints]:
         """The batches of `steps`, as views that overlap neither each other nor anything else."""
@@ -406,17 +468,24 @@ class _Steps:
         fits = within + len(steps) * steps.step <= MAX_LENGTH
         numbers = within + np.arange(len(steps), dtype=np.int64 if fits else object) * steps.step
         passed, local = numbers // cut.steps, (numbers % cut.steps).astype(np.int64)
-        short = np.flatnonzero(local == cut.full_steps)
-        grid = cut.positions(local, short)
-        if self.order and passed[-1]:
+        grid = cut.positions(local)
+        if self.start.order == MIXTURE:
+            entry = self._entry(epoch)
+            earlier = entry.records_seen - entry.offset
+            if earlier + int(passed[-1]) * cut.records + cut.length > MAX_LENGTH:
+                raise IndexError(
+                    f"A mix ends after 2**63 - 1 records, before epoch {epoch:,} does."
+                )
+            grid += (earlier + passed * cut.records).astype(np.int64)[:, None]
+        elif self.order and passed[-1]:
             epochs = (passed if fits else passed % 2**64).astype(np.uint64)
             grid = self.order.take(grid, epochs[:, None] + np.uint64(epoch % 2**64))
         elif self.order:
             grid = self.order.take(grid, epoch)
         batches = list(grid)
-        if (size := cut.tail_size) < cut.width:
-            for row in short.tolist():
-                batches[row] = batches[row][:size]
+        for rows, short in cut.short_rows(local):
+            for row in rows.tolist():
+                batches[row] = batches[row][: short.size]
         return batches
 
 

@@ -10,11 +10,16 @@ from reprlib import repr as brief
 from typing import Any, Final
 
 from shardwire.arguments import as_integer
-from shardwire.permutation import ORDER as SHUFFLED
+from shardwire.permutation import ORDER
+from shardwire_protos.content import same_content
 from shardwire_protos.errors import ConfigError
 
 VERSION: Final = 1
 SEQUENTIAL: Final = "sequential"
+SHUFFLED: Final = ORDER
+# A mix in its own order. The index of a record is the number of records seen before it.
+MIXTURE: Final = "mixture-1"
+_ORDERS: Final = (SEQUENTIAL, SHUFFLED, MIXTURE)
 
 
 @dataclass(frozen=True)
@@ -23,14 +28,24 @@ class Run:
 
     length: int
     fingerprint: str | None
+    content: str | None
     seed: int
     shuffle: bool
+    is_mix: bool
+
+    @property
+    def order(self) -> str:
+        """The order of a new run. A resumed one goes on in the order that its state names."""
+        if not self.shuffle:
+            return SEQUENTIAL
+        return MIXTURE if self.is_mix else SHUFFLED
 
 
 @dataclass(frozen=True)
 class Position:
     """A place between two steps. The end of an epoch is offset 0 of the next."""
 
+    order: str
     epoch: int = 0
     offset: int = 0
     records_seen: int = 0  # falls behind epoch * length + offset by what tail="drop" left out
@@ -39,10 +54,11 @@ class Position:
 def write_state(run: Run, position: Position) -> dict[str, Any]:
     return {
         "version": VERSION,
-        "order": SHUFFLED if run.shuffle else SEQUENTIAL,
+        "order": position.order,
         "seed": run.seed,
         "length": run.length,
         "fingerprint": run.fingerprint,
+        **({"content": run.content} if run.content else {}),
         "epoch": position.epoch,
         "offset": position.offset,
         "records_seen": position.records_seen,
@@ -71,19 +87,21 @@ def read_state(state: object, run: Run, check_data: bool) -> Position:
             f"The state is damaged: 'records_seen' cannot be {seen:,} at offset {offset:,} "
             f"of epoch {epoch:,}."
         )
-    return Position(epoch, offset, seen)
+    if state["order"] == MIXTURE and not run.is_mix:
+        raise ConfigError("The state was saved for a mix; make the plan from the mix itself.")
+    return Position(state["order"], epoch, offset, seen)
 
 
 def _check_order(state: Mapping[str, Any], run: Run) -> None:
     order = _field(state, "order")
     if not isinstance(order, str):
         raise _damaged("order", order)
-    if order not in (SHUFFLED, SEQUENTIAL):
+    if order not in _ORDERS:
         raise ConfigError(
             f"The state follows the order {brief(order)}, but this shardwire knows only "
-            f"{SHUFFLED!r} and {SEQUENTIAL!r}; upgrade shardwire."
+            f"{', '.join(map(repr, _ORDERS))}; upgrade shardwire."
         )
-    if (order == SHUFFLED) != run.shuffle:
+    if (order != SEQUENTIAL) != run.shuffle:
         raise ConfigError(
             f"The state was saved with shuffle={not run.shuffle}, but this plan has "
             f"shuffle={run.shuffle}; resume with the saved setting."
@@ -112,6 +130,14 @@ def _check_data(state: Mapping[str, Any], run: Run, check_data: bool) -> None:
         raise ConfigError(
             f"The state was saved for the dataset with fingerprint {fingerprint}, but this one "
             f"has {run.fingerprint}; pass check_data=False to go on with other data."
+        )
+    content = state.get("content")
+    if not isinstance(content, str | None):
+        raise _damaged("content", content)
+    if check_data and not same_content(content, run.content):
+        raise ConfigError(
+            f"The state was saved for data with the content hash {content}, but these files, of "
+            f"the same sizes, have {run.content}; pass check_data=False to go on with other data."
         )
 
 

@@ -11,11 +11,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardwire.view import View, count_wait
+from shardwire.view import View, checked_for, count_wait, reach_of
 from shardwire.window import Span, Window
 from shardwire_protos.arrays import Ints
 from shardwire_protos.errors import ShardwireError
-from shardwire_protos.indices import Indices, as_array, checked_indices
+from shardwire_protos.indices import Indices, as_array
 
 # Enough messages in flight to keep both sides busy, and to hide a round trip of tens of ms.
 _FETCH_THREADS = 3
@@ -90,11 +90,11 @@ class Prefetcher:
 
     def _feed(self, plan: Iterator[Indices]) -> None:
         window, length, name = self._window, self._view.length, self._view.name
-        error = None
+        error, reach = None, reach_of(self._view)
         try:
             wanted = 1
             for indices in plan:
-                batch = as_array(indices, length, name)
+                batch = as_array(indices, length, name, reach)
                 wanted -= len(batch) or 1
                 with self._lock:
                     window.feed(batch)
@@ -134,7 +134,7 @@ class Prefetcher:
     def _read(self, window: Window, span: Span) -> None:
         view, waits = self._view, self._waits
         try:
-            indices = checked_indices(span.indices, view.length, view.name)
+            indices = checked_for(view, span.indices)
             records = view.read(indices, span.max_bytes, self._cancelled)
             # A consumer that has had to wait has time to cut out its own batches, which then reuse
             # memory that is still in the CPU's cache. A busy one gets them ready-made.

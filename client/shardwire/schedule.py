@@ -14,7 +14,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from shardwire.permutation import Permutation
+from shardwire.permutation import MAX_LENGTH, Permutation
 from shardwire_protos.arrays import Hashes, Ints, groups
 
 _HALF = 1 << 63  # shares are counted in units of 2^-64
@@ -82,6 +82,7 @@ class MixRoute:
         """`sources` are fingerprints and lengths."""
         self.length = length
         self._schedule = Schedule(weights)
+        self.reach = length and MAX_LENGTH - max(start)  # it goes on while turns can be counted
         self._start = start
         total = sum(weights)
         shares = ",".join(str(weight / total) for weight in weights)

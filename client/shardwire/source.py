@@ -6,20 +6,22 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
 
-from shardwire.composed import Mapped, Picked, Picks, Runs
+from shardwire.composed import Mapped, Picked, Picks, Runs, dataset_indices, innermost_first
 from shardwire.grain_stats import record_read
 from shardwire.merging import Merger
 from shardwire.stats import summary
 from shardwire.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
 from shardwire.threads import in_turn
-from shardwire.view import View, count_wait, read_all
+from shardwire.view import View, checked_for, count_wait, reach_of, read_all
 from shardwire.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
 from shardwire_protos.arrays import Ints
+from shardwire_protos.content import joined_content
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.indices import Indices, checked_index, checked_indices
 from shardwire_protos.per_process import PerProcess
@@ -29,6 +31,16 @@ from shardwire_protos.shard_map import ShardMap
 _ITERATION_BATCH = 64
 # The budget of a read that a caller waits for. Nothing is read ahead beside it, so it is generous.
 CALL_BYTES = 2 * MESSAGE_BYTES
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _SourceMap(ShardMap):
+    view: View
+
+    def locate(self, indices: Indices) -> tuple[Ints, Ints]:
+        """The shard of each of the source's records, and the record's index within that shard."""
+        whole = self.view.datasets[0].description.shard_map
+        return whole.locate(dataset_indices(self.view, checked_for(self.view, indices)))
 
 
 class Source:
@@ -43,6 +55,13 @@ class Source:
         self._merger: PerProcess[Merger] = PerProcess()
         self._streams: PerProcess[weakref.WeakSet[Stream]] = PerProcess()
 
+    def __getstate__(self) -> tuple[list[View], dict[str, Any]]:
+        # pickle recurses, but not into what it has written already.
+        return innermost_first(self._view), vars(self)
+
+    def __setstate__(self, state: tuple[list[View], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
+
     @property
     def name(self) -> str:
         return self._view.name
@@ -53,11 +72,17 @@ class Source:
         return self._view.fingerprint
 
     @property
+    def content_hash(self) -> str | None:
+        """Identifies the bytes of its files far more closely. None if some are in a store."""
+        return joined_content(each.description.content_hash for each in self._view.datasets)
+
+    @property
     def shard_map(self) -> ShardMap:
-        """The shards of the dataset that it reads, before any selection."""
+        """The shards of the dataset that it reads. Its `locate` takes this source's indices."""
         if len(self._view.datasets) > 1:
             raise AttributeError("A source of several datasets has no shard map; each of them has.")
-        return self._view.datasets[0].description.shard_map
+        whole = self._view.datasets[0].description.shard_map
+        return _SourceMap(**whole.__getstate__(), view=self._view)
 
     def __len__(self) -> int:
         return self._length
@@ -76,14 +101,16 @@ class Source:
         """One record, or a source for a slice. Reads from several threads share their messages."""
         if isinstance(index, slice):
             return self._picked(Runs.of(range(self._length)[index]))
-        checked = checked_index(index, self._length, self.name)
+        # A plan's indices, which are NumPy's, run on past the length of a mix.
+        reach = reach_of(self._view) if isinstance(index, np.integer) else 0
+        checked = checked_index(index, self._length, self.name, reach)
         started = time.perf_counter()
         record = self._merger.get(lambda: Merger(self._view)).read(checked)
         return self._finish(np.array([checked]), [record], started)[0]
 
     def get_batch(self, indices: Indices) -> list[Any]:
         """The records at `indices`, in that order."""
-        return self._batch(checked_indices(indices, self._length, self.name), threading.Event())
+        return self._batch(checked_for(self._view, indices), threading.Event())
 
     def _batch(self, indices: Ints, cancelled: threading.Event) -> list[Any]:
         if len(indices) > MOST_SPAN_RECORDS:
@@ -104,7 +131,7 @@ class Source:
 
     async def aget_batch(self, indices: Indices) -> list[Any]:
         """Like `get_batch`, without blocking the event loop."""
-        checked, cancelled = checked_indices(indices, self._length, self.name), threading.Event()
+        checked, cancelled = checked_for(self._view, indices), threading.Event()
         try:
             return await asyncio.wrap_future(in_turn(lambda: self._batch(checked, cancelled)))
         finally:

@@ -13,9 +13,9 @@ import numpy as np
 
 from shardwire.prefetch import Prefetcher
 from shardwire.threads import in_thread
-from shardwire.view import View
+from shardwire.view import View, checked_for
 from shardwire_protos.errors import ConfigError, ShardwireError
-from shardwire_protos.indices import Indices, checked_indices
+from shardwire_protos.indices import Indices
 
 DEFAULT_MAX_BYTES = 64 << 20
 
@@ -71,7 +71,7 @@ class Stream:
             indices, records = taken
             if not view.transforms:
                 return records
-            return view.finish(checked_indices(indices, view.length, view.name), records)
+            return view.finish(checked_for(view, indices), records)
         except Exception as outcome:
             prefetcher.cancel(outcome)
             raise

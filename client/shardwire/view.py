@@ -16,6 +16,7 @@ from shardwire.stats import Counters, add_wait
 from shardwire.transport import Fetch, Transport
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
+from shardwire_protos.indices import Indices, checked_indices
 from shardwire_protos.limits import MAX_REQUEST_INDICES
 from shardwire_protos.packing import Packed, Records, Units
 from shardwire_protos.per_process import PerProcess
@@ -123,6 +124,7 @@ class DatasetView:
             whole.fingerprints[shards],
             {key: values[shards] for key, values in whole.details.items()},
             whole.interleaved,
+            whole.contents[shards],
         )
         description = replace(self.description, shard_map=shard_map, details=details)
         return DatasetView(description, _Renumbered(self.transport, shards), self._allow_pickle)
@@ -148,6 +150,15 @@ class _Renumbered:
 
     def close(self) -> None:
         self.whole.close()
+
+
+def reach_of(view: View) -> int:
+    """Where the indices end that a view can read. Only a mix goes on past its length."""
+    return getattr(view, "reach", view.length)
+
+
+def checked_for(view: View, indices: Indices) -> Ints:
+    return checked_indices(indices, view.length, view.name, reach_of(view))
 
 
 def count_wait(view: View, seconds: float) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
+from shardwire_protos.content import dataset_content
 from shardwire_protos.lazy import lazy
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
@@ -46,6 +47,10 @@ class Description:
             shards.fingerprints.astype("<u8").tobytes(),
         )
 
+    @lazy
+    def content_hash(self) -> str | None:
+        return dataset_content(self.shard_map.contents, self.size)
+
     def to_message(self) -> pb.Dataset:
         shards = self.shard_map
         return pb.Dataset(
@@ -58,6 +63,7 @@ class Description:
             shard_lengths=shards.lengths.tolist(),
             shard_sizes=shards.sizes.tolist(),
             shard_fingerprints=shards.fingerprints.tolist(),
+            shard_contents=shards.contents.tolist() if shards.contents.any() else [],
             shard_details={
                 key: pb.Numbers(values=values.tolist()) for key, values in shards.details.items()
             },
@@ -72,6 +78,7 @@ class Description:
             raise ValueError(f"{message.name!r} has no shards.")
         columns = [message.shard_lengths, message.shard_sizes, message.shard_fingerprints]
         columns += [numbers.values for numbers in message.shard_details.values()]
+        columns += [message.shard_contents] if message.shard_contents else []
         if any(len(column) != count for column in columns):
             raise ValueError(f"Not every list of {message.name!r} has {count:,} shards.")
         shards = ShardMap(
@@ -84,6 +91,7 @@ class Description:
                 for key, numbers in message.shard_details.items()
             },
             message.interleaved,
+            np.fromiter(message.shard_contents, np.uint64),
         )
         shards.check_counts()
         return cls(message.name, message.format, shards, dict(message.details))

@@ -44,6 +44,7 @@ class Request:
     fingerprints: Hashes
     max_bytes: int
     units: Units | None = None
+    contents: bytes = b""  # as on the wire, since they are nearly always just compared
 
 
 class InPlace(NamedTuple):
@@ -154,8 +155,9 @@ def request_for(
 ) -> Request:
     """A request that expects the data of `description`."""
     shard_map = description.shard_map
-    fingerprints = shard_map.fingerprints[distinct(shards, len(shard_map))]
-    return Request(description.name, shards, indices, fingerprints, max_bytes, units)
+    named = distinct(shards, len(shard_map))
+    fingerprints, contents = shard_map.fingerprints[named], shard_map.contents[named].tobytes()
+    return Request(description.name, shards, indices, fingerprints, max_bytes, units, contents)
 
 
 def pack_request(request: Request) -> bytes:
@@ -167,6 +169,7 @@ def pack_request(request: Request) -> bytes:
         max_bytes=request.max_bytes,
         unit=request.units.unit if request.units else "",
         counts=request.units.counts.astype("<u4").tobytes() if request.units else b"",
+        contents=request.contents,
     ).SerializeToString()
 
 
@@ -186,6 +189,8 @@ def unpack_request(message: bytes) -> Request:
         raise ConfigError(
             "The request must have a count for each index if it names a unit, or none."
         )
+    if len(fields.contents) not in (0, len(fingerprints)):
+        raise ConfigError("The request must have a content hash for each fingerprint, or none.")
     check_count(len(shards) // 4)
     return Request(
         fields.dataset,
@@ -194,6 +199,7 @@ def unpack_request(message: bytes) -> Request:
         np.frombuffer(fingerprints, "<u8"),
         min(fields.max_bytes or MAX_FETCH_BYTES, MAX_FETCH_BYTES),
         Units(fields.unit, _from_uint32(fields.counts)) if fields.unit else None,
+        fields.contents,
     )
 
 

@@ -36,6 +36,12 @@ class ShardMap:
     fingerprints: Hashes
     details: Mapping[str, Ints] = field(default_factory=dict)
     interleaved: bool = False
+    # Each shard's content hash, or 0 where there is none. All are 0 if this is left out.
+    contents: Hashes = field(default_factory=lambda: np.empty(0, np.uint64))
+
+    def __post_init__(self) -> None:
+        if not len(self.contents):
+            vars(self)["contents"] = np.zeros(len(self.names), np.uint64)
 
     def __len__(self) -> int:
         return len(self.names)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwire_protos.arrays import any_of, distinct
+from shardwire_protos.content import differing
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, unknown_name
 from shardwire_protos.lazy import lazy
@@ -18,6 +19,7 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server import tally
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats import FORMATS, choose_format
+from shardwire_server.formats.content import content_hashes
 from shardwire_server.formats.reader import Host
 from shardwire_server.paths import short_names
 
@@ -44,6 +46,7 @@ class Dataset:
             spread(opened.fingerprints),
             {key: spread(values) for key, values in opened.shard_details.items()},
             opened.interleaved,
+            spread(content_hashes(opened, host)),
         )
         shard_map.check_layout()
         self.description = Description(name, format, shard_map, opened.details)
@@ -97,15 +100,21 @@ class Dataset:
                 f"The request names {len(shards):,} different shards, "
                 f"but has {len(request.fingerprints):,} fingerprints."
             )
-        expected = request.fingerprints.tobytes()
-        if shard_map.whole and shard_map.fingerprints[shards].tobytes() == expected:
+        fingerprints, contents = shard_map.fingerprints[shards], shard_map.contents[shards]
+        same = fingerprints.tobytes() == request.fingerprints.tobytes()
+        if shard_map.whole and same and request.contents in (b"", contents.tobytes()):
             return
         for shard in shards[~shard_map.held[shards]]:
-            raise UnavailableError(f"This server does not hold {shard_map.names[shard]}.")
-        for shard in shards[shard_map.fingerprints[shards] != request.fingerprints]:
+            file = shard_map.names[shard]
+            raise UnavailableError(f"This server does not hold {file}.", shard=file)
+        changed = fingerprints != request.fingerprints
+        if request.contents:
+            changed |= differing(contents, np.frombuffer(request.contents, "<u8"))
+        for shard in shards[changed]:
             raise DatasetChangedError(
                 f"The shard {shard_map.names[shard]} of {name!r} holds other data, or is read "
-                f"with other options, than when the source was made{self._advice}."
+                f"with other options, than when the source was made{self._advice}.",
+                shard=shard_map.names[shard],
             )
 
     def _check_indices(self, request: Request) -> None:

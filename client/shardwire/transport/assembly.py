@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardwire_protos.arrays import Mask
+from shardwire_protos.content import differing
 from shardwire_protos.description import Description
 from shardwire_protos.errors import DatasetChangedError
 
@@ -19,7 +20,7 @@ def assemble(described: Mapping[str, Description]) -> Description:
         if _difference(whole, theirs):
             for earlier in servers[:number]:
                 if difference := _difference(described[earlier], theirs):
-                    if whole.format == "objects":
+                    if whole.details.get("listing") != theirs.details.get("listing"):
                         difference = (
                             "they listed different objects; freeze one listing for all of them "
                             "with `shardwire snapshot`"
@@ -39,6 +40,7 @@ def compare(ours: Description, theirs: Description) -> tuple[Mask, Mask]:
     same, changed = np.zeros(len(mine), np.bool_), np.ones(len(mine), np.bool_)
     held = other.held[:common]
     same[:common] = held & (other.fingerprints[:common] == mine.fingerprints[:common])
+    same[:common] &= ~differing(other.contents[:common], mine.contents[:common])
     changed[:common] = held & ~same[:common]
     return same, changed
 
@@ -56,6 +58,8 @@ def _difference(first: Description, second: Description) -> str | None:
     both = one.held & other.held
     for shard in np.flatnonzero(both & (one.fingerprints != other.fingerprints)):
         return f"their copies of {one.names[shard]} differ, or are read with other options"
+    for shard in np.flatnonzero(differing(one.contents, other.contents)):
+        return f"their copies of {one.names[shard]} have the same size but other bytes"
     # Where both hold a shard, its fingerprint has spoken, whatever it is called.
     if one.names != other.names:
         for shard in np.flatnonzero(~both):
@@ -69,13 +73,14 @@ def _difference(first: Description, second: Description) -> str | None:
 
 def _united(first: Description, second: Description) -> Description:
     one, other = first.shard_map, second.shard_map
-    if one.whole or not other.held.any():
+    if not other.held.any():
         return first
     shard_map = replace(
         one,
         lengths=np.where(one.held, one.lengths, other.lengths),
         sizes=np.where(one.held, one.sizes, other.sizes),
         fingerprints=np.where(one.held, one.fingerprints, other.fingerprints),
+        contents=one.contents | other.contents,  # the halves that both have are equal
         details={
             key: np.where(one.held, values, other.details[key])
             for key, values in one.details.items()

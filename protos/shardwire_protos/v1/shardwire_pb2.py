@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#shardwire_protos/v1/shardwire.proto\x12\x0cshardwire.v1\"5\n\x0f\x44\x65scribeRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x11\n\tlane_only\x18\x02 \x01(\x08\"o\n\x10\x44\x65scribeResponse\x12\'\n\x08\x64\x61tasets\x18\x01 \x03(\x0b\x32\x15.shardwire.v1.Dataset\x12 \n\x04lane\x18\x02 \x01(\x0b\x32\x12.shardwire.v1.Lane\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\"7\n\x04Lane\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\x12\x11\n\tgrpc_port\x18\x03 \x01(\r\"\xaf\x03\n\x07\x44\x61taset\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x02 \x01(\t\x12\x0e\n\x06length\x18\x03 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x13\n\x0binterleaved\x18\x05 \x01(\x08\x12\x13\n\x0bshard_names\x18\x06 \x03(\t\x12\x15\n\rshard_lengths\x18\x07 \x03(\x03\x12\x13\n\x0bshard_sizes\x18\x08 \x03(\x03\x12\x1a\n\x12shard_fingerprints\x18\t \x03(\x06\x12>\n\rshard_details\x18\n \x03(\x0b\x32\'.shardwire.v1.Dataset.ShardDetailsEntry\x12\x33\n\x07\x64\x65tails\x18\x0b \x03(\x0b\x32\".shardwire.v1.Dataset.DetailsEntry\x1aJ\n\x11ShardDetailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.shardwire.v1.Numbers:\x02\x38\x01\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x19\n\x07Numbers\x12\x0e\n\x06values\x18\x01 \x03(\x03\"V\n\nGetRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0f\n\x07indices\x18\x02 \x03(\x03\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x11\n\tmax_bytes\x18\x04 \x01(\x04\"0\n\x0bGetResponse\x12\x0f\n\x07records\x18\x01 \x03(\x0c\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\"\x87\x01\n\x0c\x46\x65tchRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0e\n\x06shards\x18\x02 \x01(\x0c\x12\x0f\n\x07indices\x18\x03 \x01(\x0c\x12\x14\n\x0c\x66ingerprints\x18\x04 \x01(\x0c\x12\x11\n\tmax_bytes\x18\x05 \x01(\x04\x12\x0c\n\x04unit\x18\x06 \x01(\t\x12\x0e\n\x06\x63ounts\x18\x07 \x01(\x0c\"\\\n\rFetchResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05sizes\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05\x61nnex\x18\x04 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\"\x0e\n\x0cStatsRequest\"\xd3\x02\n\rStatsResponse\x12\x16\n\x0euptime_seconds\x18\x01 \x01(\x01\x12\x0f\n\x07records\x18\x02 \x01(\x04\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x04 \x01(\x04\x12\x12\n\ncache_hits\x18\x05 \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_misses\x18\x06 \x01(\x04\x12\x16\n\x0estore_requests\x18\x07 \x01(\x04\x12\x16\n\x0elatency_bounds\x18\x08 \x03(\x01\x12\x16\n\x0elatency_counts\x18\t \x03(\x04\x12\x42\n\x0cidle_seconds\x18\n \x03(\x0b\x32,.shardwire.v1.StatsResponse.IdleSecondsEntry\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\x1a\x32\n\x10IdleSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"8\n\x05\x45rror\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\x32\x96\x02\n\tShardwire\x12I\n\x08\x44\x65scribe\x12\x1d.shardwire.v1.DescribeRequest\x1a\x1e.shardwire.v1.DescribeResponse\x12:\n\x03Get\x12\x18.shardwire.v1.GetRequest\x1a\x19.shardwire.v1.GetResponse\x12@\n\x05\x46\x65tch\x12\x1a.shardwire.v1.FetchRequest\x1a\x1b.shardwire.v1.FetchResponse\x12@\n\x05Stats\x12\x1a.shardwire.v1.StatsRequest\x1a\x1b.shardwire.v1.StatsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n#shardwire_protos/v1/shardwire.proto\x12\x0cshardwire.v1\"5\n\x0f\x44\x65scribeRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x11\n\tlane_only\x18\x02 \x01(\x08\"o\n\x10\x44\x65scribeResponse\x12\'\n\x08\x64\x61tasets\x18\x01 \x03(\x0b\x32\x15.shardwire.v1.Dataset\x12 \n\x04lane\x18\x02 \x01(\x0b\x32\x12.shardwire.v1.Lane\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\"7\n\x04Lane\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0e\n\x06ticket\x18\x02 \x01(\x0c\x12\x11\n\tgrpc_port\x18\x03 \x01(\r\"\xc7\x03\n\x07\x44\x61taset\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06\x66ormat\x18\x02 \x01(\t\x12\x0e\n\x06length\x18\x03 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x04 \x01(\t\x12\x13\n\x0binterleaved\x18\x05 \x01(\x08\x12\x13\n\x0bshard_names\x18\x06 \x03(\t\x12\x15\n\rshard_lengths\x18\x07 \x03(\x03\x12\x13\n\x0bshard_sizes\x18\x08 \x03(\x03\x12\x1a\n\x12shard_fingerprints\x18\t \x03(\x06\x12>\n\rshard_details\x18\n \x03(\x0b\x32\'.shardwire.v1.Dataset.ShardDetailsEntry\x12\x33\n\x07\x64\x65tails\x18\x0b \x03(\x0b\x32\".shardwire.v1.Dataset.DetailsEntry\x12\x16\n\x0eshard_contents\x18\x0c \x03(\x06\x1aJ\n\x11ShardDetailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.shardwire.v1.Numbers:\x02\x38\x01\x1a.\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x19\n\x07Numbers\x12\x0e\n\x06values\x18\x01 \x03(\x03\"V\n\nGetRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0f\n\x07indices\x18\x02 \x03(\x03\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x11\n\tmax_bytes\x18\x04 \x01(\x04\"0\n\x0bGetResponse\x12\x0f\n\x07records\x18\x01 \x03(\x0c\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\"\x99\x01\n\x0c\x46\x65tchRequest\x12\x0f\n\x07\x64\x61taset\x18\x01 \x01(\t\x12\x0e\n\x06shards\x18\x02 \x01(\x0c\x12\x0f\n\x07indices\x18\x03 \x01(\x0c\x12\x14\n\x0c\x66ingerprints\x18\x04 \x01(\x0c\x12\x11\n\tmax_bytes\x18\x05 \x01(\x04\x12\x0c\n\x04unit\x18\x06 \x01(\t\x12\x0e\n\x06\x63ounts\x18\x07 \x01(\x0c\x12\x10\n\x08\x63ontents\x18\x08 \x01(\x0c\"\\\n\rFetchResponse\x12\r\n\x05\x63ount\x18\x01 \x01(\r\x12\r\n\x05sizes\x18\x02 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x12\r\n\x05\x61nnex\x18\x04 \x01(\x0c\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\"\x0e\n\x0cStatsRequest\"\xd3\x02\n\rStatsResponse\x12\x16\n\x0euptime_seconds\x18\x01 \x01(\x01\x12\x0f\n\x07records\x18\x02 \x01(\x04\x12\r\n\x05\x62ytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x65rrors\x18\x04 \x01(\x04\x12\x12\n\ncache_hits\x18\x05 \x01(\x04\x12\x14\n\x0c\x63\x61\x63he_misses\x18\x06 \x01(\x04\x12\x16\n\x0estore_requests\x18\x07 \x01(\x04\x12\x16\n\x0elatency_bounds\x18\x08 \x03(\x01\x12\x16\n\x0elatency_counts\x18\t \x03(\x04\x12\x42\n\x0cidle_seconds\x18\n \x03(\x0b\x32,.shardwire.v1.StatsResponse.IdleSecondsEntry\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\x1a\x32\n\x10IdleSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"u\n\x05\x45rror\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05shard\x18\x04 \x01(\t\x12\x12\n\x05index\x18\x05 \x01(\x03H\x00\x88\x01\x01\x12\x10\n\x08\x63hecksum\x18\x0f \x01(\x06\x42\x08\n\x06_index2\x96\x02\n\tShardwire\x12I\n\x08\x44\x65scribe\x12\x1d.shardwire.v1.DescribeRequest\x1a\x1e.shardwire.v1.DescribeResponse\x12:\n\x03Get\x12\x18.shardwire.v1.GetRequest\x1a\x19.shardwire.v1.GetResponse\x12@\n\x05\x46\x65tch\x12\x1a.shardwire.v1.FetchRequest\x1a\x1b.shardwire.v1.FetchResponse\x12@\n\x05Stats\x12\x1a.shardwire.v1.StatsRequest\x1a\x1b.shardwire.v1.StatsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,29 +34,29 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_LANE']._serialized_start=221
   _globals['_LANE']._serialized_end=276
   _globals['_DATASET']._serialized_start=279
-  _globals['_DATASET']._serialized_end=710
-  _globals['_DATASET_SHARDDETAILSENTRY']._serialized_start=588
-  _globals['_DATASET_SHARDDETAILSENTRY']._serialized_end=662
-  _globals['_DATASET_DETAILSENTRY']._serialized_start=664
-  _globals['_DATASET_DETAILSENTRY']._serialized_end=710
-  _globals['_NUMBERS']._serialized_start=712
-  _globals['_NUMBERS']._serialized_end=737
-  _globals['_GETREQUEST']._serialized_start=739
-  _globals['_GETREQUEST']._serialized_end=825
-  _globals['_GETRESPONSE']._serialized_start=827
-  _globals['_GETRESPONSE']._serialized_end=875
-  _globals['_FETCHREQUEST']._serialized_start=878
-  _globals['_FETCHREQUEST']._serialized_end=1013
-  _globals['_FETCHRESPONSE']._serialized_start=1015
-  _globals['_FETCHRESPONSE']._serialized_end=1107
-  _globals['_STATSREQUEST']._serialized_start=1109
-  _globals['_STATSREQUEST']._serialized_end=1123
-  _globals['_STATSRESPONSE']._serialized_start=1126
-  _globals['_STATSRESPONSE']._serialized_end=1465
-  _globals['_STATSRESPONSE_IDLESECONDSENTRY']._serialized_start=1415
-  _globals['_STATSRESPONSE_IDLESECONDSENTRY']._serialized_end=1465
-  _globals['_ERROR']._serialized_start=1467
-  _globals['_ERROR']._serialized_end=1523
-  _globals['_SHARDWIRE']._serialized_start=1526
-  _globals['_SHARDWIRE']._serialized_end=1804
+  _globals['_DATASET']._serialized_end=734
+  _globals['_DATASET_SHARDDETAILSENTRY']._serialized_start=612
+  _globals['_DATASET_SHARDDETAILSENTRY']._serialized_end=686
+  _globals['_DATASET_DETAILSENTRY']._serialized_start=688
+  _globals['_DATASET_DETAILSENTRY']._serialized_end=734
+  _globals['_NUMBERS']._serialized_start=736
+  _globals['_NUMBERS']._serialized_end=761
+  _globals['_GETREQUEST']._serialized_start=763
+  _globals['_GETREQUEST']._serialized_end=849
+  _globals['_GETRESPONSE']._serialized_start=851
+  _globals['_GETRESPONSE']._serialized_end=899
+  _globals['_FETCHREQUEST']._serialized_start=902
+  _globals['_FETCHREQUEST']._serialized_end=1055
+  _globals['_FETCHRESPONSE']._serialized_start=1057
+  _globals['_FETCHRESPONSE']._serialized_end=1149
+  _globals['_STATSREQUEST']._serialized_start=1151
+  _globals['_STATSREQUEST']._serialized_end=1165
+  _globals['_STATSRESPONSE']._serialized_start=1168
+  _globals['_STATSRESPONSE']._serialized_end=1507
+  _globals['_STATSRESPONSE_IDLESECONDSENTRY']._serialized_start=1457
+  _globals['_STATSRESPONSE_IDLESECONDSENTRY']._serialized_end=1507
+  _globals['_ERROR']._serialized_start=1509
+  _globals['_ERROR']._serialized_end=1626
+  _globals['_SHARDWIRE']._serialized_start=1629
+  _globals['_SHARDWIRE']._serialized_end=1907
 # @@protoc_insertion_point(module_scope)

@@ -34,7 +34,7 @@ class Lane(_message.Message):
     def __init__(self, port: _Optional[int] = ..., ticket: _Optional[bytes] = ..., grpc_port: _Optional[int] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("name", "format", "length", "fingerprint", "interleaved", "shard_names", "shard_lengths", "shard_sizes", "shard_fingerprints", "shard_details", "details")
+    __slots__ = ("name", "format", "length", "fingerprint", "interleaved", "shard_names", "shard_lengths", "shard_sizes", "shard_fingerprints", "shard_details", "details", "shard_contents")
     class ShardDetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -60,6 +60,7 @@ class Dataset(_message.Message):
     SHARD_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
     SHARD_DETAILS_FIELD_NUMBER: _ClassVar[int]
     DETAILS_FIELD_NUMBER: _ClassVar[int]
+    SHARD_CONTENTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: str
     length: int
@@ -71,7 +72,8 @@ class Dataset(_message.Message):
     shard_fingerprints: _containers.RepeatedScalarFieldContainer[int]
     shard_details: _containers.MessageMap[str, Numbers]
     details: _containers.ScalarMap[str, bytes]
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., interleaved: bool = ..., shard_names: _Optional[_Iterable[str]] = ..., shard_lengths: _Optional[_Iterable[int]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., shard_fingerprints: _Optional[_Iterable[int]] = ..., shard_details: _Optional[_Mapping[str, Numbers]] = ..., details: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
+    shard_contents: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., interleaved: bool = ..., shard_names: _Optional[_Iterable[str]] = ..., shard_lengths: _Optional[_Iterable[int]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., shard_fingerprints: _Optional[_Iterable[int]] = ..., shard_details: _Optional[_Mapping[str, Numbers]] = ..., details: _Optional[_Mapping[str, bytes]] = ..., shard_contents: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Numbers(_message.Message):
     __slots__ = ("values",)
@@ -100,7 +102,7 @@ class GetResponse(_message.Message):
     def __init__(self, records: _Optional[_Iterable[bytes]] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class FetchRequest(_message.Message):
-    __slots__ = ("dataset", "shards", "indices", "fingerprints", "max_bytes", "unit", "counts")
+    __slots__ = ("dataset", "shards", "indices", "fingerprints", "max_bytes", "unit", "counts", "contents")
     DATASET_FIELD_NUMBER: _ClassVar[int]
     SHARDS_FIELD_NUMBER: _ClassVar[int]
     INDICES_FIELD_NUMBER: _ClassVar[int]
@@ -108,6 +110,7 @@ class FetchRequest(_message.Message):
     MAX_BYTES_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     COUNTS_FIELD_NUMBER: _ClassVar[int]
+    CONTENTS_FIELD_NUMBER: _ClassVar[int]
     dataset: str
     shards: bytes
     indices: bytes
@@ -115,7 +118,8 @@ class FetchRequest(_message.Message):
     max_bytes: int
     unit: str
     counts: bytes
-    def __init__(self, dataset: _Optional[str] = ..., shards: _Optional[bytes] = ..., indices: _Optional[bytes] = ..., fingerprints: _Optional[bytes] = ..., max_bytes: _Optional[int] = ..., unit: _Optional[str] = ..., counts: _Optional[bytes] = ...) -> None: ...
+    contents: bytes
+    def __init__(self, dataset: _Optional[str] = ..., shards: _Optional[bytes] = ..., indices: _Optional[bytes] = ..., fingerprints: _Optional[bytes] = ..., max_bytes: _Optional[int] = ..., unit: _Optional[str] = ..., counts: _Optional[bytes] = ..., contents: _Optional[bytes] = ...) -> None: ...
 
 class FetchResponse(_message.Message):
     __slots__ = ("count", "sizes", "data", "annex", "checksum")
@@ -169,11 +173,17 @@ class StatsResponse(_message.Message):
     def __init__(self, uptime_seconds: _Optional[float] = ..., records: _Optional[int] = ..., bytes: _Optional[int] = ..., errors: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., store_requests: _Optional[int] = ..., latency_bounds: _Optional[_Iterable[float]] = ..., latency_counts: _Optional[_Iterable[int]] = ..., idle_seconds: _Optional[_Mapping[str, float]] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("kind", "message", "checksum")
+    __slots__ = ("kind", "message", "reason", "shard", "index", "checksum")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SHARD_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     kind: str
     message: str
+    reason: str
+    shard: str
+    index: int
     checksum: int
-    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., checksum: _Optional[int] = ...) -> None: ...
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., reason: _Optional[str] = ..., shard: _Optional[str] = ..., index: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,91 @@
+"""Makes each shard's content hash from its own files alone, so that all its holders agree.
+
+Saved plan states depend on every number and step here; docs/formats.md is the specification.
+"""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import xxhash
+
+from shardwire_protos.arrays import Hashes
+from shardwire_protos.content import FULLY_HASHED_BYTES
+from shardwire_server.formats.reader import Host, Opened
+from shardwire_server.storage.disk_cache import disk_cache, key_for
+from shardwire_server.storage.files import Files
+
+_SAMPLED_FILES, _SAMPLES, _SAMPLE_BYTES = 16, 32, 4 << 10  # of a shard, of a file, of a sample
+_CHUNK_BYTES = 1 << 20
+# Less than this is hashed about as fast as the cache is asked.
+_CACHED_BYTES, _CACHED_FILES = 4 << 20, 256
+# Enough to hide the waits of a cold or a network disk. Small shards would only fight for the GIL.
+_THREADS, _THREADED_SHARD_BYTES = 8, 1 << 20
+
+_File = tuple[Files, int]
+
+
+def content_hashes(opened: Opened, host: Host) -> Hashes:
+    """0 for files in a store, where every sample would cost a request."""
+    if not opened.stored or any(stored.files.remote for stored in opened.stored):
+        return np.zeros(len(opened.lengths), np.uint64)
+    shards: list[list[_File]] = [[] for _ in opened.lengths]
+    for files, owners in opened.stored:
+        for file, shard in enumerate(owners.tolist()):
+            shards[shard].append((files, file))
+    size = int(opened.sizes.sum())
+    full = size <= FULLY_HASHED_BYTES
+    if size < _CACHED_BYTES and sum(map(len, shards)) < _CACHED_FILES:
+        return _hashed(shards, size, full, host)
+    read = [shard if full else _spread(shard) for shard in shards]
+    key = key_for("content 1", full, [[files.identity(at) for files, at in each] for each in read])
+    cache, hashes = disk_cache(host.cache_dir, host.cache_size), np.empty(len(shards), np.uint64)
+    if not cache.read(key, hashes.nbytes, [(0, hashes.view(np.uint8).data)]):
+        hashes = _hashed(shards, size, full, host)
+        cache.write(key, hashes.tobytes())
+    return hashes
+
+
+def _hashed(shards: Sequence[list[_File]], size: int, full: bool, host: Host) -> Hashes:
+    def hash_of(shard: list[_File]) -> int:
+        samples = _half(piece for file in _spread(shard) for piece in _samples(*file))
+        every = _half(piece for file in shard for piece in _chunks(*file)) if full else 0
+        return samples << 32 | every
+
+    threaded = size > _THREADED_SHARD_BYTES * sum(map(len, shards)) or not full
+    pool, hashes = ThreadPoolExecutor(_THREADS, "shardwire-hash"), []
+    try:
+        with host.progress("Hashing shards", len(shards)) as advance:
+            for value in pool.map(hash_of, shards) if threaded else map(hash_of, shards):
+                hashes.append(value)
+                advance(1)
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return np.array(hashes, np.uint64)
+
+
+def _half(pieces: Iterator[bytes]) -> int:
+    digest = xxhash.xxh3_64()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.intdigest() & 0xFFFFFFFF or 1  # 0 stands for no hash
+
+
+def _spread(shard: list[_File]) -> list[_File]:
+    count = min(len(shard), _SAMPLED_FILES)
+    return [shard[len(shard) * at // count] for at in range(count)]
+
+
+def _samples(files: Files, file: int) -> list[bytes]:
+    """The middle of each of equal parts of the file, which is not where a fingerprint looks."""
+    size = int(files.sizes[file])
+    if size <= 2 * _SAMPLES * _SAMPLE_BYTES:
+        return files.read(file, [(0, size)])
+    middles = (size * (2 * at + 1) // (2 * _SAMPLES) for at in range(_SAMPLES))
+    return files.read(file, [(middle, _SAMPLE_BYTES) for middle in middles])
+
+
+def _chunks(files: Files, file: int) -> Iterator[bytes]:
+    size = int(files.sizes[file])
+    for start in range(0, size, _CHUNK_BYTES):
+        yield from files.read(file, [(start, min(_CHUNK_BYTES, size - start))])
