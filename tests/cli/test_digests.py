@@ -1,5 +1,6 @@
 """`check --write-digests` and `check --digests`."""
 
+import gzip
 import hashlib
 import json
 import os
@@ -8,10 +9,13 @@ import shutil
 import struct
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardwire
 from cli.commands import fails, run, succeeds
+from modes import mode_of, public_folder
 from shards import make_records, write_shards
 from shardwire.cli import digests
 from shardwire_server.paths import shard_names
@@ -48,7 +52,7 @@ def test_digests_are_plain_sha256_and_fit_a_copy_in_another_folder():
     entry = {"role": "shard", "shard": str(SHARDS[0]), "size": 201_600}
     entry["sha256"] = hashlib.sha256(SHARDS[0].read_bytes()).hexdigest()
     document = json.loads(Path("sums").read_text())
-    assert (document["shardwire_digests"], document["files"][0]) == (1, entry)
+    assert (document["shardwire_digests"], document["files"][0]) == (2, entry)
     assert succeeds("check", "t@3.bag", "--digests", "sums").endswith("verified 3 digests\n")
 
 
@@ -97,6 +101,64 @@ def test_separate_limits_and_the_dictionary_are_covered():
     ]
 
 
+def test_a_missing_shard_is_one_problem():
+    SHARDS[1].unlink()
+    for paths in ("t@3.bag", "*.bag"):
+        result = run("check", paths, "--digests", "sums")
+        assert result.stdout.decode() == f"missing: {SHARDS[1]} has a digest, but was not found.\n"
+        assert b"Found 1 problem; 400 records" in result.stderr
+
+
+@pytest.fixture
+def tokens():
+    for name in "ab":
+        Path(f"{name}.npy").write_bytes(struct.pack("<4H", 5, 0, 6, 0))
+        Path(f"{name}.mask").write_bytes(bytes([1, 1, 0, 1]))
+        Path(f"{name}.csv.gz").write_bytes(gzip.compress(b"0,2\n2,4\n"))
+    options = ["dtype=uint16", "sidecar=true", "label_mask_paths=a.mask,b.mask"]
+    dataset = ["a.npy,b.npy", *(f"--option={option}" for option in options)]
+    assert "wrote 6 digests" in succeeds("check", *dataset, "--write-digests", "sums")
+    return dataset
+
+
+def test_masks_and_sidecars_are_covered(tokens):
+    Path("a.csv.gz").write_bytes(gzip.compress(b"0,1\n1,4\n"))
+    flip(Path("a.mask"), 0)
+    Path("b.mask").unlink()
+    assert problems(*tokens, "--digests", "sums") == [
+        "changed: the mask file of a.npy has the same size, but other bytes.",
+        "changed: the sidecar file of a.npy has the same size, but other bytes.",
+        "missing: the mask file of b.npy has a digest, but was not found.",
+    ]
+
+
+def test_digests_of_version_1_verify_and_say_what_they_leave_out(tokens):
+    entries = [e for e in json.loads(Path("sums").read_text())["files"] if e["role"] == "shard"]
+    Path("old").write_text(json.dumps({"shardwire_digests": 1, "files": entries}))
+    result = run("check", *tokens, "--digests", "old")
+    assert (result.returncode, result.stdout.splitlines()[-1]) == (0, b"verified 2 digests")
+    assert b"do not cover the mask file of a.npy" in result.stderr
+
+
+def test_a_tables_common_metadata_is_covered():
+    Path("table/year=1").mkdir(parents=True)
+    pq.write_table(pa.table({"a": [1]}), "table/year=1/part.parquet")
+    pq.write_metadata(pa.schema({"a": pa.int64()}), "table/_common_metadata")
+    succeeds("check", "table", "--write-digests", "sums")
+    pq.write_metadata(pa.schema({"b": pa.int64()}), "table/_common_metadata")
+    [problem] = problems("table", "--digests", "sums")
+    assert problem.startswith("changed: the _common_metadata file")
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o644])
+def test_digests_are_as_private_as_their_files(mode):
+    with public_folder() as folder:
+        shard = write_shards(folder / "a.bag", [b"a"])
+        os.chmod(shard, mode)
+        succeeds("check", shard, "--write-digests", folder / "sums")
+        assert mode_of(folder / "sums") == mode
+
+
 def test_the_old_digests_stay_when_the_data_is_damaged_or_the_write_fails():
     def little_space():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
@@ -116,7 +178,7 @@ def test_digests_never_replace_another_kind_of_file():
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ('digests": 1', 'digests": 2', "has version 2"),
+        ('digests": 2', 'digests": 3', "has version 3"),
         ("]}", "", "not a file of digests"),
         ('"size"', '"bytes"', "not a file of digests"),
         ("201600", "7", "contradicts"),

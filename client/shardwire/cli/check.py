@@ -5,7 +5,7 @@ tried file by file, and a batch that does not read is halved until single record
 """
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,12 +13,13 @@ import typer
 
 import shardwire
 from shardwire.cli import flags
-from shardwire.cli.terminal import counted, progress, say
+from shardwire.cli.terminal import counted, progress, say, warn
 from shardwire_protos.errors import (
     ConfigError,
     CorruptDataError,
     DatasetChangedError,
     ShardwireError,
+    list_some,
 )
 
 if TYPE_CHECKING:
@@ -84,6 +85,8 @@ def check(
     spec = spec_from_value({**parsed, "paths": paths})
     Placement(present_only=present_only).check(spec)
     format = choose_format(spec)
+    if digest_files and format != "objects":  # the digests name what a set of shards lacks
+        spec = spec_from_value({**parsed, "paths": paths, "allow_partial": True})
     shards = FORMATS[format].list_shards(spec)
     if (digest_files or write_digests) and (format == "objects" or any(map(is_s3, shards))):
         raise ConfigError(
@@ -93,17 +96,38 @@ def check(
     if not here:
         raise ConfigError(f"No shard of {', '.join(paths)} is on this host.")
 
+    masks = digests.masks_of(spec, format)
+
+    def try_open(some: list[str] | None) -> "Source | ShardwireError":
+        """Those shards, or else the dataset as it was given."""
+        if some and masks:
+            return _try_open(some, {**parsed, "label_mask_paths": [masks[s][0] for s in some]})
+        return _try_open(some or paths, parsed)
+
+    files = digests.files_of(spec, format, shards) if digest_files or write_digests else {}
+    owners = {key: files.get(key._replace(role="shard")) for key in files}
+    absent = set(shards) - set(here)
+    elsewhere = {key for key in files if owners[key] in absent}
+    files = {key: path for key, path in files.items() if key not in elsewhere}
+    # A file that has a digest and is gone is reported once, as missing.
+    lost = [key for key in expected.digests.keys() - elsewhere if not _is_there(files.get(key))]
+    unreadable = {owners.get(key) for key in lost}
+
     report = _Report()
-    separable = [] if format == "objects" else here  # shards of objects are no files
-    _check_dataset(here if present_only else paths, separable, parsed, allow_pickle, report)
+    whole = try_open(here if present_only else None)
+    if isinstance(whole, ShardwireError):
+        separable = [] if format == "objects" else here  # shards of objects are no files
+        tried = [path for path in separable if path not in unreadable]
+        _check_each(tried, try_open, None if lost else whole, allow_pickle, report)
+    else:
+        _check_records(whole, allow_pickle, "Checking", report)
     found: dict[Key, Digest] = {}
-    if digest_files or (write_digests and not report.problems):
-        files, absent = digests.files_of(spec, shards), set(shards) - set(here)
-        elsewhere = {key for key in files if files.get(key._replace(role="shard")) in absent}
-        found = _digests({key: files[key] for key in files if key not in elsewhere}, report)
-        if digest_files:
-            for difference in digests.differences(expected, found, excused=elsewhere):
-                report.add(difference)
+    if digest_files or not report.problems:
+        found = _digests(files, report)
+    compared = {key: digest for key, digest in found.items() if expected.covers(key)}
+    if digest_files:
+        for difference in digests.differences(expected.digests, compared, excused=elsewhere):
+            report.add(difference)
     if report.problems:
         raise CorruptDataError(
             f"Found {counted(report.problems, 'problem')}; "
@@ -113,9 +137,11 @@ def check(
     others = f" of {len(shards):,}" if len(here) < len(shards) else ""
     say(f"ok: {counted(report.intact, 'record')} in {counted(report.shards, 'shard')}{others}")
     if digest_files:
-        say(f"verified {counted(len(found), 'digest')}")
+        say(f"verified {counted(len(compared), 'digest')}")
+        if uncovered := [str(key) for key in found if key not in compared]:
+            warn(f"Digests of version 1 do not cover {list_some(uncovered)}; write them again.")
     if write_digests:
-        digests.save(write_digests, found)
+        digests.save(write_digests, found, files.values())
         say(f"wrote {counted(len(found), 'digest')} to {write_digests}")
 
 
@@ -133,6 +159,10 @@ class _Report:
         self._last = problem
 
 
+def _is_there(path: str | None) -> bool:
+    return path is not None and os.path.isfile(path)
+
+
 def _digests(files: Mapping["Key", str], report: _Report) -> dict["Key", "Digest"]:
     from shardwire.cli.digests import digest_of
 
@@ -147,34 +177,24 @@ def _digests(files: Mapping["Key", str], report: _Report) -> dict["Key", "Digest
     return found
 
 
-def _check_dataset(
-    paths: list[str],
+def _check_each(
     files: list[str],
-    options: Mapping[str, Any],
+    try_open: Callable[[list[str]], "Source | ShardwireError"],
+    together: ShardwireError | None,
     allow_pickle: bool,
     report: _Report,
 ) -> None:
-    """`files` are those that `paths` name. They are tried one by one if they fail together."""
-    from shardwire.cli.records import for_inspection
-
-    whole = _try_open(paths, options)
-    if not isinstance(whole, ShardwireError):
-        with whole:
-            _check_records(for_inspection(whole, allow_pickle), "Checking", report)
-        return
-
-    if files and all(isinstance(_try_open([file], options), ConfigError) for file in files):
-        raise whole  # the call is at fault, not the data
+    """Tries files one by one. `together` is their error as a dataset, unless its cause is known."""
+    if together and files and all(isinstance(try_open([file]), ConfigError) for file in files):
+        raise together  # the call is at fault, not the data
     for file in files:
-        source = _try_open([file], options)
+        source = try_open([file])
         if isinstance(source, ShardwireError):
             report.add(str(source))
         else:
-            with source:
-                label = f"Checking {os.path.basename(file)}"
-                _check_records(for_inspection(source, allow_pickle), label, report)
-    if report.shards == len(files):  # each file opens, but they do not fit together
-        report.add(str(whole))
+            _check_records(source, allow_pickle, f"Checking {os.path.basename(file)}", report)
+    if together and report.shards == len(files):  # each file opens, but they do not fit together
+        report.add(str(together))
 
 
 def _try_open(paths: list[str], options: Mapping[str, Any]) -> "Source | ShardwireError":
@@ -185,13 +205,16 @@ def _try_open(paths: list[str], options: Mapping[str, Any]) -> "Source | Shardwi
         return error
 
 
-def _check_records(source: "Source", label: str, report: _Report) -> None:
+def _check_records(opened: "Source", allow_pickle: bool, label: str, report: _Report) -> None:
+    from shardwire.cli.records import for_inspection
+
+    source = for_inspection(opened, allow_pickle)
     shards = source.shard_map
     largest = int((shards.sizes // shards.lengths.clip(min=1)).max(initial=1))
     step = max(1, min(BATCH_RECORDS, BATCH_BYTES // largest))
     report.shards += len(shards)
     report.intact += len(source)
-    with progress(label, len(source)) as advance:
+    with opened, progress(label, len(source)) as advance:
         for start in range(0, len(source), step):
             batch = range(start, min(start + step, len(source)))
             for error in _damaged(source, batch):

@@ -21,16 +21,23 @@ from shardwire_protos.text import read_text
 from shardwire_server import options
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.bagz import has_separate_limits, limits_path
+from shardwire_server.formats.tables import NAMES as TABLE_FORMATS
+from shardwire_server.formats.tokens.listing import find_shards
+from shardwire_server.formats.tokens.sidecars import sidecar_path
 from shardwire_server.paths import locate, short_names
+from shardwire_server.placement import Placement
+from shardwire_server.storage.permissions import no_wider_than
 
-VERSION = 1
+VERSION = 2
+_ROLES_OF_VERSION_1 = ("shard", "limits", "dictionary")
+_PARTITIONS_AND_NAME = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*\Z")
 _VERSION_KEY = "shardwire_digests"
 _CHUNK_BYTES = 1 << 20
 
 
 class Key(NamedTuple):
-    role: str  # "shard", "limits" or "dictionary"
-    shard: str  # empty for the dictionary, which may be called anything
+    role: str  # "shard", "limits", "mask", "sidecar", "dictionary" or "_common_metadata"
+    shard: str  # empty for the last two, which belong to all shards
 
     def __str__(self) -> str:
         if self.role == "shard":
@@ -44,18 +51,45 @@ class Digest:
     sha256: str
 
 
-def files_of(spec: DatasetSpec, shards: Sequence[str]) -> dict[Key, str]:
+@dataclass(frozen=True)
+class Expected:
+    digests: dict[Key, Digest]
+    # Whether some come from version 1, which has none for masks, sidecars and _common_metadata.
+    incomplete: bool
+
+    def covers(self, key: Key) -> bool:
+        return key in self.digests or key.role in _ROLES_OF_VERSION_1 or not self.incomplete
+
+
+def files_of(spec: DatasetSpec, format: str, shards: Sequence[str]) -> dict[Key, str]:
     """The path of every file that the dataset's records depend on."""
-    separate = has_separate_limits(spec)
+    separate, sidecars = has_separate_limits(spec), options.flag(spec, "sidecar")
+    masks = masks_of(spec, format)
     files: dict[Key, str] = {}
     for name, path in zip(short_names(shards), shards, strict=True):
         if files.setdefault(Key("shard", name), path) != path:
             raise ConfigError(f"Two shards are both called {name} in UTF-8; rename one.")
         if separate:
             files[Key("limits", name)] = limits_path(path)
+        for number, mask in enumerate(masks.get(path, ()), 1):
+            files[Key("mask" if number == 1 else f"mask {number}", name)] = mask
+        if sidecars:
+            files[Key("sidecar", name)] = sidecar_path(path)
     if dictionary := options.path(spec, "dictionary"):
         files[Key("dictionary", "")] = locate(dictionary, spec.folder)
+    metadata = _PARTITIONS_AND_NAME.sub("/_common_metadata", shards[0])
+    if format in TABLE_FORMATS and os.path.exists(metadata):
+        files[Key("_common_metadata", "")] = metadata
     return files
+
+
+def masks_of(spec: DatasetSpec, format: str) -> dict[str, list[str]]:
+    """The label masks of each token file: several, if it is listed with several."""
+    masks: dict[str, set[str]] = {}
+    for shard in find_shards(spec, Placement()) if format == "tokens" else ():
+        if shard.mask:
+            masks.setdefault(shard.path, set()).add(shard.mask)
+    return {path: sorted(each) for path, each in masks.items()}
 
 
 def digest_of(path: str, advance: Callable[[int], None]) -> Digest:
@@ -95,14 +129,17 @@ def differences(
             yield f"missing: {key} has a digest, but was not found."
 
 
-def load(paths: Sequence[Path]) -> dict[Key, Digest]:
+def load(paths: Sequence[Path]) -> Expected:
     """The digests of several files together, such as one from each host."""
     digests: dict[Key, Digest] = {}
+    incomplete = False
     for path in paths:
-        for key, digest in _parse(path):
+        version, entries = _parse(path)
+        incomplete |= version == 1
+        for key, digest in entries:
             if digests.setdefault(key, digest) != digest:
                 raise ConfigError(f"{path} contradicts an earlier digest of {key}.")
-    return digests
+    return Expected(digests, incomplete)
 
 
 def check_writable(path: Path) -> None:
@@ -118,13 +155,14 @@ def check_writable(path: Path) -> None:
             raise ConfigError(f"{path} exists and is no file of digests; choose another name.")
 
 
-def save(path: Path, digests: Mapping[Key, Digest]) -> None:
+def save(path: Path, digests: Mapping[Key, Digest], sources: Collection[str]) -> None:
     """Replaces the file in one step. Each digest has a line of its own, for `diff`."""
     lines = ",\n".join(json.dumps(key._asdict() | vars(each)) for key, each in digests.items())
     draft = path.with_name(f".shardwire-digests-{secrets.token_hex(8)}")
     with signals.deferred():
         try:
-            with draft.open("x", encoding="ascii") as file:
+            flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, no_wider_than(sources, path.parent)
+            with open(os.open(draft, flags, mode), "w", encoding="ascii") as file:
                 file.write(f'{{"{_VERSION_KEY}": {VERSION}, "files": [\n{lines}\n]}}\n')
                 file.flush()
                 os.fsync(file.fileno())
@@ -135,17 +173,18 @@ def save(path: Path, digests: Mapping[Key, Digest]) -> None:
             raise ShardwireError(f"Cannot write {path}: {error.strerror}.") from None
 
 
-def _parse(path: Path) -> Iterator[tuple[Key, Digest]]:
+def _parse(path: Path) -> tuple[int, list[tuple[Key, Digest]]]:
     foreign = ConfigError(f"{path} is not a file of digests as --write-digests makes them.")
     try:
         document = json.loads(read_text(path))
-        if (version := document[_VERSION_KEY]) != VERSION:
+        if (version := document[_VERSION_KEY]) not in (1, VERSION):
             raise ConfigError(
-                f"{path} has version {version!r}, but this release reads only {VERSION}."
+                f"{path} has version {version!r}, but this release reads only up to {VERSION}."
             )
         entries = list(document["files"])
     except (json.JSONDecodeError, KeyError, TypeError, RecursionError):
         raise foreign from None
+    digests = []
     for entry in entries:
         match entry:
             case {
@@ -154,6 +193,7 @@ def _parse(path: Path) -> Iterator[tuple[Key, Digest]]:
                 "size": int(size),
                 "sha256": str(sha),
             } if re.fullmatch("[0-9a-f]{64}", sha):
-                yield Key(role, shard), Digest(size, sha)
+                digests.append((Key(role, shard), Digest(size, sha)))
             case _:
                 raise foreign
+    return version, digests

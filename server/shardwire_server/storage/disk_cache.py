@@ -292,7 +292,7 @@ class DiskCache:
         """The age, cost and path of each. Files by any other name are not ours to count."""
         indexes = subfolder == _INDEX_SUBFOLDER
         with (
-            contextlib.suppress(FileNotFoundError),
+            contextlib.suppress(FileNotFoundError, PermissionError),  # or another user's indexes
             os.scandir(self._indexes if indexes else f"{self._folder}/{subfolder:02}") as found,
         ):
             for entry in found:
