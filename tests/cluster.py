@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 
+from ports import held_port
+
 
 class Node:
     """One `shardwire serve` process. `prefix` goes before the command, as `ip netns exec` does."""
 
     def __init__(self, *arguments, host="127.0.0.1", port=0, prefix=()):
-        self.arguments, self.host, self.port, self.prefix = arguments, host, port, prefix
+        self.arguments, self.host, self.prefix = arguments, host, prefix
+        self.port = port or held_port(self, host)
         self.process = None
 
     def launch(self, *arguments):
@@ -30,7 +33,6 @@ class Node:
             line = output.readline()
         assert line.startswith("listening on "), f"the server ended with {self.process.wait()}"
         self.endpoint = line.split()[-1]
-        self.port = int(self.endpoint.rpartition(":")[2])
         return self
 
     def start(self, *arguments):

@@ -1,6 +1,5 @@
 import os
 import signal
-import socket
 from pathlib import Path
 
 import pytest
@@ -8,12 +7,16 @@ from hypothesis import settings
 
 import shardwire
 from lanes import settled_on_transport
+from ports import held_port
 from shards import make_records, write_shards
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 # A shell's background job ignores Ctrl-C, and so would the processes that tests send it to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+for variable in list(os.environ):  # servers and clients would both take the user's credentials
+    if variable.startswith(("SHARDWIRE_TOKEN", "SHARDWIRE_TLS", "SHARDWIRE_ALLOW_ANONYMOUS")):
+        del os.environ[variable]
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -54,9 +57,7 @@ def server(train_paths):
 @pytest.fixture
 def dead():
     """An endpoint that refuses connections. Its port is held, so that no server can take it."""
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        yield f"127.0.0.1:{reserved.getsockname()[1]}"
+    return f"127.0.0.1:{held_port()}"
 
 
 @pytest.fixture(params=["grpc", "direct"])
