@@ -1,8 +1,7 @@
 import base64
+import contextlib
 import datetime
 import pickle
-import subprocess
-import sys
 
 import grpc
 import psutil
@@ -14,7 +13,6 @@ import shardwire
 from cli.commands import endpoint_of, fails, run, started, succeeds
 from cluster import Node, running
 from lanes import settled_on_transport
-from links import isolated, why_not_isolated
 from programs import run_python
 from scraping import metric, metrics_text
 from server.wire import Wire
@@ -311,14 +309,60 @@ def test_pem_files_that_were_saved_on_windows_work(mutual, pem, tmp_path, record
     assert shardwire.connect(mutual.endpoint, token=TOKEN, tls=tls)[1] == records[1]
 
 
-@pytest.mark.parametrize(
-    ("host", "token", "warned"),
-    [("127.0.0.1", None, False), ("0.0.0.0", None, True), ("0.0.0.0", TOKEN, False)],
-)
-def test_listening_widely_with_no_guard_is_warned_of(train_paths, host, token, warned):
-    if reason := why_not_isolated():
-        pytest.skip(reason)
-    code = f"import shardwire; shardwire.serve({{'a': {train_paths!r}}}, {host=}, {token=}).close()"
-    result = subprocess.run([*isolated(), sys.executable, "-c", code], capture_output=True)
-    assert result.returncode == 0
-    assert (b"no token or client certificate" in result.stderr) == bool(result.stderr) == warned
+@pytest.mark.parametrize("name", ["SHARDWIRE_TOKEN", "SHARDWIRE_TOKEN_FILE"])
+def test_serve_takes_its_credentials_from_the_environment(
+    train_paths, pem, trainer, tmp_path, records, name
+):
+    (tmp_path / "token").write_text(TOKEN)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(name, str(tmp_path / "token") if "FILE" in name else TOKEN)
+        for variable, file in {"CERT": "server", "KEY": "server.key", "CLIENT_CA": "ca"}.items():
+            patch.setenv(f"SHARDWIRE_TLS_{variable}", str(pem(file)))
+        server = shardwire.serve({"train": train_paths}, allow_anonymous=True)
+        patch.setenv(name, "")
+        with pytest.raises(ConfigError, match=f"{name} is empty"):
+            shardwire.serve({"train": train_paths})
+    with server:
+        assert shardwire.connect(server.endpoint, token=TOKEN, tls=trainer)[2] == records[2]
+        with pytest.raises(AuthError, match="demands a token"):
+            shardwire.connect(server.endpoint, tls=trainer)
+        with pytest.raises(AuthError, match="demands a client certificate"):
+            shardwire.connect(server.endpoint, token=TOKEN, tls=Tls(pem("ca")))
+
+
+def test_a_comment_in_a_token_file_is_no_token(train_paths, tmp_path, records):
+    file = tmp_path / "tokens"
+    file.write_text(f"# tokens\n  #{WRONG}\n{TOKEN}  # Zoë's\nsec#ond\n", "utf-8-sig")
+    with shardwire.serve({"train": train_paths}, token_file=file) as server:
+        for access in ({"token_file": file}, {"token": TOKEN}, {"token": "sec#ond"}):
+            assert shardwire.connect(server.endpoint, **access)[2] == records[2]
+        for token in ("# tokens", f"#{WRONG}", WRONG, "sec"):
+            with pytest.raises(AuthError, match="refused the token"):
+                shardwire.connect(server.endpoint, token=token)
+    file.write_text("# put the token here\n")
+    with pytest.raises(ConfigError, match="only # comments"):
+        shardwire.serve({"train": train_paths}, token_file=file)
+
+
+def test_a_token_file_is_pickled_as_its_path(guarded, tmp_path, records):
+    (tmp_path / "token").write_text(TOKEN)
+    with contextlib.chdir(tmp_path):
+        pickled = pickle.dumps(shardwire.connect(guarded.endpoint, token_file="token"))
+    assert TOKEN.encode() not in pickled
+    assert pickle.loads(pickled)[2] == records[2]
+    (tmp_path / "token").write_text(WRONG)
+    with pytest.raises(AuthError, match="refused the token"):
+        pickle.loads(pickled)[2]
+
+
+def test_credentials_that_make_no_sense_are_named(dead, monkeypatch):
+    for arguments, pattern in [
+        ({"token": TOKEN, "token_file": "token"}, "not both"),
+        ({"token_file": TOKEN}, r"^The token file does not exist; check its path\.$"),
+        ({"token_file": 0}, "token_file is a path"),
+    ]:
+        with pytest.raises(ConfigError, match=pattern):
+            shardwire.connect(dead, **arguments)
+    monkeypatch.setenv("SHARDWIRE_TLS", "required")
+    with pytest.raises(ConfigError, match="SHARDWIRE_TLS must be 1 or 0"):
+        shardwire.connect(dead)

@@ -11,7 +11,6 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,6 +36,7 @@ from lanes import (
     settled_on_transport,
 )
 from links import DOWN, Proxy, direct_through, isolated, why_not_isolated
+from programs import python_path
 from scraping import metric
 from server.processes import SERVE, SLOW_DISK, running
 from server.wire import Wire, checksum_of
@@ -294,7 +294,7 @@ def test_turns_come_in_order_as_soon_as_others_end(monkeypatch):
 
 @pytest.mark.parametrize("record_bytes", [4096, 65_536], ids=["whole", "apart"])
 def test_the_last_bytes_of_any_reply_wake_its_reader(tmp_path, monkeypatch, record_bytes):
-    monkeypatch.setattr(lane_socket, "SILENT_SECONDS", 3600)  # which would hide a missed one
+    monkeypatch.setattr(lane_socket, "silence_allowed", lambda _: 3600)  # or it hides a missed one
     count = (5 << 20) // record_bytes
     records = make_records(count, smallest=record_bytes, largest=record_bytes)
     with shardwire.serve({"a": write_shards(tmp_path / "a.bag", records)}) as server:
@@ -431,6 +431,10 @@ with shardwire.serve({"train": sys.argv[1]}, direct_port=7471) as server:
     with cut_off(7471):
         assert list(source) == records
         print(source.stats()["retries"])
+    source.close()
+    source = settled_on_transport(shardwire.connect(server.endpoint, timeout=2.5))
+    with cut_off(7471):
+        assert source[7] == records[7]  # a short timeout leaves time to ask gRPC
 """
 
 
@@ -439,7 +443,7 @@ def test_a_firewall_before_the_lane_costs_nothing_and_a_new_one_a_retry_of_each_
         pytest.skip(reason)
     output = subprocess.check_output(
         [*isolated(), sys.executable, "-c", _FIREWALL, train_paths],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parent)},
+        env={**os.environ, "PYTHONPATH": python_path()},
         timeout=90,
     )
     direct, retries, later_retries = map(int, output.split())

@@ -1,22 +1,16 @@
 """What a client proves itself with, and how it knows its servers.
 
-What was passed as an argument travels with a pickled source. What came from the environment does
-not: each process reads its own.
+What was passed as an argument travels with a pickled source, a token file as its path. What came
+from the environment does not: each process reads its own.
 """
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from shardwire.arguments import is_set
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.lazy import lazy
-from shardwire_protos.secrets import (
-    Pem,
-    checked_token,
-    read_authorities,
-    read_identity,
-    tokens_in_environment,
-)
+from shardwire_protos.secrets import Pem, find_tokens, read_authorities, read_identity
 
 # In the order of the arguments of Tls.
 _TLS_VARIABLES = tuple(
@@ -60,28 +54,50 @@ class Tls:
         return f"Tls(mutual={self.cert is not None}, server_name={self.server_name!r})"
 
 
+class ClearTextToken(str):
+    """A token that the user allows to cross a network without TLS. No other is sent that way."""
+
+
+def tls_switch() -> bool | None:
+    """What SHARDWIRE_TLS says, if it is set."""
+    if not (value := os.environ.get("SHARDWIRE_TLS", "").strip()):
+        return None
+    if not is_set("SHARDWIRE_TLS") and value.lower() not in ("0", "false", "f", "no", "n", "off"):
+        raise ConfigError(f"SHARDWIRE_TLS must be 1 or 0, not {value!r}.")
+    return is_set("SHARDWIRE_TLS")
+
+
 @dataclass(frozen=True)
 class Credentials:
-    """The `token` and `tls` of `connect`. None leaves each to the environment."""
+    """The `token`, `tls` and `token_file` of `connect`. None leaves each to the environment."""
 
     given_token: str | None = field(default=None, repr=False)
     given_tls: Tls | bool | None = None
+    token_file: str | os.PathLike[str] | None = field(default=None, repr=False)
+    sends_token: bool = True
+
+    def __post_init__(self) -> None:
+        # For workers in other folders. What is no file may be a secret, and errors quote a path.
+        file = self.token_file
+        if isinstance(file, str | os.PathLike) and os.path.exists(file):
+            vars(self)["token_file"] = os.path.abspath(file)
 
     def __getstate__(self) -> dict[str, object]:
-        return {"given_token": self.given_token, "given_tls": self.given_tls}
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @lazy
     def token(self) -> str | None:
-        if self.given_token is not None:
-            return checked_token(self.given_token)
-        return next(iter(tokens_in_environment()), None)
+        if not self.sends_token or not (tokens := find_tokens(self.given_token, self.token_file)):
+            return None
+        clear_text = (tls_switch() if self.given_tls is None else self.given_tls) is False
+        return ClearTextToken(tokens[0]) if clear_text else tokens[0]
 
     @lazy
     def tls(self) -> Tls | None:
         given = self.given_tls
         if given is None:
             values = [os.environ.get(name) or None for name in _TLS_VARIABLES]
-            return Tls(*values) if is_set("SHARDWIRE_TLS") or any(values) else None
+            return Tls(*values) if tls_switch() or any(values) else None
         if not isinstance(given, Tls | bool):
             raise ConfigError(f"tls is a shardwire.Tls, True or False, not {type(given).__name__}.")
         return Tls() if given is True else given or None

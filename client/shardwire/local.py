@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, BinaryIO, Self
 
+from shardwire.arguments import checked_flag, is_set
 from shardwire.instructions import FileInstruction, instructions_in, runs_of
 from shardwire.kinds import source_for
 from shardwire.open_files import OnDisk, is_open_file
@@ -122,9 +123,11 @@ def serve(
     cache_size: str | int = Settings.cache_size,
     memory_cache_size: str | int = Settings.memory_cache_size,
     token: str | None = None,
+    token_file: PathLike | None = None,
     tls_cert: Pem | None = None,
     tls_key: Pem | None = None,
     tls_client_ca: Pem | None = None,
+    allow_anonymous: bool | None = None,
     direct: bool = True,
     direct_port: int = 0,
     metrics_port: int | None = None,
@@ -136,7 +139,8 @@ def serve(
         with shardwire.serve({"train": "data/train@8.bagz"}) as server:
             source = shardwire.connect(server.endpoint, "train")
 
-    The other arguments are the flags of `shardwire serve`.
+    The other arguments are the flags of `shardwire serve`. Those from `token` to `allow_anonymous`
+    default to its variables, such as SHARDWIRE_TOKEN.
     """
     if not isinstance(datasets, Mapping) or not datasets:
         raise ConfigError(
@@ -144,6 +148,9 @@ def serve(
         )
     specs = {checked_name(name): spec_from_value(value) for name, value in datasets.items()}
     placement = Placement.parse(part, replicas, present_only)
+    if allow_anonymous is None:
+        allow_anonymous = is_set("SHARDWIRE_ALLOW_ANONYMOUS")
+    allow_anonymous = checked_flag("allow_anonymous", allow_anonymous)
     settings = Settings(
         host,
         port,
@@ -154,7 +161,7 @@ def serve(
         cache_dir=_absolute(cache_dir),
         cache_size=parse_size(cache_size),
         memory_cache_size=parse_size(memory_cache_size),
-        guard=Guard.read([] if token is None else [token], tls_cert, tls_key, tls_client_ca),
+        guard=Guard.read(token, token_file, tls_cert, tls_key, tls_client_ca, allow_anonymous),
         direct=direct,
         direct_port=direct_port,
         metrics_port=metrics_port,

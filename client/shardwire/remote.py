@@ -1,5 +1,6 @@
 """Makes a Source that reads from servers."""
 
+import os
 from collections.abc import Iterable, Mapping
 
 import numpy as np
@@ -27,6 +28,7 @@ def connect(
     connect_timeout: float = 10,
     fingerprint: str | None = None,
     token: str | None = None,
+    token_file: str | os.PathLike[str] | None = None,
     tls: Tls | bool | None = None,
     allow_pickle: bool = False,
     direct: bool | Mapping[str, int] | None = None,
@@ -36,8 +38,9 @@ def connect(
         source = shardwire.connect("a:7470,b:7470", "train")
 
     A call keeps retrying for `timeout` seconds without progress, and this one for the shorter of
-    that and `connect_timeout`. `fingerprint` demands that very data. `token` and `tls` default to
-    the variables SHARDWIRE_TOKEN and SHARDWIRE_TLS_*. `direct=False` keeps to gRPC.
+    that and `connect_timeout`. `fingerprint` demands that very data. `token`, `token_file` and
+    `tls` default to the variables SHARDWIRE_TOKEN* and SHARDWIRE_TLS*. Beyond loopback a token
+    needs TLS, or `tls=False`. `direct=False` keeps to gRPC.
     """
     addresses = parse_endpoints(endpoints)
     timeout = checked_seconds("timeout", timeout)
@@ -45,7 +48,7 @@ def connect(
     if not isinstance(dataset, str | None):
         raise ConfigError(f"A dataset's name is text, not {dataset!r}.")
     waited = min(timeout, connect_timeout)
-    credentials = Credentials(token, tls).checked()
+    credentials = Credentials(token, tls, token_file).checked()
     dialling = Dialling.of(credentials, direct)
     found = survey(addresses, credentials, dataset, waited, _covers_a_dataset)
     described = _only_dataset(found, waited)

@@ -16,6 +16,8 @@ TOKEN_VARIABLE, TOKEN_FILE_VARIABLE = "SHARDWIRE_TOKEN", "SHARDWIRE_TOKEN_FILE"
 # gRPC drops a call whose metadata exceeds 8 KiB.
 _LONGEST_TOKEN = 4096
 _PEM_MARK = "-----BEGIN "
+# U+FEFF is the mark at the start of a file that has been appended to another.
+_COMMENT = re.compile(r"(?:^|[\s\ufeff])#.*")
 
 
 def checked_token(token: object, where: str = "The token") -> str:
@@ -34,12 +36,25 @@ def checked_token(token: object, where: str = "The token") -> str:
 
 
 def read_tokens(path: str | os.PathLike[str]) -> tuple[str, ...]:
-    """The tokens of a file, one a line."""
-    lines = [line for line in _read(path, "token").split("\n") if line.strip()]
-    return tuple(checked_token(line, f"The token in {path}") for line in lines or [""])
+    """The tokens of a file, one a line. A `#` that starts a word starts a comment."""
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"token_file is a path, not {type(path).__name__}.")
+    lines = [_COMMENT.sub("", line) for line in _read(path, "token").split("\n")]
+    if not (lines := [line for line in lines if line.strip()]):
+        raise ConfigError(f"The token file {path} is empty, or has only # comments.")
+    return tuple(checked_token(line, f"The token in {path}") for line in lines)
 
 
-def tokens_in_environment() -> tuple[str, ...]:
+def find_tokens(
+    token: str | None = None, token_file: str | os.PathLike[str] | None = None
+) -> tuple[str, ...]:
+    """The token, or those in the file. Given neither, those of the environment, if it has any."""
+    if token is not None and token_file is not None:
+        raise ConfigError("Give token or token_file, not both.")
+    if token is not None:
+        return (checked_token(token),)
+    if token_file is not None:
+        return read_tokens(token_file)
     if path := os.environ.get(TOKEN_FILE_VARIABLE):
         return read_tokens(path)
     if token := os.environ.get(TOKEN_VARIABLE):

@@ -1,9 +1,12 @@
 """Shows a server's totals: to Prometheus over HTTP, and as the reply to a Stats call."""
 
+import socket
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from http.server import ThreadingHTTPServer
 
-from prometheus_client import CollectorRegistry, start_http_server
+from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
@@ -11,7 +14,6 @@ from prometheus_client.utils import floatToGoString
 
 from shardwire_protos import errors
 from shardwire_protos.v1 import shardwire_pb2 as pb
-from shardwire_server import ports
 from shardwire_server.tally import LATENCY_BOUNDS, Key, Totals
 
 _READS = ("Fetch", "Get")
@@ -44,14 +46,17 @@ _ZEROS: dict[Key, float] = {
 }
 
 
-def serve_metrics(host: str, port: int, totals: Callable[[], Totals]) -> str:
-    """Answers on a thread from now on. Returns its HOST:PORT."""
-    ports.reserve(host, port).close()  # for an error that says why not
+def serve_metrics(listeners: Iterable[socket.socket], totals: Callable[[], Totals]) -> None:
+    """Answers HTTP requests on these sockets from now on, in threads."""
     registry = CollectorRegistry()
     registry.register(_Collector(totals))
-    server, _ = start_http_server(port, host.strip("[]"), registry)
-    server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper hung up
-    return ports.address(host, server.server_port)
+    handler = MetricsHandler.factory(registry)
+    for listener in listeners:
+        server = ThreadingHTTPServer(listener.getsockname(), handler, bind_and_activate=False)
+        server.socket.close()
+        server.socket = listener
+        server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper hung up
+        threading.Thread(target=server.serve_forever, daemon=True).start()
 
 
 class _Collector(Collector):

@@ -1,7 +1,6 @@
 """Starts a server: takes its ports, opens its datasets, and serves or has workers serve."""
 
 import contextlib
-import ipaddress
 import logging
 import os
 import signal
@@ -10,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import uvloop
 
@@ -66,22 +65,25 @@ def run(
         _log.info("Listening on %s.", listening.endpoint)
         on_ready(replace(listening, metrics=metrics))
 
+    addresses = ports.resolve(settings.host)
+    guard = settings.guard.listening_on(settings.host, addresses)
+    settings = replace(settings, addresses=addresses, guard=guard)
     # The ports come before the datasets, which may take long to open.
     with contextlib.ExitStack() as reservations:
-        reserved = _reserve(settings, reservations)
+        settings = _reserve(settings, reservations)
         metrics = None
-        if settings.metrics_port is not None:
-            metrics = serve_metrics(settings.host, settings.metrics_port, board.totals)
+        if (port := settings.metrics_port) is not None:
+            serve_metrics(ports.listen(addresses, port, False, "metrics_port"), board.totals)
+            metrics = ports.address(settings.host, port)
         if settings.workers > 1:
             start(Follower(check, partial(board.post, slots.DATASETS)))
             board.keep_posting()
-            uvloop.run(supervise(reserved, board, ready))
-            abandon_additions()
-            return
-    worker.prepare_process()
-    catalog = Catalog()
-    start(Follower(partial(_open, settings), catalog.swap))
-    worker.serve(catalog, board, settings, ready)
+            uvloop.run(supervise(settings, board, ready))
+        else:
+            worker.prepare_process()
+            catalog = Catalog()
+            start(Follower(partial(_open, settings), catalog.swap))
+            worker.serve(catalog, board, settings, ready)
     abandon_additions()
 
 
@@ -115,20 +117,18 @@ def _board_file() -> int:
 
 
 def _reserve(settings: Settings, reservations: contextlib.ExitStack) -> Settings:
-    """Holds the ports that workers listen on. Returns settings in which none of them is 0."""
-
-    def reserve(port: int) -> tuple[str, int]:
-        held = ports.reserve(settings.host, port, shared=settings.workers > 1)
-        host, port = reservations.enter_context(held).getsockname()[:2]
-        return host, port
-
-    host, port = reserve(settings.port)
-    if settings.guard.admits_anyone and not ipaddress.ip_address(host).is_loopback:
-        _log.warning(
-            "Listening on %s with no token or client certificate: whoever can reach it can read "
-            "every record. See --token-file and --tls-client-ca.",
-            settings.host,
-        )
-    health_port = None if settings.health_port is None else reserve(settings.health_port)[1]
-    direct_port = reserve(settings.direct_port)[1] if settings.has_lane else 0
-    return replace(settings, port=port, health_port=health_port, direct_port=direct_port)
+    """Holds every port of the server. Returns settings in which none of them is 0."""
+    wanted = {
+        "port": settings.port,
+        "direct_port": settings.direct_port if settings.has_lane else None,
+        "health_port": settings.health_port,
+        "metrics_port": settings.metrics_port,
+    }
+    taken: dict[str, Any] = {}
+    # Those with a number come first, or the system might pick that number for another.
+    for name, port in sorted(wanted.items(), key=lambda item: not item[1]):
+        if port is not None:
+            shared = settings.workers > 1 and name != "metrics_port"
+            for held in ports.reserve(settings.addresses, port, shared, name):
+                taken[name] = reservations.enter_context(held).getsockname()[1]
+    return replace(settings, **taken)

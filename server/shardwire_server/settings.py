@@ -42,6 +42,8 @@ class Settings:
     lane_secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
     log_format: str = logs.FORMATS[0]
     log_level: str = logs.LEVELS[0]
+    # The IP addresses of `host`. The server looks them up once, when it starts.
+    addresses: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if not isinstance(self.host, str) or not self.host:

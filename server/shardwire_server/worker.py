@@ -78,27 +78,25 @@ async def _serve(
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    reads = Reads(settings.memory)
+    reads, guard = Reads(settings.memory), settings.guard
     lane = Lane(catalog, reads, settings) if settings.has_lane else None
     service, health = Service(catalog, reads, board.totals, lane), Health()
     # By default gRPC would share its port with a second server, in silence.
     options = (*_OPTIONS, ("grpc.so_reuseport", int(settings.workers > 1)))
     server = grpc.aio.server(
         handlers=[service.handler(), health.handler()],
-        interceptors=[Doorman(settings.guard)] if settings.guard.token_hashes else None,
+        interceptors=[Doorman(settings)] if guard.token_hashes or guard.own_user_only else None,
         options=options,
     )
     names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(names, server)
-    endpoint = _bind(server, settings.host, settings.port, settings.guard)
-    if lane:
-        lane.grpc_port = int(endpoint.rpartition(":")[2])
+    endpoint = _bind(server, settings, "port", guard)
     await server.start()
     probes, health_endpoint = None, None
     try:
         if settings.health_port is not None:  # Kubernetes' probes cannot speak TLS
             probes = grpc.aio.server(handlers=[health.handler()], options=options)
-            health_endpoint = _bind(probes, settings.host, settings.health_port, Guard())
+            health_endpoint = _bind(probes, settings, "health_port", Guard())
             await probes.start()
         on_ready(Listening(endpoint, health_endpoint))
         stop = await signals.get()
@@ -113,19 +111,24 @@ async def _serve(
         await _stop(server, reads, lane)
 
 
-def _bind(server: grpc.aio.Server, host: str, port: int, guard: Guard) -> str:
-    address = ports.address(host, port)
-    try:
-        if guard.cert is None or guard.key is None:
-            return ports.address(host, server.add_insecure_port(address))
-        credentials = grpc.ssl_server_credentials(
-            [(guard.key, guard.cert)], guard.client_ca, guard.client_ca is not None
-        )
-        return ports.address(host, server.add_secure_port(address, credentials))
-    except RuntimeError:
-        ports.reserve(host, port).close()  # to learn why
-        cause = "; gRPC cannot use this certificate or its kind of key" if guard.key else ""
-        raise ConfigError(f"Cannot listen on {address}{cause}.") from None
+def _bind(server: grpc.aio.Server, settings: Settings, setting: str, guard: Guard) -> str:
+    """Listens on the port that `setting` names, on every address. Returns its HOST:PORT."""
+    port = getattr(settings, setting)
+    for ip in settings.addresses:
+        address = ports.address(ip, port)
+        try:
+            if guard.cert is None or guard.key is None:
+                server.add_insecure_port(address)
+            else:
+                credentials = grpc.ssl_server_credentials(
+                    [(guard.key, guard.cert)], guard.client_ca, guard.client_ca is not None
+                )
+                server.add_secure_port(address, credentials)
+        except RuntimeError:
+            ports.listen([ip], port, settings.workers > 1, setting)[0].close()  # to learn why
+            cause = "; gRPC cannot use this certificate or its kind of key" if guard.key else ""
+            raise ConfigError(f"Cannot listen on {address}{cause}.") from None
+    return ports.address(settings.host, port)
 
 
 async def _stop(server: grpc.aio.Server, reads: Reads, lane: Lane | None) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import shardwire
-from apart import Apart
+from apart import BEYOND, Apart
 from shards import make_records, write_shards
 from waiting import eventually
 
@@ -144,6 +144,41 @@ def test_a_server_and_its_actor_come_back_at_the_same_endpoint(tmp_path):
 
 
 @apart
+def test_servers_make_a_token_that_their_sources_take_into_tasks(tmp_path):
+    import ray
+
+    name = write_shards(tmp_path / "train@2.bag", RECORDS[:8])
+    with serve({"train": name}, 1, host=BEYOND) as servers:
+        assert (
+            ray.get(ray.remote(lambda source: list(source)).remote(servers.connect()))
+            == RECORDS[:8]
+        )
+        with pytest.raises(shardwire.AuthError, match="demands a token"):
+            shardwire.connect(servers.endpoints)
+        assert len(shardwire.connect(servers.endpoints, token=servers.token, tls=False)) == 8
+    (tmp_path / "token").write_text(TOKEN)
+    with serve({"train": name}, 1, host=BEYOND, token_file=tmp_path / "token") as servers:
+        with pytest.raises(shardwire.AuthError, match="in clear text"):
+            servers.connect()
+        source = servers.connect(tls=False)
+        assert source[7] == RECORDS[7] and TOKEN.encode() not in pickle.dumps(source)
+
+
+@apart
+def test_a_server_whose_drawn_port_is_taken_draws_another(tmp_path):
+    from shardwire.ray.actor import Order, ShardwireServer
+
+    name = write_shards(tmp_path / "train.bag", RECORDS[:1])
+    with socket.create_server((HEAD, 0)) as other:
+        actor = object.__new__(ShardwireServer)
+        actor._order, actor._node_address = Order({"train": name}, {}, "."), HEAD
+        actor._port, actor._ports = other.getsockname()[1], iter([7470])
+        actor._restarting = False
+        with actor._start() as server:
+            assert server.endpoint == f"{HEAD}:7470"
+
+
+@apart
 def test_relative_paths_find_nothing_on_a_node_without_the_drivers_folder(tmp_path):
     write_shards(tmp_path / "train.bag", RECORDS[:1])
     with contextlib.chdir(tmp_path):
@@ -200,5 +235,6 @@ def test_a_stream_is_unchanged_when_a_node_is_lost(tmp_path):
         moved = others.pop(lost)
         assert others == before[:lost] + before[lost + 1 :]
         assert host_of(moved) in map(host_of, others)
-        with shardwire.connect([moved, others[0]]) as again:  # the other alone lacks some shards
+        # The other alone lacks some shards.
+        with shardwire.connect([moved, others[0]], token=servers.token) as again:
             assert list(again) == RECORDS

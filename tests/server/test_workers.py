@@ -52,11 +52,9 @@ def test_workers_are_refused_beside_a_plain_server(server, train_paths):
 
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_port_is_taken_before_any_worker_listens(shared):
-    with (
-        ports.reserve("127.0.0.1", 0, shared=True) as reserved,
-        pytest.raises(shardwire.ConfigError, match="already in use"),
-    ):
-        ports.reserve("127.0.0.1", reserved.getsockname()[1], shared)
+    [reserved] = ports.reserve(["127.0.0.1"], 0, shared=True)
+    with reserved, pytest.raises(shardwire.ConfigError, match="already in use"):
+        ports.reserve(["127.0.0.1"], reserved.getsockname()[1], shared)
 
 
 def test_a_fault_in_the_data_stops_the_start(tmp_path):

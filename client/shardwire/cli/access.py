@@ -16,9 +16,13 @@ if TYPE_CHECKING:
 class Access(NamedTuple):
     token_file: TokenFile = None
     tls: Annotated[
-        bool,
-        typer.Option("--tls", envvar="SHARDWIRE_TLS", help="Use TLS, as any --tls-* flag implies."),
-    ] = False
+        bool | None,
+        typer.Option(
+            "--tls/--no-tls",
+            envvar="SHARDWIRE_TLS",
+            help="Use TLS, as any --tls-* flag implies; or send the token in clear text.",
+        ),
+    ] = None
     tls_ca: Annotated[
         str | None, path_flag("--tls-ca", "Who vouches for the servers' certificates.")
     ] = None
@@ -38,15 +42,16 @@ class Access(NamedTuple):
         ),
     ] = None
 
-    def credentials(self) -> "Credentials":
-        from shardwire.credentials import Credentials, Tls
+    def credentials(self, sends_token: bool = True) -> "Credentials":
+        from shardwire.credentials import Credentials, Tls, tls_switch
         from shardwire_protos.secrets import read_tokens
 
         given = self.tls_ca, self.tls_client_cert, self.tls_client_key, self.tls_server_name
-        return Credentials(
-            read_tokens(self.token_file)[0] if self.token_file else None,
-            Tls(*given) if self.tls or any(given) else False,
-        ).checked()
+        # --no-tls overrides the certificates, as tls=False does. SHARDWIRE_TLS=0 yields to them.
+        no_tls_flag = self.tls is False and tls_switch() is not False
+        tls = Tls(*given) if any(given) and not no_tls_flag else self.tls
+        token = read_tokens(self.token_file)[0] if self.token_file else None
+        return Credentials(token, tls, sends_token=sends_token).checked()
 
 
 def with_access(command: Callable[..., None], without: str = "") -> Callable[..., None]:

@@ -69,6 +69,11 @@ def demo(
     if not files:
         raise ShardwireError(f"This interpreter has no .py files in {library} to pack.")
 
+    # Credentials in the environment are for other servers, and need not fit each other here.
+    for variable in list(os.environ):
+        if variable.startswith(("SHARDWIRE_TOKEN", "SHARDWIRE_TLS", "SHARDWIRE_ALLOW_ANONYMOUS")):
+            del os.environ[variable]
+
     with signals.unwinding(), tempfile.TemporaryDirectory(prefix="shardwire-demo-") as folder:
         name = os.path.join(folder, f"library@{SHARDS}.bagz")
         _, stored = write_dataset(files, Destination(name))

@@ -35,9 +35,9 @@ def health(
 
     health_port = os.environ.get("SHARDWIRE_HEALTH_PORT")
     if endpoint is None and health_port:
-        credentials = Credentials(given_tls=False)  # that port never has TLS
+        credentials = Credentials(given_tls=False, sends_token=False)  # that port never has TLS
     else:
-        credentials = access.credentials()
+        credentials = access.credentials(sends_token=False)
     endpoint, *others = parse_endpoints(endpoint or _own_endpoint(health_port))
     if others:
         raise ConfigError("health asks one server; `shardwire ls` shows the health of several.")

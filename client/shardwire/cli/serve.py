@@ -53,7 +53,8 @@ def serve(
         typer.Option(
             envvar="SHARDWIRE_HOST",
             metavar="ADDRESS",
-            help="The address to listen on. Beyond loopback, set a token or --tls-client-ca.",
+            help="The address to listen on. Beyond loopback it needs a token, --tls-client-ca or "
+            "--allow-anonymous.",
         ),
     ] = "127.0.0.1",
     port: Annotated[
@@ -144,6 +145,14 @@ def serve(
             help="Demand a client certificate that this CA has signed.",
         ),
     ] = None,
+    allow_anonymous: Annotated[
+        bool,
+        typer.Option(
+            "--allow-anonymous",
+            envvar="SHARDWIRE_ALLOW_ANONYMOUS",
+            help="Without a token or --tls-client-ca, let anyone read who can reach the server.",
+        ),
+    ] = False,
     direct_port: Annotated[
         int,
         typer.Option(
@@ -188,22 +197,12 @@ def serve(
 
     Prints "listening on HOST:PORT" once it can answer.
     """
-    from shardwire_protos.secrets import read_tokens, tokens_in_environment
     from shardwire_server.config import specs_from_arguments
     from shardwire_server.guard import Guard
     from shardwire_server.placement import Placement
     from shardwire_server.server import run
     from shardwire_server.settings import Settings, parse_size
 
-    tokens = tokens_in_environment() if token_file is None else read_tokens(token_file)
-    # An empty one is most likely a secret that did not arrive, and would leave the server open.
-    for name, given in {
-        "TOKEN": tokens,
-        "TOKEN_FILE": tokens,
-        "TLS_CLIENT_CA": tls_client_ca,
-    }.items():
-        if not given and f"SHARDWIRE_{name}" in os.environ:
-            raise ConfigError(f"SHARDWIRE_{name} is empty; unset it to serve without.")
     run(
         specs_from_arguments(datasets or _datasets_in_environment(), options or []),
         Settings(
@@ -215,7 +214,7 @@ def serve(
             cache_dir=cache_dir,
             cache_size=parse_size(cache_size),
             memory_cache_size=parse_size(memory_cache_size),
-            guard=Guard.read(tokens, tls_cert, tls_key, tls_client_ca),
+            guard=Guard.read(None, token_file, tls_cert, tls_key, tls_client_ca, allow_anonymous),
             config=config,
             keep_going=keep_going,
             direct=not no_direct,

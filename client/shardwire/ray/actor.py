@@ -116,7 +116,7 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
             try:
                 return local.serve(self._order.datasets, **{**arguments, "port": self._port})
             except ConfigError as error:
-                if f":{self._port} is already in use" not in str(error) or not others_left:
+                if error.reason != "port_in_use" or not others_left:
                     raise
             if time.monotonic() < patient_until:
                 time.sleep(_POLL_SECONDS)
@@ -130,7 +130,7 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
         if self._stand_in and self._stand_in in text:
             text = text.replace(self._stand_in, "")
             text += f" Relative paths start at {self._order.folder}, which this node does not have."
-        return type(error)(text)
+        return error.replace(text)
 
 
 def _enter(folder: str) -> str | None:

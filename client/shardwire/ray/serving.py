@@ -8,6 +8,7 @@ import contextlib
 import inspect
 import logging
 import os
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any, Self
 
@@ -17,10 +18,13 @@ from ray.util.placement_group import placement_group, placement_group_table, rem
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shardwire import local, remote
+from shardwire.arguments import is_set
+from shardwire.credentials import Credentials, tls_switch
 from shardwire.ray.actor import Order, ShardwireServer
 from shardwire.source import Source
 from shardwire.transport.retry import checked_seconds
 from shardwire_protos.errors import ConfigError, UnavailableError, unknown_name
+from shardwire_protos.secrets import find_tokens
 
 # A bundle must reserve something, and any share of a CPU would keep a whole one from tasks.
 _RESERVED = {"memory": float(256 << 20)}
@@ -51,7 +55,8 @@ def serve(
             source = servers.connect("train")
 
     Each shard is on `replicas` of them: two by default, if there are two. Each server reserves the
-    Ray `resources`. The other arguments are those of `shardwire.serve`.
+    Ray `resources`. The other arguments are those of `shardwire.serve`. Servers that are given no
+    credentials get a random token.
     """
     if type(servers) is not int or servers < 1:
         raise ConfigError(f"servers must be an integer from 1 up, not {servers!r}.")
@@ -67,6 +72,7 @@ def serve(
         raise unknown_name("argument", name, sorted({*known, "servers", "resources"}))
     placement_timeout = checked_seconds("placement_timeout", placement_timeout)
     datasets = _sendable(datasets)
+    arguments, access = _with_token(arguments)
     if not ray.is_initialized():
         ray.init()
     if arguments.get("host") is None:
@@ -77,15 +83,17 @@ def serve(
         Order(datasets, _arguments_of(part, servers, replicas, arguments), os.getcwd())
         for part in range(servers)
     ]
-    return Servers(orders, dict(resources or _RESERVED), placement_timeout)
+    return Servers(orders, access, dict(resources or _RESERVED), placement_timeout)
 
 
 class Servers:
     """Servers on a Ray cluster. They run until `close`, or until the driver ends."""
 
-    def __init__(self, orders: list[Order], resources: dict[str, float], timeout: float) -> None:
+    def __init__(
+        self, orders: list[Order], access: Credentials, resources: dict[str, float], timeout: float
+    ) -> None:
         self._owner, self._job = os.getpid(), _job()
-        self._token = orders[0].arguments.get("token")
+        self._access = access
         self._endpoints: list[tuple[str, str | None]] = []
         self._actors: list[Any] = []
         try:
@@ -130,10 +138,18 @@ class Servers:
         self._ask()
         return [metrics for _, metrics in self._endpoints if metrics]
 
+    @property
+    def token(self) -> str | None:
+        """The servers' token, for clients that `connect` does not make."""
+        return self._access.token
+
     def connect(self, dataset: str | None = None, **arguments: Any) -> Source:
         """`shardwire.connect` to the current endpoints, with the servers' token."""
-        if self._token is not None:
-            arguments.setdefault("token", self._token)
+        access = self._access
+        if arguments.get("token") is None and arguments.get("token_file") is None:
+            arguments |= {"token": access.given_token, "token_file": access.token_file}
+        if arguments.get("tls") is None:
+            arguments["tls"] = access.given_tls
         return remote.connect(self.endpoints, dataset, **arguments)
 
     def close(self) -> None:
@@ -196,6 +212,26 @@ class Servers:
                 ray.kill(actor)
             remove_placement_group(self._group)
         _running.discard(self)
+
+
+def _with_token(arguments: dict[str, Any]) -> tuple[dict[str, Any], Credentials]:
+    """The servers' arguments with their token, and the credentials of their clients.
+
+    The driver's variables become arguments, since other nodes need not have them.
+    """
+    given = {name: value for name, value in arguments.items() if value is not None}
+    for name in ("tls_cert", "tls_key", "tls_client_ca"):
+        if path := os.environ.get(f"SHARDWIRE_{name.upper()}"):
+            given.setdefault(name, path)
+    given.setdefault("allow_anonymous", is_set("SHARDWIRE_ALLOW_ANONYMOUS"))
+    tokens = find_tokens(given.get("token"), given.get("token_file"))
+    made = not (tokens or given["allow_anonymous"] or "tls_client_ca" in given)
+    if "token_file" not in given and (tokens or made):
+        given["token"] = secrets.token_urlsafe() if made else tokens[0]
+    # A token that was made here opens nothing else, and crosses Ray's own network in any case.
+    clear_text = "tls_cert" not in given and (made or tls_switch() is False)
+    tls = False if clear_text else None
+    return given, Credentials(given.get("token"), tls, given.get("token_file")).checked()
 
 
 def _arguments_of(part: int, parts: int, replicas: int, shared: dict[str, Any]) -> dict[str, Any]:

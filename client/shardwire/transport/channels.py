@@ -6,6 +6,7 @@ channel, and one unused channel stays open for good. Calls that a fork cancels a
 """
 
 import contextlib
+import ipaddress
 import os
 import sys
 import threading
@@ -16,7 +17,8 @@ from typing import NamedTuple
 
 import grpc
 
-from shardwire.credentials import Tls
+from shardwire.credentials import ClearTextToken, Tls
+from shardwire.transport.failures import CredentialsError
 from shardwire_protos.errors import ConfigError
 from shardwire_protos.limits import MAX_FETCH_BYTES
 from shardwire_protos.methods import TOKEN_METADATA, TOKEN_SCHEME, keepalive_options
@@ -62,7 +64,13 @@ _anchor_process = 0
 
 
 def call(target: Target, method: str, request: bytes, timeout: float, token: str | None) -> bytes:
-    """Makes one call with a serialized request. Raises grpc.RpcError."""
+    """Makes one call with a serialized request. Raises grpc.RpcError or CredentialsError."""
+    if token and not (target.tls or isinstance(token, ClearTextToken) or _is_local(target.address)):
+        raise CredentialsError(
+            f"The token would go to {target.address} in clear text; use TLS, or allow that with "
+            "tls=False, --no-tls or SHARDWIRE_TLS=0.",
+            reason="clear_text",
+        )
     # Not call credentials, which start a thread for each call and demand TLS.
     metadata = ((TOKEN_METADATA, f"{TOKEN_SCHEME} {token}"),) if token else None
     refusals = 0
@@ -105,6 +113,13 @@ def between_forks() -> Iterator[None]:
         yield
     finally:
         _leave(None)
+
+
+def _is_local(address: str) -> bool:
+    """Whether what is sent to an IP:PORT stays on loopback, as it also does for a wildcard."""
+    ip = ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return ip.is_loopback or ip.is_unspecified
 
 
 def _enter(target: Target) -> grpc.Channel:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from shardwire.threads import in_thread
 from shardwire.transport.failures import NoAnswerError
 from shardwire.transport.grpc_link import GrpcLink
-from shardwire.transport.lane_socket import SILENT_SECONDS, GivenUpError, LaneSocket, SilentError
+from shardwire.transport.lane_socket import GivenUpError, LaneSocket, SilentError, silence_allowed
 from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError
 from shardwire_protos.errors import ShardwireError
@@ -62,7 +62,7 @@ class LaneLink:
         except GivenUpError:
             return read_selection(STILL_LOADING)
         except SilentError:
-            failure = NoAnswerError(f"no answer in {min(timeout, SILENT_SECONDS):.3g} s")
+            failure = NoAnswerError(f"no answer in {silence_allowed(timeout):.3g} s")
         except GarbledError as error:
             failure = NoAnswerError(str(error), garbled=True)
         except OSError as error:

@@ -36,6 +36,11 @@ _WAKE_BYTES = 1 << 20
 _open: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
 
 
+def silence_allowed(timeout: float) -> float:
+    """Seconds without a byte after which a call fails. A short `timeout` keeps time for gRPC."""
+    return min(SILENT_SECONDS, 0.8 * timeout)
+
+
 class SilentError(Exception):
     """Not TimeoutError, which a user's signal handler may raise in the middle of a call."""
 
@@ -52,7 +57,7 @@ class LaneSocket:
         self.close = weakref.finalize(self, self._socket.close)
         self.close.atexit = False  # threads may still be in a call
         _open.add(self)
-        self._wake_bytes = 1
+        self._wake_bytes, self._silence = 1, SILENT_SECONDS
         self.used_at = self._deadline = time.monotonic() + _DIAL_SECONDS
         try:
             self._socket.settimeout(_DIAL_SECONDS)
@@ -71,6 +76,9 @@ class LaneSocket:
         """None if the server declines. Raises GivenUpError if `go_on` ends a wait."""
         self._deadline = time.monotonic() + timeout
         try:
+            if (silence := silence_allowed(timeout)) != self._silence:
+                lane.tune(self._socket, silence)
+                self._silence = silence
             asking = lane.Kind.REQUEST_APART if apart else lane.Kind.REQUEST
             self._socket.sendall(lane.header(asking, len(request)) + request)
             while True:

@@ -49,7 +49,7 @@ class Link:
         if dialling.direct and not credentials.tls:
             port = dialling.lane_ports.get(address.endpoint)
             self._lane = _lanes.get(weakref.WeakValueDictionary).setdefault(
-                (address.numeric, credentials.token, port),
+                (address.numeric, credentials.token, type(credentials.token), port),
                 LaneLink(self.grpc, address.numeric, port),
             )
 

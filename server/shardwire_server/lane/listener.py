@@ -34,16 +34,17 @@ _log = logging.getLogger(__name__)
 
 class Lane:
     def __init__(self, catalog: Catalog, reads: Reads, settings: Settings) -> None:
-        self._catalog, self._reads, self._secret = catalog, reads, settings.lane_secret
-        self._socket = ports.listen(settings.host, settings.direct_port, settings.workers > 1)
-        self.port: int = self._socket.getsockname()[1]
-        self.grpc_port = 0
+        self._catalog, self._reads, self._settings = catalog, reads, settings
+        self._secret, shared = settings.lane_secret, settings.workers > 1
+        self._sockets = ports.listen(
+            settings.addresses, settings.direct_port, shared, "direct_port"
+        )
         self._turns = Turns()
         self._connections: set[Connection] = set()
         self._strangers: dict[asyncio.Task[None], None] = {}
         # gRPC, which can do everything, must not run out of descriptors for the lane's sake.
         self._room = min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
-        self._accepting = asyncio.create_task(self._accept())
+        self._accepting = [asyncio.create_task(self._accept(each)) for each in self._sockets]
         self._watching = asyncio.create_task(self._watch())
 
     @property
@@ -52,24 +53,25 @@ class Lane:
 
     def offer(self) -> bytes:
         """A serialized DescribeResponse with a new ticket."""
-        offer = pb.Lane(
-            port=self.port, ticket=tickets.issue(self._secret), grpc_port=self.grpc_port
-        )
+        settings, ticket = self._settings, tickets.issue(self._secret)
+        offer = pb.Lane(port=settings.direct_port, ticket=ticket, grpc_port=settings.port)
         return pb.DescribeResponse(lane=offer).SerializeToString()
 
     async def close(self) -> None:
         """Takes no more connections or requests. Running calls go on."""
-        for task in (tasks := [self._accepting, *self._strangers]):
+        for task in (tasks := [*self._accepting, *self._strangers]):
             task.cancel()
         await asyncio.wait(tasks)
-        self._socket.close()
+        for listener in self._sockets:
+            listener.close()
         for connection in self._connections:
             connection.finish()
 
-    async def _accept(self) -> None:
+    async def _accept(self, listener: socket.socket) -> None:
+        listener.setblocking(False)
         while True:
             try:
-                client, address = await asyncio.get_running_loop().sock_accept(self._socket)
+                client, address = await asyncio.get_running_loop().sock_accept(listener)
             except OSError:  # out of descriptors, or the client has already left
                 await asyncio.sleep(_WATCH_SECONDS)
                 continue
@@ -90,15 +92,21 @@ class Lane:
                     more = await asyncio.get_running_loop().sock_recv(client, size - len(hello))
                     if not more or not _HELLO.startswith((hello := hello + more)[: len(_HELLO)]):
                         return
-            if not tickets.is_valid(self._secret, hello[len(_HELLO) :]):
+            if objection := self._objection(client, hello[len(_HELLO) :]):
                 tally.add(("errors", AuthError.__name__))
-                _log.info("Turned away %s, whose ticket is not valid.", peer)
+                _log.info("Turned away %s. %s", peer, objection)
             elif len(self._connections) < self._room:
                 connection = Connection(client.dup(), peer, self._catalog, self._reads, self._turns)
                 threading.Thread(
                     target=connection.serve, name="shardwire-lane", daemon=True
                 ).start()
                 self._connections.add(connection)
+
+    def _objection(self, client: socket.socket, ticket: bytes) -> str | None:
+        if not tickets.is_valid(self._secret, ticket):
+            return "Its ticket is not valid."
+        ends = client.getpeername()[:2], [client.getsockname()[:2]]
+        return self._settings.guard.objection_to_user(*ends)
 
     async def _watch(self) -> None:
         while True:
