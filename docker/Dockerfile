@@ -29,6 +29,7 @@ RUN echo 'shardwire:x:10001:10001::/home/shardwire:/usr/sbin/nologin' >> /etc/pa
     && echo 'shardwire:x:10001:' >> /etc/group \
     && install -d -o 10001 -g 10001 /data /home/shardwire /var/cache/shardwire
 COPY --from=build /opt/shardwire /opt/shardwire
+# It listens beyond loopback, so it starts only with a token, a client CA or --allow-anonymous.
 # The health port has no TLS, so the check below works however the server is secured.
 ENV PATH=/opt/shardwire/bin:$PATH \
     PYTHONDONTWRITEBYTECODE=1 \

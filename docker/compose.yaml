@@ -66,6 +66,8 @@ services:
     command: ["server-0:7470,server-1:7470,server-2:7470", train]
     environment:
       SHARDWIRE_TOKEN_FILE: /run/secrets/token
+      # The token crosses Compose's network, which is within this host, in clear text.
+      SHARDWIRE_TLS: "0"
     secrets: [token]
     volumes: ["./kubernetes/trainer:/app:ro"]
     healthcheck: {disable: true}

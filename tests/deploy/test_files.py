@@ -12,6 +12,7 @@ import yaml
 from deploy import files
 from deploy.loopback import DOCKER, image_env, instruction
 from shardwire.cli import app
+from shardwire.transport import replicas
 from shardwire_protos.limits import DEFAULT_PORT
 from shardwire_server.settings import parse_size
 
@@ -110,6 +111,21 @@ def test_the_numbers_of_the_stateful_set_agree(name):
     assert scraped == env["SHARDWIRE_METRICS_PORT"] == str(ports["metrics"])
     for port in files.resources(name, "Service")[0]["spec"]["ports"]:
         assert port["port"] == ports[port["targetPort"]]  # a headless service maps no ports
+
+
+@each_kustomization
+def test_a_pod_serves_on_until_clients_have_looked_the_name_up_again(name):
+    (servers,) = files.resources(name, "StatefulSet")
+    program, seconds = files.containers_of(servers)[-1]["lifecycle"]["preStop"]["exec"]["command"]
+    assert program == "sleep" and int(seconds) > replicas._CALM_SECONDS
+    assert servers["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] >= int(seconds) + 15
+
+
+def test_trainers_say_whether_their_token_may_travel_in_clear_text():
+    assert files.compose()["services"]["trainer"]["environment"]["SHARDWIRE_TLS"] == "0"
+    for name, value in {"example": "0", "example-tls": "1"}.items():
+        (job,) = files.resources(name, "Job")
+        assert {"name": "SHARDWIRE_TLS", "value": value} in files.containers_of(job)[0]["env"]
 
 
 @each_kustomization

@@ -9,8 +9,6 @@ spec:
   replicas: 3
   serviceName: shardwire
   podManagementPolicy: Parallel
-  # Clients look the name up every 30 s. Let them find a new pod before the next one goes.
-  minReadySeconds: 30
   selector:
     matchLabels:
       app.kubernetes.io/name: shardwire
@@ -25,7 +23,7 @@ spec:
       automountServiceAccountToken: false
       # Service links would be variables whose names start with SHARDWIRE_, as settings do.
       enableServiceLinks: false
-      terminationGracePeriodSeconds: 20
+      terminationGracePeriodSeconds: 55
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001
@@ -67,6 +65,11 @@ spec:
             - {name: direct, containerPort: 7471}
             - {name: health, containerPort: 7472}
             - {name: metrics, containerPort: 9470}
+          # Clients look the name up every 30 s, so a pod serves on until they have found the one
+          # that was replaced before it. Not minReadySeconds, which Parallel and drains ignore.
+          lifecycle:
+            preStop:
+              exec: {command: [sleep, "35"]}
           # A first start may have to index every file, and gets 30 minutes.
           startupProbe:
             grpc: {port: 7472}
@@ -106,6 +109,6 @@ spec:
         name: cache
       spec:
         accessModes: [ReadWriteOnce]
-        # More than SHARDWIRE_CACHE_SIZE, which does not count indexes.
+        # More than SHARDWIRE_CACHE_SIZE.
         resources:
           requests: {storage: 20Gi}

@@ -8,6 +8,7 @@ spec:
       containers:
         - name: trainer
           env:
+            - {name: SHARDWIRE_TLS, value: "1"}
             - {name: SHARDWIRE_TLS_CA, value: /etc/shardwire/tls/ca.crt}
           volumeMounts:
             - {name: tls, mountPath: /etc/shardwire/tls, readOnly: true}

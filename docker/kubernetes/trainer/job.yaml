@@ -35,6 +35,8 @@ spec:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
             - {name: WORLD_SIZE, value: "2"}
             - {name: SHARDWIRE_TOKEN_FILE, value: /etc/shardwire/token/token}
+            # The token crosses the cluster's network in clear text. The component `tls` ends that.
+            - {name: SHARDWIRE_TLS, value: "0"}
           resources:
             requests: {cpu: 100m, memory: 512Mi}
             limits: {cpu: "1", memory: 512Mi}
