@@ -92,11 +92,12 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
 def _refuse_zeros(paths: Sequence[str], ends: Ints, lengths: Ints) -> None:
     longest = int(lengths[ends > 0].max(initial=0)) or _MOST_EMPTY_RECORDS
     believed = min(max(longest, _FEW_EMPTY_RECORDS), _MOST_EMPTY_RECORDS)
-    for shard in np.flatnonzero((ends == 0) & (lengths > believed)):
+    for shard in np.flatnonzero((ends == 0) & (lengths > believed)).tolist():
         raise CorruptDataError(
             f"{paths[shard]} starts and ends with zeros, as a file does that was allocated but not "
             f"written. Copy it again, or set the option allow_partial=true to read it as "
-            f"{lengths[shard]:,} empty records."
+            f"{lengths[shard]:,} empty records.",
+            shard=paths[shard],
         )
 
 
@@ -129,7 +130,9 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
         table = path if os.path.basename(path).startswith(_LIMITS_PREFIX) else limits_path(path)
         if not separate and os.path.exists(table):
             advice = f"To use {table} as an index, set the option limits=separate."
-        return CorruptDataError(f"{path} is {size:,} bytes, but {found}. {advice}")
+        return CorruptDataError(
+            f"{path} is {size:,} bytes, but {found}. {advice}", shard=data.paths[shard]
+        )
 
     if 0 < size < OFFSET_BYTES:
         raise damaged(f"its index alone needs {OFFSET_BYTES}")

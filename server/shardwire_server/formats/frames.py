@@ -48,7 +48,9 @@ class FrameReader:
             if _ends_early(data, shard, start, end):
                 raise CorruptDataError(
                     f"Record {index} of {data.paths[shard]} is listed as empty, and its neighbour "
-                    "as more than a frame, so the file's table of offsets is damaged."
+                    "as more than a frame, so the file's table of offsets is damaged.",
+                    shard=data.paths[shard],
+                    index=index,
                 )
 
 
@@ -61,7 +63,8 @@ def check_table_start(data: Files, shard: int, start: int) -> None:
     if 0 < before <= first and _ends_early(data, shard, 0, first):
         raise CorruptDataError(
             f"The last 8 bytes of {data.paths[shard]} put its index at byte {start:,}, but it "
-            "starts earlier, so they are damaged."
+            "starts earlier, so they are damaged.",
+            shard=data.paths[shard],
         )
 
 

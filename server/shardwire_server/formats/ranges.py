@@ -53,7 +53,9 @@ class RangeReader:
         if sizes[0] > MAX_RECORD_BYTES:  # a later one would not have fitted
             raise CorruptDataError(
                 f"Record {indices[0]} of {self.data.paths[shards[0]]} is {sizes[0]:,} bytes, "
-                "but the limit is 1 GiB."
+                "but the limit is 1 GiB.",
+                shard=self.data.paths[shards[0]],
+                index=int(indices[0]),
             )
         if self.tables is not self.data:
             self.tables.check_unchanged(shards)
@@ -77,7 +79,9 @@ class RangeReader:
             raise CorruptDataError(
                 f"Record {indices[at]} of {self.data.paths[shards[at]]} is listed from byte "
                 f"{starts[at]:,} to {ends[at]:,} of {self.data_sizes[shards[at]]:,}, so the "
-                "file's table of offsets is damaged."
+                "file's table of offsets is damaged.",
+                shard=self.data.paths[shards[at]],
+                index=int(indices[at]),
             )
         return starts, ends
 

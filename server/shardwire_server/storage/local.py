@@ -210,7 +210,9 @@ class LocalFiles:
         except OSError as error:
             if error.errno in (errno.ENOENT, errno.ESTALE):
                 raise self._changed(file, "was deleted or moved") from None
-            raise UnavailableError(f"Cannot read {self.paths[file]}: {error.strerror}.") from None
+            raise UnavailableError(
+                f"Cannot read {self.paths[file]}: {error.strerror}.", shard=self.paths[file]
+            ) from None
 
     def _open_again(self, file: int) -> tuple[int, bool]:
         """A new descriptor, and whether it came from the file's handle."""
@@ -221,7 +223,8 @@ class LocalFiles:
 
     def _changed(self, file: int, how: str) -> DatasetChangedError:
         return DatasetChangedError(
-            f"{self.paths[file]} {how} after it was opened; restore it and start again."
+            f"{self.paths[file]} {how} after it was opened; restore it and start again.",
+            shard=self.paths[file],
         )
 
     def _missing(self, first: str) -> ConfigError:
