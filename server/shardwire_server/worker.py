@@ -24,7 +24,7 @@ from shardwire_server.lane.listener import Lane
 from shardwire_server.reads import Reads
 from shardwire_server.service import Service
 from shardwire_server.settings import Listening, Settings
-from shardwire_server.storage import mapping
+from shardwire_server.storage import disk_cache, mapping
 
 # How long running calls have to finish after a signal.
 _GRACE_SECONDS = 10.0
@@ -53,6 +53,7 @@ _log = logging.getLogger(__name__)
 def prepare_process() -> None:
     """Call it before any dataset is opened."""
     mapping.install_guard()
+    disk_cache.act_as_server()
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_news)
     # Stops glibc from returning each message's pages, which the next must then fault in again.
     if mallopt := getattr(mapping.libc, "mallopt", None):
