@@ -7,6 +7,7 @@ import socket
 import struct
 import threading
 import time
+import urllib.parse
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -20,7 +21,13 @@ class Refusal:
     headers: dict = field(default_factory=dict)
 
 
-RESET, SHORT_BODY = "reset", "short body"
+RESET, SHORT_BODY, NO_LENGTH = "reset", "short body", "no length"
+# What a directory bucket answers to CreateSession.
+SESSION = (
+    b"<CreateSessionResult><Credentials><AccessKeyId>a</AccessKeyId><SecretAccessKey>b"
+    b"</SecretAccessKey><SessionToken>c</SessionToken><Expiration>2999-01-01T00:00:00Z"
+    b"</Expiration></Credentials></CreateSessionResult>"
+)
 
 
 class Proxy(http.server.ThreadingHTTPServer):
@@ -35,6 +42,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.options = {"endpoint_url": self.endpoint, "region": REGION, "path_style": True}
         self.faults, self.always = deque(), None
         self.dropped_headers = set()
+        self.refusal_of = lambda headers: None
         self.delay = 0
         self.waiting, self.most_at_a_time = set(), 0
         self.gate = threading.Event()  # requests wait while it is cleared
@@ -79,8 +87,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         try:
             fault = proxy.faults.popleft()
         except IndexError:
-            fault = proxy.always
-        if fault == RESET:
+            fault = proxy.always or proxy.refusal_of(self.headers)
+        bucket, _, query = self.path.partition("?")
+        directory = bucket.rstrip("/").endswith("--x-s3")
+        prefix = dict(urllib.parse.parse_qsl(query)).get("prefix", "/")
+        if directory and not prefix.endswith("/"):
+            fault = Refusal(400, "InvalidRequest")
+        if directory and query == "session":
+            self.reply(200, {"Content-Length": len(SESSION)}, SESSION)
+        elif fault == RESET:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             self.connection.close()
             self.close_connection = True
@@ -88,11 +103,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             body = f"<Error><Code>{fault.code}</Code><Message>no</Message></Error>".encode()
             self.reply(fault.status, {"Content-Length": len(body), **fault.headers}, body)
         else:
-            self.forward(cut=fault == SHORT_BODY)
+            self.forward(fault)
 
     do_HEAD = do_GET
 
-    def forward(self, cut):
+    def forward(self, fault):
+        cut = fault == SHORT_BODY
         dropped = self.server.dropped_headers
         headers = {name: value for name, value in self.headers.items() if name not in dropped}
         self.upstream.request(self.command, self.path, headers=headers)
@@ -105,6 +121,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if name.lower() not in ("connection", "transfer-encoding")
         }
         headers.setdefault("Content-Length", len(body))
+        if fault == NO_LENGTH:
+            del headers["Content-Length"]
+            headers["Transfer-Encoding"] = "chunked"
+            body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + b"0\r\n\r\n"
         self.reply(reply.status, headers, body[: len(body) // 2] if cut else body)
         self.close_connection = cut
 

@@ -1,9 +1,11 @@
 """A store that changes, stumbles, refuses or is down."""
 
+import urllib.request
+
 import pytest
 
 import shardwire
-from s3.proxy import RESET, SHORT_BODY, Proxy, Refusal
+from s3.proxy import NO_LENGTH, RESET, SHORT_BODY, Proxy, Refusal
 from s3.uploads import epoch, plain, upload
 from shards import make_records
 from shardwire import AuthError, ConfigError, DatasetChangedError, UnavailableError
@@ -62,11 +64,80 @@ def test_a_store_that_ignores_if_match_cannot_mix_versions(moto, tmp_path):
             source[45]
 
 
-def test_a_store_that_ignores_ranges_is_named(moto, tmp_path):
+@pytest.mark.parametrize("fault", [None, NO_LENGTH])
+def test_a_store_that_ignores_ranges_is_named(moto, tmp_path, fault):
     data = upload(moto, tmp_path, "bagz", RECORDS)
     with Proxy(moto) as proxy, pytest.raises(ConfigError, match="does not serve byte ranges"):
-        proxy.dropped_headers = {"Range"}
+        proxy.dropped_headers, proxy.always = {"Range"}, fault
         data.open(proxy, tmp_path / "cache")
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_replies_without_a_length_are_read(moto, tmp_path, name):
+    data = upload(moto, tmp_path, "bagz", RECORDS[:10])
+    moto.put(data.bucket, {"empty": b"", "whole": b"123"})
+    with Proxy(moto) as proxy:
+        proxy.always = NO_LENGTH
+        options = {"cache_size": 0, **proxy.options}
+        assert list(shardwire.open(f"s3://{data.bucket}/{name}", **options))[:5] == RECORDS[:5]
+        keys = [f"s3://{data.bucket}/{key}" for key in ("empty", "whole")]
+        assert plain(shardwire.open(keys, format="objects", **options)) == [b"", b"123"]
+
+
+def test_a_store_that_refuses_checksum_headers_is_read(moto, tmp_path):
+    data = upload(moto, tmp_path, "bagz", RECORDS[:4])
+    with Proxy(moto) as proxy:
+        proxy.refusal_of = lambda headers: (
+            "checksum" in str(headers).lower() and Refusal(400, "InvalidArgument")
+        )
+        assert list(data.open(proxy, tmp_path / "cache")) == RECORDS[:4]
+
+
+def test_an_archived_object_is_named_as_such(moto):
+    bucket = moto.bucket()
+    moto.client.put_object(Bucket=bucket, Key="a.pkl", Body=b"K1.", StorageClass="GLACIER")
+    with pytest.raises(ConfigError, match=r"a\.pkl is archived.*restore"):
+        shardwire.open(f"s3://{bucket}/a.pkl", **moto.options)
+
+
+@pytest.mark.parametrize("name", ["d/t-*.pkl", "d/t@*.pkl", "d/t@2.pkl", "d/t-0000?-of-00002.pkl"])
+def test_a_directory_bucket_is_listed_by_whole_folders(moto, name):
+    bucket = "data--use1-az4--x-s3"
+    files = {
+        "/d/t-00000-of-00002.pkl": b"K\1.",
+        "/d/t-00001-of-00002.pkl": b"K\2.",
+        "/d/u.pkl": b"N.",
+    }
+    for key, data in {"": b"", **files}.items():  # boto3 would ask moto for a session
+        headers = {"Content-Type": "application/octet-stream", "x-amz-acl": "public-read"}
+        put = urllib.request.Request(f"{moto.endpoint}/{bucket}{key}", data, headers, method="PUT")
+        urllib.request.urlopen(put).close()
+    with Proxy(moto) as proxy:
+        assert list(shardwire.open(f"s3://{bucket}/{name}", **proxy.options)) == [1, 2]
+
+
+@pytest.mark.parametrize("code", ["ExpiredToken", "InvalidAccessKeyId"])
+def test_a_renewed_credentials_file_is_read(moto, tmp_path, monkeypatch, code):
+    def renew(key):
+        file.write_text(f"[default]\naws_access_key_id={key}\naws_secret_access_key=secret\n")
+        proxy.refusal_of = lambda headers: (
+            f"={key}/" not in headers["Authorization"] and Refusal(400, code)
+        )
+
+    data, file = upload(moto, tmp_path, "bagz", RECORDS[:4]), tmp_path / "credentials"
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(file))
+    with Proxy(moto) as proxy:
+        renew("first")
+        source = data.open(proxy, tmp_path / "cache", cache_size=0)
+        renew("second")
+        assert list(source) == RECORDS[:4]
+        renew("the-third")
+        assert len(shardwire.open(f"s3://{data.bucket}/{SHARD}", **proxy.options)) == 2
+        proxy.always = Refusal(400, code)
+        with pytest.raises(AuthError, match=code):
+            source[0]
 
 
 def test_reopening_an_overwritten_object_gives_the_new_bytes(seaweed, tmp_path):

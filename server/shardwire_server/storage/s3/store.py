@@ -14,7 +14,7 @@ import os
 import random
 import selectors
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -38,6 +38,10 @@ _CONNECT_SECONDS, _SILENT_SECONDS = 5, 20
 # Pauses between tries, before jitter. After the last it is the caller's turn to be patient.
 _PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 _CLOSE_SECONDS = 1.0
+# A client whose credentials were replaced is kept this long, for the requests that it has begun.
+_RETIRED_SECONDS = 600
+# AWS reserves these endings for directory buckets and their access points.
+_DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
 
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
 _REGION_CODES = {
@@ -72,13 +76,6 @@ def _start_loop() -> asyncio.AbstractEventLoop:
     return loop
 
 
-def _close(client: Any, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child leaves its parent's connections alone
-        closing = asyncio.run_coroutine_threadsafe(client.close(), _loop.get(_start_loop))
-        with contextlib.suppress(TimeoutError):
-            closing.result(_CLOSE_SECONDS)
-
-
 class _Retry(Exception):
     """A request failed in a way that may pass."""
 
@@ -90,6 +87,8 @@ class Store:
         self._options = options
         self._client: Any = None
         self._starting = asyncio.Lock()
+        self._files: dict[str, object] = {}  # the AWS files, each as the client has seen it
+        atexit.register(self._close, os.getpid())
         variable = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
         # Tells this store from others, whose objects may have the same names and ETags.
         self.place = options.endpoint_url or variable or ""
@@ -105,12 +104,14 @@ class Store:
     async def list(self, prefix: str, most_pages: float = math.inf) -> list[Entry]:
         """The objects whose address starts with this text, less folder markers, in byte order."""
         bucket, start = split(prefix)
+        # A directory bucket lists only whole folders.
+        asked = start[: start.rfind("/") + 1] if bucket.endswith(_DIRECTORY_BUCKETS) else start
         found: list[Entry] = []
         place: dict[str, str] = {}
         while True:
             try:
                 page = await self._request(
-                    prefix, lambda s3: s3.list_objects_v2(Bucket=bucket, Prefix=start, **place)
+                    prefix, lambda s3: s3.list_objects_v2(Bucket=bucket, Prefix=asked, **place)
                 )
             except FileNotFoundError:
                 raise ConfigError(
@@ -119,10 +120,14 @@ class Store:
             found += (
                 Entry(f"{SCHEME}{bucket}/{each['Key']}", each["Size"], each.get("ETag", ""))
                 for each in page.get("Contents", ())
-                if not each["Key"].endswith("/")
+                if each["Key"].startswith(start) and not each["Key"].endswith("/")
             )
             if not page.get("IsTruncated") or (most_pages := most_pages - 1) <= 0:
                 return sorted(found)  # code points sort as their UTF-8 does; stores differ
+            if "NextContinuationToken" not in page:
+                raise ConfigError(
+                    f"The store cuts its listing of {prefix} short, and cannot go on."
+                )
             place["ContinuationToken"] = page["NextContinuationToken"]
 
     async def look_up(self, addresses: Sequence[str]) -> "Sequence[Entry | None]":
@@ -160,15 +165,17 @@ class Store:
         async def get(s3: Any) -> bytes:
             reply = await s3.get_object(**arguments)
             async with reply["Body"] as body:
-                total = reply.get("ContentRange", "").rpartition("/")[2] or reply["ContentLength"]
                 etag = reply.get("ETag", entry.etag)  # some stores ignore If-Match
-                if str(total) != str(entry.size) or entry.etag.strip('"') not in etag:
+                if _total(reply) not in (None, entry.size) or entry.etag.strip('"') not in etag:
                     raise _changed(entry.path, "overwritten")
-                if reply["ContentLength"] != size:
+                span = reply.get("ContentRange", "").removeprefix("bytes").lstrip(" =")
+                if size < entry.size and not span.startswith(f"{start}-{start + size - 1}/"):
                     raise ConfigError(f"The store of {entry.path} does not serve byte ranges.")
                 data: bytes = await body.read()
             tally.add(("store_bytes",), len(data))
-            if len(data) != size:
+            if len(data) > size:  # which only a reply without a length can be
+                raise _changed(entry.path, "overwritten")
+            if len(data) < size:
                 raise _Retry(f"{len(data):,} of {size:,} bytes arrived")
             return data
 
@@ -194,11 +201,16 @@ class Store:
             with contextlib.suppress(FileNotFoundError, DatasetChangedError):
                 await self._request(address, ask_why)
             raise
+        if "ContentLength" not in head:
+            return next(
+                (each for each in await self.list(address, 1) if each.path == address), None
+            )
         return Entry(address, head["ContentLength"], head.get("ETag", ""))
 
     async def _request(self, address: str, send: Callable[[Any], Awaitable[_T]]) -> _T:
         """Raises FileNotFoundError for a missing key."""
         for pause in (*_PAUSE_SECONDS, None):
+            client = None
             try:
                 client = self._client or await self._start()
                 tally.add(("store_requests",))
@@ -215,11 +227,29 @@ class Store:
             except exceptions.BotoCoreError as error:
                 failure = ConfigError(f"Cannot read {address}: {' '.join(str(error).split())}")
             if not isinstance(failure, _Retry):
-                raise failure
+                if pause is None or not (client and self._retire_if_renewed(client)):
+                    raise failure
+                continue
             if pause is not None:
                 _log.info("Trying %s again: %s", address, failure)
                 await asyncio.sleep(_jitter.uniform(pause / 2, pause))
-        raise UnavailableError(f"The store does not deliver {address}: {str(failure).rstrip('.')}.")
+        raise UnavailableError(
+            f"The store does not deliver {address}: {str(failure).rstrip('.')}.", shard=address
+        )
+
+    def _retire_if_renewed(self, client: Any) -> bool:
+        """Whether a client that was refused is out of date, since the AWS files have changed."""
+        if client is self._client and self._files != _stamps(self._files):
+            self._client = None
+            loop = asyncio.get_running_loop()
+            loop.call_later(_RETIRED_SECONDS, lambda: loop.create_task(client.close()))
+        return client is not self._client
+
+    def _close(self, owner: int) -> None:
+        if self._client and os.getpid() == owner:  # a forked child leaves its parent's connections
+            closing = asyncio.run_coroutine_threadsafe(self._client.close(), _loop.get(_start_loop))
+            with contextlib.suppress(TimeoutError):
+                closing.result(_CLOSE_SECONDS)
 
     async def _start(self) -> Any:
         options = self._options
@@ -230,11 +260,14 @@ class Store:
             connect_timeout=_CONNECT_SECONDS,
             read_timeout=_SILENT_SECONDS,
             retries={"total_max_attempts": 1},  # its own would not cover a body that breaks off
+            response_checksum_validation="when_required",  # some stores refuse its header
         )
         region = options.region or os.environ.get("AWS_REGION") or None  # botocore ignores this one
         async with self._starting:
             if self._client is None:
                 session = get_session()
+                files = map(session.get_config_variable, ("credentials_file", "config_file"))
+                self._files = _stamps(map(os.path.expanduser, files))
                 parsers = session.get_component("response_parser_factory")
                 parsers.set_parser_defaults(timestamp_parser=_parse_time)
                 try:
@@ -243,8 +276,23 @@ class Store:
                     ).__aenter__()
                 except ValueError as error:
                     raise ConfigError(f"{error}; write it like https://HOST:PORT.") from None
-                atexit.register(_close, self._client, os.getpid())
         return self._client
+
+
+def _stamps(paths: Iterable[str]) -> dict[str, object]:
+    """For each file, something that changes when the file does."""
+    stamps: dict[str, object] = dict.fromkeys(paths)
+    for path in stamps:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            stamps[path] = status.st_ino, status.st_size, status.st_ctime_ns
+    return stamps
+
+
+def _total(reply: dict[str, Any]) -> int | None:
+    """The size of the whole object, if a reply to a GET tells it."""
+    total = str(reply.get("ContentRange") or reply.get("ContentLength")).rpartition("/")[2]
+    return int(total) if total.isdecimal() else None
 
 
 def _parse_time(value: Any) -> Any:
@@ -265,12 +313,18 @@ def _translate(response: dict[str, Any], address: str) -> Exception:
         return _Retry(f"it answers {status} {code}")
     if code == "NoSuchBucket":
         return ConfigError(f"The bucket of {address} does not exist.")
+    if code == "InvalidObjectState":
+        return ConfigError(
+            f"{address} is archived; restore it in the store before it is read.", shard=address
+        )
     if code in _REGION_CODES:
         region = metadata.get("HTTPHeaders", {}).get("x-amz-bucket-region")
         region = region or response["Error"].get("Region") or "that of the bucket"
         return ConfigError(f"{address} is in another region; set the option region to {region}.")
     if status in (401, 403) or code in _CREDENTIAL_CODES:
-        return AuthError(f"The store refuses these credentials for {address} ({code}).")
+        return AuthError(
+            f"The store refuses these credentials for {address} ({code}).", shard=address
+        )
     if status in (412, 416):
         return _changed(address, "overwritten")
     if status == 404:
@@ -279,4 +333,4 @@ def _translate(response: dict[str, Any], address: str) -> Exception:
 
 
 def _changed(address: str, how: str) -> DatasetChangedError:
-    return DatasetChangedError(f"{address} was {how} after it was listed.")
+    return DatasetChangedError(f"{address} was {how} after it was listed.", shard=address)
