@@ -15,10 +15,11 @@ _LONGEST_QUOTED_NAME = 200
 
 def open_dataset(name: str, spec: DatasetSpec, host: Host) -> Dataset:
     """Opens a dataset to serve it, from a listing of its own."""
+    guarded = replace(spec, given_options={"follow_links": False, **spec.given_options})
     try:
-        return Dataset(name, replace(spec, options={"follow_links": False, **spec.options}), host)
+        return Dataset(name, guarded, host)
     except ShardwireError as error:
-        raise type(error)(f"Dataset {name!r}: {error}") from None
+        raise error.replace(f"Dataset {name!r}: {error}") from None
 
 
 class Catalog:
@@ -45,7 +46,7 @@ class Catalog:
         if isinstance(entry, Dataset):
             return entry
         if entry:
-            raise type(entry)(*entry.args)
+            raise entry.replace()
         live = {dataset.description.name: dataset for dataset in self}
         if name:
             raise unknown_name("dataset", name[:_LONGEST_QUOTED_NAME], live)

@@ -1,18 +1,20 @@
 """Reads which datasets to serve: from Python values or command-line arguments."""
 
 import os
+import pickle
 import re
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from shardwire_protos.errors import ConfigError, ShardwireError
 from shardwire_protos.lazy import lazy
 from shardwire_server.paths import split
 
 if TYPE_CHECKING:
-    from shardwire_server.storage.places import Places
+    from shardwire_server.storage.places import Answers, Places
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
@@ -28,21 +30,43 @@ class DatasetSpec:
 
     paths: tuple[str, ...]
     format: str | None = None
-    options: Mapping[str, object] = field(default_factory=dict)
+    given_options: Mapping[str, object] = field(default_factory=dict)
     folder: str = field(default_factory=os.getcwd)
     # Whether the paths came as a list, which makes a difference to the addresses of objects.
     listed: bool = False
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "places"}
+        """Keeps what was listed, so that the copy has the same files however the place changes."""
+        state = {name: value for name, value in vars(self).items() if name != "places"}
+        if "answers" in state:
+            state["answers"] = zlib.compress(pickle.dumps(self.answers), 1)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "answers" in state:
+            vars(self)["answers"] = pickle.loads(zlib.decompress(state["answers"]))
+
+    @lazy
+    def answers(self) -> "Answers":
+        from shardwire_server.storage.places import Answers
+
+        return Answers()
+
+    @lazy
+    def options(self) -> Mapping[str, object]:
+        """The given options, and those of the snapshots among the paths that are not given."""
+        from shardwire_server.options import with_snapshots
+
+        return with_snapshots(self)
 
     @lazy
     def places(self) -> "Places":
         """Finds and opens the files, and remembers every listing."""
-        from shardwire_server.options import follows_links, store_options
+        from shardwire_server.options import listing_rules, store_options
         from shardwire_server.storage.places import Places
 
-        return Places(self.folder, store_options(self), follows_links(self))
+        return Places(self.folder, store_options(self), listing_rules(self), self.answers)
 
     @property
     def default_name(self) -> str:

@@ -7,8 +7,15 @@ from collections.abc import Sequence
 
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_server.config import DatasetSpec, spec_from_value
-from shardwire_server.storage import links
+from shardwire_server.paths import split
+from shardwire_server.storage import links, splits, table_logs
+from shardwire_server.storage.listing import Hidden
+from shardwire_server.storage.places import Rules
+from shardwire_server.storage.s3 import addresses
 from shardwire_server.storage.s3.addresses import StoreOptions
+
+# Every format takes these. They choose among files, so a snapshot's list of files stands for them.
+LISTING_OPTIONS = (links.OPTION, "hidden", splits.OPTION)
 
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
 
@@ -68,9 +75,43 @@ def flag(spec: DatasetSpec, key: str) -> bool:
     return word in _YES
 
 
-def follows_links(spec: DatasetSpec) -> bool:
-    """Whether links may leave a folder. A server's catalog says no unless the user said yes."""
-    return links.OPTION not in spec.options or flag(spec, links.OPTION)
+def listing_rules(spec: DatasetSpec) -> Rules:
+    if str(spec.options.get("hidden")).strip().lower() == "markers":
+        hidden = Hidden.MARKERS
+    else:
+        hidden = Hidden.ALL if flag(spec, "hidden") else Hidden.NONE
+    return Rules(
+        # A server's catalog says no unless the user said yes.
+        links.OPTION not in spec.options or flag(spec, links.OPTION),
+        hidden,
+        text(spec, splits.OPTION),
+        flag(spec, "allow_partial"),
+        flag(spec, table_logs.OPTION),
+    )
+
+
+def with_snapshots(spec: DatasetSpec) -> dict[str, object]:
+    """Adds the options that snapshots hold to the given ones, which win unless they are None."""
+    stored = []
+    for item in spec.paths:
+        whole = spec.answers.snapshot(item, spec.folder)
+        for part in [item] if whole else split([item], spec.folder):
+            snapshot = spec.answers.snapshot(part, spec.folder)
+            options = {**snapshot.options, **snapshot.path_options} if snapshot else {}
+            if snapshot and (spec.format or snapshot.format).lower() != snapshot.format:
+                options = {key: options[key] for key in addresses.OPTIONS if key in options}
+            stored.append((part, options))
+    merged = dict(spec.given_options)
+    for owner, options in stored:
+        for key, value in options.items():
+            if merged.get(key) is None and key not in LISTING_OPTIONS:
+                merged[key] = value
+                for other in (part for part, each in stored if each.get(key) != value):
+                    raise ConfigError(
+                        f"The snapshot {owner} has the option {key!r}, which {other} does not "
+                        "share; give it for all, or open each alone and use shardwire.concat."
+                    )
+    return merged
 
 
 def store_options(spec: DatasetSpec) -> StoreOptions:

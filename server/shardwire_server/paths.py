@@ -1,40 +1,43 @@
-"""Expands what users write for paths into the list of a dataset's files.
+"""Reads what users write for paths: comma lists, sharded names, and the slips in them.
 
 A file or folder that exists under the very text given always wins, so commas, `@` and brackets in
 real names need no escaping.
 """
 
-import glob
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
 from shardwire_protos.errors import ConfigError
+from shardwire_server.storage.s3.addresses import is_s3
 
 # Five digits number the shards of a sharded name.
 MAX_SHARDS = 99_999
+WILDCARD = re.compile(r"[*?[]")
 
 _SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
 _MARKER = re.compile(r"[_.].*|.*\.(crc|carbonindex|carbonindexmerge)", re.DOTALL)
-_DELTA_LOG = re.compile(r"(^|/)_delta_log/")
-_URL = re.compile(r"\s*[a-z][a-z0-9]+://")
+# A dataset is all in a store or all on a disk, so any other comma in an address is part of a key.
+_BETWEEN_ADDRESSES = re.compile(r",[,\s]*+(?=s3://|\Z)")
 
 
-def expand(paths: Sequence[str], folder: str = "", stars_only: bool = False) -> list[str]:
-    """The absolute paths that `paths` name, in order. They need not exist, unless matched.
+def is_sharded(name: str) -> bool:
+    return bool(_SHARDED.fullmatch(name))
 
-    With `stars_only` globs are OLMo-core's: `?` and `[` are literal, and dot files match.
-    """
-    items = split(paths, folder)
-    return [file for item in items for file in _expand_item(item, folder, stars_only)]
+
+def is_pattern(name: str) -> bool:
+    return is_sharded(name) or bool(WILDCARD.search(name))
 
 
 def split(paths: Sequence[str], folder: str) -> list[str]:
     """Cuts comma lists into their items, but not within the name of a real file or folder."""
     items = []
     for path in paths:
+        if is_s3(path.lstrip(", ")):
+            items += filter(str.strip, _BETWEEN_ADDRESSES.split(path))
+            continue
         up_to_last_comma = re.match(r".*,[^/]*", path, re.DOTALL)
         literal = up_to_last_comma and os.path.lexists(resolve(up_to_last_comma[0], folder))
         items += [path] if literal else [item for item in path.split(",") if item.strip()]
@@ -47,9 +50,11 @@ def searched_folder(item: str, folder: str, stars_only: bool = False) -> str | N
     # Whoever can add a link to a folder could also name it like the pattern, which then exists.
     if stars := re.search(r"\*.*", item, re.DOTALL):
         path = path.rsplit("/", stars[0].replace("\\", "/").count("/") + 1)[0] or "/"
+    elif is_pattern(os.path.basename(path)) and (os.path.islink(path) or not os.path.isdir(path)):
+        path = os.path.dirname(path)
     elif os.path.lexists(path):
         return path if os.path.isdir(path) else None
-    elif stars_only or _SHARDED.fullmatch(path) or not glob.has_magic(item):
+    elif stars_only or not WILDCARD.search(item):
         return None
     return _existing_folder(path)
 
@@ -58,7 +63,7 @@ def open_ended(paths: Sequence[str], folder: str) -> str | None:
     """An item whose files depend on what is on this disk, if there is one."""
     for item in split(paths, folder):
         path = locate(item, folder)
-        if os.path.isdir(path) or (glob.has_magic(item) and not os.path.lexists(path)):
+        if os.path.isdir(path) or (WILDCARD.search(item) and not os.path.lexists(path)):
             return item
     return None
 
@@ -78,44 +83,6 @@ def locate(path: str, folder: str) -> str:
         (resolve(text, folder) for text in texts),
         key=lambda found: (os.path.lexists(found), os.path.isdir(os.path.dirname(found))),
     )
-
-
-def files_in(path: str, suffixes: tuple[str, ...], nested: tuple[str, ...] = ()) -> list[str]:
-    """The files that `chosen_in_folder` picks in a folder, or just `path` if it is no folder."""
-    if not os.path.isdir(path):
-        return [path]
-    names = chosen_in_folder(glob.glob("*", root_dir=path), suffixes, ())
-    if nested and all(name.lower().endswith(nested) for name in names):
-        names = chosen_in_folder(glob.glob("**", root_dir=path, recursive=True), suffixes, nested)
-    files = [file for name in names if _is_file(file := os.path.join(path, name))]
-    if not files:
-        raise ConfigError(
-            f"The folder {path} holds no file that ends in {' or '.join(suffixes)}. To make a "
-            "record of each file, set format=objects."
-        )
-    return files
-
-
-def chosen_in_folder(
-    names: Iterable[str], suffixes: tuple[str, ...], nested: tuple[str, ...]
-) -> list[str]:
-    """Those with `suffixes`, in order. Only those with `nested` may be in folders below, and none
-    of them in a writer's own, such as `_temporary`."""
-
-    def chosen(name: str) -> bool:
-        if not name.lower().endswith(nested):
-            return "/" not in name and not name.startswith(".")
-        return not any(part.startswith(("_", ".")) and "=" not in part for part in name.split("/"))
-
-    listed = list(names)
-    found = sorted(name for name in listed if name.lower().endswith(suffixes) and chosen(name))
-    if any(name.lower().endswith(nested) for name in found):
-        for log in filter(_DELTA_LOG.search, listed):
-            raise ConfigError(
-                f"The folder holds {log}, and the files of a Delta Lake table alone would bring "
-                "back deleted or superseded rows; export the table to plain Parquet."
-            )
-    return found
 
 
 def without_markers(files: list[str]) -> list[str]:
@@ -147,11 +114,9 @@ def shard_names(name: str) -> list[str]:
     return [f"{match['stem']}-{at:05}-of-{count:05}{match['suffix']}" for at in range(count)]
 
 
-def expand_sharded(name: str, starting_with: Callable[[str], Sequence[str]]) -> list[str] | None:
-    """None unless `name` is sharded. For `@*`, `starting_with` lists the files that are there."""
-    if not (match := _SHARDED.fullmatch(name)):
-        return None
-    if match["count"] != "*":
+def expand_sharded(name: str, starting_with: Callable[[str], Sequence[str]]) -> list[str]:
+    """Like `shard_names`. For `@*`, `starting_with` lists the files that are there."""
+    if not (match := _SHARDED.fullmatch(name)) or match["count"] != "*":
         return shard_names(name)
     count = _only_count(match, starting_with(match["stem"] + "-"))
     return shard_names(f"{match['stem']}@{count}{match['suffix']}")
@@ -163,40 +128,10 @@ def short_names(files: Sequence[str]) -> tuple[str, ...]:
     return tuple(os.fsencode(file[start:]).decode(errors="replace") for file in files)
 
 
-def _expand_item(item: str, folder: str, stars_only: bool) -> list[str]:
-    path = locate(item, folder)
-    if os.path.lexists(path):
-        return [path]
-    if _URL.match(item) and not re.match(r"\s*file://(localhost)?/", item):
-        raise ConfigError(
-            f"{item.strip()} is a URL, but only paths and s3:// addresses can be read."
-        )
-    if shards := expand_sharded(path, lambda start: glob.glob(glob.escape(start) + "*")):
-        return shards
-    is_glob = "*" in item if stars_only else glob.has_magic(item)
-    return _matches(path, stars_only) if is_glob else [path]
-
-
-def _matches(pattern: str, stars_only: bool) -> list[str]:
-    root = _existing_folder(os.path.dirname(pattern))
-    written = pattern[len(root) :].lstrip("/")
-    rest = re.sub(r"[?[]", r"[\g<0>]", written) if stars_only else written
-    found = glob.glob(rest, root_dir=root, recursive=True, include_hidden=stars_only)
-    files = sorted(filter(_is_file, {os.path.join(root, name) for name in found}))
-    if not files:
-        hint = "" if rest == written else ", in which only * and ** are special"
-        raise ConfigError(f"No file matches {pattern}{hint}.")
-    return files
-
-
 def _existing_folder(path: str) -> str:
     while not os.path.isdir(path):  # folders that exist are literal, whatever they are called
         path = os.path.dirname(path)
     return path
-
-
-def _is_file(path: str) -> bool:
-    return not os.path.isdir(path)  # a broken link stays in, to be named when it is opened
 
 
 def _only_count(name: re.Match[str], files: Sequence[str]) -> int:

@@ -151,11 +151,11 @@ def test_a_file_that_is_written_to_is_not_served(folder):
         source[0]
 
 
-def test_a_copy_that_lists_other_files_points_to_snapshots(folder):
-    pickled = pickle.dumps(objects(folder))
-    write(folder, {"A": b"first"})
-    with pytest.raises(DatasetChangedError, match="shardwire snapshot"):
-        pickle.loads(pickled)[0]
+def test_hidden_files_are_objects_only_on_request(tmp_path):
+    write(tmp_path, {".env": b"", ".git/config": b"", "a/1": b"", "a_$folder$": b""})
+    assert objects(tmp_path).keys() == ["a/1"]
+    assert objects(tmp_path, hidden="markers").keys() == ["a/1", "a_$folder$"]
+    assert objects(tmp_path, hidden=True).keys() == [".env", ".git/config", "a/1", "a_$folder$"]
 
 
 def test_a_part_that_gets_no_object_still_serves(tmp_path):

@@ -1,6 +1,7 @@
 import gzip
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ import pytest
 import shardwire
 from shards import write_shards
 from shardwire_server.config import spec_from_value
-from shardwire_server.formats import FORMATS, take_snapshot
+from shardwire_server.formats import FORMATS
+from shardwire_server.formats.freezing import take_snapshot
 from shardwire_server.formats.reader import Host
 from shardwire_server.storage import snapshots
 
@@ -54,6 +56,7 @@ def snapshot_of(paths, output="all.snapshot", **options):
         ("data/**/t-*", None),
         ("data/t-0000[01]-of-?????.bag", None),
         ("data/t@*.bag", None),
+        ("data/t@2.bag", None),
     ],
 )
 def test_a_link_that_leaves_the_folder_is_followed_only_if_allowed(paths, format):
@@ -74,16 +77,19 @@ def test_a_link_to_a_folder_is_the_one_that_is_named(paths, format):
         confined(paths, format=format)
 
 
-def test_a_link_that_is_named_like_the_glob_is_not_taken_as_named_outright():
+@pytest.mark.parametrize("name", ["*.bag", "t@2.bag", "t-?.bag"])
+def test_a_file_that_is_named_like_the_pattern_is_not_taken_as_named_outright(name):
     move_out(f"data/{SECOND}")
-    Path(f"data/{SECOND}").rename("data/*.bag")
-    with refusal(r"data/\*.bag"):
-        confined("data/*.bag")
+    Path(f"data/{SECOND}").rename(f"data/{name}")
+    with refusal(re.escape(f"data/{name}")):
+        confined(f"data/{name}")
+    snapshot_of(f"data-private/{SECOND}", f"data/{name}")
+    with pytest.raises(shardwire.ConfigError, match="is a snapshot, but is named like"):
+        confined(f"data/{name}")
 
 
 def test_paths_that_are_named_outright_are_followed():
     move_out(f"data/{SECOND}")
-    assert list(confined("data/t@2.bag")) == RECORDS
     assert list(confined(f"data/{SECOND}")) == RECORDS[2:]
     assert confined(f"data/{SECOND}", format="objects").keys() == [SECOND]
 
@@ -157,11 +163,7 @@ def test_a_file_that_is_swapped_after_the_start_is_not_served(mapped, monkeypatc
     source = confined("data", format="objects")
     Path("data/a").unlink()
     Path("data/a").symlink_to("../data-private/a")
-    if mapped:
-        assert source[0].data == b"public"
-    else:
-        with pytest.raises(shardwire.DatasetChangedError):
-            source[0]
+    assert source[0].data == b"public"
 
 
 @pytest.mark.parametrize("format", ["bagz", "objects"])
@@ -176,8 +178,8 @@ def test_ordinary_files_need_no_real_path(format, monkeypatch):
 
 @pytest.mark.parametrize("format", ["bagz", "objects"])
 @pytest.mark.parametrize("output", ["all.snapshot", "data/.snapshot", "data-private/snapshot"])
-def test_a_snapshot_that_was_taken_under_the_rule_keeps_it(format, output):
-    snapshot_of("data", output, format=format, follow_links=False)
+def test_a_snapshot_obeys_the_rule(format, output):
+    snapshot_of("data", output, format=format, follow_links=True)
     fingerprint = confined(output).fingerprint
     move_out(f"data/{SECOND}")
     with refusal(SECOND):
@@ -187,11 +189,23 @@ def test_a_snapshot_that_was_taken_under_the_rule_keeps_it(format, output):
     assert shardwire.open(output).fingerprint == fingerprint
 
 
-def test_any_other_snapshot_names_its_files_outright():
+def test_a_snapshot_that_names_no_folder_holds_each_file_to_its_own():
+    header = {"shardwire_snapshot": 1, "format": "bagz", "count": 1}
+    entry = [f"data/{SECOND}", os.path.getsize(f"data/{SECOND}"), "", ""]
+    Path("old").write_text(f"{json.dumps(header)}\n{json.dumps(entry)}\n")
+    assert list(confined("old")) == RECORDS[2:]
     move_out(f"data/{SECOND}")
-    file = snapshot_of("data")
-    assert "folders" not in json.loads(Path(file).read_text().splitlines()[0])
-    assert list(confined(file)) == RECORDS
+    with refusal(SECOND):
+        confined("old")
+    assert list(shardwire.open("old")) == RECORDS[2:]
+
+
+def test_a_snapshot_cannot_turn_the_rule_off():
+    file = Path(snapshot_of("data", layout="concatenated"))
+    file.write_text(file.read_text().replace('"layout": "concatenated"', '"follow_links": true'))
+    move_out(f"data/{SECOND}")
+    with refusal(SECOND):
+        confined(file)
 
 
 def test_the_option_is_true_or_false():
@@ -208,7 +222,8 @@ def test_a_server_refuses_a_link_that_leaves_its_folder(options):
 
 def test_a_server_follows_links_that_are_allowed_or_named_outright():
     move_out(f"data/{SECOND}")
-    datasets = {"allowed": {"paths": "data", "follow_links": True}, "named": "data/t@2.bag"}
+    named = ["data/t-00000-of-00002.bag", f"data/{SECOND}"]
+    datasets = {"allowed": {"paths": "data", "follow_links": True}, "named": named}
     with shardwire.serve(datasets) as server:
         for name in datasets:
             with shardwire.connect(server.endpoint, name) as source:

@@ -13,7 +13,7 @@ from shardwire import ConfigError, DatasetChangedError
 from shardwire.cli.snapshot import snapshot
 
 ODD_KEYS = [
-    *("a//b", "a/../b", "a/./b", "../up", "/rooted", ".hidden", "a%20b", "a b", "a+b", "a%2Fb"),
+    *("a//b", "a/../b", "a/./b", "../up", "/rooted", "a.b", "a%20b", "a b", "a+b", "a%2Fb"),
     *("100%", "tab\there", " padded ", "q?x=1&y#z", "*", "[a]", "a,b", "t@2.bag"),
     *("back\\slash", "<&>\"'", "é", "e\u0301", "日本語/猫", "ك", "\uffee", "🐈", "long" * 200),
 ]
@@ -92,6 +92,40 @@ def test_a_missing_address_in_a_list_is_named(store, tree):
 def test_an_empty_listing_is_an_error_that_shows_the_prefix(store, tree, prefix):
     with pytest.raises(ConfigError, match=f"no object under s3://{tree}/{prefix}"):
         objects(store, f"s3://{tree}/{prefix}")
+
+
+def test_a_prefix_leaves_out_what_a_folder_does_and_markers_of_folders(moto):
+    clutter = named(["p/.git/config", "p/cat/._1", "p/cat_$folder$"]) | {"p/cat": b""}
+    bucket = moto.bucket(clutter | {"p/cat/1": b"1", "p/empty": b""})
+    assert objects(moto, f"s3://{bucket}/p/").keys() == ["p/cat/1", "p/empty"]
+    assert objects(moto, f"s3://{bucket}/p/.git/").keys() == ["p/.git/config"]
+    every = sorted([*clutter, "p/cat/1", "p/empty"])
+    outright = objects(moto, [f"s3://{bucket}/{key}" for key in every])
+    assert objects(moto, f"s3://{bucket}/p/", hidden=True).fingerprint == outright.fingerprint
+
+
+@pytest.mark.parametrize(("name", "format"), [("d/", "objects"), ("d/*", None), ("d", None)])
+def test_a_pickled_source_keeps_its_listing(moto, name, format):
+    bucket = moto.bucket({"d/b.pkl": b"K\1."})
+    source = shardwire.open(f"s3://{bucket}/{name}", format=format, **moto.options)
+    moto.put(bucket, {"d/a.pkl": b"K\2."})
+    assert list(pickle.loads(pickle.dumps(source))) == list(source)
+
+
+@pytest.mark.parametrize(
+    ("keys", "name", "message"),
+    [
+        (["t/_delta_log/0.json", "t/y=1/0.parquet"], "t/y=1/*", "t is a Delta Lake"),
+        ([".hoodie/hoodie.properties", "a/b/0.parquet"], "a", "is a Hudi"),
+        (["t/metadata/v1.metadata.json", "t/data/0.parquet"], "t", "t is an Iceberg"),
+        (["t.parquet/_spark_metadata/0", "t.parquet/0.parquet"], "t.parquet", "Spark stream"),
+        (["d/t-00000-of-00002.pkl"], "d", "missing: number 1"),
+        (["d/train.pkl", "d/test.pkl"], "d/", "splits test, train"),
+    ],
+)
+def test_a_store_refuses_the_sets_of_files_that_a_disk_does(moto, keys, name, message):
+    with pytest.raises(ConfigError, match=message):
+        shardwire.open(f"s3://{moto.bucket(named(keys))}/{name}", **moto.options)
 
 
 def test_suffixes_choose_objects(store, tree):
@@ -210,7 +244,7 @@ def test_a_snapshot_freezes_the_files_of_every_format(moto, tmp_path, suffix):
     before = shardwire.open(f"s3://{bucket}/d/", **options)
     frozen = freeze(moto, [f"s3://{bucket}/d/*{suffix}"], tmp_path / "snap", **options)
     moto.put(bucket, {f"d/1{suffix}": file(1)})
-    source = shardwire.open(frozen, **options)
+    source = shardwire.open(frozen)
     assert source.fingerprint == before.fingerprint
     assert list(map(repr, source)) == list(map(repr, before))
     moto.put(bucket, {f"d/2{suffix}": file(4)})

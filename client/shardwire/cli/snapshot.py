@@ -31,9 +31,9 @@ def snapshot(
         bool, typer.Option("--force", envvar="SHARDWIRE_SNAPSHOT_FORCE", help="Replace the output.")
     ] = False,
 ) -> None:
-    """Freeze names, sizes and ETags in a file that any server takes as its paths."""
+    """Freeze names, sizes, ETags and options in a file that any server takes as its paths."""
     from shardwire_server.config import parse_options, spec_from_value
-    from shardwire_server.formats import take_snapshot
+    from shardwire_server.formats.freezing import take_snapshot
     from shardwire_server.storage import snapshots
     from shardwire_server.storage.s3.addresses import is_s3
 

@@ -1,23 +1,38 @@
 """How a file divides into records: one module a format, and one line in this table."""
 
 from dataclasses import replace
+from functools import partial
 
 from shardwire_protos.errors import ConfigError, unknown_name
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats import bagz, objects, pickles, tables, tokens
 from shardwire_server.formats.reader import Format
+from shardwire_server.options import LISTING_OPTIONS
 from shardwire_server.paths import without_markers
-from shardwire_server.storage import links
+from shardwire_server.storage import table_logs
 from shardwire_server.storage.s3 import addresses
-from shardwire_server.storage.snapshots import Snapshot
+
+
+def _of_shard_files(format: Format, table: bool = False) -> Format:
+    """Adds the checks of what a folder or a glob finds, and the options that turn them off."""
+    added = ("allow_partial", table_logs.OPTION) if table else ("allow_partial",)
+    listing = partial(_checked_shards, format, table)
+    return replace(format, options=(*format.options, *added), list_shards=listing)
+
+
+def _checked_shards(format: Format, table: bool, spec: DatasetSpec) -> list[str]:
+    shards = format.list_shards(spec)
+    spec.places.check_found(shards, table)
+    return shards
+
 
 FORMATS: dict[str, Format] = {
-    "bagz": bagz.FORMAT,
-    "carbon": tables.CARBON,
+    "bagz": _of_shard_files(bagz.FORMAT),
+    "carbon": _of_shard_files(tables.CARBON, table=True),
     "objects": objects.FORMAT,
-    "parquet": tables.PARQUET,
-    "pickle": pickles.FORMAT,
-    "tokens": tokens.FORMAT,
+    "parquet": _of_shard_files(tables.PARQUET, table=True),
+    "pickle": _of_shard_files(pickles.FORMAT),
+    "tokens": _of_shard_files(tokens.FORMAT),
 }
 
 
@@ -26,22 +41,11 @@ def choose_format(spec: DatasetSpec) -> str:
     name = _by_suffix(spec) if spec.format is None else spec.format.lower()
     if name not in FORMATS:
         raise unknown_name("format", spec.format, FORMATS)
-    known = ["format", *FORMATS[name].options, links.OPTION, *addresses.OPTIONS]
+    known = ["format", *FORMATS[name].options, *LISTING_OPTIONS, *addresses.OPTIONS]
     for key in spec.options:
         if key not in known:
             raise unknown_name("option", key, known, f" for the format {name}")
     return name
-
-
-def take_snapshot(spec: DatasetSpec) -> Snapshot:
-    """The files that `spec` names now. Its other options are given again when it is served."""
-    name = choose_format(spec)
-    if name == "objects":
-        return Snapshot(name, objects.list_objects(spec), spec.places.confined_folders)
-    unshuffled = {k: v for k, v in spec.options.items() if k != "source_permutation_seed"}
-    spec = replace(spec, options=unshuffled)
-    entries = spec.places.entries(FORMATS[name].list_shards(spec))
-    return Snapshot(name, entries, spec.places.confined_folders)
 
 
 def _by_suffix(spec: DatasetSpec) -> str:

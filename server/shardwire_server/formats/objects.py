@@ -33,13 +33,7 @@ _NAME_BYTES = 128
 
 def list_objects(spec: DatasetSpec) -> list[Entry]:
     addresses = [path for path in spec.paths if path.strip()]  # or it would be the current folder
-    suffixes = _suffixes(spec)
-    entries = spec.places.objects(addresses, spec.listed, suffixes)
-    if suffixes:
-        entries = [entry for entry in entries if entry.path.lower().endswith(suffixes)]
-        if not entries:
-            raise ConfigError(f"No object under {addresses[0]} ends in {' or '.join(suffixes)}.")
-    return entries
+    return spec.places.objects(addresses, spec.listed, _suffixes(spec))
 
 
 def _suffixes(spec: DatasetSpec) -> tuple[str, ...]:

@@ -1,0 +1,39 @@
+"""Refuses files that were found in a table whose log decides which of its rows exist."""
+
+import os
+import re
+from collections.abc import Callable, Iterable
+
+from shardwire_protos.errors import ConfigError
+from shardwire_server.storage.s3.addresses import SCHEME, is_s3
+
+OPTION = "ignore_log"
+
+# For each kind of table, the folder of its log and what a name in that folder looks like.
+_LOGS = {
+    "a Delta Lake table": ("_delta_log", ""),
+    "a Hudi table": (".hoodie", ""),
+    "the output of a Spark stream": ("_spark_metadata", ""),
+    "an Iceberg table": (
+        "metadata",
+        r"(v?\d.*\.metadata\.json(\.gz)?|version-hint\.text|(snap-.*|.*-m\d+)\.avro)\Z",
+    ),
+    "a Paimon table": ("snapshot", r"snapshot-\d+\Z"),
+}
+
+
+def check_no_log(files: Iterable[str], names_in: Callable[[str], Iterable[str]]) -> None:
+    """Looks in every folder above each file. `names_in` gives nothing for a missing folder."""
+    seen = {"", SCHEME.rstrip("/")}
+    for folder in sorted({file.rpartition("/")[0] for file in files}):
+        folder = folder if is_s3(folder) else os.path.realpath(folder or "/")
+        while folder not in seen:
+            seen.add(folder)
+            for kind, (log, name) in _LOGS.items():
+                if any(re.match(name, each) for each in names_in(f"{folder}/{log}/")):
+                    raise ConfigError(
+                        f"{folder} is {kind} (see its folder {log}), whose files alone would "
+                        "bring back deleted, superseded or uncommitted rows. Export it to plain "
+                        f"Parquet, list its live files, or set {OPTION}=true to read every file."
+                    )
+            folder = folder.rpartition("/")[0].rstrip("/")
