@@ -33,7 +33,7 @@ def is_pattern(name: str) -> bool:
 
 def split(paths: Sequence[str], folder: str) -> list[str]:
     """Cuts comma lists into their items, but not within the name of a real file or folder."""
-    items = []
+    items: list[str] = []
     for path in paths:
         if is_s3(path.lstrip(", ")):
             items += filter(str.strip, _BETWEEN_ADDRESSES.split(path))

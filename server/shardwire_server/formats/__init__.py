@@ -14,8 +14,8 @@ from shardwire_server.storage.s3 import addresses
 
 
 def _of_shard_files(format: Format, table: bool = False) -> Format:
-    """Adds the checks of what a folder or a glob finds, and the options that turn them off."""
-    added = ("allow_partial", table_logs.OPTION) if table else ("allow_partial",)
+    """Adds the checks of what a folder or a glob finds."""
+    added = (table_logs.OPTION,) if table else ()
     listing = partial(_checked_shards, format, table)
     return replace(format, options=(*format.options, *added), list_shards=listing)
 
@@ -41,7 +41,8 @@ def choose_format(spec: DatasetSpec) -> str:
     name = _by_suffix(spec) if spec.format is None else spec.format.lower()
     if name not in FORMATS:
         raise unknown_name("format", spec.format, FORMATS)
-    known = ["format", *FORMATS[name].options, *LISTING_OPTIONS, *addresses.OPTIONS]
+    common = ("format", "allow_partial", *LISTING_OPTIONS, *addresses.OPTIONS)
+    known = {*common, *FORMATS[name].options}
     for key in spec.options:
         if key not in known:
             raise unknown_name("option", key, known, f" for the format {name}")
