@@ -10,6 +10,7 @@ import time
 import grpc
 
 from lanes import lane_is_on, offer
+from ports import held_port
 
 UP, DOWN = "to the server", "to the client"
 
@@ -27,7 +28,7 @@ class Proxy:
         self._flips = {UP: [], DOWN: []}
         self._sockets = set()
         self._lock = threading.Lock()
-        self._listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(2)]
+        self._listeners = [socket.create_server(("127.0.0.1", held_port(self))) for _ in range(2)]
         grpc_port, self.lane_port = (each.getsockname()[1] for each in self._listeners)
         self.endpoint = f"127.0.0.1:{grpc_port}"
         _start(self._accept, self._listeners[0], lambda: (host, int(port)))
