@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from shardwire.view import View, read_all
-from shardwire.window import MESSAGE_BYTES, RECORD_ERRORS
+from shardwire.window import RECORD_ERRORS
 from shardwire_protos.errors import ShardwireError
 
 # One batch travels while the next is unpacked. More turns would only make the batches smaller.
@@ -51,7 +51,7 @@ class Merger:
                 self._free_turns += read.has_turn
                 self._give_turn()
         if read.error:
-            raise type(read.error)(*read.error.args)
+            raise read.error.replace()
         return (read.record or self._fetch([read]))[0]
 
     def _give_turn(self) -> None:
@@ -84,4 +84,4 @@ class Merger:
 
     def _fetch(self, reads: list[_Read]) -> list[Any]:
         indices = np.array([read.index for read in reads], np.int64)
-        return read_all(self._view, indices, MESSAGE_BYTES, threading.Event())
+        return read_all(self._view, indices, threading.Event())

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shardwire.view import View, checked_for, count_wait, reach_of
+from shardwire.view import View, checked_for, count_wait, reach_of, read_leading
 from shardwire.window import Span, Window
 from shardwire_protos.arrays import Ints
 from shardwire_protos.errors import ShardwireError
@@ -22,7 +22,7 @@ _FETCH_THREADS = 3
 
 
 class Prefetcher:
-    def __init__(self, view: View, plan: Iterator[Indices], max_bytes: int) -> None:
+    def __init__(self, view: View, max_bytes: int) -> None:
         self._view = view
         self._window = Window(max_bytes)
         self._cancelled = threading.Event()
@@ -34,6 +34,8 @@ class Prefetcher:
         self._spare_threads = _FETCH_THREADS
         self._idle_fetchers = self._waits = 0
         self._nudged = self._starved = False
+
+    def start(self, plan: Iterator[Indices]) -> None:
         _start(lambda: self._feed(plan), "shardwire-plan")
 
     def take(self, wait: bool = True) -> tuple[Ints, list[Any]] | None:
@@ -62,7 +64,9 @@ class Prefetcher:
                 return
             self._cancelled.set()
             self._window = Window(0)
-            closed = ShardwireError(f"This stream of {self._view.name!r} is closed.")
+            closed = ShardwireError(
+                f"This stream of {self._view.name!r} is closed.", reason="closed"
+            )
             self._window.end(outcome or closed)
             for waiters in (self._for_feeder, self._for_fetchers, self._for_consumer):
                 waiters.notify_all()
@@ -135,7 +139,7 @@ class Prefetcher:
         view, waits = self._view, self._waits
         try:
             indices = checked_for(view, span.indices)
-            records = view.read(indices, span.max_bytes, self._cancelled)
+            records = read_leading(view, indices, span.max_bytes, self._cancelled)
             # A consumer that has had to wait has time to cut out its own batches, which then reuse
             # memory that is still in the CPU's cache. A busy one gets them ready-made.
             ready_made = self._waits == waits and not self._starved

@@ -1,17 +1,19 @@
 """Reads a batch whose records lie in several places, all at once, and puts them back in order."""
 
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import wait
 from functools import partial
 
 import numpy as np
 
-from shardwire.threads import in_thread
+from shardwire.threads import Group, if_free
 from shardwire_protos.arrays import Ints, groups
 from shardwire_protos.packing import Records
 
 # Given a part, positions in the batch and a byte budget, returns the leading records that fit.
 ReadPart = Callable[[int, Ints, int], Records]
+_PARTS = Group("parts", 16)
 
 
 def read_parts(parts: Ints, read: ReadPart, max_bytes: int) -> Records:
@@ -27,12 +29,7 @@ def read_parts(parts: Ints, read: ReadPart, max_bytes: int) -> Records:
             partial(read, part, at, int(left * min(1, len(at) / count + 1 / len(missing))) + 1)
             for part, at in missing.items()
         ]
-        others = [in_thread(call) for call in calls[1:]]
-        try:
-            results = [calls[0](), *(other.result() for other in others)]
-        except Exception:
-            wait(others)  # or a caller that tries again would pile up reads of the slow parts
-            raise
+        results = _side_by_side(calls)
         for (part, at), records in zip(list(missing.items()), results, strict=True):
             arrived = len(records.values)
             values[at[:arrived]] = np.fromiter(records.values[:], object, arrived)
@@ -43,3 +40,32 @@ def read_parts(parts: Ints, read: ReadPart, max_bytes: int) -> Records:
                 del missing[part]
     gap = min((at[0] for at in missing.values()), default=len(parts))
     return Records(values[:gap].tolist(), int(sizes[:gap].sum()))
+
+
+def _side_by_side(calls: list[Callable[[], Records]]) -> list[Records]:
+    """The caller works through the calls, and whatever threads are free help it."""
+    waiting, results = deque(enumerate(calls)), {}
+
+    def work() -> None:
+        while True:
+            try:
+                number, call = waiting.popleft()
+            except IndexError:
+                return
+            try:
+                results[number] = call()
+            except BaseException:
+                waiting.clear()
+                raise
+
+    others = []
+    while len(others) < len(calls) - 1 and (other := if_free(_PARTS, work)):
+        others.append(other)
+    try:
+        work()
+    except Exception:
+        wait(others)  # or a caller that tries again would pile up reads of the slow parts
+        raise
+    for other in others:
+        other.result()
+    return [results[number] for number in range(len(calls))]

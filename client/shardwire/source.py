@@ -17,7 +17,7 @@ from shardwire.grain_stats import record_read
 from shardwire.merging import Merger
 from shardwire.stats import summary
 from shardwire.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
-from shardwire.threads import in_turn
+from shardwire.threads import Group, in_turn
 from shardwire.view import View, checked_for, count_wait, reach_of, read_all
 from shardwire.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
 from shardwire_protos.arrays import Ints
@@ -31,6 +31,7 @@ from shardwire_protos.shard_map import ShardMap
 _ITERATION_BATCH = 64
 # The budget of a read that a caller waits for. Nothing is read ahead beside it, so it is generous.
 CALL_BYTES = 2 * MESSAGE_BYTES
+_ASYNC_READS = 8  # that run at once for the same servers
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -53,7 +54,7 @@ class Source:
         self._view = view
         self._length = view.length
         self._merger: PerProcess[Merger] = PerProcess()
-        self._streams: PerProcess[weakref.WeakSet[Stream]] = PerProcess()
+        self._streams: PerProcess[weakref.WeakValueDictionary[int, Stream]] = PerProcess()
 
     def __getstate__(self) -> tuple[list[View], dict[str, Any]]:
         # pickle recurses, but not into what it has written already.
@@ -117,7 +118,7 @@ class Source:
             with self.stream([indices]) as batches:  # several messages at a time
                 return next(batches)
         started = time.perf_counter()
-        records = read_all(self._view, indices, CALL_BYTES, cancelled)
+        records = read_all(self._view, indices, cancelled)
         return self._finish(indices, records, started)
 
     def _finish(self, indices: Ints, records: list[Any], started: float) -> list[Any]:
@@ -132,8 +133,12 @@ class Source:
     async def aget_batch(self, indices: Indices) -> list[Any]:
         """Like `get_batch`, without blocking the event loop."""
         checked, cancelled = checked_for(self._view, indices), threading.Event()
+        # Grouped by whom they wait for, so that a dead server holds up no other source.
+        transports = (dataset.transport for dataset in self._view.datasets)
+        servers = frozenset(getattr(each, "endpoints", each) for each in transports)
         try:
-            return await asyncio.wrap_future(in_turn(lambda: self._batch(checked, cancelled)))
+            read = in_turn(Group(servers, _ASYNC_READS), lambda: self._batch(checked, cancelled))
+            return await asyncio.wrap_future(read)
         finally:
             cancelled.set()
 
@@ -159,9 +164,9 @@ class Source:
         What is in flight or waiting stays within `max_bytes`, but the batch that is due is always
         let in. `plan` is iterated ahead of the consumer, by another thread.
         """
-        stream = Stream(self._view, plan, max_bytes)
-        self._streams.get(weakref.WeakSet).add(stream)
-        return stream
+        stream = Stream(self._view, max_bytes)
+        self._streams.get(weakref.WeakValueDictionary)[id(stream)] = stream
+        return stream._start(plan)
 
     def astream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> AsyncStream:
         """Like `stream`, for `async with` and `async for`."""
@@ -200,8 +205,10 @@ class Source:
 
     def close(self) -> None:
         """Ends its streams and lets go of connections and files. A later read opens them again."""
-        for stream in list(self._streams.peek() or ()):
-            stream.close()
+        streams = self._streams.get(weakref.WeakValueDictionary)
+        for reference in streams.valuerefs():  # a copy made in one step, whoever adds to them
+            if stream := reference():
+                stream.close()
         for dataset in self._view.datasets:
             dataset.transport.close()
 

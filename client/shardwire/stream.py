@@ -27,7 +27,7 @@ class Stream:
     record is ever skipped.
     """
 
-    def __init__(self, view: View, plan: Iterable[Indices], max_bytes: float) -> None:
+    def __init__(self, view: View, max_bytes: float) -> None:
         if (
             not isinstance(max_bytes, int | float | np.number)
             or not 1 <= float(max_bytes) < math.inf
@@ -35,10 +35,18 @@ class Stream:
             raise ConfigError(f"max_bytes must be a number of bytes, 1 or more, not {max_bytes!r}.")
         self._process: int = os.getpid()
         self._view = view
-        self._prefetcher: Prefetcher = Prefetcher(view, iter(plan), int(max_bytes))
-        self._abandon: Callable[[], None] = weakref.finalize(
+        self._prefetcher: Prefetcher = Prefetcher(view, int(max_bytes))
+        self._abandon: weakref.finalize[Any, Any] = weakref.finalize(
             self, _where_safe, self._prefetcher.abandon, self._process
         )
+
+    def _start(self, plan: Iterable[Indices]) -> Self:
+        try:
+            self._prefetcher.start(iter(plan))
+            return self
+        except BaseException:  # also Ctrl-C, after which nobody has this stream to close
+            self._prefetcher.cancel()
+            raise
 
     def __iter__(self) -> Self:
         return self
@@ -55,12 +63,14 @@ class Stream:
         self.close()
 
     def close(self) -> None:
-        _where_safe(self._prefetcher.cancel, self._process)
+        if self._abandon.alive:  # it has run at exit, after which this module may be gone
+            _where_safe(self._prefetcher.cancel, self._process)
 
     def _take(self, wait: bool) -> list[Any] | None:
         if os.getpid() != self._process:
             raise ShardwireError(
-                "A stream stays in the process that started it; call stream() again in this one."
+                "A stream stays in the process that started it; call stream() again in this one.",
+                reason="closed",
             )
         view, prefetcher = self._view, self._prefetcher
         try:

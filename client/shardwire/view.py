@@ -11,16 +11,22 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from shardwire.decoding import Decoder, decoder_for
+from shardwire.decoding import Decoder, decoder_for, expands
 from shardwire.stats import Counters, add_wait
 from shardwire.transport import Fetch, Transport
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
+from shardwire_protos.errors import CorruptDataError, DatasetChangedError, ShardwireError
 from shardwire_protos.indices import Indices, checked_indices
 from shardwire_protos.limits import MAX_REQUEST_INDICES
 from shardwire_protos.packing import Packed, Records, Units
 from shardwire_protos.per_process import PerProcess
 from shardwire_protos.shard_map import ShardMap
+
+# Until a reply has shown how much records grow. Too high a guess costs just one more round trip.
+_FIRST_EXPANSION = 32
+# The budget of a caller that keeps all that it asks for. Replies still have their own limit.
+_NO_BUDGET = 1 << 60
 
 
 class View(Protocol):
@@ -48,10 +54,19 @@ class View(Protocol):
         """Applies the user's functions to records that `read` gave."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Running:
     decode: Decoder
     counters: Counters
+    expansion: float | None  # of the latest reply, or None if records never grow
+
+    def decode_and_measure(
+        self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int
+    ) -> Records:
+        records = self.decode(packed, shards, indices, max_bytes)
+        stored = packed.size * len(records.values) / packed.count
+        self.expansion = max(1, records.size / max(1, stored))
+        return records
 
 
 class DatasetView:
@@ -90,9 +105,17 @@ class DatasetView:
     ) -> Records:
         running = self._running()
         shards, local = self.description.shard_map.locate(indices)
-        return self.transport.fetch(
-            Fetch(shards, local, max_bytes, decoder or running.decode, running.counters, cancelled)
-        )
+        expansion = 1.0
+        if running.expansion and not decoder:
+            decoder, expansion = running.decode_and_measure, running.expansion
+        decoder, counters = decoder or running.decode, running.counters
+        fetch = Fetch(shards, local, max_bytes, decoder, counters, cancelled, None, expansion)
+        try:
+            return self.transport.fetch(fetch)
+        except (CorruptDataError, DatasetChangedError) as error:
+            if (shards == shards[0]).all():
+                error.shard = self.description.shard_map.names[shards[0]]
+            raise
 
     def read_units(
         self,
@@ -130,9 +153,11 @@ class DatasetView:
         return DatasetView(description, _Renumbered(self.transport, shards), self._allow_pickle)
 
     def _running(self) -> _Running:
-        return self._per_process.get(
-            lambda: _Running(decoder_for(self.description, self._allow_pickle), Counters())
-        )
+        return self._per_process.get(self._start)
+
+    def _start(self) -> _Running:
+        expansion = _FIRST_EXPANSION if expands(self.description) else None
+        return _Running(decoder_for(self.description, self._allow_pickle), Counters(), expansion)
 
 
 @dataclass(frozen=True)
@@ -141,6 +166,10 @@ class _Renumbered:
 
     whole: Transport
     shards: Ints  # rising
+
+    @property
+    def endpoints(self) -> object:
+        return getattr(self.whole, "endpoints", self.whole)
 
     def fetch(self, fetch: Fetch) -> Records:
         def decode(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
@@ -166,9 +195,26 @@ def count_wait(view: View, seconds: float) -> None:
     add_wait([dataset.counters for dataset in view.datasets], seconds)
 
 
-def read_all(view: View, indices: Ints, max_bytes: int, cancelled: threading.Event) -> list[Any]:
-    """Reads in the caller's thread, `max_bytes` at a time."""
+def read_leading(view: View, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
+    """Like `view.read`, with the caller's index in an error that concerns one record."""
+    try:
+        return view.read(indices, max_bytes, cancelled)
+    except ShardwireError as error:
+        alone = len(indices) == 1 and isinstance(error, CorruptDataError | DatasetChangedError)
+        error.index = int(indices[0]) if alone else None
+        raise
+
+
+def read_all(view: View, indices: Ints, cancelled: threading.Event) -> list[Any]:
+    """Reads in the caller's thread. After damage it reads ever fewer, to find the record."""
     records: list[Any] = []
-    while len(records) < len(indices):
-        records += view.read(indices[len(records) :], max_bytes, cancelled).values[:]
+    suspects = len(indices)
+    while (done := len(records)) < len(indices):
+        asked = indices[done : done + suspects]
+        try:
+            records += read_leading(view, asked, _NO_BUDGET, cancelled).values[:]
+        except CorruptDataError:
+            if len(asked) == 1:
+                raise
+            suspects = (len(asked) + 1) // 2
     return records

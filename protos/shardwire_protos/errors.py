@@ -76,9 +76,12 @@ _BY_NAME: dict[str, type[Exception]] = {
 NAMES = tuple(_BY_NAME)
 
 
-def error_named(kind: str, message: str) -> Exception:
+def error_named(kind: str, message: str, reason: str = "", shard: str | None = None) -> Exception:
     """Rebuilds an error that another process reported by its class name."""
-    return _BY_NAME.get(kind, ShardwireError)(message)
+    error = _BY_NAME.get(kind, ShardwireError)(message)
+    if isinstance(error, ShardwireError):
+        error.reason, error.shard = reason or error.reason, shard
+    return error
 
 
 def unknown_name(what: str, name: object, known: Iterable[str], where: str = "") -> ConfigError:

@@ -2,7 +2,9 @@
 
 import itertools
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -11,7 +13,13 @@ from numpy.typing import NDArray
 from shardwire_protos.arrays import any_of, distinct
 from shardwire_protos.content import differing
 from shardwire_protos.description import Description
-from shardwire_protos.errors import ConfigError, DatasetChangedError, UnavailableError, unknown_name
+from shardwire_protos.errors import (
+    ConfigError,
+    DatasetChangedError,
+    ShardwireError,
+    UnavailableError,
+    unknown_name,
+)
 from shardwire_protos.lazy import lazy
 from shardwire_protos.packing import Request, Selection
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
@@ -24,6 +32,8 @@ from shardwire_server.formats.reader import Host
 from shardwire_server.paths import short_names
 
 _T = TypeVar("_T", bound=np.generic)
+_A = TypeVar("_A")
+_R = TypeVar("_R")
 
 
 class Dataset:
@@ -50,6 +60,7 @@ class Dataset:
         )
         shard_map.check_layout()
         self.description = Description(name, format, shard_map, opened.details)
+        self._paths = paths
         self._reader, self._units = opened.reader, opened.units
         growing = format == "objects"
         self._advice = "; `shardwire snapshot` freezes a listing" if growing else ""
@@ -83,9 +94,25 @@ class Dataset:
             raise ConfigError("The request names no record.")
         self._check_shards(request)
         self._check_indices(request)
+        held = request
         if not self.description.shard_map.whole:
-            request = replace(request, shards=self._numbers[request.shards])
-        return self._reader.select(request)
+            held = replace(request, shards=self._numbers[request.shards])
+        selection = self._naming_shard(request, self._reader.select, held)
+        return replace(selection, copy_to=partial(self._naming_shard, request, selection.copy_to))
+
+    def _naming_shard(self, request: Request, call: Callable[[_A], _R], argument: _A) -> _R:
+        """Fills in the shard of an error. Storage and formats know only the path of a file."""
+        try:
+            return call(argument)
+        except ShardwireError as error:
+            names = self.description.shard_map.names
+            shards = distinct(request.shards, len(names)).tolist()
+            if len(shards) > 1:
+                shards = [shard for shard in shards if self._paths[shard] == error.shard]
+            error.shard = names[shards[0]] if shards else None
+            if len(request.indices) == 1 and not request.units:
+                error.index = int(request.indices[0])
+            raise
 
     def _check_shards(self, request: Request) -> None:
         name, shard_map = self.description.name, self.description.shard_map

@@ -181,7 +181,10 @@ def _report(error: Exception, request: bytes, context: _Context) -> None:
     text = text.encode(errors="replace")[:_LONGEST_ERROR_BYTES].decode(errors="ignore")
     tally.add(("errors", kind.__name__))
     _log.debug("Answered %s with %s: %s", context.peer(), kind.__name__, text)
-    body = pb.Error(kind=kind.__name__, message=text).SerializeToString()
+    report = pb.Error(kind=kind.__name__, message=text)
+    if isinstance(error, ShardwireError):
+        report.MergeFrom(pb.Error(reason=error.reason, shard=error.shard, index=error.index))
+    body = report.SerializeToString()
     # Not abort(), whose exception keeps the call's frames, and so its buffers, in a cycle.
     context.set_code(_STATUS.get(kind, grpc.StatusCode.INTERNAL))
     context.set_details(text)

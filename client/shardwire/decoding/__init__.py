@@ -51,6 +51,12 @@ def decoder_for(description: Description, allow_pickle: bool) -> Decoder:
     return _DECODERS[description.format](description, allow_pickle)
 
 
+def expands(description: Description) -> bool:
+    """Whether its records may take many times their stored size, and be cut short for it."""
+    coded = description.format == "pickle" or {"codecs", "unischema"} & description.details.keys()
+    return bool(coded or compressed_shards(description).any())
+
+
 def only_cuts(description: Description) -> bool:
     """Whether its decoder takes each record's bytes by themselves, and never their one buffer."""
     stored_plain = description.format == "bagz" and not compressed_shards(description).any()

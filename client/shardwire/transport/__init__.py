@@ -9,6 +9,7 @@ from shardwire.stats import Counters
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
 from shardwire_protos.errors import CorruptDataError
+from shardwire_protos.limits import MAX_FETCH_BYTES
 from shardwire_protos.packing import Packed, Records, Request, Units, request_for
 
 
@@ -23,6 +24,12 @@ class Fetch:
     counters: Counters
     cancelled: threading.Event
     units: Units | None = None
+    expansion: float = 1  # how many times their stored size the records are expected to take
+
+    @property
+    def reply_bytes(self) -> int:
+        """The stored bytes to ask for. Whatever decodes to more than `max_bytes` is wasted."""
+        return max(1, min(int(self.max_bytes / self.expansion), MAX_FETCH_BYTES))
 
     def part(self, positions: Ints, max_bytes: int) -> "Fetch":
         if len(positions) == len(self.shards) and max_bytes == self.max_bytes:
@@ -32,7 +39,7 @@ class Fetch:
         return replace(self, shards=shards, indices=indices, max_bytes=max_bytes, units=units)
 
     def request(self, description: Description) -> Request:
-        return request_for(description, self.shards, self.indices, self.max_bytes, self.units)
+        return request_for(description, self.shards, self.indices, self.reply_bytes, self.units)
 
     def decode(self, packed: Packed, endpoint: str | None = None) -> Records:
         count = packed.count

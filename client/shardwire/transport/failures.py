@@ -9,16 +9,18 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 
 
 class NoAnswerError(UnavailableError):
-    """The server gave no intact answer, or has none to give now. Its text is the bare reason."""
+    """The server gave no intact answer, or has none to give now. Its text is the bare cause."""
 
-    def __init__(self, reason: str, garbled: bool = False, reported: bool = False) -> None:
-        super().__init__(reason)
+    def __init__(self, cause: str, garbled: bool = False, reported: bool = False) -> None:
+        super().__init__(cause)
         self.garbled = garbled
         self.reported = reported  # by the server itself, which is therefore up
 
 
 class CredentialsError(AuthError):
     """This client and a server do not accept each other. Unlike a store's refusal, it is final."""
+
+    reason = "credentials"
 
 
 def reported_error(message: bytes, seed: int, server: str) -> Exception:
@@ -31,4 +33,5 @@ def reported_error(message: bytes, seed: int, server: str) -> Exception:
     text = one_line(reported.message)
     if reported.kind == UnavailableError.__name__:
         return NoAnswerError(text.rstrip("."), reported=True)
-    return error_named(reported.kind, f"{server}: {text}")
+    # Its index counts within the shard. The caller is told the index that it asked for.
+    return error_named(reported.kind, f"{server}: {text}", reported.reason, reported.shard or None)

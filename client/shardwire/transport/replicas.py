@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwire.threads import in_thread
+from shardwire.threads import in_turn, to_server
 from shardwire.transport import routing
 from shardwire.transport.assembly import compare
 from shardwire.transport.failures import CredentialsError
@@ -240,7 +240,7 @@ class Replicas:
 
         if key not in self._probing:
             self._probing.add(key)
-            in_thread(run)
+            in_turn(to_server(key if isinstance(key, str) else key.address.numeric), run)
 
     def _probe(self, replica: Replica) -> None:
         ours, started = self._description, time.monotonic()
@@ -275,7 +275,7 @@ class Replicas:
                 gone = replica.address.endpoint == name and replica.address not in addresses
                 if gone and replica.down_since is not None and self._replaced(replica):
                     del self._replicas[numeric]
-                    in_thread(replica.link.close)
+                    in_turn(to_server(numeric), replica.link.close)
 
     def _replaced(self, replica: Replica) -> bool:
         """Until then it stays, so that errors can say who is missing."""

@@ -1,8 +1,10 @@
 """Decides how long to wait between attempts, and when to give up."""
 
+import logging
 import numbers
 import random
 import time
+from collections.abc import Callable
 
 from shardwire_protos.errors import ConfigError
 
@@ -14,7 +16,11 @@ _LONGEST_PAUSE_SECONDS = 0.4
 # A server answers within about a second, so this is mostly time for a large reply to travel.
 _FIRST_DEADLINE_SECONDS = 30.0
 _SHORTEST_DEADLINE_SECONDS = 2.0
+# A wait is logged once it has outlasted a server's restart, and then now and again.
+_QUIET_SECONDS, _LOG_EVERY_SECONDS = 5.0, 30.0
 
+_log = logging.getLogger("shardwire")
+_next_logs: dict[str, float] = {}  # by dataset, since many fetches wait for the same thing
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs after forks
 
 
@@ -43,7 +49,7 @@ class Patience:
 
     def __init__(self, timeout: float) -> None:
         self.timeout = timeout
-        self.since = time.monotonic()
+        self.since = self._started = time.monotonic()
         self._first_letdown: float | None = None
 
     def progressed(self) -> None:
@@ -53,6 +59,14 @@ class Patience:
         """A server that said "still loading" has given up. If it keeps doing so, as when its store
         is down, its loading was no progress."""
         self.since = self._first_letdown = self._first_letdown or self.since
+
+    def log_wait(self, dataset: str, cause: Callable[[], str]) -> None:
+        """Says why the call is waiting, if it has waited long and that was not said lately."""
+        now = time.monotonic()
+        waited = now - self._started
+        if waited >= _QUIET_SECONDS and now >= _next_logs.get(dataset, now):
+            _next_logs[dataset] = now + _LOG_EVERY_SECONDS
+            _log.warning("Waiting for records of %r for %.0f s: %s.", dataset, waited, cause())
 
     @property
     def left(self) -> float:

@@ -9,12 +9,13 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
 from shardwire.decoding import only_cuts
 from shardwire.scatter import read_parts
-from shardwire.threads import in_thread
+from shardwire.threads import Group, if_free
 from shardwire.transport import Fetch, channels
 from shardwire.transport.failures import CredentialsError, NoAnswerError
 from shardwire.transport.link import Dialling
@@ -41,6 +42,8 @@ _OVERTIME_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 # While a fetch waits for a replica that is down, those that refused it may have been mended.
 _ASK_AGAIN_SECONDS = 1.0
+_RACING = Group("calls that may be hedged", 20)
+_HEDGES = Group("hedges", 8)
 
 
 class _TryElsewhere(Exception):
@@ -63,8 +66,6 @@ class _Attempt:
 
 
 class Servers:
-    _dialling, _apart = Dialling(), False  # for a source that an earlier release pickled
-
     def __init__(
         self,
         endpoints: Sequence[str],
@@ -73,7 +74,7 @@ class Servers:
         holdings: Mapping[Address, Mask],
         timeout: float,
     ) -> None:
-        self._endpoints = endpoints
+        self.endpoints = tuple(endpoints)
         self._dialling = dialling
         self._description = description
         self._apart = only_cuts(description)
@@ -94,6 +95,8 @@ class Servers:
                 except _TryElsewhere as failure:
                     if isinstance(failure, _WentDown) and patience.left < -_OVERTIME_SECONDS:
                         raise self._unavailable(str(failure)) from None
+                    if isinstance(failure, _WentDown):
+                        patience.log_wait(self._description.name, failure.__str__)
                     continue
             refusal = next(iter(attempt.refusals.copy().values()), None)  # hedges may still add
             if refusal and len(fetch.shards) > 1:
@@ -110,10 +113,11 @@ class Servers:
             stranded = distinct(fetch.shards[route.owners < 0], len(self._description.shard_map))
             if spent:
                 raise self._unavailable(replicas.explain(stranded))
+            patience.log_wait(self._description.name, partial(replicas.explain, stranded))
             all_tried = replicas.wait_for_news(stranded, _POLL_SECONDS, patience.since)
             if refusal and time.monotonic() - attempt.started > _ASK_AGAIN_SECONDS:
                 attempt = _Attempt(replicas, patience)
-        raise UnavailableError("The fetch was cancelled.")
+        raise UnavailableError("The fetch was cancelled.", reason="cancelled")
 
     def close(self) -> None:
         (self._replicas.peek() or self._first_replicas()).close()
@@ -124,11 +128,12 @@ class Servers:
             address: np.unpackbits(bits, count=count).astype(np.bool_)
             for address, bits in self._holdings.items()
         }
-        return Replicas(self._endpoints, self._dialling, self._description, holdings)
+        return Replicas(self.endpoints, self._dialling, self._description, holdings)
 
     def _unavailable(self, reason: str) -> UnavailableError:
         name = self._description.name
-        return UnavailableError(f"No records of {name!r} for {self._timeout:g} s: {reason}.")
+        text = f"No records of {name!r} for {self._timeout:g} s: {reason}."
+        return UnavailableError(text, reason="timeout")
 
     def _from_each(
         self, route: Route, fetch: Fetch, attempt: _Attempt, hedge: bool = True
@@ -153,11 +158,12 @@ class Servers:
     def _hedged(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
         """Asks one replica, and others as well whenever the answer is late."""
         replicas, size = attempt.replicas, self._description.stored_size(len(fetch.shards))
-        delay = replicas.late_after(replica, fetch.shards, min(size, fetch.max_bytes))
+        delay = replicas.late_after(replica, fetch.shards, min(size, fetch.reply_bytes))
         if delay is None:
             return self._ask(replica, fetch, attempt)
         racing = replace(fetch, cancelled=threading.Event())
-        first = in_thread(lambda: self._ask(replica, racing, attempt))
+        if not (first := if_free(_RACING, lambda: self._ask(replica, racing, attempt))):
+            return self._ask(replica, fetch, attempt)
         calls, overdue = {first: {replica}}, False
         try:
             while not fetch.cancelled.is_set():
@@ -186,8 +192,8 @@ class Servers:
         route = attempt.replicas.route(fetch.shards, busy.union(attempt.refusals))
         if not route.complete or not attempt.replicas.may_hedge():
             return {}
-        call = in_thread(lambda: self._from_each(route, fetch, attempt, hedge=False))
-        return {call: route.asked}
+        call = if_free(_HEDGES, lambda: self._from_each(route, fetch, attempt, hedge=False))
+        return {call: route.asked} if call else {}
 
     def _ask(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Records:
         replicas, endpoint = attempt.replicas, replica.address.numeric
@@ -198,14 +204,14 @@ class Servers:
             fetch.counters.add(endpoint, retries=1)
             raise _WentDown(f"no answer from {replica.address} ({error})") from None
         except CredentialsError as error:
-            raise AuthError(*error.args) from None
+            raise AuthError(*error.args, reason=error.reason) from None
         except ShardwireError as error:
             refusal = error
         else:
             try:
                 return fetch.decode(packed, endpoint)
             except CorruptDataError as error:
-                refusal = CorruptDataError(f"{replica.address}: {error}")
+                refusal = error.replace(f"{replica.address}: {error}")
         if isinstance(refusal, ConfigError):  # it had the dataset when the source was made
             refusal = DatasetChangedError(*refusal.args)
             replicas.doubt_all(replica)
@@ -216,12 +222,12 @@ class Servers:
         raise _TryElsewhere
 
     def _find_changed(
-        self, replica: Replica, fetch: Fetch, error: Exception, replicas: Replicas
+        self, replica: Replica, fetch: Fetch, error: ShardwireError, replicas: Replicas
     ) -> None:
         """Steers later fetches away from the shard at fault, where it is clear which that is."""
         names = self._description.shard_map.names
         shards = distinct(fetch.shards, len(names)).tolist()
-        suspects = shards if len(shards) == 1 else [s for s in shards if names[s] in str(error)]
+        suspects = shards if len(shards) == 1 else [s for s in shards if names[s] == error.shard]
         if len(suspects) == 1:
             replicas.doubt(replica, suspects[0], error)
 
@@ -234,6 +240,7 @@ class Servers:
             nonlocal garbled
             garbled = 0
             patience.progressed()
+            patience.log_wait(self._description.name, lambda: f"{endpoint} is still loading them")
             return not fetch.cancelled.is_set()
 
         replicas.count(replica, running=1)

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from shardwire.credentials import Credentials
-from shardwire.threads import in_thread
+from shardwire.threads import in_turn, to_server
 from shardwire.transport.failures import CredentialsError
 from shardwire.transport.grpc_link import GrpcLink
 from shardwire.transport.lookup import Address, is_name, look_up, without_other_families
@@ -62,7 +62,8 @@ def survey(
     def ask(address: Address) -> None:
         if address not in found.answers and address not in running.values():
             link = GrpcLink(address, credentials)
-            running[in_thread(partial(link.describe, dataset, patience.deadline))] = address
+            describe = partial(link.describe, dataset, patience.deadline)
+            running[in_turn(to_server(address.numeric), describe)] = address
             if address not in found.refusals:
                 found.failures.setdefault(address, SILENT)
 
@@ -75,7 +76,7 @@ def survey(
         except UnavailableError as error:
             found.failures[address] = str(error)
         except CredentialsError as error:
-            raise AuthError(*error.args) from None
+            raise AuthError(*error.args, reason=error.reason) from None
         except ConfigError as error:
             found.refusals[address] = error
         else:
@@ -92,7 +93,7 @@ def survey(
                 if not is_name(endpoint):
                     ask(Address(endpoint, endpoint))
                 elif endpoint not in running.values():
-                    running[in_thread(partial(look_up, endpoint))] = endpoint
+                    running[in_turn(to_server(endpoint), partial(look_up, endpoint))] = endpoint
                     if not next_round:
                         found.failures[Address(endpoint, endpoint)] = SILENT
             next_round = now + backoff.next()
@@ -108,4 +109,6 @@ def survey(
         growing = found.answers and (found.refusals or any(map(is_name, endpoints)))
         settled = not running and (enough or patience.left <= 0 or not (found.down or growing))
         if settled or time.monotonic() >= give_up:
+            for call in running:
+                call.cancel()
             return found
