@@ -57,7 +57,7 @@ def test_a_mix_of_a_thousand_parts_takes_few_threads(train_paths):
             print(len(set(read)), most)
             """
         )
-    records, threads = map(int, result.stdout.split())
+    records, threads = map(int, result.split())
     assert records == 2000 and threads <= 48
 
 
@@ -94,9 +94,10 @@ def test_unfinished_iterators_exit_in_silence(train_paths):
         for home in (os, sys, sys.modules[__name__]):
             home.kept = [iter(source), batches()]
             [next(each) for each in home.kept]
+        print('done')
         """
     )
-    assert (result.returncode, result.stderr) == (0, "")
+    assert result == "done\n"
 
 
 def test_ctrl_c_while_a_stream_starts_leaves_no_thread(train_paths, monkeypatch):
@@ -116,7 +117,8 @@ def test_ctrl_c_while_a_stream_starts_leaves_no_thread(train_paths, monkeypatch)
 
 
 def test_close_works_while_another_thread_starts_streams(train_paths, request):
-    request.addfinalizer(lambda seconds=sys.getswitchinterval(): sys.setswitchinterval(seconds))
+    usual = sys.getswitchinterval()
+    request.addfinalizer(lambda: sys.setswitchinterval(usual))
     sys.setswitchinterval(1e-6)
     source = shardwire.open(train_paths)
     with ThreadPoolExecutor(1) as pool:

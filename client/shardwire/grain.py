@@ -163,6 +163,7 @@ class _BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
             "num_workers": self._workers,
             "global_batch_size": self._plan.batch_size * self._plan.world_size,
             "drops_tail": self._plan.tail == "drop",
+            **({"spreads_tail": True} if self._plan.tail == "spread" else {}),
         }
 
     def _started(self) -> Stream:

@@ -9,6 +9,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 from shardwire.view import View, checked_for, count_wait, reach_of, read_leading
@@ -36,7 +37,9 @@ class Prefetcher:
         self._nudged = self._starved = False
 
     def start(self, plan: Iterator[Indices]) -> None:
-        _start(lambda: self._feed(plan), "shardwire-plan")
+        with self._lock:  # `cancel` swaps the window, and its outcome must stay
+            if not self._cancelled.is_set():
+                _start(partial(self._feed, self._window, plan), "shardwire-plan")
 
     def take(self, wait: bool = True) -> tuple[Ints, list[Any]] | None:
         """The next batch's indices and records. Raises StopIteration at the end."""
@@ -92,8 +95,8 @@ class Prefetcher:
                 self._for_feeder.notify()
         return batch
 
-    def _feed(self, plan: Iterator[Indices]) -> None:
-        window, length, name = self._window, self._view.length, self._view.name
+    def _feed(self, window: Window, plan: Iterator[Indices]) -> None:
+        length, name = self._view.length, self._view.name
         error, reach = None, reach_of(self._view)
         try:
             wanted = 1

@@ -1,8 +1,8 @@
 """Reads a batch whose records lie in several places, all at once, and puts them back in order."""
 
 from collections import deque
-from collections.abc import Callable
-from concurrent.futures import wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from functools import partial
 
 import numpy as np
@@ -42,7 +42,7 @@ def read_parts(parts: Ints, read: ReadPart, max_bytes: int) -> Records:
     return Records(values[:gap].tolist(), int(sizes[:gap].sum()))
 
 
-def _side_by_side(calls: list[Callable[[], Records]]) -> list[Records]:
+def _side_by_side(calls: Sequence[Callable[[], Records]]) -> list[Records]:
     """The caller works through the calls, and whatever threads are free help it."""
     waiting, results = deque(enumerate(calls)), {}
 
@@ -58,7 +58,7 @@ def _side_by_side(calls: list[Callable[[], Records]]) -> list[Records]:
                 waiting.clear()
                 raise
 
-    others = []
+    others: list[Future[None]] = []
     while len(others) < len(calls) - 1 and (other := if_free(_PARTS, work)):
         others.append(other)
     try:

@@ -148,11 +148,13 @@ def test_a_scattered_read_gives_leading_records_in_order(places, max_bytes):
 
 
 def test_a_scattered_read_that_fails_leaves_nothing_running():
-    ended = threading.Event()
+    started, ended = threading.Event(), threading.Event()
 
     def read(part, at, budget):
         if part == 0:
+            started.wait(30)
             raise DatasetChangedError("part 0")
+        started.set()
         ended.wait(0.1)
         ended.set()
 
