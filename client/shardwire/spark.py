@@ -25,12 +25,16 @@ from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition 
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema  # noqa: E402
 from pyspark.sql.types import StructType  # noqa: E402
 
+from shardwire.decoding.tensors import has_tensors, item_type, shaped_values  # noqa: E402
 from shardwire.decoding.tokens import TokenDecoder  # noqa: E402
 from shardwire.tables import TableSource  # noqa: E402
+from shardwire_protos.table_types import members_of, with_members  # noqa: E402
+from shardwire_protos.tensor_types import tensor_of  # noqa: E402
 
 __all__ = ["register"]
 
-_CONNECT_OPTIONS = ("endpoints", "dataset", "timeout", "connect_timeout", "fingerprint", "token")
+_CONNECT_OPTIONS = ("endpoints", "dataset", "timeout", "connect_timeout", "fingerprint")
+_ACCESS_OPTIONS = ("token", "token_file", "tls")
 _MOST_DIGITS = 38  # of a decimal in Spark
 _REPLACEMENTS = {
     pa.uint8(): pa.int16(),
@@ -57,12 +61,14 @@ def register(spark: SparkSession) -> None:
 
 class _DataSource(DataSource):
     _source: Source | None = None
+    _inferred = False  # Spark asks for the schema only if the caller gave none
 
     @classmethod
     def name(cls) -> str:
         return "shardwire"
 
     def schema(self) -> StructType:
+        self._inferred = True
         return from_arrow_schema(_schema_of(self._opened()), prefer_timestamp_ntz=True)
 
     def reader(self, schema: StructType) -> DataSourceReader:
@@ -71,7 +77,7 @@ class _DataSource(DataSource):
         for name in schema.names:  # the caller may have given a schema
             if name not in names:
                 raise unknown_name("column", name, names, " in the schema")
-        return _Reader(source, _arrow_schema(schema))
+        return _Reader(source, _arrow_schema(schema), self._inferred)
 
     def _opened(self) -> Source:
         if self._source is None:
@@ -81,8 +87,8 @@ class _DataSource(DataSource):
 
 
 class _Reader(DataSourceReader):
-    def __init__(self, source: Source, schema: pa.Schema) -> None:
-        self._source, self._schema = source, schema
+    def __init__(self, source: Source, schema: pa.Schema, exact: bool) -> None:
+        self._source, self._schema, self._exact = source, schema, exact
 
     def partitions(self) -> list[InputPartition]:
         return [InputPartition(shard) for shard in range(len(self._source.shard_map))]
@@ -95,7 +101,7 @@ class _Reader(DataSourceReader):
             indices = range(shards.starts[shard], shards.starts[shard + 1])
         with self._source as source:
             for table in _tables(source, indices):
-                columns = [_cast(table[field.name], field.type) for field in self._schema]
+                columns = [_cast(table[field.name], field, self._exact) for field in self._schema]
                 yield from pa.table(columns, schema=self._schema).to_batches()
 
 
@@ -112,25 +118,52 @@ def _open(given: Mapping[str, str]) -> Source:
     options.pop("allow_pickle", None)  # pickles have no columns, so nothing is ever unpickled
     if paths is not None:
         return shardwire.open(paths, **options)
+    known = _CONNECT_OPTIONS + _ACCESS_OPTIONS
     for name in options:
-        if name not in _CONNECT_OPTIONS:
+        if name not in known:
             raise ConfigError(
-                f"With endpoints, the options are {', '.join(_CONNECT_OPTIONS)}, not {name!r}. "
+                f"With endpoints, the options are {', '.join(known)}, not {name!r}. "
                 "A dataset's own options are given to its server."
             )
+    if "tls" in options:  # Spark passes every option as text
+        options["tls"] = {"true": True, "false": False}.get(options["tls"].lower(), options["tls"])
     return shardwire.connect(**options)
 
 
 def _tables(source: Source, indices: range) -> Iterator[pa.Table]:
     if isinstance(source, TableSource):
-        return map(source.get_table, scan.chunks(source, indices))
+        tensors = source._decoder.tensors
+        return (_nested(source.get_table(each), tensors) for each in scan.chunks(source, indices))
     return map(pa.table, scan.columns(source, indices))
+
+
+def _nested(table: pa.Table, tensors: Mapping[str, pa.Field]) -> pa.Table:
+    """Spark has no tensors, so each of their axes becomes an array."""
+    for name, field in tensors.items():
+        cells = [cell for part in table[name].chunks for cell in shaped_values(field, part, True)]
+        column = pa.array(cells, _nested_field(field).type)
+        table = table.set_column(table.schema.get_field_index(name), name, column)
+    return table
+
+
+def _nested_field(field: pa.Field) -> pa.Field:
+    type = field.type
+    if tensor := tensor_of(field):
+        type = item_type(type)
+        for _ in tensor.shape:
+            type = pa.list_(type)
+    elif has_tensors(field):
+        type = with_members(
+            getattr(type, "storage_type", type), [*map(_nested_field, members_of(type))]
+        )
+    return pa.field(field.name, type)
 
 
 def _schema_of(source: Source) -> pa.Schema:
     description = source._view.datasets[0].description
     if isinstance(source, TableSource):
         types = {field.name: field.type for field in source.schema}
+        types |= {name: _nested_field(each).type for name, each in source._decoder.tensors.items()}
     elif description.format == "bagz":
         types = {"data": pa.binary()}
     elif description.format == "objects":
@@ -177,5 +210,11 @@ def _arrow_schema(schema: StructType) -> pa.Schema:
     return to_arrow_schema(schema)  # older releases assume UTC
 
 
-def _cast(column: pa.ChunkedArray, type: pa.DataType) -> pa.ChunkedArray:
-    return column.cast(options=CastOptions(type, allow_time_truncate=True))
+def _cast(column: pa.ChunkedArray, field: pa.Field, exact: bool) -> pa.ChunkedArray:
+    try:
+        return column.cast(options=CastOptions(field.type, allow_time_truncate=not exact))
+    except pa.ArrowInvalid as error:
+        advice = " A schema given with .schema(…) cuts times to microseconds." if exact else ""
+        raise ConfigError(
+            f"The column {field.name!r} does not fit Spark's {field.type} ({error}).{advice}"
+        ) from None

@@ -1,6 +1,7 @@
 """A CarbonData file, with every page of it decoded."""
 
 from fuzz.inputs import samples
+from shardwire_protos.table_types import plain
 from shardwire_server.formats.carbon.file import CarbonFile
 
 # A header of version 3 with no columns, a footer with no rows, and where that footer starts.
@@ -16,5 +17,5 @@ def run(data: bytes) -> None:
     names = file.schema.names
     for page, rows in enumerate(file.page_rows.tolist()):
         for batch in file.read(file.decoded_with(page), names):
-            assert batch.schema == file.schema
+            assert list(map(plain, batch.schema)) == list(file.schema)
             assert not names or len(batch) == rows

@@ -1,5 +1,6 @@
 """Reads the option `codecs`, which says what the binary columns of a table hold."""
 
+import csv
 from collections.abc import Mapping, Sequence
 
 from shardwire_protos.errors import ConfigError, unknown_name
@@ -24,12 +25,19 @@ _NAMES = {
 }
 
 
+def listed(option: str, text: str) -> list[str]:
+    """The items of text such as `a, b`. As in CSV, one that has a comma is in double quotes."""
+    try:
+        rows = list(csv.reader(text.splitlines(), skipinitialspace=True))
+    except csv.Error as error:
+        raise ConfigError(f"The option {option!r} is not a list with commas: {error}.") from None
+    return [item.strip() for row in rows for item in row if item.strip()]
+
+
 def parse_codecs(value: object, columns: Sequence[str] | None) -> dict[str, str]:
     """Takes a mapping of column to codec, or text such as `image:ndarray,photo:image`."""
     if isinstance(value, str):
-        items = [
-            item.replace("=", ":").rpartition(":") for item in value.split(",") if item.strip()
-        ]
+        items = [item.replace("=", ":").rpartition(":") for item in listed("codecs", value)]
         value = {name.strip(): codec.strip() for name, _, codec in items}
     if not isinstance(value, Mapping) or not all(isinstance(name, str) and name for name in value):
         raise ConfigError("The option 'codecs' names a codec for each column, as in image:ndarray.")

@@ -99,6 +99,20 @@ def test_codec_columns_become_tensors_and_the_others_keep_their_types(tmp_path):
 
 
 @apart
+def test_tensor_columns_keep_their_shape_also_those_that_ray_wrote(tmp_path):
+    from ray.data.block import BlockAccessor
+
+    images = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    columns = {"fixed": list(images), "sized": [images[0], images[1, :1]], "n": [2**60 + 1, None]}
+    table = BlockAccessor.batch_to_block(columns)
+    table = table.append_column("arrow", pa.FixedShapeTensorArray.from_numpy_ndarray(images))
+    source = shardwire.open(write_table(tmp_path, table))
+    for rows in (list(source), read(source, tasks=1).take_all()):
+        found = {name: [row[name] for row in rows] for name in rows[0]}
+        np.testing.assert_equal(found, columns | {"arrow": list(images)})
+
+
+@apart
 def test_a_null_in_a_codec_column_stays_null(tmp_path):
     columns = {"image": [npy(np.ones((2, 2))), None, None, None]}
     rows = read(shardwire.open(write_table(tmp_path, columns), codecs="image:ndarray")).take_all()

@@ -61,7 +61,7 @@ def test_a_served_table_has_a_partition_a_shard_and_answers_sql(tmp_path):
     count = 15_000  # several Arrow batches a shard
     columns = {"id": np.arange(count), "kind": ["even", "odd"] * (count // 2)}
     with shardwire.serve({"rows": write_table(tmp_path, columns, files=3)}) as server:
-        frame = load(endpoints=server.endpoint, dataset="rows", timeout=30)
+        frame = load(endpoints=server.endpoint, dataset="rows", timeout=30, tls="false")
         assert " |-- kind: string (nullable = true)" in frame.schema.treeString()
         assert frame.count() == count
         found = frame.select("id", spark_partition_id()).collect()
@@ -97,7 +97,7 @@ def test_types_that_spark_lacks_become_the_nearest_that_it_has(tmp_path):
         (pa.binary(2), b"a\0", "binary", b"a\0"),
         (pa.dictionary(pa.int32(), pa.string()), "a", "string", "a"),
         (pa.decimal256(40, 0), decimal.Decimal(huge), "string", huge),
-        (pa.timestamp("ns"), 10**9 + 1, "timestamp_ntz", moment),
+        (pa.timestamp("ns"), 10**9, "timestamp_ntz", moment),
         (pa.timestamp("ms", "Asia/Tokyo"), 1000, "timestamp", moment),
         (pa.time32("ms"), 1000, "string", "00:00:01.000"),
         (pa.duration("s"), 1, "interval day to second", datetime.timedelta(seconds=1)),
@@ -111,6 +111,18 @@ def test_types_that_spark_lacks_become_the_nearest_that_it_has(tmp_path):
     values, nulls = frame.collect()
     assert list(values) == [case[3] for case in cases], values
     assert set(nulls) == {None}
+
+
+@apart
+def test_tensors_are_nested_arrays_and_only_a_given_schema_cuts_nanoseconds(tmp_path):
+    images = np.arange(6, dtype=np.uint8).reshape(1, 2, 3)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(images)
+    folder = write_table(tmp_path, {"image": tensors, "at": pa.array([1001], pa.timestamp("ns"))})
+    assert [row.image for row in load(folder, columns="image").collect()] == images.tolist()
+    with pytest.raises(Exception, match="The column 'at' does not fit"):
+        load(folder).collect()
+    [row] = session().read.format("shardwire").schema("at timestamp_ntz").load(folder).collect()
+    assert row.at == datetime.datetime(1970, 1, 1, 0, 0, 0, 1)
 
 
 @apart

@@ -122,18 +122,54 @@ def test_a_tables_schema_gives_the_spec(tmp_path):
 
 
 @apart
-def test_a_null_is_nan_or_an_empty_list_or_filled_and_never_a_silent_zero(tmp_path):
+def test_a_null_is_filled_or_else_an_error_that_names_its_column(tmp_path):
     import tensorflow as tf
 
     columns = {"real": [0.5, None], "list": [[1], None], "count": [1, None], "text": ["a", None]}
-    source = shardwire.open(write_table(tmp_path, columns))
-    with pytest.raises(tf.errors.OpError, match=r"ConfigError: .*\['count'\] has a null"):
-        whole(source)
-    _, batch = whole(source, fill={"count": -1, "text": "?"})
+    source = shardwire.open(write_table(tmp_path, columns | {"reals": [[0.5], [None]]}))
+    fill = {"real": np.nan, "list": [], "count": -1, "text": "?", "reals": 0}
+    for name in fill:
+        with pytest.raises(tf.errors.OpError, match=rf"ConfigError: .*\['{name}'\] has a null"):
+            whole(source, fill={key: value for key, value in fill.items() if key != name})
+    _, batch = whole(source, fill=fill)
     np.testing.assert_array_equal(batch["real"], [0.5, np.nan])
-    assert batch["list"].to_list() == [[1], []]
+    assert (batch["list"].to_list(), batch["reals"].to_list()) == ([[1], []], [[0.5], [0]])
     assert batch["count"].numpy().tolist() == [1, -1]
     assert batch["text"].numpy().tolist() == [b"a", b"?"]
+
+
+@apart
+def test_a_value_that_its_tensor_would_cut_is_an_error(tmp_path):
+    import tensorflow as tf
+
+    source = shardwire.open(write_table(tmp_path, {"at": pa.array([1], pa.timestamp("ns"))}))
+    for message, each in {"nanoseconds": source, "overflow": source.map(lambda _: 1e300)}.items():
+        with pytest.raises(tf.errors.OpError, match=message):
+            whole(each)
+
+
+@apart
+def test_tensor_columns_keep_their_shape(tmp_path):
+    images = np.arange(12, dtype=np.uint8).reshape(2, 2, 3)
+    sized = pa.array([{"data": [1, 2], "shape": [1, 2]}, {"data": [3, 4], "shape": [2, 1]}])
+    marks = {"ARROW:extension:name": "ray.data.arrow_variable_shaped_tensor"}
+    fixed = pa.FixedShapeTensorArray.from_numpy_ndarray(images)
+    field = pa.field("sized", sized.type, metadata=marks | {"ARROW:extension:metadata": "2"})
+    table = pa.table([fixed, sized], pa.schema([("fixed", fixed.type), field]))
+    spec, batch = whole(shardwire.open(write_table(tmp_path, table)))
+    assert described(spec["fixed"]) == ("uint8", [None, 2, 3])
+    assert batch["fixed"].numpy().tolist() == images.tolist()
+    assert batch["sized"].to_list() == [[[1, 2]], [[3], [4]]]
+
+
+@apart
+def test_a_concat_has_the_types_that_hold_all_its_parts(tmp_path):
+    parts = [{"tags": [[]], "x": np.float32([0.5])}, {"tags": [["a"]], "x": [0.1]}]
+    for at, columns in enumerate(parts):
+        (tmp_path / str(at)).mkdir()
+        parts[at] = shardwire.open(write_table(tmp_path / str(at), columns))
+    _, batch = whole(shardwire.concat(parts))
+    assert (batch["tags"].to_list(), batch["x"].numpy().tolist()) == ([[], [b"a"]], [0.5, 0.1])
 
 
 @apart

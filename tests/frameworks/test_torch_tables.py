@@ -83,6 +83,27 @@ def test_arrays_are_stacked_if_their_shapes_agree(tmp_path):
     assert batch["text"] == [["a"], ["a"]]
 
 
+def test_tensor_columns_keep_their_shape_and_type(tmp_path):
+    images = np.arange(24, dtype=np.uint8).reshape(4, 2, 3)
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(images)
+    columns = {"image": tensors[:2], "frames": pa.ListArray.from_arrays([0, 2, 4], tensors)}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    batch = only_batch(shardwire.open(tmp_path))
+    torch.testing.assert_close(batch["image"], torch.from_numpy(images[:2]))
+    torch.testing.assert_close(batch["frames"], torch.from_numpy(images.reshape(2, 2, 2, 3)))
+
+
+def test_numbers_of_several_types_are_never_rounded(tmp_path):
+    large = (1 << 60) + 1
+    rows = [
+        {"plain": large, "numpy": 1, "arrays": np.array([large])},
+        {"plain": 0.5, "numpy": np.float64(0.1), "arrays": np.float32([0.5])},
+    ]
+    batch = only_batch(table(tmp_path, {"n": [0, 1]}).map(lambda row: rows[row["n"]]))
+    assert (batch["plain"], batch["numpy"].tolist()) == ([large, 0.5], [1, 0.1])
+    assert [each.tolist() for each in batch["arrays"]] == [[large], [0.5]]
+
+
 def test_rows_with_token_ids_may_have_any_other_column(tmp_path):
     source = table(tmp_path, {"input_ids": [[1, 2], [3, 4]], "day": LISTS["day"]})
     batch = only_batch(source.map(lambda row: row | {"input_ids": np.array(row["input_ids"])}))

@@ -155,6 +155,23 @@ def test_what_no_sample_uses_is_read(read, case):
     assert read(data) == {"x": values}
 
 
+def test_broken_text_costs_only_its_row(tmp_path):
+    text = page(texts(b"\xff", b"fine"), [])
+    lists = page(struct.pack(">4i", 1, 0, 1, 1))
+    data = carbon([column(STRING, b"t"), LIST, column(STRING)], [text, lists, text])
+    (tmp_path / "part.carbondata").write_bytes(data)
+    assert list(shardwire.open(tmp_path, where="t = 'fine'")) == [{"t": "fine", "x": ["fine"]}]
+    for name in "tx":
+        with pytest.raises(CorruptDataError, match=f"'{name}' in row 0 .* not valid UTF-8"):
+            shardwire.open(tmp_path, columns=name)[0]
+
+
+def test_a_long_value_may_repeat_beyond_the_size_of_a_page(tmp_path):
+    runs = page(texts(b"a" * 60_000), [2], blocks=struct.pack(">2h", 0, 32_000), fields={5: 4})
+    (tmp_path / "part.carbondata").write_bytes(carbon([column(STRING)], [runs], rows=32_000))
+    assert shardwire.open(tmp_path, where="x > 'a'")[31_999] == {"x": "a" * 60_000}
+
+
 REFUSED = [
     ("version 2", carbon(header={1: 2})),
     ("version 4", carbon(header={1: 4})),
@@ -244,7 +261,6 @@ CORRUPT = {
     "a row twice in an index": carbon(
         pages=[ints(1, 2, encodings=[6, 3], blocks=struct.pack(">ihh", 4, 1, 1), fields={4: 8})]
     ),
-    "text that is not UTF-8": carbon([column(STRING)], [page(texts(b"\xff", b""), [])]),
     **{f"a {n.decode()} bomb": carbon(pages=[page(BOMB, compressor=n)]) for n in COMPRESS},
 }
 del BOMB

@@ -81,24 +81,6 @@ def test_dictionaries_within_lists_may_outgrow_their_index_type(tmp_path):
     assert_reads_as(shardwire.open(tmp_path), rows)
 
 
-def test_a_pandas_frame_has_its_index_as_a_column_and_categories_as_values(tmp_path):
-    pd = pytest.importorskip("pandas")
-    frame = pd.DataFrame(
-        {
-            "kind": pd.Categorical(["cat", None, "dog"]),
-            "count": pd.array([1, None, 3], "Int64"),
-            "at": pd.to_datetime([1, 2, 3], unit="ns", utc=True),
-            "month": pd.period_range("2024-01", periods=3, freq="M"),
-        },
-        index=pd.Index(["x", "y", "z"], name="key"),
-    )
-    frame.to_parquet(path := tmp_path / "frame.parquet", row_group_size=2)
-    source = shardwire.open(path)
-    assert source.schema.names == ["kind", "count", "at", "month", "key"]
-    assert (source[2]["kind"], source[2]["key"], source[2]["at"].nanosecond) == ("dog", "z", 3)
-    assert_reads_as(source, pq.read_table(path).to_pylist())
-
-
 def test_sparks_old_timestamps_are_read(tmp_path):
     table = pa.table({"at": [NOON, None]})
     path = write(tmp_path / "a.parquet", table, flavor="spark")

@@ -164,9 +164,9 @@ def test_a_file_that_changes_while_served_never_gives_its_new_rows(tmp_path):
         write(tmp_path / "new", numbered(1000, 1200)).replace(tmp_path / "part-1.parquet")
         (tmp_path / "part-2.parquet").unlink()
         assert source[1] == ROWS[1]
-        for part in range(3):
-            with pytest.raises(shardwire.DatasetChangedError, match=f"part-{part}"):
-                source[200 * part + 150]
+        with pytest.raises(shardwire.DatasetChangedError, match="part-0"):
+            source[150]
+        assert [source[350], source[550]] == [ROWS[350], ROWS[550]]
 
 
 def test_fingerprints_are_pinned_and_do_not_depend_on_the_folder(tmp_path):

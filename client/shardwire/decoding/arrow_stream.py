@@ -11,6 +11,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardwire_protos.table_arrays import conformed_batch
+from shardwire_protos.table_types import DifferentTypes, united_members
+
 # Values that a batch may have beyond one a row in each column. Nulls take no bytes, and bools a
 # bit, which counts again for each struct around it.
 _FREE_VALUES, _VALUES_PER_BYTE = 1 << 22, 64
@@ -40,21 +43,27 @@ def read_batch(data: pa.Buffer, schema: pa.Schema, rows: int, views: bool) -> pa
     first, second = next(messages, None), next(messages, None)
     if first is None or second is None or (first.type, second.type) != ("schema", "record batch"):
         raise ValueError("it is not a schema and then a batch")
-    if pa.ipc.read_schema(first) != schema:
-        raise ValueError("it has other columns than the dataset")
+    if (sent := pa.ipc.read_schema(first)) != schema:
+        # A server has the types of its own files, which are a form of the dataset's.
+        check_schema(sent)
+        try:
+            if has_views(sent) or pa.schema(united_members(list(schema), list(sent))) != schema:
+                raise DifferentTypes
+        except DifferentTypes:
+            raise ValueError("it has other columns than the dataset") from None
     most_values = _FREE_VALUES + _VALUES_PER_BYTE * len(data)
     lengths, buffer_sizes = _stated_sizes(second.metadata.to_pybytes())
     if sum(map(abs, buffer_sizes)) > len(data):
         raise ValueError("its buffers are larger than it is")
     if sum(length - rows for length in lengths if length > rows) > most_values:
         raise ValueError("it states far more values than it holds")
-    batch = pa.ipc.read_record_batch(second, schema)
+    batch = pa.ipc.read_record_batch(second, sent)
     if len(batch) != rows:
         raise ValueError(f"it has {len(batch):,} rows in the place of {rows:,}")
     batch.validate(full=True)
     if views and sum((_values(column) - 1).sum() for column in batch.columns) > most_values:
         raise ValueError("its views repeat far more values than it holds")
-    return batch
+    return batch if sent == schema else conformed_batch(batch, schema)
 
 
 def _stated_sizes(metadata: bytes) -> tuple[tuple[int, ...], tuple[int, ...]]:

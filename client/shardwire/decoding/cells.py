@@ -17,6 +17,10 @@ _PLAIN_MODES = {"1": "L", "P": "RGB", "CMYK": "RGB"}
 _DEEP_COLOUR = (b"\x10\x02", b"\x10\x04", b"\x10\x06")
 
 
+class TensorList(list[Any]):
+    """A table's list of tensors, which a batch keeps together and does not transpose."""
+
+
 @dataclass(frozen=True)
 class Codec:
     """How a column's cells are decoded. `dtype` and `shape` are None unless a Unischema says."""

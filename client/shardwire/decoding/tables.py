@@ -10,6 +10,7 @@ import pyarrow as pa
 from shardwire.decoding import arrow_stream
 from shardwire.decoding.cells import Codec
 from shardwire.decoding.excerpts import excerpt
+from shardwire.decoding.tensors import has_tensors, shaped_values
 from shardwire.decoding.unischema import codecs_of
 from shardwire_protos import codecs
 from shardwire_protos.arrays import Ints
@@ -21,7 +22,8 @@ from shardwire_protos.packing import Packed, Records
 _VALUE_BYTES = 72
 _LIST_ITEM_GROWTH = 5  # a number in a list is an object too
 _BYTES_AND_TEXT = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
-_NONSENSE = (pa.ArrowException, OSError, ValueError, RecursionError, struct.error)
+_CELLS = (pa.binary(), pa.large_binary(), pa.null())
+_NONSENSE = (pa.ArrowException, OSError, ValueError, TypeError, RecursionError, struct.error)
 
 
 class TableDecoder:
@@ -30,6 +32,11 @@ class TableDecoder:
         try:
             self.schema = pa.ipc.read_schema(pa.py_buffer(description.details.get("schema", b"")))
             arrow_stream.check_schema(self.schema)
+            # The columns whose records have arrays, at any depth, where Arrow has lists.
+            shaped = "flat_tensors" not in description.details
+            self.tensors = {
+                field.name: field for field in self.schema if shaped and has_tensors(field)
+            }
             declared = json.loads(description.details.get("codecs") or b"null")
         except _NONSENSE as error:
             raise CorruptDataError(
@@ -48,7 +55,7 @@ class TableDecoder:
         self.codecs = {name: found[name] for name in self.schema.names if name in found}
         for name, codec in self.codecs.items():
             type = self.schema.field(name).type
-            if codec.name != codecs.SCALAR and type not in (pa.binary(), pa.large_binary()):
+            if codec.name != codecs.SCALAR and type not in _CELLS:
                 raise ConfigError(f"The codec {codec.name} needs binary, but {name!r} is {type}.")
 
     def batch(self, packed: Packed) -> pa.RecordBatch:
@@ -69,9 +76,9 @@ class TableDecoder:
         size = packed.size + nested * _LIST_ITEM_GROWTH
         size += _VALUE_BYTES * (batch.num_columns + 2) * len(batch)
         if not self.codecs:
-            return Records(_Rows(batch), size)
+            return Records(_Rows(batch, self.tensors), size)
         rows, total = [], 0
-        for at, row in enumerate(_Rows(batch)[:]):
+        for at, row in enumerate(_Rows(batch, self.tensors)[:]):
             total += size // len(batch)
             for name, codec in self.codecs.items():
                 try:
@@ -89,8 +96,8 @@ class TableDecoder:
 
 
 class _Rows:
-    def __init__(self, batch: pa.RecordBatch) -> None:
-        self._batch = batch
+    def __init__(self, batch: pa.RecordBatch, tensors: dict[str, pa.Field]) -> None:
+        self._batch, self._tensors = batch, tensors
 
     def __len__(self) -> int:
         return len(self._batch)
@@ -98,19 +105,19 @@ class _Rows:
     def __getitem__(self, span: slice, /) -> list[dict[str, Any]]:
         batch = self._batch[span]
         names = batch.schema.names
-        columns = map(_values, names, batch.columns)
+        columns = map(_values, names, batch.columns, map(self._tensors.get, names))
         return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
 
 
-def _values(name: str, column: pa.Array) -> list[Any]:
-    """What `to_pylist` gives, by a shorter way for plain columns."""
+def _values(name: str, column: pa.Array, tensors: pa.Field | None) -> list[Any]:
+    """What `to_pylist` gives, by a shorter way for plain columns, and with tensors in shape."""
     type = column.type
     number = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
     if (number and not column.null_count) or type in _BYTES_AND_TEXT:
         values: list[Any] = np.asarray(column.to_numpy(zero_copy_only=False)).tolist()
         return values
     try:
-        return list(column.to_pylist())
+        return list(column.to_pylist()) if tensors is None else shaped_values(tensors, column)
     except (ValueError, OverflowError, LookupError) as error:  # such as a date in the year 10000
         raise ConfigError(
             f"The column {name!r} holds a {type} that has no Python form ({excerpt(error)}); "

@@ -64,11 +64,11 @@ def _blocks(source: Source, indices: range) -> Iterator[Block]:
         yield from map(BlockAccessor.batch_to_block, scan.columns(source, indices))
     elif not indices:
         yield source.schema.empty_table()
-    elif not source.codecs:
+    elif not (decoded := {*source.codecs, *source._decoder.tensors}):
         yield from map(source.get_table, scan.chunks(source, indices))
     else:
         # Without their types, columns would differ from block to block, as where all is null.
-        plain = [field for field in source.schema if field.name not in source.codecs]
+        plain = [field for field in source.schema if field.name not in decoded]
         for columns in scan.columns(source, indices):
             typed = {field.name: pa.array(columns[field.name], field.type) for field in plain}
             yield BlockAccessor.batch_to_block(columns | typed)

@@ -1,5 +1,6 @@
 """Works out a source's element spec: from its format, a table's schema, or a few records."""
 
+import contextlib
 import datetime
 import decimal
 import itertools
@@ -41,7 +42,7 @@ def spec_of(source: Source) -> Any:
         return {name: _leaf([], tf.string) for name in _OBJECT_FIELDS}
     path = (source.name,)
     if stored and formats <= {"carbon", "parquet"}:
-        return _table_spec(source, stored[0].decoder)
+        return _table_spec(source, [view.decoder for view in stored])
     spec = _inferred(_sample(source), path)
     if formats == {"tokens"}:  # documents, even if those of the sample are equally long
         return {name: _leaf([None], leaf.dtype) for name, leaf in spec.items()}
@@ -64,12 +65,14 @@ def _sample(source: Source) -> list[Any]:
     return source.get_batch(range(min(len(source), _SAMPLE_RECORDS)))
 
 
-def _table_spec(source: Source, decoder: Any) -> dict[str, Any]:
+def _table_spec(source: Source, decoders: list[Any]) -> dict[str, Any]:
+    decoder = decoders[0]
     spec, sample = {}, _sample(source) if decoder.codecs else []
-    for column in decoder.schema:
+    for name in decoder.schema.names:
+        column = _common_field([d.schema.field(name) for d in decoders if name in d.schema.names])
         path, codec = (source.name, column.name), decoder.codecs.get(column.name)
         if codec is None or (codec.name == codecs.SCALAR and not codec.dtype):
-            spec[column.name] = _column_spec(column.type, [], path)
+            spec[column.name] = _column_spec(column, [], path, any(d.tensors for d in decoders))
         elif codec.dtype and codec.shape is not None:
             spec[column.name] = _leaf(codec.shape, _dtype_of(np.empty(0, codec.dtype), path))
         else:
@@ -77,16 +80,39 @@ def _table_spec(source: Source, decoder: Any) -> dict[str, Any]:
     return spec
 
 
-def _column_spec(type: Any, shape: Shape, path: FieldPath) -> Any:
+def _common_field(fields: list[Any]) -> Any:
+    """A column's type in a concat or a mix. Where there is none, a batch is the error."""
     import pyarrow as pa
 
-    kinds = pa.types
-    if kinds.is_dictionary(type):
-        return _column_spec(type.value_type, shape, path)
+    from shardwire_protos.table_types import DifferentTypes, united
+
+    common = fields[0]
+    for field in fields[1:]:
+        try:
+            common = united(common, field)
+        except DifferentTypes:  # such as float32 and float64
+            with contextlib.suppress(pa.ArrowException):
+                schemas = [pa.schema([common]), pa.schema([field])]
+                [common] = pa.unify_schemas(schemas, promote_options="permissive")
+    return common
+
+
+def _column_spec(field: Any, shape: Shape, path: FieldPath, tensors: bool) -> Any:
+    import pyarrow as pa
+
+    from shardwire.decoding.tensors import item_type
+    from shardwire_protos.tensor_types import tensor_of
+
+    kinds, type = pa.types, field.type
+    if tensors and (tensor := tensor_of(field)):
+        return _column_spec(pa.field("", item_type(type)), [*shape, *tensor.shape], path, False)
+    if isinstance(type, pa.FixedShapeTensorType | pa.JsonType):
+        type = type.storage_type
     if kinds.is_struct(type):
-        return {each.name: _column_spec(each.type, shape, (*path, each.name)) for each in type}
+        return {each.name: _column_spec(each, shape, (*path, each.name), tensors) for each in type}
     if kinds.is_list(type) or kinds.is_large_list(type) or kinds.is_fixed_size_list(type):
-        return _column_spec(type.value_type, [*shape, getattr(type, "list_size", None)], path)
+        size = getattr(type, "list_size", None)
+        return _column_spec(type.value_field, [*shape, size], path, tensors)
     if kinds.is_integer(type) or kinds.is_floating(type) or kinds.is_boolean(type):
         return _leaf(shape, tf.as_dtype(pa.array([], type).to_numpy(zero_copy_only=False).dtype))
     if kinds.is_decimal(type) or kinds.is_null(type):

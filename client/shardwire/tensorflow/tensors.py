@@ -2,7 +2,6 @@
 
 import datetime
 import itertools
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -34,7 +33,7 @@ def batch_of(values: list[Any], spec: Any, fill: Mapping[str, Any], path: FieldP
             f"{named(path)} has a null, which a tensor of {spec.dtype.name} cannot hold. "
             f"Give a value for it, as in fill={{{name!r}: ...}}, or leave such rows out."
         ) from None
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, ArithmeticError) as error:
         raise ConfigError(
             f"{named(path)} does not fit {spec} ({error}). "
             "Make the records alike with `map`, or give an element_spec that fits them all."
@@ -48,10 +47,13 @@ class _Null(Exception):
 def _ragged(values: list[Any], spec: tf.RaggedTensorSpec, fill: Any) -> tf.RaggedTensor:
     lengths, items = [], values
     for _ in range(spec.ragged_rank):
-        rows = [() if row is None else row for row in items]
+        if fill is None and any(row is None for row in items):
+            raise _Null
+        rows = [(fill if isinstance(fill, list) else ()) if row is None else row for row in items]
         lengths.append(np.array([len(row) for row in rows], spec.row_splits_dtype.as_numpy_dtype))
         arrays = len(rows) and all(isinstance(row, np.ndarray) for row in rows)
-        items = np.concatenate(rows) if arrays else [*itertools.chain(*rows)]  # type: ignore[assignment]
+        alike = arrays and len({np.shape(row)[1:] for row in rows}) == 1
+        items = np.concatenate(rows) if alike else [*itertools.chain(*rows)]  # type: ignore[assignment]
     flat = _dense(items, spec.shape[spec.ragged_rank + 1 :], spec.dtype, fill)
     return tf.RaggedTensor.from_nested_row_lengths(flat, lengths, validate=False)
 
@@ -60,8 +62,6 @@ def _dense(values: Any, shape: tf.TensorShape, dtype: tf.DType, fill: Any) -> np
     sizes = [size or 0 for size in shape]
     if not len(values):
         return np.empty([0, *sizes], dtype.as_numpy_dtype)
-    if fill is None and dtype.is_floating:
-        fill = math.nan
 
     def plain(value: Any, depth: int) -> Any:
         if value is None:
@@ -85,10 +85,13 @@ def _dense(values: Any, shape: tf.TensorShape, dtype: tf.DType, fill: Any) -> np
             raise ValueError("it is neither text nor bytes, or its shape varies")
         return array
     if array.dtype.kind in "mM":
-        array = array.view(np.int64)
+        if fill is None and np.isnat(array).any():
+            raise _Null
+        array = np.where(np.isnat(array), fill or 0, array.view(np.int64))
     elif array.dtype.kind == "f" and dtype == tf.uint64:  # NumPy's type for 1 next to 2**63
         array = np.asarray([plain(value, 0) for value in values], object)
-    converted: np.ndarray = array.astype(dtype.as_numpy_dtype, copy=False)
+    with np.errstate(over="raise"):  # or 1e300 would be an infinite float32
+        converted: np.ndarray = array.astype(dtype.as_numpy_dtype, copy=False)
     exact = dtype.is_integer or dtype.is_bool
     if exact and converted is not array and (converted != array).any():
         raise ValueError(f"it has values that {dtype.name} cannot hold")
@@ -97,6 +100,8 @@ def _dense(values: Any, shape: tf.TensorShape, dtype: tf.DType, fill: Any) -> np
 
 def _number(value: Any) -> Any:
     """Dates as days since 1970, and other times as microseconds."""
+    if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):  # of pandas
+        raise ValueError("it has nanoseconds, and the tensor counts microseconds")
     if isinstance(value, datetime.datetime):
         epoch = _EPOCH.replace(tzinfo=datetime.UTC) if value.tzinfo else _EPOCH
         return (value - epoch) // _MICROSECOND

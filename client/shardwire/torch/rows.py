@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
+from shardwire.decoding.cells import TensorList
 from shardwire_protos.errors import ConfigError
 
 # What a table's cell may be, and a tensor cannot.
@@ -38,8 +39,15 @@ def collate_column(values: list[Any]) -> Any:
         }
     if types == {np.ndarray}:
         return _collate_arrays(values)
+    if types == {TensorList}:
+        return _collate_tensor_lists(values)
     if types == {list} or types <= _NUMBERS.keys():
         return _collate_numbers(values)
+    if types == {np.ndarray, list}:  # a table's tensor that has a null is nested lists
+        return values
+    if len(types) > 1 and all(issubclass(each, int | float | np.number) for each in types):
+        # Torch would cast them to the type of the first, or to float32.
+        return _collate_numbers([v.item() if isinstance(v, np.number) else v for v in values])
     return default_collate(values)
 
 
@@ -59,8 +67,25 @@ def _collate_arrays(arrays: list[np.ndarray]) -> Any:
     if any(array.dtype.kind not in "biufc" for array in arrays):
         return arrays
     if len({array.shape for array in arrays}) == 1:
-        return _tensor(np.stack(arrays))
+        stacked = np.stack(arrays)
+        if all(map(_holds, stacked, arrays)):
+            return _tensor(stacked)
     return [_tensor(array.copy()) for array in arrays]
+
+
+def _holds(promoted: np.ndarray, array: np.ndarray) -> bool:
+    """NumPy promotes int64 beside a float or a uint64 to float64, which rounds large ones."""
+    if array.dtype.kind not in "iu" or promoted.dtype.kind in "iu":
+        return True
+    return bool(promoted.tolist() == array.tolist())
+
+
+def _collate_tensor_lists(values: list[Any]) -> Any:
+    items = [item for value in values for item in value]
+    alike = len(set(map(len, values))) == 1 and set(map(type, items)) == {np.ndarray}
+    if alike and isinstance(stacked := _collate_arrays(items), torch.Tensor):
+        return stacked.reshape(len(values), len(values[0]), *stacked.shape[1:])
+    return list(map(list, values))
 
 
 def _tensor(array: np.ndarray) -> torch.Tensor:
@@ -81,6 +106,9 @@ def _collate_numbers(values: list[Any]) -> Any:
         return values
     widest = next(each for each in (float, int, bool) if each in types)
     try:
-        return torch.from_numpy(np.array(items, _NUMBERS[widest]).reshape(shape))
+        array: np.ndarray = np.array(items, _NUMBERS[widest])
     except OverflowError:
         return values
+    if {int, float} <= types and any(type(item) is int and float(item) != item for item in items):
+        return values
+    return torch.from_numpy(array.reshape(shape))

@@ -9,6 +9,7 @@ from shardwire_protos.arrays import Mask
 from shardwire_protos.content import differing
 from shardwire_protos.description import Description
 from shardwire_protos.errors import DatasetChangedError
+from shardwire_protos.extras import require
 
 
 def assemble(described: Mapping[str, Description]) -> Description:
@@ -40,6 +41,7 @@ def compare(ours: Description, theirs: Description) -> tuple[Mask, Mask]:
     same, changed = np.zeros(len(mine), np.bool_), np.ones(len(mine), np.bool_)
     held = other.held[:common]
     same[:common] = held & (other.fingerprints[:common] == mine.fingerprints[:common])
+    same[:common] &= other.lengths[:common] == mine.lengths[:common]  # a filter's rows
     same[:common] &= ~differing(other.contents[:common], mine.contents[:common])
     changed[:common] = held & ~same[:common]
     return same, changed
@@ -66,7 +68,8 @@ def _difference(first: Description, second: Description) -> str | None:
             if one.names[shard] != other.names[shard]:
                 return f"one lists {one.names[shard]} where the other has {other.names[shard]}"
     for key in sorted({*first.details, *second.details}):
-        if other.held.any() and first.details.get(key) != second.details.get(key):
+        same = first.details.get(key) == second.details.get(key)
+        if other.held.any() and not same and not (key == "schema" and _schema(first, second)):
             return f"their {key} differs"
     return None
 
@@ -75,6 +78,8 @@ def _united(first: Description, second: Description) -> Description:
     one, other = first.shard_map, second.shard_map
     if not other.held.any():
         return first
+    if first.details.get("schema") != second.details.get("schema"):
+        first = replace(first, details={**first.details, "schema": _schema(first, second) or b""})
     shard_map = replace(
         one,
         lengths=np.where(one.held, one.lengths, other.lengths),
@@ -87,3 +92,11 @@ def _united(first: Description, second: Description) -> Description:
         },
     )
     return replace(first, shard_map=shard_map)
+
+
+def _schema(first: Description, second: Description) -> bytes | None:
+    """The schema that holds the rows of two servers, each of which has its own files' types."""
+    require("pyarrow", "tables")
+    from shardwire_protos.table_types import united_schema
+
+    return united_schema(first.details.get("schema", b""), second.details.get("schema", b""))

@@ -15,6 +15,7 @@ from shardwire_server.formats.carbon import pages, thrift
 from shardwire_server.formats.carbon.columns import Column, top_columns
 from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 from shardwire_server.formats.carbon.pages import MOST_PAGE_ROWS
+from shardwire_server.formats.tables import values
 
 _VERSION = 3
 _MOST_METADATA_BYTES = 64 << 20
@@ -81,7 +82,7 @@ class CarbonFile:
             count = int(self.page_rows[page])
             arrays = [pages.decode(self._columns[name], count, page_of) for name in columns]
             batch = pa.RecordBatch.from_arrays(arrays, names=list(columns))
-            batch.validate(full=True)
+            values.validate(batch)
             return batch
 
     def _header(self) -> thrift.Struct:

@@ -58,7 +58,8 @@ def decode(column: Column, count: int, page_of: Callable[[Column], Page]) -> pa.
         numbers.fixed(page.data(2 * count), count, ">i2")
         members = [decode(child, count, page_of) for child in column.children]
         nulls = np.logical_and.reduce([_nulls(member) for member in members])
-        return pa.StructArray.from_arrays(members, fields=list(column.type), mask=pa.array(nulls))
+        names = [field.name for field in column.type]
+        return pa.StructArray.from_arrays(members, names, mask=pa.array(nulls))
     if column.children:
         return _list(column, count, page, page_of)
     return _leaf(column, count, page)
@@ -76,11 +77,11 @@ def _list(column: Column, count: int, page: Page, page_of: Callable[[Column], Pa
     elements = elements.filter(np.repeat(~nulls, lengths))
     offsets = pa.array(starts_of(np.where(nulls, 0, lengths)), pa.int32())
     if not pa.types.is_map(column.type):
-        return pa.ListArray.from_arrays(offsets, elements, column.type, mask=pa.array(nulls))
+        return pa.ListArray.from_arrays(offsets, elements, mask=pa.array(nulls))
     keys, items = elements.flatten()
     if keys.null_count:
         raise Unsupported(f"a map with a null key, in the column {column.name!r}")
-    return pa.MapArray.from_arrays(offsets, keys, items, column.type, mask=pa.array(nulls))
+    return pa.MapArray.from_arrays(offsets, keys, items, mask=pa.array(nulls))
 
 
 def _leaf(column: Column, count: int, page: Page) -> pa.Array:
@@ -102,14 +103,17 @@ def _leaf(column: Column, count: int, page: Page) -> pa.Array:
             values if places is None else values[places], page.nulls(count), type
         )
     if page.dictionary:
-        array = strings.looked_up(page.data(3 * stored), stored, page.dictionary, page.compressor)
+        data = page.data(3 * stored)
+        array, entries = strings.looked_up(data, stored, page.dictionary, page.compressor)
+        places = entries if places is None else entries.take(places)
     elif not meta and _DICTIONARY in encodings and type == pa.date32():
         keys = numbers.fixed(page.data(4 * stored), stored, ">i4").astype(np.int64)
         return strings.dates(keys if places is None else keys[places])
     else:
         long = _LONG_TEXT in encodings or _LONG_CHILD in encodings
         array = strings.prefixed(page.data(), stored, 4 if long else 2)
-    return strings.to_arrow(array if places is None else strings.take(array, places), type)
+    array = strings.to_arrow(array, type)
+    return array if places is None else strings.take(array, places)
 
 
 def _places(page: Page, count: int) -> tuple[int, Ints | None]:

@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 from shardwire_protos.arrays import Ints
 from shardwire_server.formats.carbon import numbers
 from shardwire_server.formats.carbon.faults import Damaged, Unsupported
-from shardwire_server.formats.carbon.inflate import MOST_PAGE_BYTES, bitmap, inflate
+from shardwire_server.formats.carbon.inflate import bitmap, inflate
 from shardwire_server.formats.carbon.thrift import Struct
 
 _NULL_TEXT = b"@NU#LL$!"
@@ -32,8 +32,10 @@ def prefixed(data: bytes, count: int, width: int) -> pa.Array:
     return pa.Array.from_buffers(pa.binary(), 2 * count, buffers).take(np.arange(1, 2 * count, 2))
 
 
-def looked_up(data: bytes, count: int, dictionary: Struct, compressor: str) -> pa.Array:
-    """Values that are 3-byte keys into their chunk's dictionary."""
+def looked_up(
+    data: bytes, count: int, dictionary: Struct, compressor: str
+) -> tuple[pa.Array, pa.Array]:
+    """For 3-byte keys into their chunk's dictionary: its entries, and the entry of each key."""
     keys = numbers.big_endian(data, count, 3, 8, signed=False)[:, 0]
     used = np.flatnonzero(bitmap(dictionary[3], compressor, _KEYS))
     long = numbers.Meta.parse(dictionary[1][2][0]).kind == _LONG_VALUE_KIND
@@ -41,14 +43,15 @@ def looked_up(data: bytes, count: int, dictionary: Struct, compressor: str) -> p
     places, null = np.searchsorted(used, keys), keys == _NULL_KEY
     if (~null & (np.append(used, -1)[places] != keys)).any():
         raise Damaged("a page has a key that is not in its dictionary")
-    return take(entries, pa.array(places, mask=null))
+    return entries, pa.array(places, mask=null)
 
 
 def take(values: pa.Array, places: Ints | pa.Array) -> pa.Array:
-    """Like Arrow's, but refuses to repeat values into more than a page may hold."""
-    if (pc.sum(pc.binary_length(values).take(places)).as_py() or 0) > MOST_PAGE_BYTES:
-        raise Damaged("the values of a page add up to more than 1 GiB")
-    return values.take(places)
+    """Like Arrow's, but text and bytes become a dictionary, in which repeats cost no memory."""
+    if values.type not in (pa.string(), pa.binary()):
+        return values.take(places)
+    entries = pa.array(np.arange(len(values)), mask=values.is_null().to_numpy(zero_copy_only=False))
+    return pa.DictionaryArray.from_arrays(entries.take(places), values)
 
 
 def to_arrow(values: pa.Array, type: pa.DataType) -> pa.Array:
@@ -56,7 +59,7 @@ def to_arrow(values: pa.Array, type: pa.DataType) -> pa.Array:
     marker = _NULL_TEXT if type == pa.string() else b""
     values = pc.if_else(pc.equal(values, marker), pa.scalar(None, pa.binary()), values)
     if type in (pa.string(), pa.binary()):
-        return values.cast(type)
+        return values.view(type)  # broken text is found later, and costs only its row
     listed = values.to_pylist()
     nulls = np.array([value is None for value in listed], np.bool_)
     if type == pa.date32():

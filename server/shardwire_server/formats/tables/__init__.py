@@ -17,7 +17,7 @@ _SUFFIXES = {"carbon": (".carbondata",), "parquet": (".parquet", ".parq", ".pq")
 # These are looked for in the folders below a folder too, where partitions put them.
 NESTED = tuple(suffix for suffixes in _SUFFIXES.values() for suffix in suffixes)
 NAMES = tuple(_SUFFIXES)
-_OPTIONS = ("columns", "where", "codecs")
+_OPTIONS = ("columns", "where", "codecs", "text_partitions", "flat_tensors", "int96_unit")
 _DELETIONS = ".deletedelta"
 _PARTITIONS_AND_NAME = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*$")
 

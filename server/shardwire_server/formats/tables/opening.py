@@ -1,5 +1,6 @@
 """Opens the files of a table: agrees on one schema, chooses columns, and filters rows once."""
 
+import contextlib
 import functools
 import json
 import posixpath
@@ -9,19 +10,22 @@ import numpy as np
 import pyarrow as pa
 
 from shardwire_protos.arrays import Ints, starts_of
-from shardwire_protos.codecs import parse_codecs
+from shardwire_protos.codecs import listed, parse_codecs
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_protos.errors import ConfigError, ShardwireError, unknown_name
 from shardwire_protos.per_process import PerProcess
+from shardwire_protos.table_types import DifferentTypes, fields_in, united
+from shardwire_protos.tensor_types import tensor_of
+from shardwire_server import options
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.carbon.file import CarbonFile
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
 from shardwire_server.formats.reader import Host, Opened, Stored
-from shardwire_server.formats.tables import where
+from shardwire_server.formats.tables import int96, where
 from shardwire_server.formats.tables.filtering import kept_rows
 from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.formats.tables.parquet import ParquetFile
-from shardwire_server.formats.tables.partitions import partitions
+from shardwire_server.formats.tables.partitions import are_numbers, partitions
 from shardwire_server.formats.tables.rows import RowReader, Shard
 from shardwire_server.progress import Advance
 from shardwire_server.storage.disk_cache import disk_cache
@@ -41,22 +45,47 @@ def open_table(
     text, declared = spec.options.get("where"), spec.options.get("codecs")
     tree = None if text is None else where.parse(text)
 
-    def open_shard(at: int) -> tuple[Shard, bytes]:
-        file = (CarbonFile if format == "carbon" else ParquetFile)(*_ranges_of(files, at))
-        added = {k: v for k, v in constants[paths[at]].items() if k not in file.schema.names}
+    unit, flat = options.choice(spec, "int96_unit", int96.UNITS), options.flag(spec, "flat_tensors")
+    as_text, columns = options.flag(spec, "text_partitions"), _columns(spec)
+
+    def open_shard(path: str, files: Files, at: int) -> tuple[Shard, bytes]:
+        ranges = _ranges_of(files, at)
+        file = CarbonFile(*ranges) if format == "carbon" else ParquetFile(*ranges, unit, not flat)
+        added = {k: v for k, v in constants[path].items() if k not in file.schema.names}
         sampled = sample(files, at)
         return Shard(file, added, shard_fingerprint_of(sampled)), sampled
 
-    opened = each_file(files, open_shard, host.progress)
+    opened = each_file(files, lambda at: open_shard(paths[at], files, at), host.progress)
     shards = [shard for shard, _ in opened]
-    schema = _schema(shards, paths, _columns(spec))
+    known = list(zip(paths, shards, strict=True))
+    if shards and paths[0] != every[0]:
+        # The first file decides the order of columns, which fingerprints hold, for every server.
+        with contextlib.suppress(ShardwireError):  # its holder says what is wrong with it
+            known.insert(
+                0, (every[0], open_shard(every[0], host.open_files(spec, every[:1]), 0)[0])
+            )
+    if unit == "auto":
+        read = columns and [*columns, *(where.columns_in(tree) if tree else ())]
+        _choose_units([s.file for _, s in known if isinstance(s.file, ParquetFile)], read)
+    schema = _schema(known, columns)
     details = {"schema": schema.serialize().to_pybytes()}
+    # Fingerprints do not hold these options, so clients compare them here.
+    chosen = {
+        "int96_unit": unit != "auto" and unit,
+        "flat_tensors": flat,
+        "text_partitions": as_text,
+    }
+    details |= {key: str(value).encode() for key, value in chosen.items() if value}
     if declared is not None:
-        codecs = parse_codecs(declared, _schema(shards, paths, None).names if shards else None)
+        stored = [*shards[0].file.schema.names, *shards[0].constants] if shards else None
+        codecs = parse_codecs(declared, stored)
         details["codecs"] = json.dumps(codecs, sort_keys=True).encode()
     elif unischema := _unischema(spec, every[0], len(constants[every[0]]), host):
         details["unischema"] = unischema
-    kept = _filter(files, shards, tree, host) if tree and shards else None
+    kept = None
+    if tree and shards:
+        numbers = [] if as_text else _written_numbers(constants, shards)
+        kept = _filter(files, shards, _schema(known, where.columns_in(tree)), tree, numbers, host)
     lengths = kept.counts if kept else [shard.file.page_rows.sum() for shard in shards]
     # Not the schema's own bytes, which may differ from one pyarrow to the next.
     settings = [json.dumps([schema.names, tree], default=str).encode()]
@@ -65,9 +94,8 @@ def open_table(
         shard_fingerprint_of(sampled, _constants_text(shard).encode(), *settings)
         for shard, sampled in opened
     ]
-    reader = RowReader(
-        files, shards, schema, kept.files if kept else None, functools.partial(_page_cache, host)
-    )
+    cache = functools.partial(_page_cache, host)
+    reader = RowReader(files, shards, schema, kept.files if kept else None, cache, unit)
     return Opened(
         reader,
         np.array(lengths, np.int64),
@@ -91,11 +119,7 @@ def _columns(spec: DatasetSpec) -> list[str] | None:
     value = spec.options.get("columns")
     if value is None:
         return None
-    names = (
-        [name.strip() for name in value.split(",") if name.strip()]
-        if isinstance(value, str)
-        else value
-    )
+    names = listed("columns", value) if isinstance(value, str) else value
     if (
         not isinstance(names, list | tuple)
         or not names
@@ -105,32 +129,70 @@ def _columns(spec: DatasetSpec) -> list[str] | None:
     return list(dict.fromkeys(names))
 
 
-def _schema(shards: Sequence[Shard], paths: Sequence[str], names: list[str] | None) -> pa.Schema:
-    """The named columns, or all. One that is nothing but nulls in a file agrees with any type."""
-    agreed: dict[str, tuple[pa.DataType, str]] = {}
-    for shard, path in zip(shards, paths, strict=True):
-        types = dict(zip(shard.file.schema.names, shard.file.schema.types, strict=True))
-        types |= {name: value.type for name, value in shard.constants.items()}
-        for name in set(names or ()) - types.keys():
-            raise unknown_name("column", name, types, f" in {path}")
+def _choose_units(files: Sequence[ParquetFile], read: Sequence[str] | None) -> None:
+    """INT96 is read in microseconds, unless its first rows or another file have nanoseconds."""
+    for name in {name for file in files for name in file.units if not read or name in read}:
+        old = [file for file in files if name in file.units]
+        others = [f.schema.field(name) for f in files if name in set(f.schema.names) - set(f.units)]
+        first = next((file for file in old if len(file.page_rows)), old[0])
+        if first.needs_nanoseconds(name) or any(
+            inner.type == pa.timestamp("ns") for field in others for inner in fields_in(field)
+        ):
+            for file in old:
+                file.use_nanoseconds([name])
+
+
+def _schema(shards: Sequence[tuple[str, Shard]], names: list[str] | None) -> pa.Schema:
+    """The named columns, or all, in types that hold the values of every file."""
+    agreed: dict[str, tuple[pa.Field, str]] = {}
+    for path, shard in shards:
+        fields = {field.name: field for field in shard.file.schema}
+        fields |= {name: pa.field(name, value.type) for name, value in shard.constants.items()}
+        for name in set(names or ()) - fields.keys():
+            raise unknown_name("column", name, fields, f" in {path}")
         if agreed and not names:
-            for name in sorted(types.keys() ^ agreed.keys()):
+            for name in sorted(fields.keys() ^ agreed.keys()):
                 raise ConfigError(
-                    f"The schemas of {paths[0]} and {path} disagree: only one has {name!r}. "
+                    f"The schemas of {shards[0][0]} and {path} disagree: only one has {name!r}. "
                     "The option 'columns' can leave it out."
                 )
-        for name in names or types:
-            type, first = agreed.setdefault(name, (types[name], path))
-            if pa.types.is_null(type):
-                agreed[name] = types[name], path
-            elif types[name] != type and not pa.types.is_null(types[name]):
-                raise ConfigError(
-                    f"The schemas of {first} and {path} disagree: the column {name!r} is {type} in "
-                    f"one and {types[name]} in the other."
+        for name in names or fields:
+            field, first = agreed.setdefault(name, (fields[name], path))
+            if field.equals(fields[name], check_metadata=True):
+                continue
+            try:
+                both = united(field, fields[name])
+            except DifferentTypes:
+                one, other = map(_described, (field, fields[name]))
+                advice = (
+                    " The option flat_tensors ignores shapes." if "shape" in one + other else ""
                 )
+                raise ConfigError(
+                    f"The schemas of {first} and {path} disagree: the column {name!r} is {one} in "
+                    f"one and {other} in the other.{advice * (field.type == fields[name].type)}"
+                ) from None
+            agreed[name] = both, first if both.type == field.type else path
     if shards and not agreed:
-        raise ConfigError(f"{paths[0]} has no columns.")
-    return pa.schema([(name, type) for name, (type, _) in agreed.items()])
+        raise ConfigError(f"{shards[0][0]} has no columns.")
+    return pa.schema([field for field, _ in agreed.values()])
+
+
+def _described(field: pa.Field) -> str:
+    tensors = filter(None, (tensor_of(inner) for inner in fields_in(field) if inner.metadata))
+    return str(field.type) + "".join(f" of the shape {tensor.shape}" for tensor in tensors)
+
+
+def _written_numbers(
+    constants: dict[str, dict[str, pa.Scalar]], shards: Sequence[Shard]
+) -> list[str]:
+    """The partition columns that are text, but whose every value is a number."""
+    return [
+        name
+        for name, value in shards[0].constants.items()
+        if pa.types.is_string(value.type)
+        and all(name in shard.constants for shard in shards)
+        and are_numbers(each[name].as_py() for each in constants.values())
+    ]
 
 
 def _unischema(spec: DatasetSpec, first: str, depth: int, host: Host) -> bytes | None:
@@ -146,21 +208,28 @@ def _unischema(spec: DatasetSpec, first: str, depth: int, host: Host) -> bytes |
     return pickled
 
 
-def _filter(files: Files, shards: Sequence[Shard], tree: where.Tree, host: Host) -> Indexes:
-    schema = _schema(shards, files.paths, where.columns_in(tree))
-    kept_rows(tree, pa.RecordBatch.from_pylist([], schema))
+def _filter(
+    files: Files,
+    shards: Sequence[Shard],
+    schema: pa.Schema,
+    tree: where.Tree,
+    numbers: list[str],
+    host: Host,
+) -> Indexes:
+    empty = [pa.nulls(0, type) for type in schema.types]
+    kept_rows(tree, pa.RecordBatch.from_arrays(empty, schema=schema), numbers)
 
     def scan(at: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:
         shard, page = shards[at], 0
         first_rows = starts_of(shard.file.page_rows)
         while page < len(first_rows) - 1:
             for batch in shard.read(shard.file.decoded_with(page), schema):
-                emit(first_rows[page] + kept_rows(tree, batch))
+                emit(first_rows[page] + kept_rows(tree, batch, numbers))
                 advance(int(files.sizes[at]) * len(batch) // max(1, int(first_rows[-1])))
                 page += 1
         return {}
 
-    return load_indexes(files, lambda at: f"where {tree!r} {schema.types}", scan, host)
+    return load_indexes(files, lambda at: f"where {tree!r} {schema.types} {numbers}", scan, host)
 
 
 def _page_cache(host: Host) -> PageCache:

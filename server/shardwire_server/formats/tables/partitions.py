@@ -1,7 +1,7 @@
 """Reads the columns that Hive's layout keeps in folder names, as in `year=2024/part-0.parquet`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -11,6 +11,9 @@ from shardwire_protos.errors import ConfigError
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # As it would be written back, so that `007` stays text.
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+# What text such as `007` or `0.5` is compared as.
+NUMBER = pa.decimal256(70, 30)
+_NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 
 
 def partitions(paths: Sequence[str]) -> dict[str, dict[str, pa.Scalar]]:
@@ -33,6 +36,17 @@ def partitions(paths: Sequence[str]) -> dict[str, dict[str, pa.Scalar]]:
             text = values[name]
             typed[path][name] = pa.scalar(None if text == _NULL else text, pa.string()).cast(type)
     return typed
+
+
+def are_numbers(texts: Iterable[str | None]) -> bool:
+    """Whether NUMBER holds each of them that is not null."""
+    distinct = list(set(texts) - {None})
+    try:
+        return all(_NUMBER.fullmatch(str(text)) for text in distinct) and (
+            len(pa.array(distinct, pa.string()).cast(NUMBER)) == len(distinct)
+        )
+    except pa.ArrowInvalid:
+        return False
 
 
 def _folders(path: str) -> dict[str, str]:

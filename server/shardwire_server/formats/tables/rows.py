@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardwire_protos.arrays import Bytes, Ints, fitting, groups, starts_of
 from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_protos.packing import Packed, Request, Selection
 from shardwire_protos.per_process import PerProcess
+from shardwire_protos.table_arrays import conformed, leaves_of, with_leaves
 from shardwire_server import tally
+from shardwire_server.formats.tables import values
 from shardwire_server.formats.tables.page_cache import PageCache, serialized
 from shardwire_server.formats.tables.table_file import TableFile
 from shardwire_server.storage.disk_cache import key_for
@@ -21,7 +22,9 @@ from shardwire_server.storage.files import Files
 
 # Decoding holds a page and its makings outside the cache, so only this many are at it at once.
 _DECODERS = 4
-_VERSION = 1  # of a page in the disk cache
+_VERSION = 2  # of a page in the disk cache
+# The size of a row that has broken text, so that a reply ends before it.
+_BROKEN = 1 << 40
 
 
 @dataclass(frozen=True)
@@ -33,21 +36,25 @@ class Shard:
     sample_hash: int
 
     def read(self, pages: range, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+        """Pages in the types of `schema`, except that long values which repeat are dictionaries."""
         stored = [name for name in schema.names if name not in self.constants]
         batches = self.file.read(pages, stored) if stored else None
         for page in pages:
             batch, rows = next(batches) if batches else {}, int(self.file.page_rows[page])
             arrays = [
-                batch[each.name].cast(each.type)
-                if each.name in stored
-                else pa.repeat(self.constants[each.name], rows)
-                for each in schema
+                _in_page(
+                    batch[name] if name in stored else pa.repeat(self.constants[name], rows), t
+                )
+                for name, t in zip(schema.names, schema.types, strict=True)
             ]
-            yield pa.RecordBatch.from_arrays(arrays, schema=schema)
+            yield pa.RecordBatch.from_arrays(arrays, names=schema.names)
 
 
 class RowReader:
-    """`kept` holds, for each shard, the numbers of the rows that a filter has left."""
+    """`kept` holds, for each shard, the numbers of the rows that a filter has left.
+
+    `reading` names the options that change a page's values and not its types.
+    """
 
     def __init__(
         self,
@@ -56,13 +63,14 @@ class RowReader:
         schema: pa.Schema,
         kept: Files | None,
         cache: Callable[[], PageCache],
+        reading: str,
     ) -> None:
         self._files, self._shards, self._schema, self._kept = files, shards, schema, kept
-        self._cache = cache
+        self._cache, self._page_schema = cache, schema.append(pa.field("", pa.int64()))
         page_rows = [shard.file.page_rows for shard in shards]
         self._first_pages = starts_of(np.array(list(map(len, page_rows)), np.int64))
         self._first_rows = starts_of(np.concatenate([np.zeros(0, np.int64), *page_rows]))
-        recipe = _VERSION, schema.serialize().to_pybytes()
+        recipe = _VERSION, schema.serialize().to_pybytes(), reading
         # The sample catches a new file that has the old one's inode, size and time.
         self._keys = [
             key_for(recipe, path, files.identity(at), shard.sample_hash, page_rows[at].tolist())
@@ -111,13 +119,27 @@ class RowReader:
                 pieces = [p for p, was in zip(pieces, places, strict=True) if was[0] < count]
                 places = [was for was in places if was[0] < count]
             if sizes[0] > MAX_RECORD_BYTES:
-                raise CorruptDataError(f"A row of {self._files.paths[shard]} is over 1 GiB.")
+                row = int(rows[0] - self._first_rows[self._first_pages[shard]])
+                raise self._refusal(shard, row, page.slice(within[0], 1))
             if at[0] < count:
-                pieces.append(page.take(within[at < count]))
+                pieces.append(self._written_out(page.take(within[at < count])))
                 places.append(at[at < count])
         order = np.argsort(np.concatenate(places))[:count]
         batch = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces).take(order)
-        return batch.remove_column(len(self._schema))
+        return pa.RecordBatch.from_arrays(batch.columns[:-1], schema=self._schema)
+
+    def _written_out(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        if rows.schema.equals(self._page_schema):
+            return rows
+        columns = list(map(conformed, rows.columns, self._page_schema.types))
+        return pa.RecordBatch.from_arrays(columns, schema=self._page_schema)
+
+    def _refusal(self, shard: int, number: int, row: pa.RecordBatch) -> CorruptDataError:
+        place = f"row {number:,} of {self._files.paths[shard]}"
+        for name, column in zip(self._schema.names, row.columns, strict=False):
+            if values.broken_text(column).any():
+                return CorruptDataError(f"The column {name!r} in {place} is not valid UTF-8.")
+        return CorruptDataError(f"The {place} is over 1 GiB.")
 
     def _page(self, shard: int, page: int) -> pa.RecordBatch:
         """With one more column at its end: the size of each row."""
@@ -136,7 +158,7 @@ class RowReader:
             batches = self._shards[shard].read(pages, self._schema)
             try:
                 for number, batch in zip(pages, batches, strict=True):
-                    batch = batch.append_column("", pa.array(sum(map(_sizes, batch.columns))))
+                    batch = batch.append_column("", pa.array(_row_sizes(batch)))
                     cache.put(key ^ number, batch)
                     found = batch if number == page else found
             except CorruptDataError as error:
@@ -151,17 +173,12 @@ def row_streams(packed: Packed) -> Iterator[bytes]:
     return (serialized(batch.slice(at, 1)).to_pybytes() for at in range(len(batch)))
 
 
-def _sizes(array: pa.Array) -> Ints:
-    """About how many bytes each value takes."""
-    type, sizes = array.type, np.full(len(array), 4, np.int64)
-    if isinstance(array, pa.ExtensionArray):
-        return _sizes(array.storage)
-    if pa.types.is_struct(type):
-        return sum(map(_sizes, array.flatten()), sizes)
-    if isinstance(array, pa.ListArray | pa.LargeListArray):  # maps too
-        borders: Ints = starts_of(_sizes(array.values))[array.offsets.to_numpy()]
-        return sizes + np.diff(borders)
-    if type in (pa.string(), pa.binary(), pa.large_string(), pa.large_binary()):
-        lengths: Ints = pc.binary_length(array).fill_null(0).to_numpy()
-        return sizes + lengths
-    return np.full(len(array), -(-array.nbytes // max(1, len(array))), np.int64)
+def _in_page(array: pa.Array, type: pa.DataType) -> pa.Array:
+    if any(pa.types.is_dictionary(leaf.type) for leaf in leaves_of(array)):
+        array = with_leaves(array, values.compact)
+    return conformed(array, type, expand=False)
+
+
+def _row_sizes(page: pa.RecordBatch) -> Ints:
+    sizes = np.minimum(sum(map(values.sizes, page.columns)), _BROKEN)
+    return np.where(sum(map(values.broken_text, page.columns)), _BROKEN, sizes)

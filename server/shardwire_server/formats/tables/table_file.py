@@ -21,4 +21,4 @@ class TableFile(Protocol):
         """The pages that can only be decoded together with this one."""
 
     def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """Decodes what `decoded_with` gave, a page at a time."""
+        """Decodes what `decoded_with` gave, a page at a time, in any form of the schema's types."""
