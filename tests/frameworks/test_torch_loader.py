@@ -16,7 +16,8 @@ import pytest
 import torch
 
 import shardwire
-from programs import start_python
+from ports import held_port
+from programs import run_python, start_python
 from shards import index_of, make_records, write_shards
 from shardwire import ConfigError, Plan
 from shardwire.torch import DataLoader
@@ -170,6 +171,104 @@ def test_rewind_starts_an_abandoned_epoch_over(numbers):
     loader = DataLoader(numbers, 8, shuffle=False, rewind=True)
     assert read(loader, 2) == planned(numbers, 8, shuffle=False)[:2]
     assert flat(read(loader)) == list(range(100))
+
+
+@every_mode
+def test_an_unshuffled_loader_starts_again_after_a_peek(numbers, mode):
+    with DataLoader(numbers, 8, shuffle=False, **mode) as loader:
+        kept = iter(loader)
+        assert read(kept, 1) + read(loader, 1) == [list(range(8))] * 2
+        assert flat(read(loader)) == flat(read(loader)) == list(range(100))
+
+
+def test_a_restored_state_holds_for_an_unshuffled_loader_even_after_a_peek(numbers):
+    first, second = (DataLoader(numbers, 8, shuffle=False) for _ in range(2))
+    read(first, 3)
+    read(second, 1)
+    second.load_state_dict(saved(first))
+    assert read(second, 1) == [list(range(24, 32))]
+    assert flat(read(second)) == list(range(24, 100))
+    assert flat(read(second)) == list(range(100))
+
+
+def test_a_mix_and_rewind_false_go_on_after_a_break(numbers):
+    mixed = shardwire.mix([numbers[:50], numbers[50:]]).map(int)
+    for source, options in (mixed, {}), (numbers, {"rewind": False}):
+        loader = DataLoader(source, 8, shuffle=False, **options)
+        assert flat(read(loader, 3) + read(loader)) == list(source)
+
+
+def test_starting_again_after_more_than_a_few_batches_warns_once(numbers):
+    loader = DataLoader(numbers, 8, shuffle=False)
+    with pytest.warns(UserWarning, match="after a pass of 9 batches.*rewind=False") as caught:
+        for count in 2, 9, 10, 1:
+            assert flat(read(loader, count)) == list(range(8 * count))
+    assert len(caught) == 1
+
+
+def on_each_rank(source, batch_size, world_size, state=None, **options):
+    ranks = []
+    for rank in range(world_size):
+        with DataLoader(source, batch_size, rank=rank, world_size=world_size, **options) as loader:
+            if state:
+                loader.load_state_dict(state)
+            count = loader.batches_left
+            ranks.append(read(loader))
+            assert len(ranks[-1]) == count
+    return ranks
+
+
+@pytest.mark.parametrize(
+    ("length", "mode"), [(n, INLINE) for n in (3, 4, 12, 13, 14, 16, 26)] + [(25, PERSISTENT)]
+)
+def test_an_unshuffled_loader_gives_each_record_once_in_even_batches(numbers, length, mode):
+    ranks = on_each_rank(numbers[:length], 4, 3, shuffle=False, **mode)
+    assert sorted(flat(flat(ranks))) == list(range(length))
+    assert len(set(map(len, ranks))) == 1
+    assert all(1 <= len(batch) <= 4 for batch in flat(ranks))
+
+
+def test_an_evaluation_resumes_between_its_two_spread_steps(numbers):
+    ranks = [DataLoader(numbers[:13], 4, shuffle=False, rank=r, world_size=3) for r in range(3)]
+    seen = flat(flat(read(loader, 1) for loader in ranks))
+    seen += flat(flat(on_each_rank(numbers[:13], 4, 3, saved(ranks[0]), shuffle=False)))
+    assert sorted(seen) == list(range(13))
+
+
+@pytest.mark.parametrize(("length", "batch_size"), [(2, 4), (7, 1)])
+def test_an_evaluation_that_cannot_be_even_is_refused_but_runs_padded(numbers, length, batch_size):
+    source, options = numbers[:length], {"shuffle": False, "rank": 0, "world_size": 3}
+    with pytest.raises(ConfigError, match=r"with_info=True.*tail"):
+        next(iter(DataLoader(source, batch_size, **options)))
+    padded = planned(source, batch_size, **options)
+    assert read(DataLoader(source, batch_size, tail="pad", **options)) == padded
+    informed = DataLoader(source, batch_size, with_info=True, **options)
+    assert read(batch for batch, _, _ in informed) == padded
+
+
+@every_mode
+def test_each_epoch_of_a_mix_goes_on_where_the_last_ended(numbers, mode):
+    parts = [numbers[:50], numbers[50:]]
+    mixed, whole = shardwire.mix(parts, [3, 1], 20).map(int), list(shardwire.mix(parts, [3, 1], 80))
+    with DataLoader(mixed, 8, **mode) as loader:
+        assert flat(read(loader) + read(loader, 1)) == whole[:28]
+        state = saved(loader)
+        loader.set_epoch(3)
+        assert flat(read(loader)) == whole[60:]
+        loader.load_state_dict(state)
+        assert flat(read(loader) + read(loader)) == whole[28:60]
+    stock = torch.utils.data.DataLoader(mixed, batch_sampler=Plan(mixed, 8, epochs=4), **mode)
+    assert flat(read(stock)) == whole
+
+
+def test_a_mix_goes_on_in_the_shuffled_order_that_its_state_names(numbers):
+    mixed = shardwire.mix([numbers[:50], numbers[50:]], length=20)
+    old = Plan(20, 8, epochs=3)
+    with DataLoader(mixed, 8, **PERSISTENT) as loader:
+        loader.load_state_dict(old.state(1))
+        seen = read(loader)
+        loader.set_epoch(2)
+        assert seen + read(loader) == [mixed.get_batch(batch) for batch in (*old[1:3], *old[6:])]
 
 
 def test_an_iterator_that_is_never_advanced_changes_nothing(numbers):
@@ -377,6 +476,47 @@ def test_timeout_ends_the_wait_for_a_worker(numbers, tmp_path):
     release.join()
 
 
+def test_stopped_workers_and_unfinished_passes_hold_up_neither_timeout_nor_exit(server):
+    program = """
+        import multiprocessing, os, signal, sys, warnings, numpy, shardwire.torch
+        warnings.simplefilter("ignore")
+        source = shardwire.connect(sys.argv[1]).map(lambda record: numpy.zeros(20_000))
+
+        def begun(**options):
+            before = set(multiprocessing.active_children())
+            batches = iter(shardwire.torch.DataLoader(source, 1, **options))
+            next(batches)
+            for worker in set(multiprocessing.active_children()) - before:
+                os.kill(worker.pid, signal.SIGSTOP)
+            return batches
+
+        try:
+            list(begun(num_workers=2, timeout=3))
+        except RuntimeError as error:
+            print(error, multiprocessing.active_children())
+        unfinished = begun(), begun(num_workers=1), begun(num_workers=1, persistent_workers=True)
+    """
+    output = run_python(program, server.endpoint)
+    assert output == "DataLoader timed out after 3 seconds []\n"
+
+
+def test_batches_of_many_tensors_hold_few_descriptors(numbers):
+    def ragged(n):
+        return {"small": np.full(n + 1, n, np.int16), "large": np.full(10_000 + n, n / 2)}
+
+    def collate(records):
+        batch = shardwire.torch.assembly.collate(records)
+        return batch | {"odd": torch.arange(6).bfloat16().view(2, 3).T, "one": torch.tensor(True)}
+
+    loader = DataLoader(numbers.map(ragged), 100, shuffle=False, collate_fn=collate, num_workers=1)
+    (batch,) = loader
+    for name in "small", "large":
+        for n, tensor in enumerate(batch[name]):
+            np.testing.assert_array_equal(tensor.numpy(), ragged(n)[name], strict=True)
+    assert (batch["odd"].tolist(), batch["one"].item()) == ([[0, 3], [1, 4], [2, 5]], True)
+    assert sum(tensor.is_shared() for tensor in batch["small"] + batch["large"]) == 8
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -435,19 +575,20 @@ def test_a_stray_stop_iteration_does_not_end_the_epoch(numbers, mode, tmp_path):
 
 def test_shardwires_errors_keep_their_class_through_workers(tmp_path):
     path = write_shards(tmp_path / "train@1.bagz", make_records(50))
-    with shardwire.serve({"train": path}) as server:
+    with shardwire.serve({"train": path}, port=held_port()) as server:
         source = shardwire.connect(server.endpoint, timeout=0.2)
     with pytest.raises(shardwire.UnavailableError, match=server.endpoint):
         list(DataLoader(source, num_workers=1))
 
 
 def test_a_run_outlives_a_restart_of_its_server(train_paths):
-    with shardwire.serve({"train": train_paths}) as server:
+    port = held_port()
+    with shardwire.serve({"train": train_paths}, port=port) as server:
         source = shardwire.connect(server.endpoint, timeout=60)[:400].map(index_of)
         batches = iter(DataLoader(source, 20, num_workers=2, max_bytes=10_000))
         seen = read(batches, 3)
         os.kill(server.pid, signal.SIGKILL)
-    with shardwire.serve({"train": train_paths}, port=int(server.endpoint.rpartition(":")[2])):
+    with shardwire.serve({"train": train_paths}, port=port):
         assert seen + read(batches) == planned(source, 20)
 
 

@@ -172,5 +172,71 @@ def test_ranks_that_cannot_be_known_are_not_guessed_in_silence(numbers, kind, mo
         with pytest.raises(ConfigError, match="pass both"):
             list(kind(numbers, **half))
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.warns(UserWarning, match="reads every record"):
+    monkeypatch.delenv("RANK", raising=False)
+    with pytest.raises(ConfigError, match="RANK is not set"):
         list(kind(numbers))
+    monkeypatch.setenv("RANK", "2")
+    with pytest.raises(ConfigError, match="RANK the smaller"):
+        list(kind(numbers))
+
+
+def test_without_a_process_group_the_launchers_variables_give_the_ranks(numbers, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    monkeypatch.setenv("RANK", "1")
+    loader = DataLoader(numbers, 4, collate_fn=list)
+    assert (len(loader), list(loader)) == (4, planned(numbers, 4, rank=1, world_size=3))
+    assert list(IterableDataset(numbers)) == list(range(1, LENGTH, 3))
+    assert list(IterableDataset(numbers, world_size=1)) == list(range(LENGTH))
+    assert list(DataLoader(numbers, LENGTH, world_size=1, collate_fn=len)) == [LENGTH]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_accelerate_deals_each_record_of_an_iterable_dataset_once(numbers, workers):
+    from accelerate.data_loader import prepare_data_loader
+
+    def work():
+        accelerator, dataset = join_accelerate(), IterableDataset(numbers[:40])
+        stock = torch.utils.data.DataLoader(dataset, 5, num_workers=workers)
+        sharded = prepare_data_loader(stock, dispatch_batches=False)
+        return [
+            torch.cat(list(each)).tolist() for each in (accelerator.prepare(stock), sharded, stock)
+        ]
+
+    for first, second in zip(*on_ranks(2, work), strict=True):
+        assert sorted(first + second) == list(range(40))
+
+
+def join_accelerate():
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState
+
+    rank, size = str(dist.get_rank()), str(dist.get_world_size())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
+    os.environ.update(MASTER_ADDR="127.0.0.1", OMP_NUM_THREADS="1")
+    AcceleratorState._reset_state(reset_partial_state=True)  # another test's, from the parent
+    return Accelerator(cpu=True)
+
+
+def test_a_prepared_scheduler_ends_with_the_run(numbers):
+    import accelerate  # noqa: F401 (once, and not in each rank)
+
+    def run(accelerator, horizon, steps):
+        loader, evaluation = DataLoader(numbers, 4), DataLoader(numbers, 4, shuffle=False)
+        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, horizon(loader))
+        optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
+        list(evaluation)
+        for _ in itertools.islice(itertools.chain(loader, loader), steps):
+            optimizer.step()
+            scheduler.step()
+        return scheduler.scheduler.last_epoch / scheduler.scheduler.T_max
+
+    def work():
+        accelerator = join_accelerate()
+        return [
+            run(accelerator, lambda loader: 2 * len(loader), 12),
+            run(accelerator, lambda loader: 2 * len(Plan(numbers, 4)), 12),
+            run(accelerator, lambda loader: min(len(loader), 5) * loader.world_size, 5),
+        ]
+
+    assert on_ranks(2, work) == [[1, 1, 1]] * 2

@@ -5,22 +5,35 @@ no state worth saving: each pass tells them where it begins.
 """
 
 import functools
+import itertools
+import os
 import sys
+import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from reprlib import repr as brief
-from typing import Any, Self
+from typing import Any, Final, Literal, Self, TypeAlias
 
 import torch
 
-from shardwire.arguments import checked_integer
+from shardwire.arguments import checked_flag, checked_integer
+from shardwire.combine import is_mix
 from shardwire.plan import Plan, Tail
 from shardwire.source import Source
 from shardwire.stream import DEFAULT_MAX_BYTES
+from shardwire.torch.accelerate import Schedulers
 from shardwire.torch.assembly import Assembly, Augment, Collate, collate
+from shardwire.torch.lightning import join_loop
 from shardwire.torch.ranks import Ranks
 from shardwire.torch.reader import Reader, Start, check_streamable
 from shardwire.torch.workers import Workers
 from shardwire_protos.errors import ConfigError, ShardwireError
+
+# A peek or a sanity check takes no more batches than this. A longer pass may have been training.
+_FEW_BATCHES: Final = 5
+
+# What a trainer reads a loader for: to evaluate, to train an epoch a pass, or to train for a number
+# of steps a pass, across the ends of epochs.
+Use: TypeAlias = Literal["evaluation", "epochs", "steps"]
 
 
 class DataLoader:
@@ -35,8 +48,12 @@ class DataLoader:
     `batch_size`, `shuffle`, `seed`, `tail` and `check_data` are those of `Plan`. `rank` and
     `world_size` default to those of `group`, or of torch.distributed. `augment(record, rng)` gets
     a NumPy generator keyed by seed, epoch and index. `with_info` yields `(batch, indices, valid)`.
-    `rewind` starts every pass at the start of its epoch, as evaluation wants. `max_bytes` bounds
-    what each process fetches ahead. The arguments from `num_workers` on are torch's.
+    `max_bytes` bounds what each process fetches ahead. The arguments from `num_workers` on are
+    torch's.
+
+    An unshuffled loader has the defaults of evaluation. Without `tail` or `with_info` it gives each
+    record once, and unless it reads a mix it starts again after a `break`. With `rewind=False` it
+    goes on instead, and with `rewind=True` every pass starts at the start of its epoch.
 
     It is no subclass of torch's DataLoader, which trainers would rebuild and shard a second time.
     """
@@ -47,14 +64,14 @@ class DataLoader:
         batch_size: int = 256,
         shuffle: bool = True,
         seed: int = 0,
-        tail: Tail = "pad",
+        tail: Tail | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         group: Any = None,
         augment: Augment | None = None,
         with_info: bool = False,
         *,
-        rewind: bool = False,
+        rewind: bool | None = None,
         check_data: bool = True,
         max_bytes: int = DEFAULT_MAX_BYTES,
         num_workers: int = 0,
@@ -78,7 +95,7 @@ class DataLoader:
         checked_integer("num_workers", num_workers, least=0)
         if prefetch_factor is not None:
             checked_integer("prefetch_factor", prefetch_factor, least=1)
-        if drop_last and tail not in ("pad", "drop"):
+        if drop_last and tail not in (None, "pad", "drop"):
             raise ConfigError(f"drop_last=True means tail='drop', not {tail!r}; pass only one.")
         self._make_plan = functools.partial(
             Plan,
@@ -87,14 +104,18 @@ class DataLoader:
             seed=seed,
             shuffle=shuffle,
             epochs=sys.maxsize,  # None would refuse an epoch without batches
-            tail="drop" if drop_last else tail,
             check_data=check_data,
         )
         self._ranks = Ranks(rank, world_size, group)
         self._with_info = with_info
-        self._rewind = rewind
-        self._plan = self._make_plan()
+        self._tail: Tail | None = "drop" if drop_last else tail
+        self._rewind = None if rewind is None else checked_flag("rewind", rewind)
+        self._use: Use | None = None
+        self._plan = self._make_plan(tail="pad" if self._tail is None else self._tail)
         self._taken = 0
+        self._origin: Plan | None = None  # where the last pass began, unless moved since
+        self._warned = False
+        self._schedulers = Schedulers()
         self._pass: object | None = None  # stands for the one pass that may move the position
         self._just_restored = self._nothing_left = False
         reader = Reader(
@@ -152,10 +173,14 @@ class DataLoader:
 
     def __len__(self) -> int:
         """The number of batches in a whole epoch, wherever the position is."""
+        self._schedulers.note_length_asked()
         return self._onward().batches_per_epoch
 
     def __iter__(self) -> Iterator[Any]:
         """The batches from the position to the end of its epoch."""
+        join_loop(self, sys._getframe(1))
+        if self._use == "steps":
+            return itertools.chain.from_iterable(map(_Pass, itertools.repeat(self._read)))
         return _Pass(self._read)
 
     def state_dict(self) -> dict[str, Any]:
@@ -164,7 +189,7 @@ class DataLoader:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Makes the next pass go on from a state of any loader or plan over the same data."""
-        self._move_to(self._plan.resume(state_dict))
+        self._move_to(self._onward().resume(state_dict))
         self._just_restored = True
 
     def set_epoch(self, epoch: int) -> None:
@@ -183,8 +208,7 @@ class DataLoader:
 
     def close(self) -> None:
         """Stops workers and fetching. The position stays, and a later pass starts them again."""
-        self._pass = None
-        self._workers.close()
+        self._close(failed=False)
 
     def __enter__(self) -> Self:
         return self
@@ -192,29 +216,94 @@ class DataLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _onward(self) -> Plan:
-        """The plan from the position on, for the ranks as they are known now."""
+    def _close(self, failed: bool) -> None:
+        self._pass = None
+        self._schedulers.end_pass()
+        self._workers.close(failed)
+
+    @property
+    def _has_fixed_order(self) -> bool:
+        """Whether an epoch that is cut short leaves out records that the next will not choose."""
+        return not self._rewind and (not self._plan.shuffle or is_mix(self._source))
+
+    def _use_for(self, use: Use | None) -> None:
+        """Replaces the guess from `shuffle` with what a trainer knows. None puts it back."""
+        if (start := self._start_again()) is not None:
+            self._move_to(start)
+        self._use, self._origin = use, None
+
+    def _state_before_last_batch(self) -> dict[str, Any]:
+        return self._plan.state(max(self._taken - 1, 0))
+
+    def _evaluates(self) -> bool:
+        return self._use == "evaluation" if self._use else not self._plan.shuffle
+
+    def _start_again(self) -> Plan | None:
+        """Where the last pass began, if it was an evaluation and was abandoned."""
+        guessed_mix = self._use is None and is_mix(self._source)
+        if self._rewind is not None or guessed_mix or not self._evaluates():
+            return None
+        origin = self._origin
+        return origin if origin is not None and origin.start_epoch == self.epoch else None
+
+    def _onward(self, state: dict[str, Any] | None = None) -> Plan:
+        """The plan from the position on, for the ranks as they are known now.
+
+        It pads in the place of spreading, which takes the same steps and is never refused.
+        """
         rank, world_size = self._ranks.so_far()
-        plan = self._make_plan(state=self.state_dict(), rank=rank, world_size=world_size)
+        tail = "pad" if self._tail in (None, "spread") else self._tail
+        state = state or self.state_dict()
+        plan = self._make_plan(state=state, rank=rank, world_size=world_size, tail=tail)
         if plan.batches_per_epoch and not plan.rest_of_epoch():  # all that is left is dropped
             return plan.at_epoch(plan.start_epoch + 1)
         return plan
 
+    def _plan_of_pass(self, retry: bool) -> Plan:
+        plan = self._onward()
+        if not retry and self._rewind and plan.state(0)["offset"]:
+            plan = plan.at_epoch(plan.start_epoch)
+        elif not retry and (start := self._start_again()) is not None:
+            plan, left = self._onward(start.state(0)), len(plan.rest_of_epoch())
+            self._warn_of_starting_again(len(plan.rest_of_epoch()) - left)
+        once = self._tail is None and not self._with_info and self._evaluates()
+        if not once and self._tail != "spread":
+            return plan
+        try:
+            ranks: dict[str, Any] = {"rank": plan.rank, "world_size": plan.world_size}
+            return self._make_plan(state=plan.state(0), tail="spread", **ranks)
+        except ConfigError as error:
+            raise ConfigError(
+                f"{plan.length:,} records, from position {plan.state(0)['offset']:,} on, cannot "
+                f"each come once in equal numbers of non-empty batches of up to {plan.batch_size:,}"
+                f" on {plan.world_size:,} ranks. Pass with_info=True and count only the valid "
+                "records, or choose a tail: 'exact' allows empty batches, and 'pad' repeats.",
+                reason=error.reason,
+            ) from None
+
+    def _warn_of_starting_again(self, batches: int) -> None:
+        if batches > _FEW_BATCHES and self._use is None and not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"This unshuffled loader starts again after a pass of {batches:,} batches. Pass "
+                "rewind=False to go on where a pass stopped, or rewind=True if this is meant.",
+                stacklevel=5,
+            )
+
     def _move_to(self, plan: Plan) -> None:
         if self._pass is not None:
             self._end_pass()
-        self._plan, self._taken = plan, 0
+        self._plan, self._taken, self._origin = plan, 0, None
         self._just_restored = self._nothing_left = False
 
     def _end_pass(self) -> None:
         self._pass = None
+        self._schedulers.end_pass()
         self._workers.end_pass(complete=self._taken == len(self._plan.rest_of_epoch()))
 
     def _read(self, retry: bool) -> Generator[Any, None, None]:
         rank, world_size = self._ranks.for_reading()
-        plan, nothing_left = self._onward(), self._nothing_left
-        if self._rewind and not retry and plan.state(0)["offset"]:
-            plan = plan.at_epoch(plan.start_epoch)
+        plan, nothing_left, origin = self._plan_of_pass(retry), self._nothing_left, self._origin
         self._move_to(plan)
         if nothing_left:
             return
@@ -222,8 +311,12 @@ class DataLoader:
         if not count:
             self._move_to(plan.at_epoch(plan.start_epoch + 1))
             return
+        self._origin = origin if retry and origin is not None else plan
         self._pass = this = object()
-        batches = self._workers.batches(Start(plan.state(0), rank, world_size), count)
+        self._schedulers.begin_pass(plan.batches_per_epoch, world_size)
+        batches = self._workers.batches(Start(plan.state(0), rank, world_size, plan.tail), count)
+        # Bound now, since late in the exit this module's names are gone.
+        exiting, getpid, process = sys.is_finalizing, os.getpid, os.getpid()
         try:
             for k in range(count):
                 if self._pass is not this:
@@ -239,10 +332,10 @@ class DataLoader:
                 del batch  # or it would live on while the next is made
         except (Exception, KeyboardInterrupt):
             if self._pass is this:
-                self.close()  # a worker may be dead or stuck, so persistent ones go too
+                self._close(failed=True)  # a worker may be stuck, so persistent ones go too
             raise
         finally:
-            if self._pass is this:
+            if self._pass is this and not exiting() and getpid() == process:
                 self._end_pass()
 
 

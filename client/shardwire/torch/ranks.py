@@ -1,11 +1,11 @@
 """Finds this process's place among the data-parallel ranks.
 
 A loader is often made before torch.distributed is initialised, so the answer is looked up late.
-Spawned workers have no process group, so it is also looked up just before pickling.
+Spawned workers have no process group, so it is also looked up just before pickling. Until
+there is a group, the launcher's RANK and WORLD_SIZE stand in for it.
 """
 
 import os
-import warnings
 from typing import Any
 
 import torch.distributed as dist
@@ -34,6 +34,9 @@ class Ranks:
     def so_far(self) -> tuple[int, int]:
         """Rank and world size, with stand-ins while torch.distributed is not initialised."""
         self._look_up()
+        if self._rank is None and self._world_size is None:
+            rank, world_size = _launched()
+            return rank or 0, world_size
         rank = self._rank or 0
         return rank, self._world_size or rank + 1
 
@@ -42,14 +45,13 @@ class Ranks:
         rank, world_size = self.so_far()
         if self._rank is None and self._world_size is not None:
             raise _half_given("world_size", "rank")
-        if self._world_size is None and rank:
+        if self._world_size is None and self._rank is not None and (rank or _launched()[1] > 1):
             raise _half_given("rank", "world_size")
-        if self._world_size is None and (launched := os.environ.get("WORLD_SIZE", "1")) != "1":
-            warnings.warn(
-                f"WORLD_SIZE is {launched}, but torch.distributed is not initialised, so this "
-                "process reads every record. Call init_process_group first, or pass rank and "
-                "world_size.",
-                stacklevel=4,
+        if self._world_size is None and world_size > 1 and _launched()[0] is None:
+            raise ConfigError(
+                f"WORLD_SIZE is {world_size}, but RANK is not set and torch.distributed is not "
+                "initialised, so this process's share is unknown. Call init_process_group first, "
+                "or pass rank and world_size; world_size=1 reads every record."
             )
         return rank, world_size
 
@@ -74,6 +76,19 @@ class Ranks:
             raise ConfigError(
                 f"rank must be below world_size={self._world_size}, not {self._rank}."
             )
+
+
+def _launched() -> tuple[int | None, int]:
+    """RANK, if it is set, and WORLD_SIZE."""
+    rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE") or "1"
+    if world_size == "1":
+        return 0, 1
+    if world_size.isdecimal() and (rank or "0").isdecimal() and int(rank or 0) < int(world_size):
+        return int(rank) if rank else None, int(world_size)
+    raise ConfigError(
+        f"RANK is {rank!r} and WORLD_SIZE is {world_size!r}, but they must be whole numbers with "
+        "RANK the smaller. Correct them, or pass rank and world_size."
+    )
 
 
 def _half_given(given: str, missing: str) -> ConfigError:

@@ -11,7 +11,7 @@ from typing import Any, Final, NamedTuple
 
 import torch.utils.data
 
-from shardwire.plan import Plan
+from shardwire.plan import Plan, Tail
 from shardwire.source import Source, check_source
 from shardwire.stream import Stream
 from shardwire.torch.assembly import Assembly
@@ -23,11 +23,12 @@ _LEAD_BATCHES: Final = 8
 
 @dataclass(frozen=True)
 class Start:
-    """Where a pass begins, and whose it is."""
+    """Where a pass begins, whose it is, and how it ends."""
 
     state: dict[str, Any]
     rank: int
     world_size: int
+    tail: Tail
 
 
 class Ticket(NamedTuple):
@@ -106,8 +107,7 @@ class Reader(torch.utils.data.Dataset[Any]):
             try:
                 return ahead, next(ahead.stream)
             except ShardwireError as error:
-                # The bare class means that, between passes, the source was closed or forked.
-                if type(error) is not ShardwireError:
+                if error.reason != "closed":  # between passes, the source was closed or forked
                     raise
         if ahead:
             ahead.stream.close()

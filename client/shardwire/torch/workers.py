@@ -4,20 +4,32 @@ To torch, the reader is a dataset whose keys are tickets and whose items are who
 deals keys to its workers in turn, which is the stride that each reader fetches ahead along.
 """
 
+import contextlib
 import hashlib
-from collections.abc import Generator, Iterator
+import os
+import signal
+import weakref
+from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, wait
-from typing import Any
+from multiprocessing.process import BaseProcess
+from multiprocessing.util import Finalize
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.data
 
 from shardwire.threads import in_thread
 from shardwire.torch.reader import Reader, Start, Ticket
+from shardwire.torch.sharing import for_sending
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.per_process import PerProcess
 
 # A worker that takes longer than this for a batch that nobody wants is ended instead.
 _SETTLE_SECONDS = 5.0
+# What workers get to leave by themselves after a failure, which may have been a timeout.
+_GRACE_SECONDS = 0.5
+
+_T = TypeVar("_T")
 
 
 class Workers:
@@ -55,7 +67,12 @@ class Workers:
         self._seeds.manual_seed(_seed_for(start))
         if self._loader is None:
             self._loader = self._new_loader()
-        self._batches = batches = iter(self._loader)
+        if self._batches is not None and self._options["persistent_workers"]:
+            self._result(in_thread(self._loader.__iter__))  # which waits for every worker
+        else:
+            self._batches = iter(self._loader)
+            _started.get(_woken_at_exit).update(self._processes())
+        batches = self._batches
         if not self._options["num_workers"]:
             yield from batches
             return
@@ -63,10 +80,20 @@ class Workers:
         self._next = in_thread(batches.__next__)
         for left in reversed(range(count)):
             assert self._next is not None
-            batch = self._next.result()
+            batch = self._result(self._next)
             self._next = in_thread(batches.__next__) if left else None
             yield batch
             del batch  # or it would live on while the next is awaited
+
+    def _result(self, call: Future[_T]) -> _T:
+        """torch's own timeout leaves out the wait for a batch that has begun to arrive."""
+        timeout = self._options["timeout"]
+        if not wait([call], timeout or None).done:
+            raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
+        return call.result()
+
+    def _processes(self) -> list[BaseProcess]:
+        return list(getattr(self._batches, "_workers", ()))
 
     def end_pass(self, complete: bool) -> None:
         if not complete:
@@ -83,16 +110,26 @@ class Workers:
             return True
         return bool(wait([taking], _SETTLE_SECONDS).done) and taking.exception() is None
 
-    def close(self) -> None:
+    def close(self, failed: bool = False) -> None:
         self._reader.close()
-        self._stop_processes()
+        self._stop_processes(failed)
         self._loader = None
 
-    def _stop_processes(self) -> None:
-        self._settle()
+    def _stop_processes(self, failed: bool = False) -> None:
+        processes = self._processes()
+        _wake(processes)
+        if not failed:
+            self._settle()
         # Dropping the iterator does the same, but only once no traceback refers to it.
-        batches, self._batches = self._batches, None
-        if shut_down := getattr(batches, "_shutdown_workers", None):
+        batches, self._batches, self._next = self._batches, None, None
+        shut_down = getattr(batches, "_shutdown_workers", None)
+        if shut_down and failed:  # torch would wait five seconds for each worker that is stuck
+            stopping = in_thread(shut_down)
+            if not wait([stopping], _GRACE_SECONDS).done:
+                for process in processes:
+                    process.terminate()
+                wait([stopping], _SETTLE_SECONDS)
+        elif shut_down:
             shut_down()
 
     def _new_loader(self) -> torch.utils.data.DataLoader[Any]:
@@ -100,7 +137,7 @@ class Workers:
         if options["generator"] is None:
             options["generator"] = self._seeds
         return torch.utils.data.DataLoader(
-            self._reader, batch_size=None, sampler=self._tickets, collate_fn=_unchanged, **options
+            self._reader, batch_size=None, sampler=self._tickets, collate_fn=for_sending, **options
         )
 
 
@@ -115,8 +152,21 @@ class _Tickets:
         return (Ticket(start, batch) for batch in range(self.count))
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
+def _wake(processes: Iterable[BaseProcess]) -> None:
+    """Continues workers that were stopped: they heed no request to end, and are waited for."""
+    for process in list(processes):
+        if process.is_alive() and process.pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGCONT)
+
+
+def _woken_at_exit() -> weakref.WeakSet[BaseProcess]:
+    processes: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
+    Finalize(None, _wake, (processes,), exitpriority=100)  # before multiprocessing joins them
+    return processes
+
+
+_started: PerProcess[weakref.WeakSet[BaseProcess]] = PerProcess()
 
 
 def _seed_for(start: Start) -> int:
