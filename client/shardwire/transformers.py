@@ -12,6 +12,7 @@ require("transformers")
 
 import json
 import math
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from shardwire.source import Source
 from shardwire.torch import DataLoader
+from shardwire.torch.masks import MaskingCollator, apply_batched_mask
 from shardwire_protos.errors import ConfigError
 
 __all__ = ["Trainer"]
@@ -32,9 +34,13 @@ class ShardwirePosition(transformers.TrainerCallback, ExportableState):
     def __init__(self, position: dict[str, Any] | None = None) -> None:
         self.position = position
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # The trainer takes a step's batches all at once, so only now have all been trained on.
+        # on_step_end would be too late: an earlier callback may write a checkpoint there.
         self.position = kwargs["train_dataloader"].state_dict()
+        state.stateful_callbacks[type(self).__name__] = self.state()  # a search saves this as it is
+
+    on_train_begin = on_optimizer_step
 
     def state(self) -> dict[str, Any]:
         return {"args": {"position": self.position}, "attributes": {}}
@@ -92,6 +98,23 @@ class Trainer(transformers.Trainer):
             multiprocessing_context=args.dataloader_multiprocessing_context,
         )
 
+    def _get_collator_with_removed_columns(
+        self, data_collator: Callable[..., Any], description: str | None = None
+    ) -> Callable[..., Any]:
+        collate = super()._get_collator_with_removed_columns(data_collator, description)
+        if self._takes("label_mask"):
+            return collate
+        return MaskingCollator(collate, not self.args.remove_unused_columns, self._takes("labels"))
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        if self._takes("labels") and not self._takes("label_mask"):  # for a loader of the user's
+            epoch_iterator = map(apply_batched_mask, epoch_iterator)
+        return super().get_batch_samples(epoch_iterator, *args, **kwargs)
+
+    def _takes(self, column: str) -> bool:
+        self._set_signature_columns_if_needed()
+        return column in (self._signature_columns or ())
+
     def train(
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
@@ -103,6 +126,8 @@ class Trainer(transformers.Trainer):
 
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """Moves the loader to the saved position, and counts the rest of the run from there."""
+        if isinstance(dataloader, DataLoader):
+            dataloader._use_for("epochs")
         values = super().set_initial_training_values(args, dataloader)
         self._first_epoch = self._batches_done = 0
         if self._resumed is None:
