@@ -185,6 +185,71 @@ def test_a_record_that_does_not_pickle_leaves_the_file_whole(tmp_path):
         writer.write(3)
 
 
+@pytest.mark.parametrize("flushed", [False, True])
+def test_a_writer_that_fails_leaves_the_old_file(tmp_path, flushed):
+    path = write(tmp_path / "a.pkl", RECORDS)
+    with pytest.raises(KeyboardInterrupt), shardwire.write_pickles(path) as writer:
+        writer.write(1)
+        if flushed:
+            writer.flush()
+        assert list(shardwire.open(tmp_path)) == ([1] if flushed else RECORDS)
+        raise KeyboardInterrupt
+    assert list(shardwire.open(path)) == RECORDS
+    assert os.listdir(tmp_path) == ["a.pkl"]
+
+
+def test_a_writer_that_fails_leaves_no_part_of_a_new_file(tmp_path):
+    with pytest.raises(ZeroDivisionError):
+        write(tmp_path / "a.pkl", (1 / number for number in (1, 0)))
+    assert not os.listdir(tmp_path)
+
+
+@pytest.mark.parametrize("size", [2000, 200_000])
+def test_a_full_disk_leaves_the_old_file_even_if_the_writer_is_closed(tmp_path, size):
+    path = write(tmp_path / "a.pkl", RECORDS)
+    program = f"""
+import resource, shardwire
+writer = shardwire.write_pickles({str(path)!r})
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+try:
+    writer.write(bytes({size}))
+finally:
+    writer.close()
+"""
+    assert b"too large" in subprocess.run([sys.executable, "-c", program], stderr=-1).stderr
+    assert list(shardwire.open(path)) == RECORDS
+    assert os.listdir(tmp_path) == ["a.pkl"]
+
+
+def test_a_file_may_be_rewritten_from_itself_through_a_link_and_keeps_its_mode(tmp_path):
+    path, link = write(tmp_path / "a.pkl", [1, 2]), tmp_path / "link.pkl"
+    path.chmod(0o640)
+    link.symlink_to("a.pkl")
+    with shardwire.open(path) as old, shardwire.write_pickles(link) as writer:
+        for number in old:
+            writer.write(-number)
+        writer.flush()
+    assert list(shardwire.open(path)) == [-1, -2]
+    assert link.is_symlink() and path.stat().st_mode & 0o777 == 0o640
+    assert sorted(os.listdir(tmp_path)) == ["a.pkl", "link.pkl"]
+
+
+def test_a_writer_that_is_never_closed_loses_neither_file(tmp_path, caplog):
+    for number in (1, 2):
+        shardwire.write_pickles(tmp_path / "a.pkl").write(number)
+    [aside] = tmp_path.glob(".*")
+    assert list(shardwire.open(tmp_path / "a.pkl")) == [1]
+    assert list(shardwire.open(aside, format="pickle")) == [2]
+    assert f"never closed, so the new file is at {aside}" in caplog.text
+
+
+def test_a_named_pipe_is_written_to_and_not_replaced(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        write(path, RECORDS, 4)
+        assert pipe.read() == STORED
+
+
 def test_the_writer_names_a_wrong_argument(tmp_path):
     with pytest.raises(ConfigError, match="from 0 to 5, not 6"):
         shardwire.write_pickles(tmp_path / "a.pkl", 6)
