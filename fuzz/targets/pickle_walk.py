@@ -2,7 +2,7 @@
 
 from fuzz.inputs import samples
 from fuzz.targets import unpickling
-from shardwire_protos.pickle_opcodes import LONGEST_HEAD_BYTES, outline, walk
+from shardwire_protos.pickle_opcodes import BETWEEN, LONGEST_HEAD_BYTES, outline, walk
 
 
 def seeds() -> list[bytes]:
@@ -21,11 +21,11 @@ def run(data: bytes) -> None:
 
 def _ends_in_chunks(data: bytes, size: int) -> list[int]:
     ends: list[int] = []
-    at = lines = 0
+    at, lines, remembered = 0, 0, BETWEEN
     while at < len(data):
-        walked = walk(data[at : at + size], lines)
+        walked = walk(data[at : at + size], lines, remembered)
         ends += (at + end for end in walked.ends)
         if walked.stuck or not walked.next:
             break
-        at, lines = at + walked.next, walked.lines
+        at, lines, remembered = at + walked.next, walked.lines, walked.remembered
     return ends

@@ -28,6 +28,7 @@ _COUNTED = {
 _LINES = {**dict.fromkeys(b"FILPSVgp", 1), **dict.fromkeys(b"ci", 2)}
 
 _STOP, _BUILD, _PROTO = pickle.STOP[0], pickle.BUILD[0], pickle.PROTO[0]
+_MEMOIZE = pickle.MEMOIZE[0]
 _EXTENSIONS = pickle.EXT1 + pickle.EXT2 + pickle.EXT4
 _OUTSIDE = pickle.PERSID + pickle.BINPERSID + pickle.NEXT_BUFFER + pickle.READONLY_BUFFER
 _MEMO = pickle.PUT + pickle.LONG_BINPUT
@@ -36,6 +37,12 @@ _NOTED = pickle.BUILD + pickle.PROTO + _EXTENSIONS + _OUTSIDE + _MEMO
 NESTING = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3 + pickle.FROZENSET
 _HASHING = pickle.SETITEM + pickle.SETITEMS + pickle.DICT + pickle.ADDITEMS + pickle.FROZENSET
 _SMALL_MEMO = (rb"r..\0\0", rb"p[0-9]{1,4}\n")
+_GETS, _PUTS = pickle.BINGET + pickle.LONG_BINGET, _MEMO + pickle.BINPUT
+_MEMO_USES = _GETS + _PUTS + pickle.MEMOIZE
+# From protocol 4 on, a pickle does not number the values that it remembers: the reader counts them.
+_COUNTING_PROTOCOLS = (pickle.PROTO + b"\4", pickle.PROTO + b"\5")
+# In the place of that count: between two pickles, and within one that needs no counting.
+BETWEEN, _UNCOUNTED = -2, -1
 _SHORT_BYTES = 256
 _RUN_OPCODES = 512  # the matcher keeps a note of each
 
@@ -46,43 +53,87 @@ class Walked(NamedTuple):
     ends: list[int]  # of the pickles that end in it
     next: int  # where the next chunk must start, which is beyond this one after a long argument
     lines: int = 0  # that are still to be skipped there
+    remembered: int = BETWEEN  # how many values the pickle has remembered by then
     stuck: bool = False  # the byte at `next` is no opcode
+    dangling: int | None = None  # the first reference to a value that its pickle does not hold
 
 
-def walk(chunk: bytes, lines: int) -> Walked:
+def walk(chunk: bytes, lines: int = 0, remembered: int = BETWEEN) -> Walked:
     """Walks from an opcode, or from within an argument that has `lines` left.
 
     It gets ahead in any chunk of LONGEST_HEAD_BYTES or more.
     """
-    run, size = _runs(b"", ()).match, len(chunk)
+    plain, counting = _runs(b"", ()).match, _runs(_GETS + _PUTS, ()).match
     ends: list[int] = []
-    at = 0
+    uncounted: list[tuple[int, int]] = []  # runs, which are counted only once a reference needs it
+    at, size, dangling = 0, len(chunk), None
     while at < size:
         if lines:
             at = chunk.find(b"\n", at) + 1
             if not at:
-                return Walked(ends, size, lines)
+                at = size
+                break
             lines -= 1
             continue
-        at = run(chunk, at).end()  # type: ignore[union-attr]  # an empty run matches too
+        if remembered == BETWEEN:
+            if at + 1 == size and chunk[at] == _PROTO:
+                break
+            remembered = 0 if chunk.startswith(_COUNTING_PROTOCOLS, at) else _UNCOUNTED
+        if remembered == _UNCOUNTED:
+            at = plain(chunk, at).end()  # type: ignore[union-attr]  # an empty run matches too
+        else:
+            uncounted.append(span := counting(chunk, at).span())  # type: ignore[union-attr]
+            at = span[1]
         if at == size:
             break
         code = chunk[at]
         if code == _STOP:
-            at += 1
+            at, remembered = at + 1, BETWEEN
             ends.append(at)
+            uncounted.clear()
         elif code in _COUNTED:
             start = at + 1 + _COUNTED[code]
             if start > size:
                 break
             at = start + int.from_bytes(chunk[at + 1 : start], "little")
-        elif code in _FIXED:
-            at += 1 + _FIXED[code]
-        elif code in _LINES:
-            at, lines = at + 1, _LINES[code]
-        else:
-            return Walked(ends, at, stuck=True)
-    return Walked(ends, at, lines)
+        elif remembered == _UNCOUNTED or code not in _MEMO_USES:
+            if code in _FIXED:
+                at += 1 + _FIXED[code]
+            elif code in _LINES:
+                at, lines = at + 1, _LINES[code]
+            else:
+                return Walked(ends, at, stuck=True, dangling=dangling)
+        elif code in _GETS:
+            end = at + 1 + _FIXED[code]
+            if end > size:
+                break
+            number = int.from_bytes(chunk[at + 1 : end], "little")
+            if number >= remembered:
+                remembered += _count_remembered(chunk, uncounted)
+                if number >= remembered and dangling is None:
+                    dangling = at
+            at = end
+        elif code == _MEMOIZE:
+            at, remembered = at + 1, remembered + 1
+        else:  # it numbers its values itself, so a bad reference fails when it is loaded
+            remembered = _UNCOUNTED
+    if remembered >= 0:
+        remembered += _count_remembered(chunk, uncounted)
+    return Walked(ends, at, lines, remembered, dangling=dangling)
+
+
+def _count_remembered(chunk: bytes, runs: list[tuple[int, int]]) -> int:
+    """Empties `runs`, and returns the number of MEMOIZE opcodes in them."""
+    find, count = _up_to_memoize().findall, 0
+    while runs:
+        start, end = runs.pop()
+        if chunk.find(pickle.MEMOIZE, start, end) >= 0:
+            count += find(chunk, start, end).count(pickle.MEMOIZE)
+    return count
+
+
+class NumberingError(ValueError):
+    """A pickle gives its values numbers that are far too high for its size."""
 
 
 class Outline(NamedTuple):
@@ -130,7 +181,7 @@ def outline(record: bytes) -> Outline:
             if code in _MEMO:  # the unpickler would make a table as long as the number
                 text = record[start:at]
                 if (int(text) if code in _LINES else int.from_bytes(text, "little")) > size:
-                    raise ValueError("it numbers more objects than it can hold")
+                    raise NumberingError("it numbers more objects than it can hold")
         else:
             raise ValueError(f"its byte {at:,} is no opcode")
     raise ValueError("it has no end")
@@ -162,3 +213,8 @@ def _runs(without: bytes, others: tuple[bytes, ...]) -> re.Pattern[bytes]:
         *others,
     ]
     return re.compile(b"(?:%b){0,%d}" % (b"|".join(choices), _RUN_OPCODES), re.DOTALL)
+
+
+@functools.cache
+def _up_to_memoize() -> re.Pattern[bytes]:
+    return re.compile(b"%b(%b?)" % (_runs(pickle.MEMOIZE, ()).pattern, pickle.MEMOIZE), re.DOTALL)

@@ -22,16 +22,16 @@ class Walker:
         self._child: subprocess.Popen[bytes] | None = None
         self._failed = False
 
-    def walk(self, chunk: bytes, lines: int) -> Walked:
+    def walk(self, chunk: bytes, lines: int, remembered: int) -> Walked:
         if not self._failed:
             try:
                 child = self._child = self._child or _start()
                 assert child.stdin is not None and child.stdout is not None
-                _send(child.stdin, (chunk, lines))
+                _send(child.stdin, (chunk, lines, remembered))
                 return Walked(*_receive(child.stdout))
             except (OSError, EOFError, ValueError):
                 self._failed = True
-        return walk(chunk, lines)
+        return walk(chunk, lines, remembered)
 
     def close(self) -> None:
         if self._child:

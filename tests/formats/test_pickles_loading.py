@@ -190,8 +190,6 @@ WRONG = {
         + pickle.dumps(U1, 2)[2:-1]
         + b"K\x01\x85VC\ntRh\x40K\x01a."
     ),
-    "huge memo index": b"Nr\xff\xff\xff\x03.",
-    "huge memo index as text": b"Np60000000\n.",
     "persistent id": b"]}\x86Q.",
     "outside buffer": b"\x97.",
     "cut and followed by another": b"\x80\x02]\x80\x02K\x01.",
@@ -211,6 +209,51 @@ def test_a_record_that_misuses_allowed_names_is_corrupt_and_allocates_little(cas
         assert tracemalloc.get_traced_memory()[1] < 8 << 20
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("record", [b"Nr\xff\xff\xff\x03.", b"Np60000000\n."])
+def test_a_huge_memo_number_allocates_little(record):
+    source = source_of(b"N.", record)
+    assert source[0] is None
+    tracemalloc.start()
+    try:
+        assert source[1] is None
+        assert tracemalloc.get_traced_memory()[1] < 8 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def from_one_pickler(protocol, *values):
+    pickler = pickle.Pickler(file := io.BytesIO(), protocol)
+    for value in values:
+        pickler.dump(value)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("protocol", [4, 5])
+def test_a_file_whose_records_share_a_memo_is_refused_before_any_loads_wrongly(protocol):
+    stored = from_one_pickler(protocol, ["cat", "dog"], ["eel", "cat"], ["dog"])
+    with pytest.raises(CorruptDataError, match=r"outside itself.*clear_memo.*check_pickles"):
+        source_of(stored)
+    assert source_of(stored, check_pickles=False)[1] == ["eel", "eel"]
+
+
+@pytest.mark.parametrize("allow_pickle", [False, True])
+@pytest.mark.parametrize("count", [1, 70_000])
+@pytest.mark.parametrize("protocol", range(4))
+def test_numbered_records_of_one_pickler_load_or_name_the_cause(protocol, count, allow_pickle):
+    first, twice = [[] for _ in range(count)], ["twice"]
+    stored = from_one_pickler(protocol, first, [twice, twice], [[], first])
+    source = source_of(stored, allow_pickle=allow_pickle)
+    assert source[1] == [["twice"], ["twice"]]
+    with pytest.raises(CorruptDataError, match=r"Record 2 .*outside itself.*clear_memo"):
+        source[2]
+
+
+@pytest.mark.parametrize("protocol", PROTOCOLS)
+def test_records_of_one_pickler_that_share_nothing_load(protocol):
+    values = [[number, str(number)] for number in range(100, 400)]
+    assert list(source_of(from_one_pickler(protocol, *values))) == values
 
 
 KEYS = {

@@ -1,5 +1,6 @@
 """Finding where pickles end, against pickle itself."""
 
+import io
 import pickle
 import pickletools
 import subprocess
@@ -12,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwire
-from shardwire_protos.pickle_opcodes import LONGEST_HEAD_BYTES, outline, walk
+from shardwire_protos.pickle_opcodes import BETWEEN, LONGEST_HEAD_BYTES, outline, walk
 from shardwire_server import pickle_walker
 from shardwire_server.storage.local import LocalFiles
 
@@ -36,16 +37,19 @@ VALUES = st.recursive(
 )
 
 
-def ends_in_chunks(data, size):
-    ends, at, lines = [], 0, 0
+def walk_in_chunks(data, size):
+    """The ends, and the first dangling reference."""
+    ends, at, lines, remembered, dangling = [], 0, 0, BETWEEN, None
     while at < len(data):
-        walked = walk(data[at : at + size], lines)
+        walked = walk(data[at : at + size], lines, remembered)
+        if dangling is None and walked.dangling is not None:
+            dangling = at + walked.dangling
         assert not walked.stuck
         ends += [at + end for end in walked.ends]
         if not walked.next:
             break
-        at, lines = at + walked.next, walked.lines
-    return ends
+        at, lines, remembered = at + walked.next, walked.lines, walked.remembered
+    return ends, dangling
 
 
 @settings(max_examples=150)
@@ -57,12 +61,33 @@ def ends_in_chunks(data, size):
 def test_the_walk_finds_pickles_ends_in_any_chunks(values, size, share):
     records = [pickle.dumps(value, protocol) for value, protocol in values]
     data, ends = b"".join(records), np.cumsum([len(record) for record in records]).tolist()
-    assert ends_in_chunks(data, size) == ends
+    assert walk_in_chunks(data, size) == (ends, None)
     cut = int(share * len(data))
-    assert ends_in_chunks(data[:cut], size) == [end for end in ends if end <= cut]
+    assert walk_in_chunks(data[:cut], size) == ([end for end in ends if end <= cut], None)
     for record in records:
         builds = [at for opcode, _, at in pickletools.genops(record) if opcode.name == "BUILD"]
         assert outline(record).builds == builds
+
+
+@settings(max_examples=150)
+@given(
+    st.lists(VALUES | st.just(b"\x94h\xff" * 9), min_size=1, max_size=4),
+    st.lists(st.tuples(st.lists(st.integers(0, 3)), st.booleans(), st.booleans()), max_size=4),
+    st.integers(LONGEST_HEAD_BYTES, 40) | st.integers(40, 5000),
+)
+def test_the_walk_finds_the_first_reference_that_leaves_its_pickle(values, records, size):
+    pickler, right = pickle.Pickler(file := io.BytesIO(), 4), None
+    for choices, cleared, long in records:
+        start = file.tell()
+        if cleared:
+            pickler.clear_memo()
+        pickler.dump([[[] for _ in range(600 * long)], *(values[n % len(values)] for n in choices)])
+        count = 0
+        for opcode, number, at in pickletools.genops(file.getvalue()[start:]):
+            count += opcode.name == "MEMOIZE"
+            if right is None and opcode.name.endswith("GET") and number >= count:
+                right = start + at
+    assert walk_in_chunks(file.getvalue(), size)[1] == right
 
 
 def test_the_walk_knows_exactly_pickles_opcodes():

@@ -1,6 +1,7 @@
 """Unpickles records: only plain values and arrays, unless the user has allowed all of pickle."""
 
 import pickle
+import pickletools
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -14,11 +15,12 @@ from shardwire_protos.arrays import Ints
 from shardwire_protos.description import Description
 from shardwire_protos.errors import ConfigError, CorruptDataError
 from shardwire_protos.packing import Packed, Records
-from shardwire_protos.pickle_opcodes import outline
+from shardwire_protos.pickle_opcodes import NumberingError, Outline, outline
 
 # Long strings and arrays load at their stored size. Numbers, short strings and containers take
 # about this many times theirs: a float is 9 bytes in a pickle and 32 in a list.
 _OBJECT_EXPANSION = 5
+_NOT_REMEMBERED = "Memo value not found"  # the unpickler's words
 _NUMPY_CORE = re.compile(r"^numpy\._?core(?=\.|$)")
 _INSTALLED_CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._core"
 
@@ -47,9 +49,9 @@ class PickleDecoder:
         """The leading records that fit in `max_bytes`, at least one."""
         values: list[Any] = []
         total = 0
-        for record in packed[:]:
+        for stored in packed[:]:
             try:
-                found = outline(record)
+                record, found = _outlined(stored)
                 size = found.payload + _OBJECT_EXPANSION * (len(record) - found.payload)
                 if values and total + size > max_bytes:
                     break
@@ -60,7 +62,7 @@ class PickleDecoder:
             except Exception as error:
                 if not (self._placeholders and isinstance(error, ForeignError)):
                     raise self._failure(error, shards[len(values)], indices[len(values)]) from error
-                value = Unloaded(len(record), str(error))
+                value = Unloaded(len(stored), str(error))
             values.append(value)
             total += size
         return Records(values, total)
@@ -75,7 +77,27 @@ class PickleDecoder:
         if isinstance(error, _MissingError):
             return ConfigError(f"{where} needs {error}; install or define it in this program.")
         reason = " ".join(excerpt(error).split()).rstrip(".") or type(error).__name__
+        if reason.startswith(_NOT_REMEMBERED):
+            reason = (
+                "it refers to a value outside itself, as when one pickle.Pickler writes several "
+                "records without clear_memo()"
+            )
         return CorruptDataError(f"{where} does not unpickle ({reason}).")
+
+
+def _outlined(record: bytes) -> tuple[bytes, Outline]:
+    """Numbers a record's values from 0 where a reused Pickler has counted on too far to load."""
+    try:
+        return record, outline(record)
+    except NumberingError:
+        held = set()
+        for opcode, number, _ in pickletools.genops(record):
+            if opcode.name.endswith("PUT"):
+                held.add(number)
+            elif opcode.name.endswith("GET") and number not in held:
+                raise pickle.UnpicklingError(_NOT_REMEMBERED) from None
+        record = pickletools.optimize(record)
+        return record, outline(record)
 
 
 class _MissingError(Exception):

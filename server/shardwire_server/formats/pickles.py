@@ -12,7 +12,7 @@ import numpy as np
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import CorruptDataError
-from shardwire_protos.pickle_opcodes import walk
+from shardwire_protos.pickle_opcodes import BETWEEN, walk
 from shardwire_server import options
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.indexes import Notes, load_indexes
@@ -23,7 +23,7 @@ from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files, sample
 
 _SUFFIXES = (".pkl", ".pickle")
-_RECIPE = "pickle ends 1"
+_RECIPE = "pickle ends 2"
 # Chunks double from the first size to the second, and start again after a long payload.
 _FIRST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 8 << 10, 1 << 20
 _LONG_PAYLOAD_BYTES = 64 << 10
@@ -39,6 +39,7 @@ def _list_shards(spec: DatasetSpec) -> list[str]:
 
 def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     allow_partial = options.flag(spec, "allow_partial")
+    checked = spec.options.get("check_pickles") is None or options.flag(spec, "check_pickles")
     data = host.open_files(spec, paths)
     large = data.sizes >= _CHILD_FILE_BYTES
 
@@ -51,6 +52,14 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
             raise CorruptDataError(
                 f"The index of {data.paths[file]} does not fit it; delete "
                 f"{indexes.files.paths[file]} to have it built again."
+            )
+        # Its other records may refer to one another too, and those would load as wrong values.
+        if checked and notes["dangling"] is not None and notes["dangling"] < notes["end"]:
+            raise CorruptDataError(
+                f"At byte {notes['dangling']:,} of {data.paths[file]} a record refers to a value "
+                "outside itself, so one pickle.Pickler wrote several records without clear_memo(), "
+                "or the file is damaged. Read it with one pickle.Unpickler and write it with "
+                "shardwire.write_pickles; check_pickles=false serves it, perhaps with wrong values."
             )
     ends = np.array([notes["end"] for notes in indexes.notes], np.int64)
     for file in np.flatnonzero(ends < data.sizes).tolist():
@@ -77,32 +86,36 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
 def _scan(
     data: Files, file: int, emit: Callable[[Ints], None], advance: Advance, in_child: bool
 ) -> Notes:
-    """Notes where the last whole record ends, and where a byte was no opcode, if one was."""
+    """Notes where the last whole record ends, and the first bad opcode and bad reference."""
     size, chunk_bytes = int(data.sizes[file]), _FIRST_CHUNK_BYTES
     at = lines = end = 0
+    remembered, dangling = BETWEEN, None
     with contextlib.closing(Walker()) as walker:
         while at < size:
             [chunk] = data.read(file, [(at, min(chunk_bytes, size - at))])
             apart = in_child and len(chunk) >= _LONG_PAYLOAD_BYTES  # or the trip costs more
-            walked = (walker.walk if apart else walk)(chunk, lines)
+            walked = (walker.walk if apart else walk)(chunk, lines, remembered)
+            if dangling is None and walked.dangling is not None:
+                dangling = at + walked.dangling
             if walked.ends:
                 emit(at + np.array(walked.ends, np.int64))
                 end = at + walked.ends[-1]
             if walked.stuck:
-                return {"end": end, "stuck": at + walked.next}
+                return {"end": end, "stuck": at + walked.next, "dangling": dangling}
             if not walked.next:  # the file ends within an opcode
                 break
             advance(min(walked.next, size - at))
-            at, lines = at + walked.next, walked.lines
+            at, lines, remembered = at + walked.next, walked.lines, walked.remembered
             skipped = walked.next - len(chunk) >= _LONG_PAYLOAD_BYTES
             chunk_bytes = min(2 * chunk_bytes, _LARGEST_CHUNK_BYTES)
             if skipped:
                 chunk_bytes = _FIRST_CHUNK_BYTES
-    return {"end": end, "stuck": None}
+    return {"end": end, "stuck": None, "dangling": dangling}
 
 
 def _lie_within(notes: Notes, size: int) -> bool:
-    places = [notes.get("end"), 0 if notes.get("stuck", "") is None else notes.get("stuck")]
+    faults = [notes.get(key, "") for key in ("stuck", "dangling")]
+    places = [notes.get("end"), *(place for place in faults if place is not None)]
     return all(type(place) is int and 0 <= place <= size for place in places)
 
 
@@ -115,4 +128,4 @@ def _damage(data: Files, file: int, count: int, notes: Notes) -> str:
     return f"{path} holds something other than a pickle from byte {end:,} on{where}, {whole}"
 
 
-FORMAT = Format(_SUFFIXES, ("allow_partial",), _list_shards, _open)
+FORMAT = Format(_SUFFIXES, ("allow_partial", "check_pickles"), _list_shards, _open)
