@@ -47,8 +47,8 @@ class ShardwireDocumentSource(DocumentSource):  # type: ignore[misc]
 
     @property
     def fingerprint(self) -> str:
-        # OLMo-core keeps packings under this name. A source's fingerprint only samples the files,
-        # so the count of documents is added: it shows most edits that would spoil a packing.
+        # OLMo-core keeps packings under this name. They depend only on the documents' bounds,
+        # which the source's fingerprint covers. Checkpoints hold the name, so it must not change.
         identity = f"shardwire,{self._source.fingerprint},{len(self._source)}"
         return hashlib.sha256(identity.encode()).hexdigest()
 

@@ -23,6 +23,7 @@ from shardwire.window import MESSAGE_BYTES
 from shardwire_protos.arrays import Ints, starts_of
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.markers import UNMARKED, check_marked
 from shardwire_protos.packing import Records, Units
 
 # Documents whose offsets are fetched at once: 1 MiB on the wire.
@@ -33,10 +34,13 @@ _OFFSETS_BYTES = 16  # of one document
 class TokenSource(Source):
     """The documents of token files, each as `{"input_ids": array}`."""
 
-    def __init__(self, view: DatasetView) -> None:
+    def __init__(self, view: DatasetView, *, whole: bool = True) -> None:
         super().__init__(view)
         self._dataset = view
         self._tokens = _Tokens(view)
+        shards = view.description.shard_map
+        if whole and UNMARKED in shards.details:
+            check_marked(shards.names, shards.details["tokens"], shards.details[UNMARKED])
 
     @property
     def num_tokens(self) -> int:
@@ -112,7 +116,7 @@ class TokenSource(Source):
         details = dict(self._dataset.description.details)
         if labels:
             details["labels"] = json.dumps([labels[shard] for shard in shards]).encode()
-        return TokenSource(self._dataset.part(shards, details))
+        return TokenSource(self._dataset.part(shards, details), whole=False)
 
 
 class _Pieces(NamedTuple):

@@ -76,13 +76,13 @@ def test_documents_do_not_depend_on_where_chunks_end(
 @pytest.mark.parametrize(
     "options",
     [
-        {"eos_token_id": 0},
-        {"eos_token_id": 1, "max_document_length": 1, "long_doc_strategy": "fragment"},
+        {"eos_token_id": 1},
+        {"max_document_length": 1, "long_doc_strategy": "fragment"},
     ],
 )
 def test_a_scan_holds_far_less_than_its_index(options, tmp_path):
     count = 8 << 20  # an index of 64 MiB
-    write("a.npy", np.zeros(count), "uint8")
+    write("a.npy", np.ones(count), "uint8")
     tracemalloc.start()
     try:
         source = shardwire.open("a.npy", dtype="uint8", cache_dir=tmp_path, **options)
@@ -129,7 +129,7 @@ def test_a_header_gives_the_type_and_rows_are_joined(version):
     np.save("b.npy", [])
     np.save("a.mask.npy", np.array([[2, 0], [0, 1]], np.uint8))
     np.save("b.mask.npy", [])
-    source = shardwire.open("*.npy", vocab_size=9, eos_token_id=0, label_mask_paths="*.mask.npy")
+    source = shardwire.open("*.npy", eos_token_id=0, label_mask_paths="*.mask.npy")
     assert ids(source) == [[-5, 0], [6, 7]]
     assert source[0]["input_ids"].dtype == np.int64
     assert source[0]["label_mask"].tobytes() == b"\1\0"
@@ -187,7 +187,8 @@ def test_a_file_may_be_listed_with_two_masks():
         ({"dtype": "float32"}, "integer type"),
         ({"dtype": "unit16"}, "integer type"),
         ({"dtype": 16}, "integer type"),
-        ({"eos_token_id": None}, "need the option eos_token_id"),
+        ({"eos_token_id": None, "bos_token_id": 1}, "needs eos_token_id"),
+        ({"check_tokens": "maybe"}, "true or false"),
         ({"eos_token_id": 100257}, "ends at 65,535, but eos_token_id is 100,257"),
         ({"eos_token_id": -1}, "integer from 0"),
         ({"bos_token_id": True}, "integer from 0"),
@@ -217,11 +218,13 @@ def test_a_large_file_without_eos_is_warned_about_at_every_opening(caplog):
     assert ["large.npy has no EOS (0)" in text for text in caplog.messages] == [True, True]
 
 
-def test_a_glob_matches_dot_files_but_no_masks_or_sidecars():
+def test_a_glob_matches_dot_files_but_no_masks_sidecars_or_apple_doubles():
     for name, token in ((".a.npy", 5), ("b.npy", 6)):
         write(name, [token])
         write(f"{name}.mask", [1], bool)
     write_sidecar("b.csv.gz", "0,1")
+    write("._b.npy", [7])
+    write("._b.npy.mask", [1], bool)
     source = shardwire.open("*", format="tokens", label_mask_paths="*.mask", **U16)
     assert ids(source) == [[5], [6]]
 
@@ -233,10 +236,10 @@ def test_a_sidecar_needs_no_eos_and_obeys_the_length_limit():
     assert ids(source) == [[5, 6], [7], [8]]
 
 
-def test_what_a_sidecar_leaves_over_is_a_document_and_a_warning(caplog):
-    write_sidecar("a.csv.gz", "0,1\n")
+def test_a_sidecar_is_csv_whose_other_columns_may_hold_anything():
+    with gzip.open("a.csv.gz", "wb") as file:
+        file.write(b'0,1,"two\n1,2,lines"\r1,3,caf\xe9\r,,\r')
     assert ids(shardwire.open(write("a.npy", [5, 6, 7]), sidecar=True, **U16)) == [[5], [6, 7]]
-    assert "covers 1 of its 3 tokens" in caplog.text
 
 
 def test_a_long_sidecar_is_read_whole():

@@ -3,13 +3,17 @@
 import io
 import math
 import tokenize
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
+from numpy.typing import NDArray
 
 from shardwire_protos.errors import ConfigError, CorruptDataError
-from shardwire_server.formats.tokens.rules import Dtype, Rules, is_token_type
+from shardwire_server.formats.tokens.rules import UNLESS_UNCHECKED, Dtype, Rules, is_token_type
+from shardwire_server.formats.tokens.signatures import other_format
 from shardwire_server.storage.files import Files
 
 _MAGIC = b"\x93NUMPY"
@@ -25,13 +29,25 @@ class Layout:
     count: int
     dtype: Dtype
 
+    def read(self, files: Files, file: int, runs: Iterable[tuple[int, int]]) -> NDArray[Any]:
+        """The items of some (first, count) runs, end to end."""
+        width = self.dtype.itemsize
+        ranges = [(self.start + first * width, count * width) for first, count in runs]
+        return np.frombuffer(b"".join(files.read(file, ranges)), self.dtype)
+
 
 def token_layout(files: Files, file: int, rules: Rules) -> Layout:
     path, size = files.paths[file], int(files.sizes[file])
     if not size:
         return Layout(0, 0, np.dtype(np.uint8))
-    layout = _saved_layout(files, file)
+    head = _head(files, file)
+    layout = _saved_layout(files, file, head)
     if layout is None:
+        if rules.checked and (found := other_format(head)):
+            raise ConfigError(
+                f"{path} is not a bare array of tokens: it is {found}. Convert it, or leave it out "
+                f"of the paths. {UNLESS_UNCHECKED}"
+            )
         dtype = rules.bare_dtype
         if dtype is None:
             raise ConfigError(
@@ -58,7 +74,8 @@ def token_layout(files: Files, file: int, rules: Rules) -> Layout:
 def mask_start(files: Files, file: int, tokens: Layout, tokens_path: str) -> int:
     """Where a label mask's bytes begin, once it is known to have one for each token."""
     path = files.paths[file]
-    mask = _saved_layout(files, file) or Layout(0, int(files.sizes[file]), np.dtype(np.bool_))
+    saved = _saved_layout(files, file, _head(files, file))
+    mask = saved or Layout(0, int(files.sizes[file]), np.dtype(np.bool_))
     if mask.count and (mask.dtype.itemsize != 1 or mask.dtype.kind not in "bui"):
         raise ConfigError(f"The label mask {path} holds {mask.dtype}, but must hold bool.")
     if mask.count != tokens.count:
@@ -69,9 +86,12 @@ def mask_start(files: Files, file: int, tokens: Layout, tokens_path: str) -> int
     return mask.start
 
 
-def _saved_layout(files: Files, file: int) -> Layout | None:
+def _head(files: Files, file: int) -> bytes:
+    return files.read(file, [(0, min(int(files.sizes[file]), _HEADER_BYTES))])[0]
+
+
+def _saved_layout(files: Files, file: int, head: bytes) -> Layout | None:
     path, size = files.paths[file], int(files.sizes[file])
-    [head] = files.read(file, [(0, min(size, _HEADER_BYTES))])
     if not head.startswith(_MAGIC):
         return None
     stream = io.BytesIO(head)

@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from shardwire_protos.errors import ConfigError
 from shardwire_server import options
 from shardwire_server.config import DatasetSpec
+from shardwire_server.formats.tokens.masks import paired
 from shardwire_server.formats.tokens.mixes import is_mix, read_mix
+from shardwire_server.formats.tokens.rules import is_checked
 from shardwire_server.formats.tokens.sidecars import SIDECAR_SUFFIX
 from shardwire_server.paths import split
 from shardwire_server.placement import Placement
@@ -36,6 +38,9 @@ def find_shards(spec: DatasetSpec, placement: Placement) -> list[Shard]:
                 f"Each token file needs one label mask, but the paths name {len(shards):,} and "
                 f"label_mask_paths names {len(masks):,}."
             )
+        if is_checked(spec):
+            one_by_one = len(split(options.paths(spec, "label_mask_paths"), spec.folder))
+            masks = paired([shard.path for shard in shards], masks, one_by_one == len(masks))
         shards = [replace(shard, mask=mask) for shard, mask in zip(shards, masks, strict=True)]
     return _permuted(shards, spec)
 

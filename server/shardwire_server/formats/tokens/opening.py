@@ -2,16 +2,19 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from shardwire_protos.arrays import Ints
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.errors import ConfigError
+from shardwire_protos.markers import UNMARKED, check_marked
 from shardwire_server.config import DatasetSpec
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
+from shardwire_server.formats.ranges import OFFSET_BYTES
 from shardwire_server.formats.reader import Host, Opened, Stored
+from shardwire_server.formats.tokens import checks
 from shardwire_server.formats.tokens.layout import Layout, mask_start, token_layout
 from shardwire_server.formats.tokens.listing import find_shards, masks_of
 from shardwire_server.formats.tokens.rules import Rules
@@ -34,6 +37,8 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
 
     def look_at(shard: int) -> tuple[Layout, int, int]:
         layout, mask = token_layout(files, shard, rules), len(paths) + shard
+        if rules.checked:
+            checks.check_samples(files, shard, layout, rules)
         start = mask_start(files, mask, layout, paths[shard]) if masked else 0
         mask_sample = sample(files, mask) if masked else b""
         return layout, start, shard_fingerprint_of(sample(files, shard), mask_sample)
@@ -46,10 +51,17 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     if rules.sidecar:
         scanned = host.open_files(spec, [spec.places.beside(p, sidecar_path(p)) for p in paths])
     indexes = _index(scanned, layouts, rules, host)
-    for shard in shards:
-        _warn_if_implausible(paths[shard], layouts[shard], indexes.notes[shard], rules)
-
     num_tokens = np.array([layout.count for layout in layouts], np.int64)
+
+    def is_unmarked(shard: int) -> bool:
+        return rules.checked and _check_documents(files, shard, layouts[shard], indexes, rules)
+
+    unmarked = np.array(each_file(files, is_unmarked, count=len(paths)), np.int64)
+    if len(paths) == len(every):  # or else the client decides, which hears of every shard
+        check_marked(paths, num_tokens, unmarked)
+    for shard in np.flatnonzero(unmarked * num_tokens >= _LARGE_FILE_TOKENS):
+        _log.warning("%s has no EOS (%s) that ends a document.", paths[shard], rules.eos)
+
     starts = np.array([layout.start for layout in layouts] + mask_starts, np.int64)
     fingerprints = [
         _fingerprint(samples[shard], layouts[shard], indexes.notes[shard], rules)
@@ -69,6 +81,7 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
             # By shard, since a header may decide it, and a server reads only its own shards'.
             "token_bytes": np.array([layout.dtype.itemsize for layout in layouts], np.int64),
             "signed": np.array([layout.dtype.kind == "i" for layout in layouts], np.int64),
+            UNMARKED: unmarked,
         },
         details,
         units=("tokens", "offsets"),
@@ -86,39 +99,44 @@ def _common_width(paths: Sequence[str], layouts: Sequence[Layout]) -> int:
 
 def _index(scanned: Files, layouts: Sequence[Layout], rules: Rules, host: Host) -> Indexes:
     """`scanned` are the token files, or their sidecars."""
+    eos, bos = rules.markers
 
     def recipe(file: int) -> str:
         # A sidecar's index also depends on how many tokens it must cover.
         shape = layouts[file].count if rules.sidecar else layouts[file].dtype.str
-        return json.dumps(["tokens", shape, rules.eos, rules.bos, rules.fragment_at])
+        return json.dumps(["tokens", shape, eos, bos, rules.fragment_at])
 
     def scan(file: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:
         layout = layouts[file]
-        if rules.eos is None:
+        ends: Iterable[Ints] = ()
+        if rules.sidecar:
             ends = listed_ends(scanned, file, layout.count, advance)
+        elif eos is not None:
+            ends = scanned_ends(scanned, file, layout, eos, bos, advance)
         else:
-            ends = scanned_ends(scanned, file, layout, rules.eos, rules.bos, advance)
+            advance(int(scanned.sizes[file]))
         return write_index(ends, layout.count, rules.fragment_at, emit)
 
     return load_indexes(scanned, recipe, scan, host)
 
 
-def _warn_if_implausible(path: str, layout: Layout, notes: Notes, rules: Rules) -> None:
-    if rules.sidecar and notes["last_end"] < layout.count:
-        _log.warning(
-            "The sidecar of %s covers %s of its %s tokens, so the rest is one more document; is "
-            "the type wrong?",
-            *(path, f"{notes['last_end']:,}", f"{layout.count:,}"),
+def _check_documents(
+    files: Files, shard: int, layout: Layout, indexes: Indexes, rules: Rules
+) -> bool:
+    """Refuses a sidecar that does not fit, and tells whether the file lacks its EOS."""
+    last_end = indexes.notes[shard]["last_end"]
+    if rules.sidecar:
+        count = min(int(indexes.counts[shard]), 1 + checks.COMPARED_DOCUMENTS)
+        [first_ends] = indexes.files.read(shard, [(0, count * OFFSET_BYTES)])
+        checks.check_sidecar(
+            files, shard, layout, rules, np.frombuffer(first_ends, "<i8"), last_end
         )
-    elif layout.count >= _LARGE_FILE_TOKENS and not notes["last_end"]:
-        followed = "" if rules.bos is None else f" followed by BOS ({rules.bos})"
-        _log.warning(
-            "%s has no EOS (%s)%s in its %s tokens of %s; is an id or the type wrong?",
-            *(path, rules.eos, followed, f"{layout.count:,}", layout.dtype),
-        )
+    if rules.sidecar or rules.eos is None or last_end or not layout.count:
+        return False
+    return not checks.is_one_document(files, shard, layout, rules)
 
 
 def _fingerprint(samples: int, layout: Layout, notes: Notes, rules: Rules) -> int:
     """The index's digest stands for a sidecar, whose own bytes hold the time of its writing."""
-    settings = [layout.dtype.str, rules.eos, rules.bos, rules.truncate_at, rules.fragment_at]
+    settings = [layout.dtype.str, *rules.markers, rules.truncate_at, rules.fragment_at]
     return shard_fingerprint_of(json.dumps([samples, notes["digest"], *settings]).encode())

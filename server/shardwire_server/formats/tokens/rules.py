@@ -21,7 +21,11 @@ OPTIONS = (
     "sidecar",
     "mix_base_dir",
     "tokenizer",
+    "check_tokens",
 )
+
+# Ends each refusal that the option turns off.
+UNLESS_UNCHECKED = "To read the files as they are, set check_tokens=false."
 
 Dtype: TypeAlias = np.dtype[Any]
 
@@ -30,9 +34,10 @@ Dtype: TypeAlias = np.dtype[Any]
 class Rules:
     dtype: Dtype | None
     vocab_size: int | None
-    # Both are None where sidecars list the documents.
     eos: int | None
     bos: int | None
+    sidecar: bool
+    checked: bool
     # At most one of these is set.
     truncate_at: int | None
     fragment_at: int | None
@@ -41,21 +46,21 @@ class Rules:
     def of(cls, spec: DatasetSpec) -> "Rules":
         eos = options.integer(spec, "eos_token_id", least=0)
         bos = options.integer(spec, "bos_token_id", least=0)
-        if options.flag(spec, "sidecar"):
-            eos = bos = None
-        elif eos is None:
+        sidecar = options.flag(spec, "sidecar")
+        if bos is not None and eos is None and not sidecar:
             raise ConfigError(
-                "Token files need the option eos_token_id, the id that ends a document, or else "
-                "sidecar=true."
+                "bos_token_id needs eos_token_id too. Without either, each file is one document."
             )
         longest = options.integer(spec, "max_document_length", least=1)
         strategy = options.choice(spec, "long_doc_strategy", ("truncate", "fragment"))
         limits = (longest, None) if strategy == "truncate" else (None, longest)
-        return cls(_dtype(spec), options.integer(spec, "vocab_size", least=1), eos, bos, *limits)
+        vocab_size = options.integer(spec, "vocab_size", least=1)
+        return cls(_dtype(spec), vocab_size, eos, bos, sidecar, is_checked(spec), *limits)
 
     @property
-    def sidecar(self) -> bool:
-        return self.eos is None
+    def markers(self) -> tuple[int | None, int | None]:
+        """The EOS and BOS that divide the documents, which they do not where sidecars do."""
+        return (None, None) if self.sidecar else (self.eos, self.bos)
 
     @property
     def bare_dtype(self) -> Dtype | None:
@@ -66,9 +71,10 @@ class Rules:
 
     def check_ids_fit(self, dtype: Dtype, path: str) -> None:
         most = np.iinfo(dtype).max
+        eos, bos = self.markers
         ids = {
-            "eos_token_id": self.eos,
-            "bos_token_id": self.bos,
+            "eos_token_id": eos,
+            "bos_token_id": bos,
             "the last id of vocab_size": self.vocab_size and self.vocab_size - 1,
         }
         for name, value in ids.items():
@@ -77,6 +83,10 @@ class Rules:
                     f"The tokens of {path} are {dtype}, which ends at {most:,}, but {name} is "
                     f"{value:,}."
                 )
+
+
+def is_checked(spec: DatasetSpec) -> bool:
+    return spec.options.get("check_tokens") is None or options.flag(spec, "check_tokens")
 
 
 def is_token_type(dtype: Dtype) -> bool:

@@ -94,7 +94,8 @@ class RunReader:
         if request.units:
             raise ConfigError(f"The run from {where} {size}; ask for it in pieces.")
         raise CorruptDataError(
-            f"Document {where} {size}; check eos_token_id, or set max_document_length."
+            f"Document {where} {size}; read it with windows, or set max_document_length and "
+            "long_doc_strategy=fragment."
         )
 
 

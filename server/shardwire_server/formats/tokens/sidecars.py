@@ -1,10 +1,9 @@
 """Reads where documents end from the `x.csv.gz` beside `x.npy`: lines of `start,end,anything`."""
 
-import codecs
+import csv
 import gzip
 import io
 import os
-import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -18,8 +17,7 @@ from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files
 
 SIDECAR_SUFFIX = ".csv.gz"
-_LONGEST_LINE_BYTES = 1 << 20
-_OFFSETS = re.compile(rb'\s*"?(\d{1,18})"?\s*,\s*"?(\d{1,18})"?\s*(?:,|$)')
+_LONGEST_LINE = 1 << 20
 
 
 def sidecar_path(path: str) -> str:
@@ -29,14 +27,16 @@ def sidecar_path(path: str) -> str:
 def listed_ends(files: Files, file: int, num_tokens: int, advance: Advance) -> Iterator[Ints]:
     path = files.paths[file]
     ends, last = [], 0
-    for number, line in enumerate(_lines(files, file, advance), 1):
-        match = _OFFSETS.match(line.removeprefix(codecs.BOM_UTF8))
-        if not match:
-            if not line.strip():
+    for number, row in _rows(files, file, advance):
+        try:
+            start, end = int(row[0]), int(row[1])
+        except (ValueError, IndexError):
+            if not "".join(row).strip():
                 continue
-            found = line[:100].decode(errors="replace").strip()
-            raise CorruptDataError(f"Line {number} of {path} must be start,end but is {found!r}.")
-        start, end = int(match[1]), int(match[2])
+            found = ",".join(row)[:100]
+            raise CorruptDataError(
+                f"Line {number} of {path} must be start,end but is {found!r}."
+            ) from None
         if start != last or not start <= end <= num_tokens:
             raise CorruptDataError(
                 f"Line {number} of {path} lists tokens {start:,} to {end:,}, but must start at "
@@ -50,11 +50,18 @@ def listed_ends(files: Files, file: int, num_tokens: int, advance: Advance) -> I
     yield np.array(ends, np.int64)
 
 
-def _lines(files: Files, file: int, advance: Advance) -> Iterator[bytes]:
+def _rows(files: Files, file: int, advance: Advance) -> Iterator[tuple[int, list[str]]]:
+    """Each row, with the number of its last line. Only the first two columns need be text."""
     stored = io.BufferedReader(_Stream(files, file, advance), CHUNK_BYTES)
     try:
-        with io.BufferedReader(gzip.GzipFile(fileobj=stored)) as text:
-            yield from iter(lambda: text.readline(_LONGEST_LINE_BYTES), b"")
+        with gzip.open(stored, "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
+            rows = csv.reader(iter(lambda: text.readline(_LONGEST_LINE), ""), skipinitialspace=True)
+            for row in rows:
+                yield rows.line_num, row
+    except csv.Error as error:
+        raise CorruptDataError(
+            f"Line {rows.line_num} of {files.paths[file]} is not CSV: {error}."
+        ) from None
     except (gzip.BadGzipFile, EOFError, zlib.error):
         raise CorruptDataError(
             f"The sidecar {files.paths[file]} is not gzip, or is damaged or cut short."

@@ -1,0 +1,165 @@
+"""Refuses token files whose contents contradict the options.
+
+A bare array says nothing of itself, so samples of it are the only evidence. Each check asks for so
+much of that evidence that sound tokens do not give it by chance.
+"""
+
+import re
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwire_protos.arrays import Ints
+from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_server.formats.tokens.layout import Layout
+from shardwire_server.formats.tokens.rules import UNLESS_UNCHECKED, Rules
+from shardwire_server.formats.tokens.scan import CHUNK_BYTES
+from shardwire_server.storage.files import Files
+
+# How many of a sidecar's first documents are compared with the EOS, and the fewest that tell.
+COMPARED_DOCUMENTS, _TELLING_DOCUMENTS = 64, 16
+# A file is sampled at both ends and at each quarter, where its fingerprint has just been read.
+_SAMPLES, _SAMPLE_BYTES = 5, 8 << 10
+_WIDEST_BYTES = 8
+# Twice the largest vocabularies in use.
+_LARGEST_ID = 1 << 19
+# Different ids that must fit a wider type: within `vocab_size` if that chose the type, or else.
+_FEW_IDS, _MANY_IDS = 3, 16
+# Fewer could be all zeros, all ones or all letters by chance.
+_TELLING_BYTES, _TELLING_ZEROS = 32, 4096
+_TEXT = re.compile(rb"[\t\n\r -~]+")
+
+_Tokens: TypeAlias = NDArray[Any]
+
+
+def check_samples(files: Files, file: int, layout: Layout, rules: Rules) -> None:
+    if not layout.count:
+        return
+    path, tokens = files.paths[file], _sample(files, file, layout)
+    if layout.count >= _TELLING_ZEROS and not tokens.any() and _all_zero(files, file, layout):
+        raise CorruptDataError(
+            f"{path} holds nothing but zeros. Was it allocated and never filled? {UNLESS_UNCHECKED}"
+        )
+    bare = not layout.start
+    if bare and (found := _other_contents(tokens)):
+        raise ConfigError(
+            f"{path} holds {found}, not {layout.dtype} tokens; leave it out of the paths. "
+            + UNLESS_UNCHECKED
+        )
+    read_as = f"{path} is read as {layout.dtype}"
+    if bare and rules.dtype is None:
+        read_as += ", going by vocab_size"
+    if bare and (wider := _wider_type(tokens, rules)):
+        raise ConfigError(
+            f"{read_as}, but its bytes are those of {wider} numbers; set dtype={wider} if they are "
+            f"tokens, and leave the file out if it is an index. {UNLESS_UNCHECKED}"
+        )
+    if len(beyond := _beyond(tokens, rules)):
+        advice = "Is vocab_size too small, or is this no token file?"
+        for width in (1, 2, 4):
+            narrower = np.dtype(f"<u{width}")
+            fits = bare and width < tokens.itemsize and 2 * len(beyond) >= len(tokens)
+            if fits and not len(_beyond(tokens.view(narrower), rules)):
+                advice = f"If the file is {narrower}, set dtype={narrower} instead of vocab_size."
+        raise ConfigError(
+            f"{read_as}, and holds the id {beyond[0]:,}, but vocab_size is {rules.vocab_size:,}. "
+            f"{advice} {UNLESS_UNCHECKED}"
+        )
+
+
+def check_sidecar(
+    files: Files, file: int, layout: Layout, rules: Rules, first_ends: Ints, last_end: int
+) -> None:
+    """`first_ends` is the start of the file's index, and `last_end` the sidecar's last number."""
+    path = files.paths[file]
+    if last_end < layout.count:
+        raise CorruptDataError(
+            f"The sidecar of {path} covers {last_end:,} of its {layout.count:,} tokens. Is the "
+            f"type wrong, or is it cut short or the sidecar of another file? {UNLESS_UNCHECKED}"
+        )
+    lengths, ends = np.diff(first_ends), first_ends[1:]
+    ends = ends[(lengths > 0) & (lengths != rules.fragment_at) & (ends < layout.count)]
+    if rules.eos is None or len(ends) < _TELLING_DOCUMENTS:
+        return
+    # Some writers put the marker first, and some list parts of documents.
+    around = layout.read(files, file, [(end - 1, 2) for end in ends.tolist()]).reshape(-1, 2)
+    marked = int((around == rules.eos).any(axis=1).sum())
+    if 8 * marked < len(ends) and (_sample(files, file, layout) == rules.eos).any():
+        raise CorruptDataError(
+            f"Only {marked} of the first {len(ends)} documents in the sidecar of {path} end at an "
+            f"EOS ({rules.eos}). Is it the sidecar of another file? If its documents need no EOS, "
+            "leave out eos_token_id."
+        )
+
+
+def is_one_document(files: Files, file: int, layout: Layout, rules: Rules) -> bool:
+    """Whether the file starts with the BOS and ends with the EOS."""
+    ends = layout.read(files, file, [(0, 1), (layout.count - 1, 1)])
+    return bool(ends.tolist() == [rules.bos, rules.eos])
+
+
+def _sample(files: Files, file: int, layout: Layout) -> _Tokens:
+    """Each piece starts where a token of any wider type would."""
+    count, step = _SAMPLE_BYTES // layout.dtype.itemsize, _WIDEST_BYTES // layout.dtype.itemsize
+    if layout.count <= _SAMPLES * count:
+        return layout.read(files, file, [(0, layout.count)])
+    last = (layout.count - count) // step * step
+    inner = [layout.count * at // (_SAMPLES - 1) // step * step for at in range(_SAMPLES - 1)]
+    return layout.read(files, file, [*((at, count) for at in inner), (last, layout.count - last)])
+
+
+def _all_zero(files: Files, file: int, layout: Layout) -> bool:
+    step = CHUNK_BYTES // layout.dtype.itemsize
+    runs = ((at, min(step, layout.count - at)) for at in range(0, layout.count, step))
+    return not any(layout.read(files, file, [run]).any() for run in runs)
+
+
+def _other_contents(tokens: _Tokens) -> str | None:
+    """Tokens of one byte may well be text, or 0 and 1."""
+    stored = tokens.tobytes()
+    if tokens.itemsize == 1 or len(stored) < _TELLING_BYTES:
+        return None
+    if _TEXT.fullmatch(stored) and re.search(rb'\n|": ?', stored) and len(set(stored)) > 8:
+        return "text"
+    if b"\1\1\1" in stored and not stored.translate(None, b"\0\1"):
+        return "a label mask's bytes of 0 and 1"
+    return None
+
+
+def _beyond(tokens: _Tokens, rules: Rules) -> _Tokens:
+    """The ids outside the vocabulary. The EOS and BOS are often added after its end."""
+    if rules.vocab_size is None:
+        return tokens[:0]
+    outside: _Tokens = tokens[(tokens < 0) | (tokens > rules.vocab_size - 1)]
+    for marker in (rules.eos, rules.bos):
+        if marker is not None and marker <= np.iinfo(tokens.dtype).max:
+            outside = outside[outside != marker]
+    return outside
+
+
+def _wider_type(tokens: _Tokens, rules: Rules) -> np.dtype[Any] | None:
+    """The widest type as which the bytes are small numbers, since their upper parts are empty."""
+    for width in (8, 4, 2):
+        if width <= tokens.itemsize or tokens.nbytes % width:
+            continue
+        wide = tokens.view(f"<u{width}")
+        if rules.dtype is None and not len(_beyond(wide, rules)):
+            least = _FEW_IDS
+        elif rules.eos == 0 and wide.all() and width == 2 * tokens.itemsize:
+            continue  # documents of one token and the EOS
+        elif _are_small(wide):
+            least = _MANY_IDS
+        else:
+            continue
+        if len(np.unique(tokens[:: width // tokens.itemsize])) >= least:
+            return wide.dtype
+    return None
+
+
+def _are_small(wide: _Tokens) -> bool:
+    if wide.itemsize == _WIDEST_BYTES and wide.max() < 1 << 32 and (wide[1:] > wide[:-1]).all():
+        return True  # offsets
+    if wide.itemsize == 2:
+        return bool(wide.max() < 1 << 8)
+    return bool(wide.max() < _LARGEST_ID and 8 * (wide < 1 << 16).sum() >= len(wide))
