@@ -235,7 +235,9 @@ def test_a_file_whose_records_share_a_memo_is_refused_before_any_loads_wrongly(p
     stored = from_one_pickler(protocol, ["cat", "dog"], ["eel", "cat"], ["dog"])
     with pytest.raises(CorruptDataError, match=r"outside itself.*clear_memo.*check_pickles"):
         source_of(stored)
-    assert source_of(stored, check_pickles=False)[1] == ["eel", "eel"]
+    unchecked = source_of(stored, check_pickles=False)
+    assert unchecked[1] == ["eel", "eel"]
+    assert protocol == 5 or unchecked.fingerprint == "v1-6f6a41f01dabd8efb62bab56a020e6e2"
 
 
 @pytest.mark.parametrize("allow_pickle", [False, True])

@@ -258,3 +258,20 @@ def test_masks_whose_names_contradict_their_places_are_refused():
     for masks in ("2.mask,1.mask,3.mask", "2.mask,3.mask,4.mask"):
         source = refused(sentence, "1.npy,2.npy,3.npy", label_mask_paths=masks, dtype="uint16")
         assert pairs(source)[0] == (1, 2)
+
+
+def test_unchecked_files_keep_the_fingerprints_of_the_first_release():
+    write(np.r_[20240520, 1, 2000, [0] * 253, 1:1001].astype("<i4"))
+    write_sidecar([100])
+    write_masked("t/{}.npy", "t/{}_mask.bin")
+    options = {"vocab_size": 50257, "eos_token_id": EOS, "check_tokens": False}
+    sources = [
+        shardwire.open("a.npy", **options),
+        shardwire.open("a.npy", sidecar=True, **options),
+        shardwire.open("t/*.npy", label_mask_paths="t/*.bin", **options),
+    ]
+    assert [source.fingerprint for source in sources] == [
+        "v1-80298e9335cfcad791bb7f6dcb4e5bdc",
+        "v1-573895d4de4a3afd732586693499fa38",
+        "v1-72b71754efb487d76a350547d33da10b",
+    ]
