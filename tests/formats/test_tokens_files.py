@@ -12,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwire
+from cli.commands import succeeds
 from shardwire import ConfigError, CorruptDataError, DatasetChangedError
 from shardwire_server.formats.tokens import opening, runs, scan
 
@@ -291,6 +292,17 @@ def test_labels_stay_with_their_permuted_files(open_mix):
     source = open_mix("a,{TOKENIZER}/a.npy\nb,{TOKENIZER}/b.npy", source_permutation_seed=1)
     assert ids(source) == [[6, 0], [5, 0]]
     assert ids(source.split_by_label()["a"]) == [[5, 0]]
+
+
+def test_a_snapshot_of_a_mix_keeps_its_labels_and_the_order_of_its_masks(open_mix):
+    masks = [write("data/a.mask", [1, 0], bool), write("data/b.mask", [0, 1], bool)]
+    options = {"format": "tokens", "tokenizer": "t", "source_permutation_seed": 1, **U16}
+    source = open_mix("a,{TOKENIZER}/a.npy\nb,{TOKENIZER}/b.npy", label_mask_paths=masks, **options)
+    flags = [f"--option={key}={value}" for key, value in options.items()]
+    succeeds("snapshot", "data/mix.txt", *flags, "--option=label_mask_paths=data/*.mask", "-o", "s")
+    frozen = shardwire.open("s")
+    assert frozen.fingerprint == source.fingerprint
+    assert ids(frozen.split_by_label()["a"]) == [[5, 0]]
 
 
 @pytest.mark.parametrize(

@@ -91,6 +91,13 @@ def _items(spec: DatasetSpec) -> list[tuple[str | None, str]]:
     items = split(spec.paths, spec.folder)
     mixes = [item for item in items if not spec.places.snapshot(item) and is_mix(item, spec)]
     if not mixes:
+        taken = [each for item in items if (each := spec.places.snapshot(item)) and each.labels]
+        if len(taken) == len(items):
+            return [
+                (label, entry.path)
+                for each in taken
+                for label, entry in zip(each.labels, each.entries, strict=True)
+            ]
         return [(None, item) for item in items]
     if len(mixes) < len(items):
         raise ConfigError(
