@@ -43,6 +43,7 @@ _MEMO_USES = _GETS + _PUTS + pickle.MEMOIZE
 _COUNTING_PROTOCOLS = (pickle.PROTO + b"\4", pickle.PROTO + b"\5")
 # In the place of that count: between two pickles, and within one that needs no counting.
 BETWEEN, _UNCOUNTED = -2, -1
+_RUNS_AT_ONCE = 16  # counting now and then lets longer runs pass over a large pickle's references
 _SHORT_BYTES = 256
 _RUN_OPCODES = 512  # the matcher keeps a note of each
 
@@ -63,7 +64,7 @@ def walk(chunk: bytes, lines: int = 0, remembered: int = BETWEEN) -> Walked:
 
     It gets ahead in any chunk of LONGEST_HEAD_BYTES or more.
     """
-    plain, counting = _runs(b"", ()).match, _runs(_GETS + _PUTS, ()).match
+    plain = _runs(b"", ()).match
     ends: list[int] = []
     uncounted: list[tuple[int, int]] = []  # runs, which are counted only once a reference needs it
     at, size, dangling = 0, len(chunk), None
@@ -82,7 +83,8 @@ def walk(chunk: bytes, lines: int = 0, remembered: int = BETWEEN) -> Walked:
         if remembered == _UNCOUNTED:
             at = plain(chunk, at).end()  # type: ignore[union-attr]  # an empty run matches too
         else:
-            uncounted.append(span := counting(chunk, at).span())  # type: ignore[union-attr]
+            run = _counting_runs(0 if remembered < 16 else 16 if remembered < 256 else 256).match
+            uncounted.append(span := run(chunk, at).span())  # type: ignore[union-attr]
             at = span[1]
         if at == size:
             break
@@ -108,7 +110,7 @@ def walk(chunk: bytes, lines: int = 0, remembered: int = BETWEEN) -> Walked:
             if end > size:
                 break
             number = int.from_bytes(chunk[at + 1 : end], "little")
-            if number >= remembered:
+            if number >= remembered or len(uncounted) >= _RUNS_AT_ONCE:
                 remembered += _count_remembered(chunk, uncounted)
                 if number >= remembered and dangling is None:
                     dangling = at
@@ -213,6 +215,12 @@ def _runs(without: bytes, others: tuple[bytes, ...]) -> re.Pattern[bytes]:
         *others,
     ]
     return re.compile(b"(?:%b){0,%d}" % (b"|".join(choices), _RUN_OPCODES), re.DOTALL)
+
+
+@functools.cache
+def _counting_runs(held: int) -> re.Pattern[bytes]:
+    """Like `_runs`, but of numbered opcodes takes only references to the first `held` values."""
+    return _runs(_GETS + _PUTS, (rb"h[\0-\x%02x]" % (held - 1),) if held else ())
 
 
 @functools.cache

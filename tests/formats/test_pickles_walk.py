@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import shardwire
 from shardwire_protos.pickle_opcodes import BETWEEN, LONGEST_HEAD_BYTES, outline, walk
 from shardwire_server import pickle_walker
+from shardwire_server.formats import pickles
 from shardwire_server.storage.local import LocalFiles
 
 LEAVES = (
@@ -115,7 +116,9 @@ def test_large_payloads_are_skipped_unread(tmp_path, monkeypatch):
         return read(self, file, ranges)
 
     monkeypatch.setattr(LocalFiles, "read", counted)
-    assert len(shardwire.open(tmp_path / "a.pkl")) == 8
+    ends = []
+    pickles._scan(LocalFiles([str(tmp_path / "a.pkl")]), 0, ends.extend, lambda _: None, False)
+    assert len(ends) == 8
     assert sum(sizes) < 300_000
 
 
