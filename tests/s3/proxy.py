@@ -42,6 +42,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.options = {"endpoint_url": self.endpoint, "region": REGION, "path_style": True}
         self.faults, self.always = deque(), None
         self.dropped_headers = set()
+        self.reply_headers = {}  # None removes one
         self.refusal_of = lambda headers: None
         self.delay = 0
         self.waiting, self.most_at_a_time = set(), 0
@@ -121,6 +122,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if name.lower() not in ("connection", "transfer-encoding")
         }
         headers.setdefault("Content-Length", len(body))
+        headers = {k: v for k, v in (headers | self.server.reply_headers).items() if v is not None}
         if fault == NO_LENGTH:
             del headers["Content-Length"]
             headers["Transfer-Encoding"] = "chunked"

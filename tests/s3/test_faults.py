@@ -93,6 +93,28 @@ def test_a_store_that_refuses_checksum_headers_is_read(moto, tmp_path):
         assert list(data.open(proxy, tmp_path / "cache")) == RECORDS[:4]
 
 
+@pytest.mark.parametrize("refusal", [Refusal(403, "AccessDenied"), Refusal(501, "NotImplemented")])
+def test_a_sharded_name_needs_no_listing(moto, tmp_path, refusal):
+    data = upload(moto, tmp_path, "bagz", RECORDS[:4])
+    with Proxy(moto) as proxy:
+        proxy.refusal_of = lambda headers: "list-type" in proxy.requests[-1][1] and refusal
+        assert list(data.open(proxy, tmp_path / "cache")) == RECORDS[:4]
+
+
+def test_a_store_without_etags_cannot_mix_versions(moto, tmp_path):
+    bucket = moto.bucket({"a.pkl": b"K\1.", "b.pkl": b"K\1."})
+    with Proxy(moto) as proxy:
+        options = {"cache_dir": tmp_path, **proxy.options}
+        proxy.reply_headers = {"Etag": None, "Last-Modified": "Mon, 01 Jan 2024 00:00:00 GMT"}
+        uncached = shardwire.open(f"s3://{bucket}/b.pkl", cache_size=0, **proxy.options)
+        assert list(shardwire.open(f"s3://{bucket}/a.pkl", **options)) == [1]
+        moto.put(bucket, {"a.pkl": b"K\2.", "b.pkl": b"K\2."})
+        proxy.reply_headers["Last-Modified"] = "Mon, 01 Jan 2024 00:01:00 GMT"
+        assert list(shardwire.open(f"s3://{bucket}/a.pkl", **options)) == [2]
+        with pytest.raises(DatasetChangedError, match="overwritten"):
+            uncached[0]
+
+
 def test_an_archived_object_is_named_as_such(moto):
     bucket = moto.bucket()
     moto.client.put_object(Bucket=bucket, Key="a.pkl", Body=b"K1.", StorageClass="GLACIER")

@@ -20,7 +20,10 @@ class StoreOptions:
 
 
 class Entry(NamedTuple):
-    """A file as it was listed. A local one has no ETag, but may have a key within its folder."""
+    """A file as it was listed. A local one has no ETag, but may have a key within its folder.
+
+    For an object without an ETag, `key` holds the second in which it was written.
+    """
 
     path: str
     size: int

@@ -46,7 +46,8 @@ class S3Files:
         self._cache_reads = QuickCalls()
 
     def identity(self, file: int) -> str:
-        return f"{self._place}/{self._entries[file].size}/{self._entries[file].etag}"
+        entry = self._entries[file]
+        return f"{self._place}/{entry.size}/{entry.etag or entry.key}"
 
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         starts, sizes = np.array(ranges, np.int64).reshape(-1, 2).T

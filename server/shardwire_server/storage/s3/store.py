@@ -118,7 +118,7 @@ class Store:
                     f"The bucket of {prefix} does not exist, or the endpoint is no S3 store."
                 ) from None
             found += (
-                Entry(f"{SCHEME}{bucket}/{each['Key']}", each["Size"], each.get("ETag", ""))
+                _entry(f"{SCHEME}{bucket}/{each['Key']}", each["Size"], each)
                 for each in page.get("Contents", ())
                 if each["Key"].startswith(start) and not each["Key"].endswith("/")
             )
@@ -165,8 +165,7 @@ class Store:
         async def get(s3: Any) -> bytes:
             reply = await s3.get_object(**arguments)
             async with reply["Body"] as body:
-                etag = reply.get("ETag", entry.etag)  # some stores ignore If-Match
-                if _total(reply) not in (None, entry.size) or entry.etag.strip('"') not in etag:
+                if not _is_as_listed(reply, entry):
                     raise _changed(entry.path, "overwritten")
                 span = reply.get("ContentRange", "").removeprefix("bytes").lstrip(" =")
                 if size < entry.size and not span.startswith(f"{start}-{start + size - 1}/"):
@@ -205,7 +204,7 @@ class Store:
             return next(
                 (each for each in await self.list(address, 1) if each.path == address), None
             )
-        return Entry(address, head["ContentLength"], head.get("ETag", ""))
+        return _entry(address, head["ContentLength"], head)
 
     async def _request(self, address: str, send: Callable[[Any], Awaitable[_T]]) -> _T:
         """Raises FileNotFoundError for a missing key."""
@@ -289,10 +288,19 @@ def _stamps(paths: Iterable[str]) -> dict[str, object]:
     return stamps
 
 
-def _total(reply: dict[str, Any]) -> int | None:
-    """The size of the whole object, if a reply to a GET tells it."""
+def _entry(address: str, size: int, facts: dict[str, Any]) -> Entry:
+    etag, written = facts.get("ETag", ""), facts.get("LastModified")
+    return Entry(address, size, etag, "" if etag or not written else f"{written.timestamp():.0f}")
+
+
+def _is_as_listed(reply: dict[str, Any], entry: Entry) -> bool:
+    """Goes by what a reply to a GET tells, since some stores ignore If-Match."""
     total = str(reply.get("ContentRange") or reply.get("ContentLength")).rpartition("/")[2]
-    return int(total) if total.isdecimal() else None
+    if total.isdecimal() and int(total) != entry.size:
+        return False
+    if entry.key.isdecimal() and (written := reply.get("LastModified")):
+        return bool(abs(written.timestamp() - int(entry.key)) <= 1)  # headers round to seconds
+    return entry.etag.strip('"') in reply.get("ETag", entry.etag)
 
 
 def _parse_time(value: Any) -> Any:

@@ -29,7 +29,7 @@ class StoreTree:
         if self._known.get(path, False) and not path.lower().endswith(search.nested):
             return "file"
         if is_sharded(path):
-            with contextlib.suppress(AuthError):  # reading may be allowed where listing is not
+            with contextlib.suppress(AuthError, ConfigError):  # a store may read but not list
                 return self._listed_kind(path)
             return None
         if search.is_glob(path):
