@@ -3,6 +3,7 @@
 import atexit
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any, BinaryIO, Self
 
 from shardwire.arguments import checked_flag, is_set
@@ -94,10 +95,11 @@ class _InProcess:
         while True:
             try:
                 return fetch.decode(read_selection(self._opened().select(request)))
-            except UnavailableError:  # a store or a network disk may come back
+            except UnavailableError as error:  # a store or a network disk may come back
                 if patience.left <= 0 or fetch.cancelled.wait(backoff.next()):
                     raise
                 fetch.counters.add(retries=1)
+                patience.log_wait(self.description.name, partial(str.rstrip, str(error), "."))
 
     def close(self) -> None:
         self._dataset = None

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from shardwire.threads import in_thread
+from shardwire.threads import in_turn, to_server
 from shardwire.transport.failures import NoAnswerError
 from shardwire.transport.grpc_link import GrpcLink
 from shardwire.transport.lane_socket import GivenUpError, LaneSocket, SilentError, silence_allowed
@@ -36,6 +36,7 @@ class LaneLink:
         host, _, dialled = address.rpartition(":")
         self._grpc, self._host = grpc, host.strip("[]")
         self._dialled, self._port = int(dialled), port
+        self._group = to_server(address)
         self._lock = threading.Lock()
         self._idle: list[LaneSocket] = []
         self._busy: set[LaneSocket] = set()
@@ -100,7 +101,7 @@ class LaneLink:
             self._missing += 1
             if self._missing > 1:
                 return None
-        in_thread(self._dial_missing)
+        in_turn(self._group, self._dial_missing)
         return None
 
     def _give_back(self, connection: LaneSocket, reusable: bool) -> None:
