@@ -59,7 +59,7 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     unmarked = np.array(each_file(files, is_unmarked, count=len(paths)), np.int64)
     if len(paths) == len(every):  # or else the client decides, which hears of every shard
         check_marked(paths, num_tokens, unmarked)
-    for shard in np.flatnonzero(unmarked * num_tokens >= _LARGE_FILE_TOKENS):
+    for shard in np.flatnonzero(unmarked * num_tokens >= _LARGE_FILE_TOKENS).tolist():
         _log.warning("%s has no EOS (%s) that ends a document.", paths[shard], rules.eos)
 
     starts = np.array([layout.start for layout in layouts] + mask_starts, np.int64)
