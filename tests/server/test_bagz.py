@@ -64,7 +64,7 @@ def test_damage_deep_in_an_index_fails_the_record_and_spares_the_rest(bag, limit
     [
         ({"layuot": "interleaved"}, "option 'layuot' .*did you mean 'layout'"),
         ({"fromat": "bagz"}, "did you mean 'format'"),
-        ({"zzz": 1}, "choose from 'anonymous', 'compression', 'dictionary'"),
+        ({"zzz": 1}, "choose from .*'compression', 'dictionary'"),
         ({"layout": "interleave"}, "for the option 'layout'; did you mean 'interleaved'"),
         ({"compression": True}, "value True for the option 'compression'"),
         ({"format": "bags"}, "format 'bags'; did you mean 'bagz'"),

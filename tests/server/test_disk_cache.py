@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import shardwire
 from shardwire_server.storage import disk_cache
 from shardwire_server.storage.disk_cache import PAGE_BYTES, DiskCache, key_for
 from waiting import eventually
@@ -152,6 +153,14 @@ def test_a_stopped_servers_size_holds_until_a_server_asks_for_less(tmp_path):
     assert used_after(f"act_as_server(); {writes}") > 15 * SIZE
     assert used_after(f"cache.resize({SIZE})") > 15 * SIZE
     assert 0 < used_after(f"act_as_server(); cache.resize({4 * SIZE})") <= 4 * SIZE
+
+
+def test_an_open_leaves_the_cache_of_a_stopped_server_as_it_is(tmp_path):
+    for name in "ab":
+        (tmp_path / f"{name}.pkl").write_bytes(b"N." * 10_000)
+    shardwire.serve({"a": tmp_path / "a.pkl"}, cache_dir=tmp_path, cache_size=CAPACITY).close()
+    shardwire.open(tmp_path / "b.pkl", cache_dir=tmp_path, cache_size=1000).close()
+    assert len(list(tmp_path.rglob("*.index"))) == 2
 
 
 def test_the_default_size_does_not_shrink_a_larger_cache(tmp_path, monkeypatch):

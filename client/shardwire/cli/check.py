@@ -85,6 +85,8 @@ def check(
     spec = spec_from_value({**parsed, "paths": paths})
     Placement(present_only=present_only).check(spec)
     format = choose_format(spec)
+    if spec.places.snapshot(paths[0]):  # whose options its files need, to be tried one by one
+        parsed = {**spec.options, "format": format}
     if digest_files and format != "objects":  # the digests name what a set of shards lacks
         spec = spec_from_value({**parsed, "paths": paths, "allow_partial": True})
     shards = FORMATS[format].list_shards(spec)

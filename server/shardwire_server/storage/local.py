@@ -30,7 +30,6 @@ from shardwire_server.storage.links import ServedFolder
 from shardwire_server.storage.mapping import Mappings, guarded
 from shardwire_server.storage.quick_calls import QuickCalls
 from shardwire_server.storage.readahead import Readahead, bring_in
-from shardwire_server.storage.s3.addresses import Entry
 
 # Unmapped files get handles only up to this many, to leave some for those that are mapped.
 _MOST_UNMAPPED_HANDLES = 16_384
@@ -234,40 +233,6 @@ class LocalFiles:
         return ConfigError(
             f"{len(missing):,} of {len(self.paths):,} files do not exist: {list_some(missing, 3)}."
         )
-
-
-def files_below(
-    path: str, within: ServedFolder | None = None, suffixes: tuple[str, ...] = ()
-) -> list[Entry]:
-    """Every file at any depth below a folder, in the byte order of their keys, or just one file.
-
-    Names that start with a dot are left out. Links are followed, but those to folders, and to files
-    with any `suffixes`, must stay `within`.
-    """
-    found = []
-    folders: list[tuple[str, str, frozenset[tuple[int, int]]]] = [(path, "", frozenset())]
-    try:
-        if not os.path.isdir(path):
-            return [Entry(path, os.stat(path).st_size, key=os.path.basename(path))]
-        for folder, prefix, parents in folders:
-            status = os.stat(folder)
-            if (inode := (status.st_dev, status.st_ino)) in parents:
-                raise ConfigError(f"{folder} leads back to a folder above it; remove the link.")
-            with os.scandir(folder) as entries:
-                for entry in entries:
-                    if entry.name.startswith("."):
-                        continue
-                    if within and entry.is_symlink():
-                        wanted = not suffixes or entry.name.lower().endswith(suffixes)
-                        if wanted or entry.is_dir():
-                            within.check(entry.path)
-                    if entry.is_dir():
-                        folders.append((entry.path, f"{prefix}{entry.name}/", parents | {inode}))
-                    elif stat.S_ISREG((status := entry.stat()).st_mode):
-                        found.append(Entry(entry.path, status.st_size, key=prefix + entry.name))
-    except OSError as error:
-        raise ConfigError(f"Cannot list {error.filename}: {error.strerror}.") from None
-    return sorted(found, key=lambda entry: os.fsencode(entry.key))
 
 
 def _summary(status: os.stat_result) -> tuple[int, int, int, int]:
