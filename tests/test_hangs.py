@@ -12,6 +12,7 @@ import pytest
 
 import shardwire
 from cluster import Node, running
+from ports import held_port
 from programs import run_python
 from shards import write_bag, write_shards
 from shardwire import CorruptDataError, Plan, UnavailableError, prefetch
@@ -62,7 +63,7 @@ def test_a_mix_of_a_thousand_parts_takes_few_threads(train_paths):
 
 
 async def test_a_dead_server_holds_up_no_other_source(train_paths, source, records):
-    with shardwire.serve({"train": train_paths}) as lost:
+    with shardwire.serve({"train": train_paths}, port=held_port()) as lost:
         sources = [shardwire.connect(lost.endpoint) for _ in range(20)]
     stuck = [asyncio.create_task(each.aget_batch([i])) for each in sources for i in range(5)]
     await asyncio.sleep(0.1)
@@ -74,7 +75,7 @@ async def test_a_dead_server_holds_up_no_other_source(train_paths, source, recor
 
 def test_a_long_wait_is_logged_once_with_its_cause(train_paths, caplog, monkeypatch):
     monkeypatch.setattr(retry, "_QUIET_SECONDS", 0.2)
-    with shardwire.serve({"awaited": train_paths}) as lost:
+    with shardwire.serve({"awaited": train_paths}, port=held_port()) as lost:
         source = shardwire.connect(lost.endpoint, timeout=1)
     with pytest.raises(UnavailableError) as caught:
         source[0]

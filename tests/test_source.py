@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import shardwire
+from ports import held_port
 from programs import run_python
 from shards import make_records, write_shards
 
@@ -170,14 +171,12 @@ def test_a_dead_endpoint_is_named_in_an_error_that_pickles(dead):
 
 
 def test_connect_waits_for_a_server_that_is_starting(train_paths):
-    with shardwire.serve({"train": train_paths}) as first:
-        port = int(first.endpoint.rpartition(":")[2])
-    servers = []
+    port, servers = held_port(), []
     starter = threading.Thread(
         target=lambda: servers.append(shardwire.serve({"train": train_paths}, port=port))
     )
     starter.start()
-    source = shardwire.connect(first.endpoint, connect_timeout=60)
+    source = shardwire.connect(f"127.0.0.1:{port}", connect_timeout=60)
     starter.join()
     servers[0].close()
     assert len(source) == 5000

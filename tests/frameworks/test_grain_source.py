@@ -7,6 +7,7 @@ from array_record.python.array_record_data_source import FileInstruction
 from array_record.python.array_record_module import ArrayRecordWriter
 
 import shardwire
+from ports import held_port
 from shards import index_of, write_shards
 
 FEW = 200  # records: Grain reads them one by one
@@ -95,7 +96,7 @@ def test_batch_fn_list_keeps_the_trailing_zeros_that_the_default_strips(tmp_path
 
 
 def test_a_lost_server_is_an_error_from_a_worker_and_len_needs_none(train_paths):
-    with shardwire.serve({"train": train_paths}) as server:
+    with shardwire.serve({"train": train_paths}, port=held_port()) as server:
         source = shardwire.connect(server.endpoint, timeout=1)
     assert len(grain.MapDataset.source(source)) == 5000
     batches = shuffled(source).to_iter_dataset(grain.ReadOptions(0, 0))

@@ -47,7 +47,7 @@ class Replica:
     lacked_at: float | None = None  # when its last probe ended, if that found no such dataset
     down_since: float | None = None
     reason: str = "not asked yet"
-    refused: bool = False  # whether that reason is credentials
+    refusal: CredentialsError | None = None  # if that is the reason
     pace: routing.Pace = field(default_factory=routing.Pace)
     backoff: Backoff = field(default_factory=Backoff)
     probed_at: float = field(default_factory=time.monotonic)
@@ -178,8 +178,8 @@ class Replicas:
             self._start_probes(time.monotonic(), stranded=True)
             self._changes.wait(seconds)
             for replica in self._replicas.values():
-                if replica.refused and replica.probed_at >= since and replica.held[shards].any():
-                    raise AuthError(replica.reason)
+                if replica.refusal and replica.probed_at >= since and replica.held[shards].any():
+                    raise AuthError(replica.reason, reason=replica.refusal.reason)
             return all(r.probed_at >= since for r in self._replicas.values())
 
     def explain(self, shards: Ints) -> str:
@@ -188,7 +188,7 @@ class Replicas:
             replicas = list(self._replicas.values())
         names = self._description.shard_map.names
         down = [r for r in replicas if r.down_since is not None]
-        culprits = [r for r in down if r.held[shards].any()] or down
+        culprits = [r for r in down if r.refusal or r.held[shards].any()] or down
         files = list_some(names[shard] for shard in shards)
         if not culprits:
             return f"none of {list_some(str(r.address) for r in replicas)} holds {files}"
@@ -254,13 +254,13 @@ class Replicas:
                 self.failed(replica, str(error))
                 replica.probed_at, replica.lacked_at = started, None
                 replica.next_probe = time.monotonic() + replica.backoff.next()
-                replica.refused = isinstance(error, CredentialsError)
+                replica.refusal = error.replace() if isinstance(error, CredentialsError) else None
             return
         with self._changes:
             if (changed & ~replica.changed).any():
                 _log.warning("%s now has other data for %r.", replica.address, ours.name)
             replica.held, replica.changed = held, changed
-            replica.down_since, replica.probed_at, replica.refused = None, started, False
+            replica.down_since, replica.probed_at, replica.refusal = None, started, None
             replica.lacked_at = time.monotonic() if lacks else None
 
     def _look_up(self, name: str) -> None:
