@@ -13,6 +13,7 @@ from shardwire.decoding.tables import TableDecoder
 from shardwire.source import CALL_BYTES, Source
 from shardwire.view import DatasetView, count_wait
 from shardwire_protos.arrays import Ints
+from shardwire_protos.errors import CorruptDataError
 from shardwire_protos.indices import Indices, checked_indices
 from shardwire_protos.limits import MAX_REQUEST_INDICES
 from shardwire_protos.packing import Packed, Records
@@ -38,14 +39,22 @@ class TableSource(Source):
 
     def get_table(self, indices: Indices) -> pa.Table:
         """The rows at `indices`, in that order, as they are stored: before any codec or map."""
-        wanted = checked_indices(indices, len(self), self.name)
+        asked = wanted = checked_indices(indices, len(self), self.name)
         for picks in self._selections:
             wanted = picks[wanted]
         started = time.perf_counter()
         batches: list[pa.RecordBatch] = []
-        while len(wanted):
-            batches.append(self._leading_rows(wanted[:MAX_REQUEST_INDICES]))
-            wanted = wanted[len(batches[-1]) :]
+        done, suspects = 0, MAX_REQUEST_INDICES
+        while done < len(wanted):
+            some = wanted[done : done + suspects]
+            try:
+                batches.append(self._leading_rows(some))
+                done += len(batches[-1])
+            except CorruptDataError as error:  # read ever fewer, to find the row
+                if len(some) == 1:
+                    error.index = int(asked[done])
+                    raise
+                suspects = (len(some) + 1) // 2
         count_wait(self._dataset, time.perf_counter() - started)
         return pa.Table.from_batches(batches, self.schema)
 

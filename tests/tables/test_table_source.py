@@ -181,6 +181,15 @@ def test_fingerprints_are_pinned_and_do_not_depend_on_the_folder(tmp_path):
         assert found == PINNED
 
 
+def test_partitions_compared_as_text_have_the_fingerprint_of_0_1_0(tmp_path):
+    for month in ("09", "10"):
+        (tmp_path / f"month={month}").mkdir()
+        (tmp_path / f"month={month}" / "a.parquet").write_bytes(bytes.fromhex(TINY_FILE))
+    assert shardwire.open(tmp_path).fingerprint == "v1-53d253aa0d97b7b3885279a306bb4b6b"
+    source = shardwire.open(tmp_path, where="month < '9'", text_partitions=True)
+    assert (source.fingerprint, len(source)) == ("v1-43d3d723ca703af2da642955017fdebd", 4)
+
+
 @pytest.fixture
 def wire(endpoint):
     with Wire(endpoint) as wire:

@@ -134,6 +134,9 @@ def test_broken_text_costs_only_its_row(tmp_path, place, form):
             CorruptDataError, match=r"'c' in row 1 of .*a\.parquet is not valid UTF"
         ):
             source.get_batch(indices)
+    with pytest.raises(CorruptDataError) as caught:
+        source[::-1].get_table([0, 7, 6, 5])
+    assert caught.value.index == 6
     assert len(shardwire.open(tmp_path, where="c IS NULL OR c IS NOT NULL")) == 8
 
 
