@@ -60,8 +60,8 @@ def _summed(array: pa.Array, measure: Callable[[pa.Array], Ints], nesting: int) 
     total: Ints
     if pa.types.is_dictionary(array.type):
         each = np.append(_summed(array.dictionary, measure, nesting), nesting)
-        total = each[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
-        return total
+        found: Ints = each[array.indices.cast(pa.int64()).fill_null(-1).to_numpy()]
+        return found
     if not parts:
         return measure(array)
     if borders is not None and all(pa.types.is_primitive(part.type) for part in parts):
