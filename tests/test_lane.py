@@ -268,7 +268,7 @@ def test_a_reply_waits_only_for_a_crowd_of_recent_ones_and_longer_if_either_is_l
 
 def test_a_turn_is_weighed_by_the_tokens_asked_for_and_not_by_their_documents(tmp_path):
     np.save(tmp_path / "t.npy", np.ones(1 << 20, np.uint16))
-    spec = spec_from_value({"paths": tmp_path / "t.npy", "eos_token_id": 0})
+    spec = spec_from_value({"paths": tmp_path / "t.npy"})
     dataset, first = Dataset("t", spec, Host()), np.zeros(8, np.int64)
     units = packing.Units("tokens", first + 99)
     runs = packing.request_for(dataset.description, first, first, 1 << 23, units)

@@ -29,6 +29,7 @@ Tail: TypeAlias = Literal["pad", "exact", "spread", "fill", "drop"]
 
 _BLOCK_BATCHES: Final = 1024  # the most in a block: each is an object, however few its indices
 _CACHED_BLOCKS: Final = 4  # enough for a reader that runs ahead and a few that follow
+_DEALER: Final = "BatchSamplerShard."  # what Accelerate wraps a loader's batch_sampler in
 
 
 class _LeftOut(int):
@@ -156,6 +157,12 @@ class Plan(Sequence[Ints]):
         return self._cache.batch(self._step(k))
 
     def __iter__(self) -> Iterator[Ints]:
+        caller = sys._getframe().f_back
+        if self.world_size > 1 and caller and caller.f_code.co_qualname.startswith(_DEALER):
+            raise ConfigError(
+                "Accelerate would deal this rank's batches out to the ranks again. Do not prepare "
+                "this loader, or make its plan with world_size=1."
+            )
         return itertools.chain.from_iterable(map(self._steps.batches, self._blocks()))
 
     def __reversed__(self) -> Iterator[Ints]:
