@@ -160,8 +160,8 @@ class Plan(Sequence[Ints]):
         caller = sys._getframe().f_back
         if self.world_size > 1 and caller and caller.f_code.co_qualname.startswith(_DEALER):
             raise ConfigError(
-                "Accelerate would deal this rank's batches out to the ranks again. Do not prepare "
-                "this loader, or make its plan with world_size=1."
+                "Accelerate would deal this rank's batches out to the ranks again. Leave this "
+                "loader out of prepare."
             )
         return itertools.chain.from_iterable(map(self._steps.batches, self._blocks()))
 

@@ -179,8 +179,8 @@ REPLIES = {
     "views of one text": lambda: (*one_row(repeated_text_view(30_000)), "views repeat"),
     "a huge memo in a pickle": lambda: (
         dataset("pickle"),
-        reply(b"Nr\xff\xff\xff\x7f."),
-        "numbers",
+        reply(b"Nr\xff\xff\xff\x7fj\xfe\xff\xff\x7f."),
+        "outside itself",
     ),
 }
 ANNEXES = [b"", b"\xff", b"[" * 100_000, b"[]", b"7", b'["ab"]', b'{"ab": 1}', b'[["", 1]]']
