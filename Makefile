@@ -38,13 +38,13 @@ test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
 test-all: test test-frameworks test-olmo ## Run those, and the tests against the heavy frameworks
 
 test-frameworks: .venvs/all/ready seaweedfs ## Run only the tests against the frameworks and S3
-	.venvs/all/bin/python -m pytest tests/frameworks tests/s3 $(ARGS)
+	.venvs/all/bin/python -m pytest tests/client/frameworks tests/server/storage/remote $(ARGS)
 
 test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core
-	.venvs/olmo/bin/python -m pytest tests/olmo $(ARGS)
+	.venvs/olmo/bin/python -m pytest tests/client/olmo $(ARGS)
 
 fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
-	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/test_fork.py $(ARGS)
+	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/system/test_fork.py $(ARGS)
 
 fuzz: .venvs/fuzz/ready ## Fuzz the parsers; ARGS picks targets, or --seconds for each
 	.venvs/fuzz/bin/python -m fuzz $(ARGS)
@@ -65,7 +65,7 @@ seaweedfs: ## Install the S3 server for tests and benchmarks, if micromamba is t
 	fi
 
 deploy-test: .venvs/deploy/ready deploy-tools ## Check the Compose and Kubernetes files
-	.venvs/deploy/bin/python -m pytest tests/deploy $(ARGS)
+	.venvs/deploy/bin/python -m pytest tests/system/deploy $(ARGS)
 
 deploy-tools: ## Install docker-compose and kubectl for those checks, if micromamba is there
 	@if PATH=".venvs/deploy-tools/bin:$$PATH" sh -c \
@@ -79,7 +79,7 @@ deploy-tools: ## Install docker-compose and kubectl for those checks, if microma
 	fi
 
 image-test: .venvs/deploy/ready ## Build the image and read from it; BASE is an image or debootstrap
-	BASE="$(BASE)" .venvs/deploy/bin/python -m pytest -s tests/deploy/check_image.py $(ARGS)
+	BASE="$(BASE)" .venvs/deploy/bin/python -m pytest -s tests/system/deploy/check_image.py $(ARGS)
 
 lint: .venvs/all/ready ## Check style, types and the direction of imports
 	.venvs/all/bin/ruff check .

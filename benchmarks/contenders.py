@@ -21,7 +21,7 @@ from pyarrow import flight
 import shardwire
 from benchmarks.datasets import Batches, Dataset
 from benchmarks.harness import HOST, spawned, warm_allocator
-from ports import free_ports
+from support.ports import free_ports
 
 Read = Callable[[Batches], Iterator[list[bytes]]]
 

@@ -16,10 +16,10 @@ from pathlib import Path
 import shardwire
 from benchmarks import datasets, harness
 from benchmarks.report import Row, spread
-from cluster import Node, endpoints, frozen, running
-from lanes import offer
-from links import Proxy, cut_off, direct_through, isolated, why_not_isolated
-from shardwire.stream import DEFAULT_MAX_BYTES
+from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
+from support.cluster import Node, endpoints, frozen, running
+from support.lanes import offer
+from support.links import Proxy, cut_off, direct_through, isolated, why_not_isolated
 
 WARM_UP_SECONDS = 1.0
 FAULT_SECONDS = 6.0  # long enough for pings to end the calls to a silent server

@@ -18,12 +18,12 @@ import numpy as np
 import shardwire
 from benchmarks import datasets, harness
 from benchmarks.report import TIMES, Row, spread
-from shardwire.credentials import Credentials
-from shardwire.transport.grpc_link import GrpcLink
+from shardwire.transport.credentials import Credentials
+from shardwire.transport.grpc.link import GrpcLink
 from shardwire.transport.lookup import Address
 from shardwire_protos import methods
+from shardwire_protos.fetch import pack_request, request_for
 from shardwire_protos.limits import MAX_REQUEST_INDICES
-from shardwire_protos.packing import pack_request, request_for
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 MIB = 1 << 20

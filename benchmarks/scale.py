@@ -16,7 +16,7 @@ import shardwire
 from benchmarks import datasets, harness
 from benchmarks.datasets import Dataset, Workload
 from benchmarks.report import TIMES, Row, ratios, spread
-from shardwire_server.paths import shard_names
+from shardwire_server.config.paths import shard_names
 
 STREAMS, STREAM_PROCESSES = 64, 8
 STREAM_SECONDS = 10.0  # each of so many streams gets only about one message a second

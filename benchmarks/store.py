@@ -18,7 +18,7 @@ from benchmarks import harness
 from benchmarks.trainer import ROUND_TRIP_SECONDS
 
 if TYPE_CHECKING:
-    from s3.stores import Store
+    from support.stores import Store
 
 CHUNK_BYTES = 256 << 10
 
@@ -38,7 +38,7 @@ class DistantStore:
 @contextlib.contextmanager
 def distant() -> Iterator[DistantStore]:
     try:
-        from s3 import stores
+        from support import stores
     except ImportError as error:
         raise harness.MissingToolError(f"{error}; use `make bench`.") from None
     if stores.find_weed() is None:

@@ -147,7 +147,7 @@ class Scan:
 
 def first_scan(path: Path, peer: str, rounds: int) -> Iterator[Row]:
     contenders = {
-        "ours": functools.partial(_scan, _our_offsets, "shardwire.local", path),
+        "ours": functools.partial(_scan, _our_offsets, "shardwire.entry.open", path),
         "theirs": functools.partial(_scan, _olmo_offsets, "olmo_core.data.composable", path),
     }
     scans = harness.alternate(contenders, rounds)

@@ -15,7 +15,7 @@ from benchmarks import proxy
 from benchmarks.datasets import Dataset
 from benchmarks.harness import HOST
 from benchmarks.report import Row, spread
-from lanes import offer
+from support.lanes import offer
 
 STEP_SECONDS = 0.005
 ROUND_TRIP_SECONDS = 0.020

@@ -8,6 +8,7 @@ FROM ${BASE} AS build
 ARG EXTRAS=s3,tables
 COPY LICENSE README.md pyproject.toml /source/
 COPY client /source/client
+COPY core /source/core
 COPY protos /source/protos
 COPY server /source/server
 # Both secrets are optional: a pip.conf for another index, and the certificates that it needs.

@@ -12,7 +12,7 @@ import atheris  # type: ignore[import-untyped]
 
 from fuzz.targets import load
 
-_PACKAGES = ["shardwire", "shardwire_protos", "shardwire_server"]
+_PACKAGES = ["shardwire", "shardwire_core", "shardwire_protos", "shardwire_server"]
 
 
 def main() -> None:
@@ -23,7 +23,7 @@ def main() -> None:
     with atheris.instrument_imports(include=_PACKAGES):
         target = load(name)
         seeds = target.seeds()
-    from shardwire_protos.errors import ShardwireError
+    from shardwire_core.errors import ShardwireError
 
     if Path(inputs).is_dir():
         for number, seed in enumerate(seeds):

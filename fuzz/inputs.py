@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from fuzz.targets import MOST_INPUT_BYTES
-from shardwire.decoding import Decoder
+from shardwire.records import Decoder
 from shardwire_protos.description import Description
-from shardwire_protos.packing import Packed
+from shardwire_protos.fetch import Packed
 from shardwire_protos.shard_map import ShardMap
 
 BUDGET_BYTES = 1 << 20

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import settings
 
 import shardwire
-from lanes import settled_on_transport
-from ports import held_port
-from shards import make_records, write_shards
+from support.lanes import settled_on_transport
+from support.ports import held_port
+from support.shards import make_records, write_shards
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -10,17 +10,18 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardwire.combine import Mix, concat, mix
-    from shardwire.credentials import Tls
-    from shardwire.decoding.objects import Object
-    from shardwire.local import Server, open, serve
-    from shardwire.pickle_writer import PickleWriter, write_pickles
-    from shardwire.plan import Plan
-    from shardwire.remote import connect
-    from shardwire.source import Source
-    from shardwire.stream import AsyncStream, Stream
-    from shardwire.tokens import TokenSource
-    from shardwire_protos.errors import (
+    from shardwire.entry.connect import connect
+    from shardwire.entry.open import open
+    from shardwire.entry.pickle_writer import PickleWriter, write_pickles
+    from shardwire.entry.serve import Server, serve
+    from shardwire.order.plan import Plan
+    from shardwire.prefetch.stream import AsyncStream, Stream
+    from shardwire.records.objects import Object
+    from shardwire.sources.combine import Mix, concat, mix
+    from shardwire.sources.source import Source
+    from shardwire.sources.tokens import TokenSource
+    from shardwire.transport.credentials import Tls
+    from shardwire_core.errors import (
         AuthError,
         ConfigError,
         CorruptDataError,
@@ -60,17 +61,18 @@ __all__ = [
 # connects never loads the server.
 _ADAPTERS = ("grain", "lightning", "olmo", "ray", "spark", "tensorflow", "torch", "transformers")
 _HOMES = {
-    "shardwire.combine": ("Mix", "concat", "mix"),
-    "shardwire.credentials": ("Tls",),
-    "shardwire.decoding.objects": ("Object",),
-    "shardwire.local": ("Server", "open", "serve"),
-    "shardwire.pickle_writer": ("PickleWriter", "write_pickles"),
-    "shardwire.plan": ("Plan",),
-    "shardwire.remote": ("connect",),
-    "shardwire.source": ("Source",),
-    "shardwire.stream": ("AsyncStream", "Stream"),
-    "shardwire.tokens": ("TokenSource",),
-    "shardwire_protos.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "shardwire.sources.combine": ("Mix", "concat", "mix"),
+    "shardwire.transport.credentials": ("Tls",),
+    "shardwire.records.objects": ("Object",),
+    "shardwire.entry.open": ("open",),
+    "shardwire.entry.serve": ("Server", "serve"),
+    "shardwire.entry.pickle_writer": ("PickleWriter", "write_pickles"),
+    "shardwire.order.plan": ("Plan",),
+    "shardwire.entry.connect": ("connect",),
+    "shardwire.sources.source": ("Source",),
+    "shardwire.prefetch.stream": ("AsyncStream", "Stream"),
+    "shardwire.sources.tokens": ("TokenSource",),
+    "shardwire_core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "shardwire_protos.shard_map": ("ShardMap",),
 }
 

@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping
 from reprlib import repr as brief
 from typing import Any
 
-from shardwire.grain_stats import record_read, record_stage
-from shardwire.plan import Plan, check_plan_length
-from shardwire.source import Source, check_source
-from shardwire.stream import DEFAULT_MAX_BYTES, Stream
-from shardwire_protos.errors import ConfigError
-from shardwire_protos.extras import require
+from shardwire.order.plan import Plan, check_plan_length
+from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream
+from shardwire.sources.grain_stats import record_read, record_stage
+from shardwire.sources.source import Source, check_source
+from shardwire_core.errors import ConfigError
+from shardwire_core.extras import require
 
 require("grain")
 

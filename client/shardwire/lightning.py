@@ -1,14 +1,14 @@
 """A check for Lightning runs that must resume exactly. The loader does the resuming itself."""
 
 # ruff: noqa: E402
-from shardwire_protos.extras import require
+from shardwire_core.extras import require
 
 require("lightning")
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from shardwire.torch import DataLoader
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 __all__ = ["ExactResume"]
 

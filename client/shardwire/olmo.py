@@ -9,10 +9,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from shardwire.source import Source
-from shardwire.tokens import TokenSource
-from shardwire_protos.errors import ConfigError
-from shardwire_protos.extras import require
+from shardwire.sources.source import Source
+from shardwire.sources.tokens import TokenSource
+from shardwire_core.errors import ConfigError
+from shardwire_core.extras import require
 
 require("olmo_core", "olmo")
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import shardwire
-from shardwire import scan
-from shardwire.source import Source
-from shardwire_protos.errors import ConfigError, unknown_name
-from shardwire_protos.extras import require
+from shardwire.sources import scan
+from shardwire.sources.source import Source
+from shardwire_core.errors import ConfigError, unknown_name
+from shardwire_core.extras import require
 
 require("pyspark", "spark")
 require("pyarrow", "spark")
@@ -25,11 +25,11 @@ from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition 
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema  # noqa: E402
 from pyspark.sql.types import StructType  # noqa: E402
 
-from shardwire.decoding.tensors import has_tensors, item_type, shaped_values  # noqa: E402
-from shardwire.decoding.tokens import TokenDecoder  # noqa: E402
-from shardwire.tables import TableSource  # noqa: E402
-from shardwire_protos.table_types import members_of, with_members  # noqa: E402
-from shardwire_protos.tensor_types import tensor_of  # noqa: E402
+from shardwire.records.tensors import has_tensors, item_type, shaped_values  # noqa: E402
+from shardwire.records.tokens import TokenDecoder  # noqa: E402
+from shardwire.sources.tables import TableSource  # noqa: E402
+from shardwire_core.tables.tensors import tensor_of  # noqa: E402
+from shardwire_core.tables.types import members_of, with_members  # noqa: E402
 
 __all__ = ["register"]
 

@@ -6,7 +6,7 @@ position in `trainer_state.json`, and works out the epoch and the steps still to
 """
 
 # ruff: noqa: E402
-from shardwire_protos.extras import require
+from shardwire_core.extras import require
 
 require("transformers")
 
@@ -20,10 +20,10 @@ import transformers
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
-from shardwire.source import Source
+from shardwire.sources.source import Source
 from shardwire.torch import DataLoader
 from shardwire.torch.masks import MaskingCollator, apply_batched_mask
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 __all__ = ["Trainer"]
 

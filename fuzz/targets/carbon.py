@@ -1,7 +1,7 @@
 """A CarbonData file, with every page of it decoded."""
 
 from fuzz.inputs import samples
-from shardwire_protos.table_types import plain
+from shardwire_core.tables.types import plain
 from shardwire_server.formats.carbon.file import CarbonFile
 
 # A header of version 3 with no columns, a footer with no rows, and where that footer starts.

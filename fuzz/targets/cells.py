@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from fuzz.inputs import decoded, described, packed
 from fuzz.targets.rows import stream_of
-from shardwire.decoding.tables import TableDecoder
+from shardwire.records.tables import TableDecoder
 
 _SCHEMA = pa.schema({"cell": pa.binary()})
 _DECODERS = [

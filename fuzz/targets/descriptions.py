@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from fuzz.inputs import described, samples
 from fuzz.targets.rows import TABLES
-from shardwire.decoding import decoder_for
+from shardwire.records import decoder_for
 from shardwire_protos.description import Description
 from shardwire_protos.v1 import shardwire_pb2 as pb
 

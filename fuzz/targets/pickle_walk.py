@@ -2,7 +2,7 @@
 
 from fuzz.inputs import samples
 from fuzz.targets import unpickling
-from shardwire_protos.pickle_opcodes import BETWEEN, LONGEST_HEAD_BYTES, outline, walk
+from shardwire_core.pickle_opcodes import BETWEEN, LONGEST_HEAD_BYTES, outline, walk
 
 
 def seeds() -> list[bytes]:

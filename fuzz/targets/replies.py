@@ -6,10 +6,10 @@ import numpy as np
 import zstandard
 
 from fuzz.inputs import decoded, described, packed
-from shardwire.decoding import decoder_for
-from shardwire.decoding.objects import Object
+from shardwire.records import decoder_for
+from shardwire.records.objects import Object
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, sealed
-from shardwire_protos.packing import Selection, pack_reply, unpack_reply
+from shardwire_protos.fetch import Selection, pack_reply, unpack_reply
 
 _ASKED = 64
 _TOKENS = {"tokens": 100, "offsets": 100, "signed": 0}

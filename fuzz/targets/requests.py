@@ -3,8 +3,8 @@
 import numpy as np
 
 from fuzz.inputs import described
+from shardwire_protos.fetch import Units, pack_request, request_for, unpack_request
 from shardwire_protos.limits import MAX_FETCH_BYTES
-from shardwire_protos.packing import Units, pack_request, request_for, unpack_request
 
 
 def seeds() -> list[bytes]:

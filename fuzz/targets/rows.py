@@ -6,7 +6,7 @@ from decimal import Decimal
 import pyarrow as pa
 
 from fuzz.inputs import decoded, described, packed
-from shardwire.decoding.tables import TableDecoder
+from shardwire.records.tables import TableDecoder
 
 _ROWS = 3
 _MOMENTS = [datetime.datetime(2020, 1, 2, 3), None, datetime.datetime(1960, 1, 1)]

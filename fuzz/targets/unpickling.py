@@ -6,8 +6,8 @@ from collections import OrderedDict
 import numpy as np
 
 from fuzz.inputs import decoded, described, packed
-from shardwire.decoding.pickles import PickleDecoder
-from shardwire_protos.errors import CorruptDataError
+from shardwire.records.pickles import PickleDecoder
+from shardwire_core.errors import CorruptDataError
 
 _DECODER = PickleDecoder(described("pickle"), allow_pickle=False)
 _KEY = ((1, "a"), frozenset({(2,)}))

@@ -9,11 +9,11 @@ import threading
 import numpy as np
 import zstandard
 
-from shardwire_protos.arrays import Bytes, Ints, Mask, fitting, starts_of
+from shardwire_core.arrays import Bytes, Ints, Mask, fitting, starts_of
+from shardwire_core.errors import CorruptDataError
 from shardwire_protos.description import Description
-from shardwire_protos.errors import CorruptDataError
+from shardwire_protos.fetch import Packed, Records
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Packed, Records
 
 ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _UNKNOWN = -1

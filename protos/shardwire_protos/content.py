@@ -10,7 +10,7 @@ from collections.abc import Iterable
 import numpy as np
 import xxhash
 
-from shardwire_protos.arrays import Hashes, Mask
+from shardwire_core.arrays import Hashes, Mask
 
 # Saved plan states hold content hashes, so what is hashed under a version never changes.
 _VERSION = "c1"

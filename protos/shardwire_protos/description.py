@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
+from shardwire_core.lazy import lazy
 from shardwire_protos.content import dataset_content
-from shardwire_protos.lazy import lazy
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwire_protos.arrays import Hashes, Ints, Mask, starts_of
-from shardwire_protos.errors import ConfigError
-from shardwire_protos.lazy import lazy
+from shardwire_core.arrays import Hashes, Ints, Mask, starts_of
+from shardwire_core.errors import ConfigError
+from shardwire_core.lazy import lazy
 
 NOT_HELD = -1
 # For fewer, the calls that a table needs cost more than they save.

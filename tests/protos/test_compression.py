@@ -6,11 +6,11 @@ import zstandard
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwire_core.errors import CorruptDataError
 from shardwire_protos import compression
 from shardwire_protos.compression import Decompressor
 from shardwire_protos.description import Description
-from shardwire_protos.errors import CorruptDataError
-from shardwire_protos.packing import Packed
+from shardwire_protos.fetch import Packed
 from shardwire_protos.shard_map import ShardMap
 
 PLAIN, COMPRESSED = 0, 1

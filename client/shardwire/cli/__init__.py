@@ -15,7 +15,7 @@ import typer
 from shardwire.cli import bench, check, demo, get, health, ls, pack, serve, snapshot, top
 from shardwire.cli.access import with_access
 from shardwire.cli.terminal import warn
-from shardwire_protos.errors import ConfigError, ShardwireError
+from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_protos.methods import QUIET_GRPC
 
 FAILURE = 1

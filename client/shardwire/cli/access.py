@@ -10,7 +10,7 @@ import typer
 from shardwire.cli.flags import TokenFile, path_flag
 
 if TYPE_CHECKING:
-    from shardwire.credentials import Credentials
+    from shardwire.transport.credentials import Credentials
 
 
 class Access(NamedTuple):
@@ -43,8 +43,8 @@ class Access(NamedTuple):
     ] = None
 
     def credentials(self, sends_token: bool = True) -> "Credentials":
-        from shardwire.credentials import Credentials, Tls, tls_switch
-        from shardwire_protos.secrets import read_tokens
+        from shardwire.transport.credentials import Credentials, Tls, tls_switch
+        from shardwire_core.secrets import read_tokens
 
         given = self.tls_ca, self.tls_client_cert, self.tls_client_key, self.tls_server_name
         # --no-tls overrides the certificates, as tls=False does. SHARDWIRE_TLS=0 yields to them.

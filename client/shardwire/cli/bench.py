@@ -14,7 +14,7 @@ import shardwire
 from shardwire.cli import flags
 from shardwire.cli.access import Access
 from shardwire.cli.terminal import counted, in_units, progress, rate, say
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 if TYPE_CHECKING:
     from shardwire import Source

@@ -14,7 +14,7 @@ import typer
 import shardwire
 from shardwire.cli import flags
 from shardwire.cli.terminal import counted, progress, say, warn
-from shardwire_protos.errors import (
+from shardwire_core.errors import (
     ConfigError,
     CorruptDataError,
     DatasetChangedError,
@@ -69,10 +69,10 @@ def check(
 ) -> None:
     """Read every record once and report all damage."""
     from shardwire.cli import digests
-    from shardwire_server.config import parse_options, spec_from_value
+    from shardwire_server.config.placement import Placement
+    from shardwire_server.config.spec import parse_options, spec_from_value
     from shardwire_server.formats import FORMATS, choose_format
-    from shardwire_server.placement import Placement
-    from shardwire_server.storage.s3.addresses import is_s3
+    from shardwire_server.storage.remote.addresses import is_s3
 
     parsed = parse_options(options or [])
     if "paths" in parsed:

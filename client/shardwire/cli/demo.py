@@ -22,7 +22,7 @@ from shardwire.cli import signals
 from shardwire.cli.pack import write_dataset
 from shardwire.cli.staging import Destination
 from shardwire.cli.terminal import counted, in_units, progress, rate, say
-from shardwire_protos.errors import CorruptDataError, ShardwireError
+from shardwire_core.errors import CorruptDataError, ShardwireError
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

@@ -16,17 +16,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shardwire.cli import signals
-from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireError
-from shardwire_protos.text import read_text
-from shardwire_server import options
-from shardwire_server.config import DatasetSpec
+from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_core.text import read_text
+from shardwire_server.config import options
+from shardwire_server.config.paths import locate, short_names
+from shardwire_server.config.placement import Placement
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.bagz import has_separate_limits, limits_path
 from shardwire_server.formats.tables import NAMES as TABLE_FORMATS
 from shardwire_server.formats.tokens.listing import find_shards
 from shardwire_server.formats.tokens.sidecars import sidecar_path
-from shardwire_server.paths import locate, short_names
-from shardwire_server.placement import Placement
-from shardwire_server.storage.permissions import no_wider_than
+from shardwire_server.storage.local.permissions import no_wider_than
 
 VERSION = 2
 _ROLES_OF_VERSION_1 = ("shard", "limits", "dictionary")

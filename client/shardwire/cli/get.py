@@ -9,7 +9,7 @@ import typer
 
 from shardwire.cli import flags
 from shardwire.cli.access import Access
-from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_core.errors import ConfigError, unknown_name
 
 # Records in memory at once. Few, because each may be large, and a prompt needs no more speed.
 BATCH_RECORDS = 64

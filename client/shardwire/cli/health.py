@@ -9,7 +9,7 @@ import typer
 from shardwire.cli import flags
 from shardwire.cli.access import Access
 from shardwire.cli.terminal import say
-from shardwire_protos.errors import ConfigError, UnavailableError
+from shardwire_core.errors import ConfigError, UnavailableError
 from shardwire_protos.limits import DEFAULT_PORT
 
 _REASON_SECONDS = 2.0
@@ -28,9 +28,9 @@ def health(
     access: Access,
 ) -> None:
     """Succeed only if a server is serving. No token is needed."""
-    from shardwire.credentials import Credentials
+    from shardwire.transport.credentials import Credentials
     from shardwire.transport.endpoints import parse_endpoints
-    from shardwire.transport.grpc_link import GrpcLink
+    from shardwire.transport.grpc.link import GrpcLink
     from shardwire.transport.lookup import look_up
 
     health_port = os.environ.get("SHARDWIRE_HEALTH_PORT")

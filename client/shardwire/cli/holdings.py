@@ -6,9 +6,9 @@ The fields of these classes are the keys of `ls --json`.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shardwire.transport.assembly import assemble
+from shardwire.transport.cluster.assembly import assemble
+from shardwire_core.errors import ConfigError, DatasetChangedError
 from shardwire_protos.description import Description
-from shardwire_protos.errors import ConfigError, DatasetChangedError
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from io import BufferedReader
 from pathlib import Path
 
 from shardwire.cli.lines import count_lines, split_lines, text_of, too_large
-from shardwire_protos.errors import ConfigError, ShardwireError
+from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_protos.limits import MAX_RECORD_BYTES
 
 STDIN = "-"

@@ -12,7 +12,7 @@ from typing import Any
 
 import zstandard
 
-from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
 
 _HEAD_BYTES = 10

@@ -13,13 +13,13 @@ import typer
 from shardwire.cli import flags
 from shardwire.cli.access import Access
 from shardwire.cli.terminal import counted, in_units, print_table, say
-from shardwire_protos.errors import UnavailableError, list_some
+from shardwire_core.errors import UnavailableError, list_some
 
 if TYPE_CHECKING:
     from shardwire.cli.holdings import Listing
-    from shardwire.credentials import Credentials
+    from shardwire.transport.cluster.discover import Survey
+    from shardwire.transport.credentials import Credentials
     from shardwire.transport.lookup import Address
-    from shardwire.transport.survey import Survey
 
 
 @dataclass(frozen=True)
@@ -55,8 +55,8 @@ def ls(
     Fails if a dataset cannot be read from these servers.
     """
     from shardwire.cli.holdings import listings
+    from shardwire.transport.cluster.discover import survey
     from shardwire.transport.endpoints import parse_endpoints
-    from shardwire.transport.survey import survey
 
     credentials = access.credentials()
     found = survey(parse_endpoints(endpoints), credentials, None, timeout, _all_heard)
@@ -79,7 +79,7 @@ def ls(
 
 def _all_heard(found: "Survey") -> bool:
     """A server that is merely slow must not be listed as down."""
-    from shardwire.transport.survey import SILENT
+    from shardwire.transport.cluster.discover import SILENT
 
     return bool(found.answers) and SILENT not in found.down.values()
 
@@ -90,8 +90,8 @@ def _distinct(addresses: Iterable["Address"]) -> list["Address"]:
 
 
 def _servers(found: "Survey", credentials: "Credentials", timeout: float) -> list[Server]:
-    from shardwire.threads import in_thread
-    from shardwire.transport.grpc_link import GrpcLink
+    from shardwire.transport.grpc.link import GrpcLink
+    from shardwire_core.threads import in_thread
 
     checks = {
         address: in_thread(partial(GrpcLink(address, credentials).health, timeout))
@@ -104,8 +104,8 @@ def _servers(found: "Survey", credentials: "Credentials", timeout: float) -> lis
 
 def _idle_seconds(found: "Survey", credentials: "Credentials", timeout: float) -> dict[str, float]:
     """How long ago any of the servers last sent records of each dataset."""
-    from shardwire.threads import in_thread
-    from shardwire.transport.grpc_link import GrpcLink
+    from shardwire.transport.grpc.link import GrpcLink
+    from shardwire_core.threads import in_thread
 
     idle: dict[str, float] = {}
     links = [GrpcLink(address, credentials) for address in _distinct(found.answers)]

@@ -19,7 +19,7 @@ from shardwire.cli import signals
 from shardwire.cli.inputs import Inputs, Records, survey_files, survey_lines
 from shardwire.cli.staging import Destination
 from shardwire.cli.terminal import counted, in_units, progress, say, warn
-from shardwire_protos.errors import ConfigError, ShardwireError, list_some
+from shardwire_core.errors import ConfigError, ShardwireError, list_some
 
 
 def pack(
@@ -94,7 +94,7 @@ def write_dataset(
     follow_links: bool = False,
 ) -> tuple[int, int]:
     """Packs the inputs, and returns the number of records and the bytes that they take on disk."""
-    from shardwire_server.storage.permissions import no_wider_than
+    from shardwire_server.storage.local.permissions import no_wider_than
 
     inputs = Inputs(paths, destination.owns, hidden, follow_links)
     with destination.staging() as folder:

@@ -3,13 +3,13 @@
 import threading
 
 import shardwire
-from shardwire.credentials import Credentials
-from shardwire.decoding import Decoder, as_stored
-from shardwire.decoding.pickles import PickleDecoder
-from shardwire.source import Source
-from shardwire.view import DatasetView
-from shardwire_protos.arrays import Ints
-from shardwire_protos.packing import Records
+from shardwire.records import Decoder, as_stored
+from shardwire.records.pickles import PickleDecoder
+from shardwire.sources.source import Source
+from shardwire.transport.credentials import Credentials
+from shardwire.views.dataset import DatasetView
+from shardwire_core.arrays import Ints
+from shardwire_protos.fetch import Records
 
 
 def connect(

@@ -8,11 +8,11 @@ import typer
 
 from shardwire.cli import flags
 from shardwire.cli.terminal import progress
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 from shardwire_protos.limits import DEFAULT_PORT
 
 if TYPE_CHECKING:
-    from shardwire_server.settings import Listening
+    from shardwire_server.config.settings import Listening
 
 
 def _port(text: str | int) -> int:
@@ -197,11 +197,11 @@ def serve(
 
     Prints "listening on HOST:PORT" once it can answer.
     """
-    from shardwire_server.config import specs_from_arguments
-    from shardwire_server.guard import Guard
-    from shardwire_server.placement import Placement
-    from shardwire_server.server import run
-    from shardwire_server.settings import Settings, parse_size
+    from shardwire_server.config.access import Guard
+    from shardwire_server.config.placement import Placement
+    from shardwire_server.config.settings import Settings, parse_size
+    from shardwire_server.config.spec import specs_from_arguments
+    from shardwire_server.process.main import run
 
     run(
         specs_from_arguments(datasets or _datasets_in_environment(), options or []),

@@ -8,7 +8,7 @@ import typer
 
 from shardwire.cli import flags
 from shardwire.cli.terminal import counted, in_units, say
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 
 def snapshot(
@@ -32,10 +32,10 @@ def snapshot(
     ] = False,
 ) -> None:
     """Freeze names, sizes, ETags and options in a file that any server takes as its paths."""
-    from shardwire_server.config import parse_options, spec_from_value
+    from shardwire_server.config.spec import parse_options, spec_from_value
     from shardwire_server.formats.freezing import take_snapshot
     from shardwire_server.storage import snapshots
-    from shardwire_server.storage.s3.addresses import is_s3
+    from shardwire_server.storage.remote.addresses import is_s3
 
     if is_s3(output):
         raise ConfigError(f"A snapshot is a local file, so it cannot be written to {output}.")

@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from shardwire.cli import signals
-from shardwire_protos.errors import ConfigError, ShardwireError, list_some
+from shardwire_core.errors import ConfigError, ShardwireError, list_some
 
 STAGING_PREFIX = ".shardwire-pack-"
 
@@ -25,7 +25,7 @@ class Destination:
     """The files that a name such as `data/train@8.bagz` stands for, checked before any work."""
 
     def __init__(self, name: str, *, force: bool = False) -> None:
-        from shardwire_server.paths import shard_names
+        from shardwire_server.config.paths import shard_names
 
         _check_name(name)
         self.name = name

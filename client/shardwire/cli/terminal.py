@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
-from shardwire_protos.text import one_line
+from shardwire_core.text import one_line
 
 
 def say(line: str) -> None:
@@ -50,6 +50,6 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def progress(label: str, total: int | None) -> AbstractContextManager[Callable[[int], None]]:
     """Shows a bar on a terminal while the block runs, and gives the function that advances it."""
-    from shardwire_server.progress import on_terminal
+    from shardwire_core.progress import on_terminal
 
     return on_terminal(one_line(label), total)

@@ -14,11 +14,11 @@ import typer
 from shardwire.cli import flags
 from shardwire.cli.access import Access
 from shardwire.cli.terminal import in_units, print_table, say
-from shardwire_protos.errors import UnavailableError, list_some
+from shardwire_core.errors import UnavailableError, list_some
 
 if TYPE_CHECKING:
     from shardwire.cli.rates import Rates
-    from shardwire.credentials import Credentials
+    from shardwire.transport.credentials import Credentials
     from shardwire_protos.v1.shardwire_pb2 import StatsResponse
 
 # A frozen server holds up the others' figures this long.
@@ -92,9 +92,9 @@ def _ask(
     endpoints: Sequence[str], credentials: "Credentials", timeout: float
 ) -> "dict[str, StatsResponse | str]":
     """Each server's answer, or why it gave none. Names are looked up anew each time."""
-    from shardwire.threads import in_thread
-    from shardwire.transport.grpc_link import GrpcLink
+    from shardwire.transport.grpc.link import GrpcLink
     from shardwire.transport.lookup import look_up, without_other_families
+    from shardwire_core.threads import in_thread
 
     answers: dict[str, StatsResponse | str] = {}
     calls = {}

@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from shardwire_protos.extras import require
+from shardwire_core.extras import require
 
 require("ray")
 require("pyarrow", "ray")

@@ -19,8 +19,8 @@ from typing import Any
 
 import ray
 
-from shardwire import local
-from shardwire_protos.errors import ConfigError, ShardwireError
+from shardwire.entry.serve import Server, serve
+from shardwire_core.errors import ConfigError, ShardwireError
 
 # Above the ports of Ray's workers, and below those of Kubernetes and of outgoing connections.
 _PORTS = range(20_000, 30_000)
@@ -56,7 +56,7 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
         with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call
             self._restarting = bool(context.was_current_actor_reconstructed)
         self._stand_in = _enter(order.folder)
-        self._server: local.Server | None = None
+        self._server: Server | None = None
         self._failure: ShardwireError | None = None
         self._tried, self._stopping = threading.Event(), threading.Event()
         threading.Thread(target=self._keep_running, daemon=True).start()
@@ -108,13 +108,13 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
             if not self._stopping.is_set():
                 _log.warning("%s ended with status %d; restarting.", server.endpoint, status)
 
-    def _start(self) -> local.Server:
+    def _start(self) -> Server:
         arguments = {"host": self._node_address, **self._order.arguments}
         patient_until = time.monotonic() + (_OLD_PORT_SECONDS if self._restarting else 0)
         others_left = 0 if arguments.get("port") else _PORTS_TO_TRY
         while True:
             try:
-                return local.serve(self._order.datasets, **{**arguments, "port": self._port})
+                return serve(self._order.datasets, **{**arguments, "port": self._port})
             except ConfigError as error:
                 if error.reason != "port_in_use" or not others_left:
                     raise

@@ -9,9 +9,9 @@ import pyarrow as pa
 import ray.data
 from ray.data.block import Block, BlockAccessor, BlockMetadata
 
-from shardwire import scan
-from shardwire.source import Source, check_source
-from shardwire.tables import TableSource
+from shardwire.sources import scan
+from shardwire.sources.source import Source, check_source
+from shardwire.sources.tables import TableSource
 
 
 def read(source: Source, **read_options: Any) -> ray.data.Dataset:

@@ -17,14 +17,15 @@ from ray.exceptions import RayError
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from shardwire import local, remote
-from shardwire.arguments import is_set
-from shardwire.credentials import Credentials, tls_switch
+from shardwire.entry import connect
+from shardwire.entry.serve import serve as serve_here
 from shardwire.ray.actor import Order, ShardwireServer
-from shardwire.source import Source
-from shardwire.transport.retry import checked_seconds
-from shardwire_protos.errors import ConfigError, UnavailableError, unknown_name
-from shardwire_protos.secrets import find_tokens
+from shardwire.sources.source import Source
+from shardwire.transport.cluster.retry import checked_seconds
+from shardwire.transport.credentials import Credentials, tls_switch
+from shardwire_core.arguments import is_set
+from shardwire_core.errors import ConfigError, UnavailableError, unknown_name
+from shardwire_core.secrets import find_tokens
 
 # A bundle must reserve something, and any share of a CPU would keep a whole one from tasks.
 _RESERVED = {"memory": float(256 << 20)}
@@ -67,7 +68,7 @@ def serve(
         )
     if not isinstance(datasets, Mapping) or not datasets:
         raise ConfigError("serve takes datasets by name, as in {'train': 'train@8.bagz'}.")
-    known = inspect.signature(local.serve).parameters.keys() - {"datasets", "part"}
+    known = inspect.signature(serve_here).parameters.keys() - {"datasets", "part"}
     for name in arguments.keys() - known:
         raise unknown_name("argument", name, sorted({*known, "servers", "resources"}))
     placement_timeout = checked_seconds("placement_timeout", placement_timeout)
@@ -150,7 +151,7 @@ class Servers:
             arguments |= {"token": access.given_token, "token_file": access.token_file}
         if arguments.get("tls") is None:
             arguments["tls"] = access.given_tls
-        return remote.connect(self.endpoints, dataset, **arguments)
+        return connect.connect(self.endpoints, dataset, **arguments)
 
     def close(self) -> None:
         """Lets running calls finish, and removes the actors."""

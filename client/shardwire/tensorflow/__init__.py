@@ -5,7 +5,7 @@ batch is then built by walking that spec, so a record that does not fit is an er
 """
 
 # ruff: noqa: E402
-from shardwire_protos.extras import require
+from shardwire_core.extras import require
 
 require("tensorflow")
 
@@ -15,13 +15,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from shardwire.plan import Plan, check_plan_length
-from shardwire.source import Source, check_source
-from shardwire.stream import DEFAULT_MAX_BYTES
+from shardwire.order.plan import Plan, check_plan_length
+from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
+from shardwire.sources.source import Source, check_source
 from shardwire.tensorflow.specs import spec_of
 from shardwire.tensorflow.tensors import batch_of
-from shardwire_protos.errors import ConfigError
-from shardwire_protos.indices import Indices
+from shardwire_core.errors import ConfigError
+from shardwire_core.indices import Indices
 
 __all__ = ["dataset"]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
-from shardwire.decoding.objects import Object
-from shardwire_protos.errors import ConfigError
+from shardwire.records.objects import Object
+from shardwire_core.errors import ConfigError
 
 # The dataset's name, and then the keys that lead from a record to one of its fields.
 FieldPath: TypeAlias = tuple[Any, ...]

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from shardwire.composed import Joined, Picked
-from shardwire.decoding.objects import Object
-from shardwire.source import Source
+from shardwire.records.objects import Object
+from shardwire.sources.source import Source
 from shardwire.tensorflow.fields import FieldPath, field_of, named, tuple_like
-from shardwire.view import DatasetView, View
-from shardwire_protos import codecs
-from shardwire_protos.errors import ConfigError
+from shardwire.views.dataset import DatasetView
+from shardwire.views.joined import Joined
+from shardwire.views.selected import Picked
+from shardwire.views.view import View
+from shardwire_core.errors import ConfigError
+from shardwire_core.tables import codecs
 
 _SAMPLE_RECORDS = 32  # enough to notice most shapes that vary, and still one fetch
 _OBJECT_FIELDS = ("bucket", "key", "data")
@@ -84,7 +86,7 @@ def _common_field(fields: list[Any]) -> Any:
     """A column's type in a concat or a mix. Where there is none, a batch is the error."""
     import pyarrow as pa
 
-    from shardwire_protos.table_types import DifferentTypes, united
+    from shardwire_core.tables.types import DifferentTypes, united
 
     common = fields[0]
     for field in fields[1:]:
@@ -100,8 +102,8 @@ def _common_field(fields: list[Any]) -> Any:
 def _column_spec(field: Any, shape: Shape, path: FieldPath, tensors: bool) -> Any:
     import pyarrow as pa
 
-    from shardwire.decoding.tensors import item_type
-    from shardwire_protos.tensor_types import tensor_of
+    from shardwire.records.tensors import item_type
+    from shardwire_core.tables.tensors import tensor_of
 
     kinds, type = pa.types, field.type
     if tensors and (tensor := tensor_of(field)):

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from shardwire.tensorflow.fields import FieldPath, field_of, named, tuple_like
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 _MICROSECOND = datetime.timedelta(microseconds=1)

@@ -6,7 +6,7 @@ for batch in loader:
 saved = loader.state_dict()  # restores on any number of ranks and workers
 """
 
-from shardwire_protos.extras import require
+from shardwire_core.extras import require
 
 require("torch")
 

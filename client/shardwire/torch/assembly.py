@@ -11,10 +11,10 @@ from numpy.random.bit_generator import ISpawnableSeedSequence
 from torch.utils.data import default_collate
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from shardwire.decoding.objects import Object
-from shardwire.plan import Plan
+from shardwire.order.plan import Plan
+from shardwire.records.objects import Object
 from shardwire.torch.rows import collate_column, shared_keys
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 Augment: TypeAlias = Callable[[Any, np.random.Generator], Any]
 Collate: TypeAlias = Callable[[list[Any]], Any]

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch.utils.data
 
-from shardwire.source import Source
-from shardwire.stream import DEFAULT_MAX_BYTES
+from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
+from shardwire.sources.source import Source
 from shardwire.torch.accelerate import is_dealt_by_accelerate
 from shardwire.torch.ranks import Ranks
 from shardwire.torch.reader import check_streamable

@@ -15,7 +15,7 @@ import weakref
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 if TYPE_CHECKING:
     from shardwire.torch.loader import DataLoader

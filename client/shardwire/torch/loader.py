@@ -15,18 +15,18 @@ from typing import Any, Final, Literal, Self, TypeAlias
 
 import torch
 
-from shardwire.arguments import checked_flag, checked_integer
-from shardwire.combine import is_mix
-from shardwire.plan import Plan, Tail
-from shardwire.source import Source
-from shardwire.stream import DEFAULT_MAX_BYTES
+from shardwire.order.plan import Plan, Tail
+from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
+from shardwire.sources.combine import is_mix
+from shardwire.sources.source import Source
 from shardwire.torch.accelerate import Schedulers
 from shardwire.torch.assembly import Assembly, Augment, Collate, collate
 from shardwire.torch.lightning import join_loop
 from shardwire.torch.ranks import Ranks
 from shardwire.torch.reader import Reader, Start, check_streamable
 from shardwire.torch.workers import Workers
-from shardwire_protos.errors import ConfigError, ShardwireError
+from shardwire_core.arguments import checked_flag, checked_integer
+from shardwire_core.errors import ConfigError, ShardwireError
 
 # A peek or a sanity check takes no more batches than this. A longer pass may have been training.
 _FEW_BATCHES: Final = 5

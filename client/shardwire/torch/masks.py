@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from shardwire.torch.assembly import Collate
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 _IGNORED: Final = -100
 

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shardwire.arguments import checked_integer
-from shardwire_protos.errors import ConfigError
+from shardwire_core.arguments import checked_integer
+from shardwire_core.errors import ConfigError
 
 
 class Ranks:

@@ -11,11 +11,11 @@ from typing import Any, Final, NamedTuple
 
 import torch.utils.data
 
-from shardwire.plan import Plan, Tail
-from shardwire.source import Source, check_source
-from shardwire.stream import Stream
+from shardwire.order.plan import Plan, Tail
+from shardwire.prefetch.stream import Stream
+from shardwire.sources.source import Source, check_source
 from shardwire.torch.assembly import Assembly
-from shardwire_protos.errors import ShardwireError
+from shardwire_core.errors import ShardwireError
 
 # The next epoch's stream starts this many batches early: a round trip even at 5 ms a step.
 _LEAD_BATCHES: Final = 8

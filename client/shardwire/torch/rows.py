@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import default_collate
 
-from shardwire.decoding.cells import TensorList
-from shardwire_protos.errors import ConfigError
+from shardwire.records.cells import TensorList
+from shardwire_core.errors import ConfigError
 
 # What a table's cell may be, and a tensor cannot.
 _LISTED = (

@@ -18,11 +18,11 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.data
 
-from shardwire.threads import in_thread
 from shardwire.torch.reader import Reader, Start, Ticket
 from shardwire.torch.sharing import for_sending
-from shardwire_protos.errors import ConfigError
-from shardwire_protos.per_process import PerProcess
+from shardwire_core.errors import ConfigError
+from shardwire_core.per_process import PerProcess
+from shardwire_core.threads import in_thread
 
 # A worker that takes longer than this for a batch that nobody wants is ended instead.
 _SETTLE_SECONDS = 5.0

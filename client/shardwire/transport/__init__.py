@@ -4,13 +4,13 @@ import threading
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from shardwire.decoding import Decoder
-from shardwire.stats import Counters
-from shardwire_protos.arrays import Ints
+from shardwire.records import Decoder
+from shardwire.transport.stats import Counters
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import CorruptDataError
 from shardwire_protos.description import Description
-from shardwire_protos.errors import CorruptDataError
+from shardwire_protos.fetch import Packed, Records, Request, Units, request_for
 from shardwire_protos.limits import MAX_FETCH_BYTES
-from shardwire_protos.packing import Packed, Records, Request, Units, request_for
 
 
 @dataclass(frozen=True)

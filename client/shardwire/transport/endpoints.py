@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 from shardwire_protos.limits import DEFAULT_PORT
 
 _ENDPOINT = re.compile(r"(?:grpc://)?(?P<host>\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(?P<port>\d+))?/?")

@@ -2,9 +2,9 @@
 
 from google.protobuf.message import DecodeError
 
+from shardwire_core.errors import AuthError, UnavailableError, error_named
+from shardwire_core.text import one_line
 from shardwire_protos.checksum import GarbledError, check_seal
-from shardwire_protos.errors import AuthError, UnavailableError, error_named
-from shardwire_protos.text import one_line
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 

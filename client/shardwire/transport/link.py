@@ -4,15 +4,15 @@ import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from shardwire.arguments import is_set
-from shardwire.credentials import Credentials
+from shardwire.transport.credentials import Credentials
 from shardwire.transport.endpoints import parse_endpoints
-from shardwire.transport.grpc_link import GrpcLink
-from shardwire.transport.lane_link import LaneLink
+from shardwire.transport.grpc.link import GrpcLink
+from shardwire.transport.lane.link import LaneLink
 from shardwire.transport.lookup import Address
-from shardwire_protos.errors import ConfigError
-from shardwire_protos.packing import Packed, Request, pack_request
-from shardwire_protos.per_process import PerProcess
+from shardwire_core.arguments import is_set
+from shardwire_core.errors import ConfigError
+from shardwire_core.per_process import PerProcess
+from shardwire_protos.fetch import Packed, Request, pack_request
 
 # Sources share their connections, so that a mix of a hundred datasets has no more than one has.
 _lanes: PerProcess["weakref.WeakValueDictionary[tuple[object, ...], LaneLink]"] = PerProcess()

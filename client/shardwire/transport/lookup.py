@@ -5,8 +5,8 @@ import socket
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from shardwire.transport import channels
 from shardwire.transport.failures import NoAnswerError
+from shardwire.transport.grpc import channels
 
 
 @dataclass(frozen=True, order=True)

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from functools import partial
 
-from shardwire_protos.errors import ConfigError, unknown_name
-from shardwire_server.config import DatasetSpec
+from shardwire_core.errors import ConfigError, unknown_name
+from shardwire_server.config.options import LISTING_OPTIONS
+from shardwire_server.config.paths import without_markers
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats import bagz, objects, pickles, tables, tokens
 from shardwire_server.formats.reader import Format
-from shardwire_server.options import LISTING_OPTIONS
-from shardwire_server.paths import without_markers
 from shardwire_server.storage import table_logs
-from shardwire_server.storage.s3 import addresses
+from shardwire_server.storage.remote import addresses
 
 
 def _of_shard_files(format: Format, table: bool = False) -> Format:

@@ -10,17 +10,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import zstandard
 
-from shardwire_protos.arrays import Ints
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_core.progress import Advance
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_protos.errors import ConfigError, CorruptDataError
 from shardwire_protos.limits import MAX_DICTIONARY_BYTES
-from shardwire_server import options
-from shardwire_server.config import DatasetSpec
+from shardwire_server.config import options
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.frames import FrameReader, check_table_start
 from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened, Stored
-from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files, each_file, sample
 from shardwire_server.storage.index_files import LARGEST_NUMBER
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import xxhash
 
-from shardwire_protos.arrays import Hashes
+from shardwire_core.arrays import Hashes
 from shardwire_protos.content import FULLY_HASHED_BYTES
 from shardwire_server.formats.reader import Host, Opened
 from shardwire_server.storage.disk_cache import disk_cache, key_for

@@ -8,10 +8,10 @@ later gives each record another's index. Both leave one record with more than it
 import numpy as np
 import zstandard
 
-from shardwire_protos.arrays import Ints, Mask, any_of
+from shardwire_core.arrays import Ints, Mask, any_of
+from shardwire_core.errors import CorruptDataError
 from shardwire_protos.compression import ZSTD_MAGIC
-from shardwire_protos.errors import CorruptDataError
-from shardwire_protos.packing import Request, Selection
+from shardwire_protos.fetch import Request, Selection
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
 from shardwire_server.storage.files import Files
 

@@ -4,14 +4,14 @@ import itertools
 import random
 import re
 
-from shardwire_server import options
-from shardwire_server.config import DatasetSpec
+from shardwire_server.config import options
+from shardwire_server.config.placement import Placement
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats import FORMATS, bagz, choose_format, objects, tables
 from shardwire_server.formats.tokens.listing import find_shards
 from shardwire_server.formats.tokens.sidecars import sidecar_path
-from shardwire_server.placement import Placement
 from shardwire_server.storage import table_logs
-from shardwire_server.storage.s3.addresses import is_s3
+from shardwire_server.storage.remote.addresses import is_s3
 from shardwire_server.storage.snapshots import Snapshot
 
 # The list of files stands for these.

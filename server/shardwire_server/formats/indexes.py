@@ -21,16 +21,16 @@ from typing import Any, TypeAlias
 import numpy as np
 import xxhash
 
-from shardwire_protos.arrays import Ints
-from shardwire_protos.errors import ShardwireError, UnavailableError
-from shardwire_server.cache_folder import INDEXES, cache_folder, wanted_folder
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ShardwireError, UnavailableError
+from shardwire_core.progress import Advance
 from shardwire_server.formats.reader import Host
-from shardwire_server.progress import Advance
+from shardwire_server.storage.cache_folder import INDEXES, cache_folder, wanted_folder
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
 from shardwire_server.storage.index_files import IndexFiles, LockedFiles, with_checks
-from shardwire_server.storage.local import LocalFiles
-from shardwire_server.storage.permissions import no_wider_than
+from shardwire_server.storage.local.files import LocalFiles
+from shardwire_server.storage.local.permissions import no_wider_than
 
 VERSION = 2
 _CHUNK_BYTES = 1 << 20

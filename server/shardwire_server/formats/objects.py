@@ -12,16 +12,16 @@ from dataclasses import dataclass
 import numpy as np
 import xxhash
 
-from shardwire_protos.arrays import Ints, fitting, starts_of
+from shardwire_core.arrays import Ints, fitting, starts_of
+from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN, MAX_RECORD_BYTES
-from shardwire_protos.packing import Request, Selection
-from shardwire_server.config import DatasetSpec
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.ranges import select_ranges
 from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.storage.files import Files
-from shardwire_server.storage.s3.addresses import Entry, is_s3, split
+from shardwire_server.storage.remote.addresses import Entry, is_s3, split
 
 # Fingerprints depend on this.
 _MOST_SHARDS = 256

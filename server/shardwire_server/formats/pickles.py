@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shardwire_protos.arrays import Ints
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import CorruptDataError
+from shardwire_core.pickle_opcodes import BETWEEN, walk
+from shardwire_core.pickle_walker import Walker
+from shardwire_core.progress import Advance
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_protos.errors import CorruptDataError
-from shardwire_protos.pickle_opcodes import BETWEEN, walk
-from shardwire_server import options
-from shardwire_server.config import DatasetSpec
+from shardwire_server.config import options
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened, Stored
-from shardwire_server.pickle_walker import Walker
-from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files, sample
 
 _SUFFIXES = (".pkl", ".pickle")

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
-from shardwire_protos.arrays import Bytes, Ints, any_of, fitting
-from shardwire_protos.errors import CorruptDataError
+from shardwire_core.arrays import Bytes, Ints, any_of, fitting
+from shardwire_core.errors import CorruptDataError
+from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Request, Selection
 from shardwire_server.storage.files import Files
 
 OFFSET_BYTES = 8

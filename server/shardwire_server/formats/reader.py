@@ -6,12 +6,12 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from shardwire_protos.arrays import Hashes, Ints
-from shardwire_protos.packing import Request, Selection
-from shardwire_server.config import DatasetSpec
-from shardwire_server.placement import Placement
-from shardwire_server.progress import Progress, silent
-from shardwire_server.settings import DEFAULT_CACHE_BYTES, DEFAULT_MEMORY_CACHE_BYTES
+from shardwire_core.arrays import Hashes, Ints
+from shardwire_core.progress import Progress, silent
+from shardwire_protos.fetch import Request, Selection
+from shardwire_server.config.placement import Placement
+from shardwire_server.config.settings import DEFAULT_CACHE_BYTES, DEFAULT_MEMORY_CACHE_BYTES
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.storage.files import Files
 
 

@@ -10,17 +10,17 @@ import socket
 import threading
 import time
 
+from shardwire_core import counters
+from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError, sealed, seed_for
-from shardwire_protos.errors import ShardwireError, UnavailableError
+from shardwire_protos.fetch import Request, Selection, unpack_request
 from shardwire_protos.limits import MOST_VECTORS
-from shardwire_protos.packing import Request, Selection, unpack_request
-from shardwire_server import tally
-from shardwire_server.catalog import Catalog
-from shardwire_server.dataset import Dataset
+from shardwire_server.catalog.dataset import Dataset
+from shardwire_server.catalog.datasets import Catalog
 from shardwire_server.lane.replies import outgoing
-from shardwire_server.lane.turns import Turns
-from shardwire_server.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, request_cost
+from shardwire_server.lane.send_queue import Turns
+from shardwire_server.serving.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, request_cost
 
 # The kernel takes only this much that it cannot send yet, so that it stays in the CPU's cache.
 _UNSENT_BYTES = 256 << 10
@@ -90,7 +90,7 @@ class Connection:
             message = self._receive(size)
             self._waits, self._reading_since = 0, started
             if self._fetch(message, apart):
-                tally.add_call("Fetch", time.monotonic() - started)
+                counters.add_call("Fetch", time.monotonic() - started)
             else:
                 self._stop_waiting()
                 seal = sealed(b"", seed_for(message))

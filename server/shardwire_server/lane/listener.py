@@ -11,16 +11,18 @@ import resource
 import socket
 import threading
 
+from shardwire_core import counters
+from shardwire_core.errors import AuthError
 from shardwire_protos import lane
-from shardwire_protos.errors import AuthError
 from shardwire_protos.v1 import shardwire_pb2 as pb
-from shardwire_server import ports, tally
-from shardwire_server.catalog import Catalog
+from shardwire_server.catalog.datasets import Catalog
+from shardwire_server.config.settings import Settings
 from shardwire_server.lane import tickets
 from shardwire_server.lane.connection import Connection
-from shardwire_server.lane.turns import Turns
-from shardwire_server.reads import Reads
-from shardwire_server.settings import Settings
+from shardwire_server.lane.send_queue import Turns
+from shardwire_server.process import ports
+from shardwire_server.serving import connections
+from shardwire_server.serving.reads import Reads
 
 _MOST_CONNECTIONS = 512
 # Of connections that have yet to show a ticket. The oldest makes way, so they block nobody.
@@ -78,7 +80,7 @@ class Lane:
             if len(self._strangers) >= _MOST_STRANGERS:
                 del self._strangers[oldest := next(iter(self._strangers))]
                 oldest.cancel()
-            peer = ports.address(address[0].removeprefix("::ffff:"), address[1])
+            peer = connections.address(address[0].removeprefix("::ffff:"), address[1])
             greeting = asyncio.create_task(self._greet(client, f"lane:{peer}"))
             greeting.add_done_callback(lambda task: self._strangers.pop(task, None))
             self._strangers[greeting] = None
@@ -93,7 +95,7 @@ class Lane:
                     if not more or not _HELLO.startswith((hello := hello + more)[: len(_HELLO)]):
                         return
             if objection := self._objection(client, hello[len(_HELLO) :]):
-                tally.add(("errors", AuthError.__name__))
+                counters.add(("errors", AuthError.__name__))
                 _log.info("Turned away %s. %s", peer, objection)
             elif len(self._connections) < self._room:
                 connection = Connection(client.dup(), peer, self._catalog, self._reads, self._turns)

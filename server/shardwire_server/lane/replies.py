@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardwire_protos import lane
 from shardwire_protos.checksum import SEAL_BYTES, seal_by_record
-from shardwire_protos.packing import InPlace, Selection, pack_reply
+from shardwire_protos.fetch import InPlace, Selection, pack_reply
 
 # For smaller records one vectorised copy is cheaper than a buffer for each.
 _IN_PLACE_BYTES = 16 << 10

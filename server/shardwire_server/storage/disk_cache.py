@@ -28,9 +28,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from shardwire_protos.per_process import PerProcess
-from shardwire_server.cache_folder import INDEXES, cache_folder, make_folder, wanted_folder
-from shardwire_server.settings import DEFAULT_CACHE_BYTES
+from shardwire_core.per_process import PerProcess
+from shardwire_server.config.settings import DEFAULT_CACHE_BYTES
+from shardwire_server.storage.cache_folder import INDEXES, cache_folder, make_folder, wanted_folder
 
 PAGE_BYTES = 16 << 10
 _CHECKSUM_BYTES = 8

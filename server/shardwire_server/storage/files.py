@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol, TypeVar
 
-from shardwire_protos.arrays import Bytes, Ints
-from shardwire_protos.packing import InPlace
-from shardwire_server.progress import Progress, silent
+from shardwire_core.arrays import Bytes, Ints
+from shardwire_core.progress import Progress, silent
+from shardwire_protos.fetch import InPlace
 
 # What a quick fingerprint reads of a file. Saved plan states depend on these numbers.
 _END_SAMPLE_BYTES = 16 << 10

@@ -11,9 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardwire_protos.arrays import Bytes, Ints, any_of, starts_of
-from shardwire_protos.errors import DatasetChangedError
-from shardwire_server.storage.local import LocalFiles
+from shardwire_core.arrays import Bytes, Ints, any_of, starts_of
+from shardwire_core.errors import DatasetChangedError
+from shardwire_server.storage.local.files import LocalFiles
 
 LARGEST_NUMBER = 1 << 46  # which leaves room for the sums of a check
 _CHECK_BITS = 16

@@ -1,211 +1,321 @@
-"""Finds the files that a folder, a glob or a sharded name stands for, on a disk or in a store.
+"""Finds and opens a dataset's files, on a disk or in a store.
 
-Each of the two is a `Tree`, which only says what is there. What is chosen, and in which order, is
-decided here once for both.
+It asks about each place once and remembers the answer, so a dataset sees one listing from the
+moment its shards are counted to its last read, also in another process.
 """
 
-import enum
+import contextlib
+import itertools
 import os
 import re
-import stat
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Literal, Protocol, TypeAlias
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from wcmatch import glob
+from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, list_some
+from shardwire_core.extras import require
+from shardwire_core.per_process import PerProcess
+from shardwire_server.config import paths as local_paths
+from shardwire_server.storage import snapshots, splits
+from shardwire_server.storage.disk_cache import disk_cache
+from shardwire_server.storage.files import Files
+from shardwire_server.storage.local import links
+from shardwire_server.storage.local.files import LocalFiles
+from shardwire_server.storage.local.links import ServedFolder
+from shardwire_server.storage.remote.addresses import Entry, StoreOptions, is_s3, split
+from shardwire_server.storage.remote.tree import StoreTree
+from shardwire_server.storage.search import Disk, Found, Hidden, Search, find
+from shardwire_server.storage.shard_sets import check_sets
+from shardwire_server.storage.snapshots import Snapshot
+from shardwire_server.storage.table_logs import check_no_log
 
-from shardwire_protos.errors import ConfigError
-from shardwire_server.paths import WILDCARD, expand_sharded, is_sharded
-from shardwire_server.storage.links import ServedFolder
-from shardwire_server.storage.s3.addresses import Entry
+if TYPE_CHECKING:
+    from shardwire_server.storage.remote.store import Store
 
-Kind: TypeAlias = Literal["file", "folder"] | None
-# Says of a file's or a folder's name, relative to where a search began, whether it is wanted.
-Wanted: TypeAlias = Callable[[str], bool]
+_URL = re.compile(r"\s*(?!file://(localhost)?/)[a-z][a-z0-9]+://")
 
-_DOTTED = re.compile(r"(^|/)\.(?!\.?(/|\Z))")  # in a key, `.` and `..` are ordinary names
-_APPLE_DOUBLE = re.compile(r"(^|/)\._")
-_FOLDER_MARKER = "_$folder$"
-_WRITERS_OWN = re.compile(r"(^|/)[_.][^/=]*(/|\Z)")  # such as `_temporary`, but not `_year=2024`
-
-
-class Hidden(enum.Enum):
-    """Which of the files that a search usually leaves out it keeps."""
-
-    NONE, MARKERS, ALL = range(3)
-
-    def keeps(self, name: str, dotted: re.Pattern[str] = _DOTTED) -> bool:
-        if self is Hidden.ALL:
-            return True
-        return not dotted.search(name) and (
-            self is Hidden.MARKERS or not name.endswith(_FOLDER_MARKER)
-        )
+_stores: PerProcess[dict[tuple[object, ...], "Store"]] = PerProcess()
 
 
 @dataclass(frozen=True)
-class Search:
-    """What a format looks for. Only files with `nested` may lie in the folders below a folder.
+class Rules:
+    """The options that decide which files are found, and which findings are refused."""
 
-    With `stars_only` globs are OLMo-core's: `?` and `[` are literal, and dot files match.
-    """
-
-    suffixes: tuple[str, ...]
-    nested: tuple[str, ...] = ()
-    stars_only: bool = False
-
-    def is_glob(self, text: str) -> bool:
-        return "*" in text if self.stars_only else bool(WILDCARD.search(text))
+    follow_links: bool
+    hidden: Hidden
+    split: str | None
+    allow_partial: bool
+    ignore_log: bool
 
 
-@dataclass(frozen=True)
-class Found:
-    """Files in order. `root` is the folder that was searched, or empty if they were named."""
+@dataclass
+class Answers:
+    """What a dataset has found out about its files. It travels with a pickled source."""
 
-    files: list[str]
-    root: str = ""
-    pattern: str = "**"
+    found: dict[tuple[str, Search], Found] = field(default_factory=dict)
+    objects: dict[str, list[Entry]] = field(default_factory=dict)
+    snapshots: dict[str, Snapshot | None] = field(default_factory=dict)
+    # Each file's size and ETag, where they are pinned. None is a file that was absent.
+    known: dict[str, Entry | None] = field(default_factory=dict)
+    checked: bool = False
 
-    def would_find(self) -> Callable[[str], bool]:
-        """Says of a path whether this search would have found a file there."""
-        matches = _matcher([self.pattern], dots=True)
-        return lambda path: path.startswith(self.root) and matches(path[len(self.root) :])
-
-
-class Tree(Protocol):
-    def kind(self, path: str, search: Search) -> Kind:
-        """What exists under this very text."""
-
-    def is_folder(self, path: str) -> bool: ...
-
-    def names(self, root: str, start: str, enter: Wanted) -> Iterable[str]:
-        """The files below `root`, which ends in a slash, whose names from there begin with
-        `start`. Folders that `enter` does not want may be left out."""
+    def snapshot(self, item: str, folder: str) -> Snapshot | None:
+        if item not in self.snapshots:
+            local = not is_s3(item.strip())
+            self.snapshots[item] = (
+                snapshots.read(local_paths.locate(item, folder)) if local else None
+            )
+        return self.snapshots[item]
 
 
-def find(path: str, typed: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
-    """The files of `path`, which is `typed` in full. Those that it names need not exist."""
-    kind = tree.kind(path, search)
-    if kind == "folder":
-        return _in_folder(os.path.join(path, ""), tree, search, hidden)
-    if kind is None and is_sharded(path):
-        root = path[: path.rfind("/") + 1]
+class Places:
+    """Relative paths start at `folder`. Without `follow_links`, a file that was found in a folder
+    must really be there."""
 
-        def starting_with(start: str) -> list[str]:
-            return [root + name for name in tree.names(root, start[len(root) :], lambda _: False)]
+    def __init__(self, folder: str, options: StoreOptions, rules: Rules, answers: Answers) -> None:
+        self._folder, self._options, self._rules, self._answers = folder, options, rules, answers
+        self._known = answers.known
+        self._disk = Disk(rules.allow_partial)
+        self._tree = StoreTree(partial(_store, options), self._known, rules.hidden)
+        self._searched: dict[str, ServedFolder | None] = {}
+        self._within: dict[str, ServedFolder] = {}
+        self._searches: dict[str, Found] = {}
+        self._pinned: set[str] = set()
 
-        return Found(expand_sharded(path, starting_with))
-    if kind is None and search.is_glob(typed):
-        return _matching(path, tree, search, hidden)
-    return Found([path])
+    def expand(
+        self,
+        paths: Sequence[str],
+        suffixes: tuple[str, ...],
+        nested: tuple[str, ...] = (),
+        stars_only: bool = False,
+    ) -> list[str]:
+        """The files that `paths` name, in order. A folder stands for its files with `suffixes`."""
+        search = Search(suffixes, nested, stars_only)
+        items = local_paths.split(paths, self._folder)
+        tables = [a for a in map(str.strip, items) if is_s3(a) and a.lower().endswith(nested)]
+        self._tree.look_up([a for a in tables if not local_paths.is_pattern(a)])  # all at once
+        files = []
+        for item in items:
+            self._searches[item] = self._find(item, search)
+            files += self._searches[item].files
+        if self._rules.split in (None, splits.ALL) or not files:
+            return files
+        chosen = splits.chosen(files, splits.of_shards(files), self._rules.split)
+        return list(itertools.compress(files, chosen))
 
-
-def _in_folder(root: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
-    def chosen(enter: Wanted) -> list[str]:
-        names = tree.names(root, "", enter)
-        return [n for n in names if n.lower().endswith(search.suffixes) and hidden.keeps(n)]
-
-    def is_data(name: str) -> bool:
-        return not _WRITERS_OWN.search(name)
-
-    names = [name for name in chosen(lambda _: False) if "/" not in name]
-    if search.nested and all(name.lower().endswith(search.nested) for name in names):
-        below = chosen(lambda folder: is_data(folder) and hidden.keeps(folder))
-        names = [name for name in below if name.lower().endswith(search.nested) and is_data(name)]
-    if not names:
-        raise ConfigError(
-            f"The folder {root} holds no file that ends in {' or '.join(search.suffixes)}. To make "
-            "a record of each file, set format=objects."
-        )
-    return Found(sorted(root + name for name in names), root)
-
-
-def _matching(path: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
-    root = path.rpartition("/")[0]
-    while root and not tree.is_folder(root):  # one that exists is literal, whatever it is called
-        root = root.rpartition("/")[0]
-    root, written = root + "/", path[len(root) + 1 :]
-    # A backslash is no escape, and only `!` negates a set.
-    literal = r"[?[\\]" if search.stars_only else r"\\|(?<=\[)\^"
-    parts = [part for part in re.sub(literal, r"\\\g<0>", written).split("/") if part != "."]
-    pattern, dots = "/".join(parts), search.stars_only or hidden is Hidden.ALL
-    matches = _matcher([pattern], dots)
-    above = ["/".join(parts[:end]) for end in range(1, len(parts) + (parts[-1] == "**"))]
-    names = tree.names(root, WILDCARD.split(written)[0], _matcher(above, dots))
-    files = sorted(root + n for n in names if matches(n) and hidden.keeps(n, _APPLE_DOUBLE))
-    if not files:
-        plain = search.stars_only and re.search(r"[?[]", written)
-        hint = ", in which only * and ** are special" if plain else ""
-        raise ConfigError(f"No file matches {path}{hint}.")
-    return Found(files, root, pattern)
-
-
-def _matcher(patterns: list[str], dots: bool) -> Wanted:
-    flags = glob.GLOBSTAR | glob.FORCEUNIX | (glob.DOTGLOB if dots else 0)
-    return glob.compile(patterns, flags=flags).match
-
-
-@dataclass(frozen=True)
-class Disk:
-    """Links are followed. A `lenient` search passes over folders that it may not read, and goes
-    round a loop of links for as long as the system lets it."""
-
-    lenient: bool = False
-
-    def kind(self, path: str, search: Search) -> Kind:
-        return "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else None
-
-    def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
-
-    def names(self, root: str, start: str, enter: Wanted) -> Iterator[str]:
-        if os.path.isdir(root):
-            yield from (name for name, _ in self._walk(root, enter) if name.startswith(start))
+    def check_found(self, shards: Sequence[str], of_table: bool) -> None:
+        """Refuses shards that a folder or a glob has found, if they are not one whole dataset."""
+        if self._answers.checked:
+            return
+        rules, kept = self._rules, set(shards)
+        searches = {
+            item: replace(found, files=[file for file in found.files if file in kept])
+            for item, found in self._searches.items()
+        }
+        searched = {item: found.files for item, found in searches.items() if found.root}
+        if of_table and not rules.ignore_log:
+            check_no_log(itertools.chain(*searched.values()), self._names_in)
+        if rules.split is None:
+            for item, files in searched.items():
+                splits.check_one(item.strip(), splits.of_shards(files))
+        if not rules.allow_partial:
+            check_sets(list(searches.values()))
+        self._answers.checked = True
 
     def objects(
-        self, path: str, hidden: Hidden, within: ServedFolder | None, suffixes: tuple[str, ...]
+        self, addresses: Sequence[str], listed: bool, suffixes: tuple[str, ...] = ()
     ) -> list[Entry]:
-        """Every file at any depth below a folder, in the byte order of the keys, or just one file.
+        """Every object with any `suffixes` that addresses, prefixes, folders and snapshots name.
 
-        Links to folders, and to files with any `suffixes`, must stay `within`.
+        In a list an address names one object, unless it ends in a slash, or is alone and names
+        none. Files without the `suffixes` will not be read, so they may be links.
         """
+        exact = [a for a in addresses if listed and is_s3(a) and split(a)[1][-1:] not in ("", "/")]
+        if len(addresses) == len(exact) == 1 and not self.exists(exact[0]):
+            exact = []
+        named = dict(zip(exact, self.entries(exact), strict=True))
+        entries: list[Entry] = []
+        for address in addresses:
+            if address in named:
+                entries.append(named[address])
+            elif snapshot := self.snapshot(address):
+                entries += snapshot.entries
+            else:
+                entries += self._objects_under(address, suffixes)
+        entries = _ending(entries, suffixes)
+        if not entries:
+            raise ConfigError(f"No object under {addresses[0]} ends in {' or '.join(suffixes)}.")
+        if self._rules.split in (None, splits.ALL):
+            return entries
+        files = [entry.path for entry in entries]
+        chosen = splits.chosen(files, splits.of_objects(files), self._rules.split)
+        return list(itertools.compress(entries, chosen))
 
-        def enter(name: str) -> bool:
-            if hidden.keeps(name) and within and os.path.islink(folder := os.path.join(path, name)):
-                within.check(folder)
-            return hidden.keeps(name)
+    def snapshot(self, item: str) -> Snapshot | None:
+        """The snapshot at this path, if that is what it is. Its files are pinned from now on."""
+        snapshot = self._answers.snapshot(item, self._folder)
+        if snapshot and item not in self._pinned:
+            # Whoever can add a file to a folder could name it like the pattern that is served.
+            named_like_one = "*" in item or local_paths.is_pattern(os.path.basename(item))
+            if named_like_one and not self._rules.follow_links:
+                raise ConfigError(
+                    f"{item} is a snapshot, but is named like a glob or a sharded name; rename it, "
+                    f"or set the option {links.OPTION}=true."
+                )
+            entries = [*snapshot.entries, *snapshot.beside]
+            self._known |= dict.fromkeys(snapshot.absent) | {each.path: each for each in entries}
+            self._confine_below(snapshot.folders, entries)
+            self._pinned.add(item)
+        return snapshot
 
-        found = []
-        try:
-            if not os.path.isdir(path):
-                return [Entry(path, os.stat(path).st_size, key=os.path.basename(path))]
-            for key, entry in self._walk(path, enter):
-                if hidden.keeps(key):
-                    if within and entry.is_symlink() and key.lower().endswith(suffixes or ""):
-                        within.check(entry.path)
-                    if stat.S_ISREG((status := entry.stat()).st_mode):
-                        found.append(Entry(entry.path, status.st_size, key=key))
-        except OSError as error:
-            raise ConfigError(f"Cannot list {error.filename}: {error.strerror}.") from None
-        return sorted(found, key=lambda entry: os.fsencode(entry.key))
+    @property
+    def searched_folders(self) -> tuple[str, ...]:
+        """The folders in which files were found so far."""
+        return tuple(self._searched)
 
-    def _walk(self, root: str, enter: Wanted) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        """All but folders. A broken link stays in, to be named when it is opened."""
-        folders: list[tuple[str, str, frozenset[tuple[int, int]]]] = [(root, "", frozenset())]
-        for folder, prefix, parents in folders:
-            try:
-                status = os.stat(folder)
-                with os.scandir(folder) as listed:
-                    entries = list(listed)
-            except OSError as error:
-                if prefix and (self.lenient or prefix.endswith("lost+found/")):
-                    continue
-                advice = " To go without its files, set allow_partial=true." if prefix else ""
-                raise ConfigError(f"Cannot list {folder}: {error.strerror}.{advice}") from None
-            if (inode := (status.st_dev, status.st_ino)) in parents and not self.lenient:
-                raise ConfigError(f"{folder} leads back to a folder above it; remove the link.")
-            for entry in entries:
-                name = prefix + entry.name
-                if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
-                    yield name, entry
-                elif enter(name):
-                    folders.append((entry.path, name + "/", parents | {inode}))
+    def beside(self, file: str, side_file: str) -> str:
+        """Returns `side_file`, whose name was made from `file`, and holds it to the same rule."""
+        if folder := self._within.get(file):
+            if not side_file.startswith(folder.path):  # above a partition that is served alone
+                folder = ServedFolder(os.path.dirname(side_file))
+            self._within[side_file] = folder
+        return side_file
+
+    def locate(self, path: str) -> str:
+        """The full name of one file."""
+        return path if is_s3(path) else local_paths.locate(path, self._folder)
+
+    def exists(self, path: str) -> bool:
+        if is_s3(path):
+            self._tree.look_up([path])
+        elif path not in self._known:
+            if os.path.lexists(path):
+                return True
+            self._known[path] = None
+        return self._known[path] is not None
+
+    def entries(self, paths: Sequence[str]) -> list[Entry]:
+        """The size and ETag of each file, all of which must exist."""
+        if not paths or not is_s3(paths[0]):
+            sizes = self._checked(LocalFiles(paths, mapped=False, within=self._within)).sizes
+            return [Entry(path, size) for path, size in zip(paths, sizes.tolist(), strict=True)]
+        entries = [entry for entry in self._tree.look_up(paths) if entry]
+        if len(entries) < len(paths):
+            missing = [path for path in paths if not self._known[path]]
+            with contextlib.suppress(AuthError):
+                self._tree.under(missing[0])  # only a listing says that the bucket is missing
+            raise ConfigError(f"There is no object {list_some(missing, 3)}.")
+        return entries
+
+    def open(
+        self, paths: Sequence[str], cache_dir: str | None, cache_size: int, mapped: bool = True
+    ) -> Files:
+        remote = [path for path in paths if is_s3(path)]
+        if not remote:
+            return self._checked(LocalFiles(paths, mapped, self._within))
+        if len(remote) < len(paths):
+            local = next(path for path in paths if not is_s3(path))
+            raise ConfigError(
+                f"{local} is on a disk and {remote[0]} in a store; make a dataset of each, and "
+                "join them with shardwire.concat."
+            )
+        entries, store = self.entries(paths), partial(_store, self._options)
+        place = store().place
+        from shardwire_server.storage.remote.files import S3Files
+
+        return S3Files(entries, place, store, partial(disk_cache, cache_dir, cache_size))
+
+    def _find(self, item: str, search: Search) -> Found:
+        if snapshot := self.snapshot(item):
+            return Found([entry.path for entry in snapshot.entries])
+        remote = is_s3(item.strip())
+        if not (found := self._answers.found.get((item, search))):
+            path = item.strip() if remote else self.locate(item)
+            if not remote and _URL.match(item) and not os.path.lexists(path):
+                raise ConfigError(
+                    f"{item.strip()} is a URL, but only paths and s3:// addresses can be read."
+                )
+            found = find(
+                path, item, self._tree if remote else self._disk, search, self._rules.hidden
+            )
+            if remote or found.root or "*" in item:  # the others follow from the text
+                self._answers.found[item, search] = found
+        if not remote:
+            searched = local_paths.searched_folder(item, self._folder, search.stars_only)
+            if searched and (folder := self._confining(searched)):
+                for file in found.files:
+                    folder.check(file)
+                    self._within[file] = folder
+        return found
+
+    def _objects_under(self, address: str, suffixes: tuple[str, ...]) -> list[Entry]:
+        path = self.locate(address)
+        folder = self._confining(path) if not is_s3(path) and os.path.isdir(path) else None
+        if (entries := self._answers.objects.get(path)) is None:
+            if is_s3(path):
+                entries = self._tree.objects(path)
+            else:
+                entries = self._disk.objects(path, self._rules.hidden, folder, suffixes)
+            if not entries:
+                raise ConfigError(f"There is no object under {address}.")
+            entries = _ending(entries, suffixes)
+            if self._rules.split is None:
+                splits.check_one(address, splits.of_objects([entry.path for entry in entries]))
+            self._answers.objects[path] = entries
+            self._known |= {each.path: each for each in entries if each.path not in self._known}
+        if folder:
+            self._within |= {entry.path: folder for entry in entries}
+        return entries
+
+    def _names_in(self, folder: str) -> list[str]:
+        if is_s3(folder):
+            return self._tree.some_names(folder)
+        if not os.path.isdir(folder):
+            return []
+        with contextlib.suppress(OSError):
+            return ["", *os.listdir(folder)]
+        return [""]  # which stands for the folder itself
+
+    def _confining(self, path: str) -> ServedFolder | None:
+        """None if the folder's links may lead anywhere."""
+        path = os.path.join(path, "")
+        if path not in self._searched:
+            self._searched[path] = None if self._rules.follow_links else ServedFolder(path)
+        return self._searched[path]
+
+    def _confine_below(self, folders: Iterable[str], entries: Iterable[Entry]) -> None:
+        """Holds each file to the nearest of the folders above it, or else to its own."""
+        served = {os.path.join(each, ""): self._confining(each) for each in folders}
+        for file, _, _, key in () if self._rules.follow_links else entries:
+            if is_s3(file):
+                continue
+            end, folder = len(file), None
+            while served and not folder and (end := file.rfind("/", 0, end)) >= 0:
+                folder = served.get(file[: end + 1])
+            own = file.removesuffix(key) if file.endswith(f"/{key}") else os.path.dirname(file)
+            if folder := folder or self._confining(own):
+                self._within[file] = folder
+
+    def _checked(self, files: LocalFiles) -> LocalFiles:
+        for path, size in zip(files.paths, files.sizes.tolist(), strict=True):
+            if (pinned := self._known.get(path)) and pinned.size != size:
+                source = "snapshot" if self._pinned else "listing"
+                raise DatasetChangedError(
+                    f"{path} is {size:,} bytes, but its {source} says {pinned.size:,}."
+                )
+        return files
+
+
+def _ending(entries: list[Entry], suffixes: tuple[str, ...]) -> list[Entry]:
+    return [e for e in entries if e.path.lower().endswith(suffixes)] if suffixes else entries
+
+
+def _store(options: StoreOptions) -> "Store":
+    """Datasets with the same settings share their connections."""
+    require("aiobotocore", "s3")
+    from shardwire_server.storage.remote.store import Store
+
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
+    stores, key = _stores.get(dict), (options, *variables)
+    return stores.get(key) or stores.setdefault(key, Store(options))

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from shardwire_protos.errors import ConfigError, list_some
-from shardwire_server.storage.listing import Found
+from shardwire_core.errors import ConfigError, list_some
+from shardwire_server.storage.search import Found
 
 _NUMBERED = re.compile(r"(.*/)([^/]*)(?<!\d)(\d{1,9})([-_]of[-_]0*(\d{1,5}))(?!\d)([^/]*)")
 # Hugging Face has put a hash of each file's content after its number.

@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from shardwire_protos.errors import ConfigError, CorruptDataError
-from shardwire_server.storage.permissions import no_wider_than
-from shardwire_server.storage.s3.addresses import Entry, is_s3
+from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_server.storage.local.permissions import no_wider_than
+from shardwire_server.storage.remote.addresses import Entry, is_s3
 
 VERSION = 2
 _MARK = "shardwire_snapshot"

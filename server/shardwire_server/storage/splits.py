@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from shardwire_protos.errors import ConfigError, list_some, unknown_name
+from shardwire_core.errors import ConfigError, list_some, unknown_name
 
 OPTION, ALL = "split", "all"
 

@@ -4,8 +4,8 @@ import os
 import re
 from collections.abc import Callable, Iterable
 
-from shardwire_protos.errors import ConfigError
-from shardwire_server.storage.s3.addresses import SCHEME, is_s3
+from shardwire_core.errors import ConfigError
+from shardwire_server.storage.remote.addresses import SCHEME, is_s3
 
 OPTION = "ignore_log"
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
 from shardwire_server.formats.carbon import pages, thrift
 from shardwire_server.formats.carbon.columns import Column, top_columns
 from shardwire_server.formats.carbon.faults import Damaged, Unsupported

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import zstandard
 
-from shardwire_protos.arrays import Mask
+from shardwire_core.arrays import Mask
 from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 
 MOST_PAGE_BYTES = 1 << 30

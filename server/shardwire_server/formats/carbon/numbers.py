@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardwire_protos.arrays import Mask
+from shardwire_core.arrays import Mask
 from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 
 DIRECT, _INTEGRAL, _DELTA_INTEGRAL, _FLOATING, _DELTA_FLOATING = 6, 7, 8, 11, 13

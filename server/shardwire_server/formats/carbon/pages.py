@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardwire_protos.arrays import Ints, Mask, starts_of
+from shardwire_core.arrays import Ints, Mask, starts_of
 from shardwire_server.formats.carbon import numbers, strings
 from shardwire_server.formats.carbon.columns import Column
 from shardwire_server.formats.carbon.faults import Damaged, Unsupported

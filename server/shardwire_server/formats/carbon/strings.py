@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwire_protos.arrays import Ints
+from shardwire_core.arrays import Ints
 from shardwire_server.formats.carbon import numbers
 from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 from shardwire_server.formats.carbon.inflate import bitmap, inflate

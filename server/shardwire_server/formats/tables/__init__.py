@@ -7,11 +7,11 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from shardwire_protos.errors import ConfigError
-from shardwire_protos.extras import require
-from shardwire_server.config import DatasetSpec
+from shardwire_core.errors import ConfigError
+from shardwire_core.extras import require
+from shardwire_server.config.paths import without_markers
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.reader import Format, Host, Opened
-from shardwire_server.paths import without_markers
 
 _SUFFIXES = {"carbon": (".carbondata",), "parquet": (".parquet", ".parq", ".pq")}
 # These are looked for in the folders below a folder too, where partitions put them.

@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwire_protos.arrays import Ints
-from shardwire_protos.errors import ConfigError, unknown_name
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ConfigError, unknown_name
 from shardwire_server.formats.tables import values
 from shardwire_server.formats.tables.partitions import NUMBER, are_numbers
 from shardwire_server.formats.tables.where import Tree

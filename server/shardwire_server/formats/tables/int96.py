@@ -7,7 +7,7 @@ nanoseconds from 1677 to 2262, and pyarrow cuts or wraps the rest. Reading in bo
 import numpy as np
 import pyarrow as pa
 
-from shardwire_protos.table_arrays import leaves_of
+from shardwire_core.tables.arrays import leaves_of
 
 UNITS = ("auto", "us", "ns")
 

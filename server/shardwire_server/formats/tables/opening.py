@@ -9,15 +9,16 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardwire_protos.arrays import Ints, starts_of
-from shardwire_protos.codecs import listed, parse_codecs
+from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.errors import ConfigError, ShardwireError, unknown_name
+from shardwire_core.per_process import PerProcess
+from shardwire_core.progress import Advance
+from shardwire_core.tables.codecs import listed, parse_codecs
+from shardwire_core.tables.tensors import tensor_of
+from shardwire_core.tables.types import DifferentTypes, fields_in, united
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_protos.errors import ConfigError, ShardwireError, unknown_name
-from shardwire_protos.per_process import PerProcess
-from shardwire_protos.table_types import DifferentTypes, fields_in, united
-from shardwire_protos.tensor_types import tensor_of
-from shardwire_server import options
-from shardwire_server.config import DatasetSpec
+from shardwire_server.config import options
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.carbon.file import CarbonFile
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
 from shardwire_server.formats.reader import Host, Opened, Stored
@@ -27,7 +28,6 @@ from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.formats.tables.parquet import ParquetFile
 from shardwire_server.formats.tables.partitions import are_numbers, partitions
 from shardwire_server.formats.tables.rows import RowReader, Shard
-from shardwire_server.progress import Advance
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
 

@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwire_protos.arrays import starts_of
-from shardwire_protos.errors import ConfigError, CorruptDataError, ShardwireError
-from shardwire_protos.table_arrays import leaves_of, with_leaves
-from shardwire_protos.table_types import fields_in, members_of, plain
+from shardwire_core.arrays import starts_of
+from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_core.tables.arrays import leaves_of, with_leaves
+from shardwire_core.tables.types import fields_in, members_of, plain
 from shardwire_server.formats.tables import int96, values
 
 # Small enough for the cache to hold many, large enough that a message touches few.

@@ -6,7 +6,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # As it would be written back, so that `007` stays text.

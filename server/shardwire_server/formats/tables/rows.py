@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardwire_protos.arrays import Bytes, Ints, fitting, groups, starts_of
-from shardwire_protos.errors import CorruptDataError
+from shardwire_core import counters
+from shardwire_core.arrays import Bytes, Ints, fitting, groups, starts_of
+from shardwire_core.errors import CorruptDataError
+from shardwire_core.per_process import PerProcess
+from shardwire_core.tables.arrays import conformed, leaves_of, with_leaves
+from shardwire_protos.fetch import Packed, Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Packed, Request, Selection
-from shardwire_protos.per_process import PerProcess
-from shardwire_protos.table_arrays import conformed, leaves_of, with_leaves
-from shardwire_server import tally
 from shardwire_server.formats.tables import values
 from shardwire_server.formats.tables.page_cache import PageCache, serialized
 from shardwire_server.formats.tables.table_file import TableFile
@@ -145,7 +145,7 @@ class RowReader:
         """With one more column at its end: the size of each row."""
         cache, key = self._cache(), self._keys[shard]
         found = cache.get(key ^ page)
-        tally.add_look_up("pages", hit=found is not None)
+        counters.add_look_up("pages", hit=found is not None)
         if found is not None:
             return found
         pages = self._shards[shard].file.decoded_with(page)

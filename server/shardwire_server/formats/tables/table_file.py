@@ -5,7 +5,7 @@ from typing import Protocol
 
 import pyarrow as pa
 
-from shardwire_protos.arrays import Ints
+from shardwire_core.arrays import Ints
 
 
 class TableFile(Protocol):

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardwire_protos.arrays import Ints, starts_of
-from shardwire_protos.table_arrays import parts_of, storage_of, with_leaves
+from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.tables.arrays import parts_of, storage_of, with_leaves
 
 _TEXT = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
 _TEXT[pa.string_view()] = pa.binary_view()

@@ -7,7 +7,7 @@ import re
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 
 # ("and" or "or", tree, …), ("not", tree), ("null", column), ("in", column, value, …), or
 # (comparison, operand, operand). An operand is ("column", name, member, …) or ("value", value).

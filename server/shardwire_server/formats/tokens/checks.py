@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwire_protos.arrays import Ints
-from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_server.formats.tokens.layout import Layout
 from shardwire_server.formats.tokens.rules import UNLESS_UNCHECKED, Rules
 from shardwire_server.formats.tokens.scan import CHUNK_BYTES

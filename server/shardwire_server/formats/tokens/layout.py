@@ -11,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_server.formats.tokens.rules import UNLESS_UNCHECKED, Dtype, Rules, is_token_type
 from shardwire_server.formats.tokens.signatures import other_format
 from shardwire_server.storage.files import Files

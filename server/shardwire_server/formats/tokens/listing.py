@@ -4,15 +4,15 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from shardwire_protos.errors import ConfigError
-from shardwire_server import options
-from shardwire_server.config import DatasetSpec
+from shardwire_core.errors import ConfigError
+from shardwire_server.config import options
+from shardwire_server.config.paths import split
+from shardwire_server.config.placement import Placement
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.tokens.masks import paired
 from shardwire_server.formats.tokens.mixes import is_mix, read_mix
 from shardwire_server.formats.tokens.rules import is_checked
 from shardwire_server.formats.tokens.sidecars import SIDECAR_SUFFIX
-from shardwire_server.paths import split
-from shardwire_server.placement import Placement
 
 SUFFIXES = (".npy",)
 

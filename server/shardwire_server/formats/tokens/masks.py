@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Sequence
 
-from shardwire_protos.errors import ConfigError
+from shardwire_core.errors import ConfigError
 from shardwire_server.formats.tokens.rules import UNLESS_UNCHECKED
 
 # Numbers without their leading zeros, and runs of letters.

@@ -4,11 +4,11 @@ import csv
 import importlib
 import os
 
-from shardwire_protos.errors import ConfigError, unknown_name
-from shardwire_protos.text import read_text
-from shardwire_server import options
-from shardwire_server.config import DatasetSpec
-from shardwire_server.paths import locate
+from shardwire_core.errors import ConfigError, unknown_name
+from shardwire_core.text import read_text
+from shardwire_server.config import options
+from shardwire_server.config.paths import locate
+from shardwire_server.config.spec import DatasetSpec
 
 _PLACEHOLDER = "{TOKENIZER}"
 _TOKEN_SUFFIXES = (".npy", ".bin")

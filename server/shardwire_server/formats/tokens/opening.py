@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from shardwire_protos.arrays import Ints
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ConfigError
+from shardwire_core.progress import Advance
+from shardwire_core.token_checks import UNMARKED, check_marked
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_protos.errors import ConfigError
-from shardwire_protos.markers import UNMARKED, check_marked
-from shardwire_server.config import DatasetSpec
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES
 from shardwire_server.formats.reader import Host, Opened, Stored
@@ -21,7 +22,6 @@ from shardwire_server.formats.tokens.rules import Rules
 from shardwire_server.formats.tokens.runs import RunReader
 from shardwire_server.formats.tokens.scan import scanned_ends, write_index
 from shardwire_server.formats.tokens.sidecars import listed_ends, sidecar_path
-from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files, LeadingFiles, each_file, sample
 
 # A file of this many tokens is unlikely to be one document.

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shardwire_protos.errors import ConfigError
-from shardwire_server import options
-from shardwire_server.config import DatasetSpec
+from shardwire_core.errors import ConfigError
+from shardwire_server.config import options
+from shardwire_server.config.spec import DatasetSpec
 
 OPTIONS = (
     "dtype",

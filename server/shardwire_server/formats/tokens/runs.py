@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwire_protos.arrays import Bytes, Ints, fitting, starts_of
-from shardwire_protos.errors import ConfigError, CorruptDataError
+from shardwire_core.arrays import Bytes, Ints, fitting, starts_of
+from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_protos.packing import Request, Selection
 from shardwire_server.formats.ranges import OFFSET_BYTES
 from shardwire_server.storage.files import Files
 

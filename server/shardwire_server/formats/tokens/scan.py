@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import xxhash
 
-from shardwire_protos.arrays import Ints, starts_of
+from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.progress import Advance
 from shardwire_server.formats.tokens.layout import Layout
-from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files
 
 # Stays in the CPU's cache between the read and the comparison.

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from shardwire_protos.arrays import Ints
-from shardwire_protos.errors import CorruptDataError
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import CorruptDataError
+from shardwire_core.progress import Advance
 from shardwire_server.formats.tokens.scan import BLOCK_ENDS, CHUNK_BYTES
-from shardwire_server.progress import Advance
 from shardwire_server.storage.files import Files
 
 SIDECAR_SUFFIX = ".csv.gz"

@@ -1,0 +1,1 @@
+"""Makes sources and servers: `connect`, `open` and `serve`."""

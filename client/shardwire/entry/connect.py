@@ -1,0 +1,104 @@
+"""Makes a Source that reads from servers."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from shardwire.sources.kinds import source_for
+from shardwire.sources.source import Source
+from shardwire.transport.cluster.assembly import assemble
+from shardwire.transport.cluster.discover import Survey, survey
+from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
+from shardwire.transport.cluster.servers import Servers
+from shardwire.transport.credentials import Credentials, Tls
+from shardwire.transport.endpoints import parse_endpoints
+from shardwire.transport.link import Dialling
+from shardwire.transport.lookup import Address, is_name
+from shardwire.views.dataset import DatasetView
+from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
+from shardwire_protos.description import Description
+
+
+def connect(
+    endpoints: str | Iterable[str],
+    dataset: str | None = None,
+    *,
+    timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    connect_timeout: float = 10,
+    fingerprint: str | None = None,
+    token: str | None = None,
+    token_file: str | os.PathLike[str] | None = None,
+    tls: Tls | bool | None = None,
+    allow_pickle: bool = False,
+    direct: bool | Mapping[str, int] | None = None,
+) -> Source:
+    """Connects to a dataset. Its name may be left out if the servers have only one.
+
+        source = shardwire.connect("a:7470,b:7470", "train")
+
+    A call keeps retrying for `timeout` seconds without progress, and this one for the shorter of
+    that and `connect_timeout`. `fingerprint` demands that very data. `token`, `token_file` and
+    `tls` default to the variables SHARDWIRE_TOKEN* and SHARDWIRE_TLS*. Beyond loopback a token
+    needs TLS, or `tls=False`. `direct=False` keeps to gRPC.
+    """
+    addresses = parse_endpoints(endpoints)
+    timeout = checked_seconds("timeout", timeout)
+    connect_timeout = checked_seconds("connect_timeout", connect_timeout)
+    if not isinstance(dataset, str | None):
+        raise ConfigError(f"A dataset's name is text, not {dataset!r}.")
+    waited = min(timeout, connect_timeout)
+    credentials = Credentials(token, tls, token_file).checked()
+    dialling = Dialling.of(credentials, direct)
+    found = survey(addresses, credentials, dataset, waited, _covers_a_dataset)
+    described = _only_dataset(found, waited)
+    description = assemble({str(address): each for address, each in described.items()})
+    if not description.shard_map.whole:
+        raise _incomplete(description, found)
+    if fingerprint not in (None, description.fingerprint):
+        raise DatasetChangedError(
+            f"The dataset {description.name!r} at {', '.join(addresses)} has the fingerprint "
+            f"{description.fingerprint}, but {fingerprint} was asked for."
+        )
+    nothing = np.zeros(len(description.shard_map), np.bool_)
+    holdings = {
+        each: nothing for each in [*found.down, *found.refusals] if not is_name(each.numeric)
+    }
+    holdings |= {address: each.shard_map.held for address, each in described.items()}
+    servers = Servers(addresses, dialling, description, holdings, timeout)
+    return source_for(DatasetView(description, servers, allow_pickle))
+
+
+def _covers_a_dataset(found: Survey) -> bool:
+    """Also true where no further answer could mend things."""
+    described = [each for answer in found.answers.values() for each in answer]
+    if len({(each.name, len(each.shard_map)) for each in described}) != 1:
+        return bool(described)
+    return bool(np.any([each.shard_map.held for each in described], axis=0).all())
+
+
+def _only_dataset(found: Survey, waited: float) -> dict[Address, Description]:
+    if not found.answers:
+        for refusal in found.refusals.values():
+            raise refusal
+        raise found.nobody_answered(waited)
+    answers = sorted(found.answers.items())
+    names = sorted({each.name for _, answer in answers for each in answer})
+    if len(names) != 1:
+        servers = list_some(str(address) for address, _ in answers)
+        if not names:
+            raise ConfigError(f"There is no dataset at {servers}.")
+        raise ConfigError(f"Name one of the datasets of {servers}: {list_some(names, 20)}.")
+    return {address: each for address, answer in answers for each in answer}
+
+
+def _incomplete(description: Description, found: Survey) -> UnavailableError:
+    shards = description.shard_map
+    files = list_some(shards.names[shard] for shard in np.flatnonzero(~shards.held))
+    cause = "are all the servers listed, with the same N in --part I/N?"
+    if found.down:
+        cause = f"there is no answer from {found.describe_down()}."
+    elif found.refusals:
+        reason = next(iter(found.refusals.values()))
+        cause = f"{list_some(map(str, found.refusals))} did not know the dataset. {reason}"
+    return UnavailableError(f"No server holds {files} of {description.name!r}; {cause}")

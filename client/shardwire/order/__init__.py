@@ -1,0 +1,1 @@
+"""Decides which records each rank reads at each step, and saves the position."""

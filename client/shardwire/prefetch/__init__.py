@@ -1,0 +1,1 @@
+"""Fetches records ahead of their use, and hands them out in order."""

@@ -1,0 +1,179 @@
+"""The threads of a stream: one pulls batches from the plan, and a few fetch spans of them.
+
+The plan has a thread to itself because it may be any iterable, even one that waits for the
+consumer. Every decision is the Window's; this module only waits, wakes and calls.
+"""
+
+import _thread
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+from shardwire.prefetch.window import Span, Window
+from shardwire.views.view import View, checked_for, count_wait, reach_of, read_leading
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ShardwireError
+from shardwire_core.indices import Indices, as_array
+
+# Enough messages in flight to keep both sides busy, and to hide a round trip of tens of ms.
+_FETCH_THREADS = 3
+
+
+class Prefetcher:
+    def __init__(self, view: View, max_bytes: int) -> None:
+        self._view = view
+        self._window = Window(max_bytes)
+        self._cancelled = threading.Event()
+        # Reentrant, since the garbage collector may cancel a stream from one of its own threads.
+        self._lock = threading.RLock()
+        self._for_feeder = threading.Condition(self._lock)
+        self._for_fetchers = threading.Condition(self._lock)
+        self._for_consumer = threading.Condition(self._lock)
+        self._spare_threads = _FETCH_THREADS
+        self._idle_fetchers = self._waits = 0
+        self._nudged = self._starved = False
+
+    def start(self, plan: Iterator[Indices]) -> None:
+        with self._lock:  # `cancel` swaps the window, and its outcome must stay
+            if not self._cancelled.is_set():
+                _start(partial(self._feed, self._window, plan), "shardwire-plan")
+
+    def take(self, wait: bool = True) -> tuple[Ints, list[Any]] | None:
+        """The next batch's indices and records. Raises StopIteration at the end."""
+        with self._lock:
+            if (batch := self._poll()) or not wait:
+                return batch
+            started = time.perf_counter()
+            try:
+                while batch is None:
+                    self._starved = True
+                    self._waits += 1
+                    self._for_consumer.wait()
+                    batch = self._poll()
+                return batch
+            finally:
+                count_wait(self._view, time.perf_counter() - started)
+
+    def cancel(self, outcome: BaseException | None = None) -> None:
+        """Ends the threads once their calls return, and lets go of the records now.
+
+        Every `take` from here on raises the first outcome that was given.
+        """
+        with self._lock:
+            if self._cancelled.is_set():
+                return
+            self._cancelled.set()
+            self._window = Window(0)
+            closed = ShardwireError(
+                f"This stream of {self._view.name!r} is closed.", reason="closed"
+            )
+            self._window.end(outcome or closed)
+            for waiters in (self._for_feeder, self._for_fetchers, self._for_consumer):
+                waiters.notify_all()
+
+    def abandon(self) -> None:
+        """Cancels without waiting: the garbage collector may run where the lock's owner waits."""
+        if self._lock.acquire(blocking=False):
+            try:
+                self.cancel()
+            finally:
+                self._lock.release()
+        else:
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                _thread.start_new_thread(self.cancel, ())  # Thread.start would wait
+
+    def _poll(self) -> tuple[Ints, list[Any]] | None:
+        window = self._window
+        used = window.used_bytes
+        batch = window.take()
+        if batch is None or window.used_bytes < used:
+            self._nudge_fetcher()
+            if window.wanted:
+                self._for_feeder.notify()
+        return batch
+
+    def _feed(self, window: Window, plan: Iterator[Indices]) -> None:
+        length, name = self._view.length, self._view.name
+        error, reach = None, reach_of(self._view)
+        try:
+            wanted = 1
+            for indices in plan:
+                batch = as_array(indices, length, name, reach)
+                wanted -= len(batch) or 1
+                with self._lock:
+                    window.feed(batch)
+                    self._nudge_fetcher()
+                    if self._starved:
+                        self._wake_consumer()
+                    while wanted <= 0 and not self._cancelled.is_set():
+                        if not (wanted := window.wanted):
+                            self._for_feeder.wait()
+                if self._cancelled.is_set():
+                    return
+        except BaseException as raised:
+            error = raised
+        with self._lock:
+            window.end(error)
+            self._nudge_fetcher()
+            self._wake_consumer()
+
+    def _fetch(self) -> None:
+        window = self._window
+        while span := self._claim(window):
+            self._read(window, span)
+
+    def _claim(self, window: Window) -> Span | None:
+        with self._lock:
+            while not self._cancelled.is_set():
+                self._nudged = False
+                if span := window.claim():
+                    self._nudge_fetcher()  # there may be another
+                    self._for_feeder.notify()
+                    return span
+                self._idle_fetchers += 1
+                self._for_fetchers.wait()
+                self._idle_fetchers -= 1
+            return None
+
+    def _read(self, window: Window, span: Span) -> None:
+        view, waits = self._view, self._waits
+        try:
+            indices = checked_for(view, span.indices)
+            records = read_leading(view, indices, span.max_bytes, self._cancelled)
+            # A consumer that has had to wait has time to cut out its own batches, which then reuse
+            # memory that is still in the CPU's cache. A busy one gets them ready-made.
+            ready_made = self._waits == waits and not self._starved
+            values = records.values[:] if ready_made else records.values
+        except BaseException as error:
+            with self._lock:
+                window.fail(span, error)
+                self._wake_consumer()
+        else:
+            direct = all(dataset.counters.direct for dataset in view.datasets)
+            with self._lock:
+                window.expect(direct)
+                window.deliver(span, values, records.size)
+                self._wake_consumer()
+
+    def _wake_consumer(self) -> None:
+        self._starved = False
+        self._for_consumer.notify_all()
+
+    def _nudge_fetcher(self) -> None:
+        """Has one fetcher look for work, unless one is about to. Starts it if need be."""
+        if self._nudged:
+            return
+        if self._idle_fetchers:
+            self._nudged = True
+            self._for_fetchers.notify()
+        elif self._spare_threads and not self._cancelled.is_set():
+            self._nudged = True
+            self._spare_threads -= 1
+            _start(self._fetch, "shardwire-fetch")
+
+
+def _start(work: Callable[[], None], name: str) -> None:
+    threading.Thread(target=work, name=name, daemon=True).start()

@@ -1,0 +1,75 @@
+"""Makes an `Object` of each record."""
+
+import io
+import json
+from typing import Any
+
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import CorruptDataError
+from shardwire_protos.fetch import Packed, Records
+
+# What an Object takes beyond its data and its name.
+_OBJECT_BYTES = 400
+
+
+class Object(io.BufferedIOBase):
+    """An object's bytes as a seekable, read-only binary file. A local file's `bucket` is empty."""
+
+    def __init__(self, bucket: str, key: str, data: bytes) -> None:
+        self.bucket, self.key, self.data = bucket, key, data
+        self._file = io.BytesIO(data)  # which shares them
+
+    def __repr__(self) -> str:
+        return f"Object(bucket={self.bucket!r}, key={self.key!r}, size={len(self.data)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Object, (self.bucket, self.key, self.data)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Object) and self.__reduce__() == other.__reduce__()
+
+    def __hash__(self) -> int:
+        return hash((self.bucket, self.key))
+
+    def prefetch(self) -> None:
+        """Has nothing to do, as the data is here. Transforms for s3torchconnector call it."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        return self._file.read(size)
+
+    def read1(self, size: int = -1, /) -> bytes:
+        return self._file.read(size)
+
+    def readinto(self, buffer: Any, /) -> int:
+        return self._file.readinto(buffer)
+
+    def readline(self, size: int | None = -1, /) -> bytes:
+        return self._file.readline(size)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
+        return self._file.seek(offset, whence)
+
+    def tell(self) -> int:
+        return self._file.tell()
+
+
+def decode_objects(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+    try:
+        names = json.loads(packed.annex)
+        if type(names) is not list or not all(map(_is_name, names)):
+            raise TypeError
+        named = zip(names, packed[:], strict=True)
+        objects = [Object(bucket, key, data) for (bucket, key), data in named]
+    except (ValueError, TypeError, RecursionError):
+        raise CorruptDataError("The names in a reply do not match its objects.") from None
+    return Records(objects, packed.size + len(packed.annex) + _OBJECT_BYTES * len(objects))
+
+
+def _is_name(name: object) -> bool:
+    return type(name) is list and len(name) == 2 and type(name[0]) is type(name[1]) is str

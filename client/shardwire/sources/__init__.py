@@ -1,0 +1,1 @@
+"""`Source`, and what each kind of record adds to it."""

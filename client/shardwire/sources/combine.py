@@ -1,0 +1,105 @@
+"""Makes one source of several: `concat` and `mix`."""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from fractions import Fraction
+
+from shardwire.order.feistel import MAX_LENGTH
+from shardwire.sources.source import Source
+from shardwire.views.joined import Joined, OneAfterAnother
+from shardwire.views.mixed import MixRoute
+from shardwire.views.view import View
+from shardwire_core.errors import ConfigError
+
+
+def concat(sources: Iterable[Source]) -> Source:
+    """The records of each source in turn. The sources may be on different servers."""
+    views = _views(sources)
+    lengths = [view.length for view in views]
+    _integer("The total length", sum(lengths))
+    return Source(Joined(views, OneAfterAnother(lengths)).flattened())
+
+
+class Mix(Source):
+    """A source that `mix` made."""
+
+    def __init__(self, views: Sequence[View], route: MixRoute) -> None:
+        super().__init__(Joined(views, route))
+        self._route = route
+
+    def counts(self, position: int) -> list[int]:
+        """The records taken from each source before `position`, the mix's `start` included."""
+        return self._route.counts(_integer("A position", position, self._route.reach))
+
+
+def is_mix(source: object) -> bool:
+    """Whether this is a mix, mapped or not. A selection from one has an order of its own."""
+    return isinstance(source, Mix)
+
+
+def mix(
+    sources: Iterable[Source],
+    weights: Iterable[float] | None = None,
+    length: int | None = None,
+    seed: int = 0,
+    start: Iterable[int] | None = None,
+) -> Mix:
+    """Interleaves shuffled sources, so that every prefix keeps to `weights`.
+
+        mixed = shardwire.mix([web, code], weights=[3, 1], length=1_000_000)
+        later = shardwire.mix([web, code], weights=[1, 1], length=500_000, start=mixed.counts(n))
+
+    A source that runs out starts again in a new order. Weights are equal and `length` is the sum of
+    the sources' lengths, unless given. `length` is one epoch, and a plan's next goes on from there.
+    """
+    views = _views(sources)
+    shares = [_weight(weight) for weight in _one_each("weights", weights, 1, len(views))]
+    if not any(shares):
+        raise ConfigError("At least one weight must be above 0.")
+    for number, (view, share) in enumerate(zip(views, shares, strict=True)):
+        if share and not view.length:
+            raise ConfigError(f"Source {number}, {view.name!r}, is empty, so its weight must be 0.")
+    length = _integer("length", sum(view.length for view in views) if length is None else length)
+    taken = [
+        _integer("An entry of start", count, MAX_LENGTH - length)
+        for count in _one_each("start", start, 0, len(views))
+    ]
+    if not isinstance(seed, numbers.Integral):
+        raise ConfigError(f"seed must be an integer, not {seed!r}.")
+    described = [(view.fingerprint, view.length) for view in views]
+    return Mix(views, MixRoute(described, shares, length, int(seed), taken))
+
+
+def _views(sources: Iterable[Source]) -> list[View]:
+    if isinstance(sources, Source):
+        raise ConfigError("Expected a list of sources, but got one source; write [source].")
+    views = []
+    for source in sources:
+        if not isinstance(source, Source):
+            raise ConfigError(f"Expected shardwire sources, but got a {type(source).__name__}.")
+        views.append(source._view)
+    if not views:
+        raise ConfigError("The list of sources is empty; give at least one.")
+    return views
+
+
+def _one_each(name: str, values: object, default: int, count: int) -> list[object]:
+    if values is None:
+        return [default] * count
+    listed = list(values) if isinstance(values, Iterable) else None
+    if listed is None or len(listed) != count:
+        raise ConfigError(f"{name} must have an entry for each of {count} sources, not {values!r}.")
+    return listed
+
+
+def _weight(weight: object) -> Fraction:
+    if not isinstance(weight, numbers.Real) or not 0 <= float(weight) < float("inf"):
+        raise ConfigError(f"A weight must be a finite number, 0 or more, not {weight!r}.")
+    # From its text, so that 0.1 and 0.2 mix exactly as 1 and 2 do.
+    return Fraction(str(int(weight) if isinstance(weight, bool) else weight))
+
+
+def _integer(name: str, value: object, most: int = MAX_LENGTH) -> int:
+    if not isinstance(value, numbers.Integral) or not 0 <= int(value) <= most:
+        raise ConfigError(f"{name} must be an integer from 0 to {most:,}, not {value!r}.")
+    return int(value)

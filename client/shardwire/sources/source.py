@@ -1,0 +1,230 @@
+"""A dataset that reads like a list, wherever its records are."""
+
+import asyncio
+import copy
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from reprlib import repr as brief
+from typing import Any, Self, SupportsIndex, overload
+
+import numpy as np
+
+from shardwire.prefetch.coalesce import Merger
+from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
+from shardwire.prefetch.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
+from shardwire.sources.grain_stats import record_read
+from shardwire.transport.stats import summary
+from shardwire.views.joined import dataset_indices, innermost_first
+from shardwire.views.mapped import Mapped
+from shardwire.views.selected import Picked, Picks, Runs
+from shardwire.views.view import View, checked_for, count_wait, reach_of, read_all
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ConfigError
+from shardwire_core.indices import Indices, checked_index, checked_indices
+from shardwire_core.per_process import PerProcess
+from shardwire_core.threads import Group, in_turn
+from shardwire_protos.content import joined_content
+from shardwire_protos.shard_map import ShardMap
+
+# The batch that is due may exceed max_bytes, so plain iteration keeps its batches small.
+_ITERATION_BATCH = 64
+# The budget of a read that a caller waits for. Nothing is read ahead beside it, so it is generous.
+CALL_BYTES = 2 * MESSAGE_BYTES
+_ASYNC_READS = 8  # that run at once for the same servers
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class _SourceMap(ShardMap):
+    view: View
+
+    def locate(self, indices: Indices) -> tuple[Ints, Ints]:
+        """The shard of each of the source's records, and the record's index within that shard."""
+        whole = self.view.datasets[0].description.shard_map
+        return whole.locate(dataset_indices(self.view, checked_for(self.view, indices)))
+
+
+class Source:
+    """Records by index. Get one from `shardwire.connect` or `shardwire.open`.
+
+    It may be shared among threads, pickled, and used after a fork.
+    """
+
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._length = view.length
+        self._merger: PerProcess[Merger] = PerProcess()
+        self._streams: PerProcess[weakref.WeakValueDictionary[int, Stream]] = PerProcess()
+
+    def __getstate__(self) -> tuple[list[View], dict[str, Any]]:
+        # pickle recurses, but not into what it has written already.
+        return innermost_first(self._view), vars(self)
+
+    def __setstate__(self, state: tuple[list[View], dict[str, Any]]) -> None:
+        vars(self).update(state[1])
+
+    @property
+    def name(self) -> str:
+        return self._view.name
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the records and their order, wherever they are stored."""
+        return self._view.fingerprint
+
+    @property
+    def content_hash(self) -> str | None:
+        """Identifies the bytes of its files far more closely. None if some are in a store."""
+        return joined_content(each.description.content_hash for each in self._view.datasets)
+
+    @property
+    def shard_map(self) -> ShardMap:
+        """The shards of the dataset that it reads. Its `locate` takes this source's indices."""
+        if len(self._view.datasets) > 1:
+            raise AttributeError("A source of several datasets has no shard map; each of them has.")
+        whole = self._view.datasets[0].description.shard_map
+        return _SourceMap(**whole.__getstate__(), view=self._view)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __repr__(self) -> str:
+        # Grain compares this when it restores a checkpoint: it holds no address and never changes.
+        return f"Source({self.name!r}, length={self._length}, fingerprint={self.fingerprint!r})"
+
+    @overload
+    def __getitem__(self, index: slice) -> "Source": ...
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Any: ...
+
+    def __getitem__(self, index: SupportsIndex | slice) -> Any:
+        """One record, or a source for a slice. Reads from several threads share their messages."""
+        if isinstance(index, slice):
+            return self._picked(Runs.of(range(self._length)[index]))
+        # A plan's indices, which are NumPy's, run on past the length of a mix.
+        reach = reach_of(self._view) if isinstance(index, np.integer) else 0
+        checked = checked_index(index, self._length, self.name, reach)
+        started = time.perf_counter()
+        record = self._merger.get(lambda: Merger(self._view)).read(checked)
+        return self._finish(np.array([checked]), [record], started)[0]
+
+    def get_batch(self, indices: Indices) -> list[Any]:
+        """The records at `indices`, in that order."""
+        return self._batch(checked_for(self._view, indices), threading.Event())
+
+    def _batch(self, indices: Ints, cancelled: threading.Event) -> list[Any]:
+        if len(indices) > MOST_SPAN_RECORDS:
+            with self.stream([indices]) as batches:  # several messages at a time
+                return next(batches)
+        started = time.perf_counter()
+        records = read_all(self._view, indices, cancelled)
+        return self._finish(indices, records, started)
+
+    def _finish(self, indices: Ints, records: list[Any], started: float) -> list[Any]:
+        seconds = time.perf_counter() - started
+        count_wait(self._view, seconds)
+        record_read(records, seconds)
+        return self._view.finish(indices, records)
+
+    def __getitems__(self, indices: Indices) -> list[Any]:
+        return self.get_batch(indices)
+
+    async def aget_batch(self, indices: Indices) -> list[Any]:
+        """Like `get_batch`, without blocking the event loop."""
+        checked, cancelled = checked_for(self._view, indices), threading.Event()
+        # Grouped by whom they wait for, so that a dead server holds up no other source.
+        transports = (dataset.transport for dataset in self._view.datasets)
+        servers = frozenset(getattr(each, "endpoints", each) for each in transports)
+        try:
+            read = in_turn(Group(servers, _ASYNC_READS), lambda: self._batch(checked, cancelled))
+            return await asyncio.wrap_future(read)
+        finally:
+            cancelled.set()
+
+    def __iter__(self) -> Iterator[Any]:
+        """Every record in order, fetched ahead."""
+        return self._records(range(self._length), DEFAULT_MAX_BYTES)
+
+    def _records(self, indices: range, max_bytes: int) -> Iterator[Any]:
+        size = _ITERATION_BATCH
+        parts = (indices[at : at + size] for at in range(0, len(indices), size))
+        plan = (part.start + part.step * np.arange(len(part)) for part in parts)
+        with self.stream(plan, max_bytes) as batches:
+            for batch in batches:
+                yield from batch
+
+    def stream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> Stream:
+        """A batch of records for each batch of indices in `plan`, fetched in the background.
+
+            with source.stream(plan) as batches:
+                for batch in batches:
+                    ...
+
+        What is in flight or waiting stays within `max_bytes`, but the batch that is due is always
+        let in. `plan` is iterated ahead of the consumer, by another thread.
+        """
+        stream = Stream(self._view, max_bytes)
+        self._streams.get(weakref.WeakValueDictionary)[id(stream)] = stream
+        return stream._start(plan)
+
+    def astream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> AsyncStream:
+        """Like `stream`, for `async with` and `async for`."""
+        return AsyncStream(self.stream(plan, max_bytes))
+
+    def map(
+        self,
+        function: Callable[[Any], Any],
+        on_error: Callable[[Any, Exception], Any] | None = None,
+    ) -> Self:
+        """A source of `function(record)`, with the same fingerprint.
+
+        The function runs in the thread that takes the records. If it raises, `on_error(record,
+        error)` may return a substitute, which is logged and counted.
+        """
+        if not callable(function) or not (on_error is None or callable(on_error)):
+            raise TypeError("map takes functions: function(record) and on_error(record, error).")
+        mapped = copy.copy(self)
+        Source.__init__(mapped, Mapped(self._view, function, on_error))
+        return mapped
+
+    def select(self, indices: Indices) -> "Source":
+        """A source of the records at `indices`, which it keeps, at 8 bytes each unless a range."""
+        if isinstance(indices, range) and indices:
+            ends = sorted((indices[0], indices[-1]))
+            if ends[0] >= 0 and ends[1] < self._length:
+                return self._picked(Runs.of(indices))
+        return self._picked(checked_indices(indices, self._length, self.name))
+
+    def _picked(self, picks: Picks) -> "Source":
+        return Source(Picked(self._view, picks))
+
+    def stats(self) -> dict[str, Any]:
+        """What this process has fetched and how long it waited, in all and for each endpoint."""
+        return summary(dataset.counters for dataset in self._view.datasets)
+
+    def close(self) -> None:
+        """Ends its streams and lets go of connections and files. A later read opens them again."""
+        streams = self._streams.get(weakref.WeakValueDictionary)
+        for reference in streams.valuerefs():  # a copy made in one step, whoever adds to them
+            if stream := reference():
+                stream.close()
+        for dataset in self._view.datasets:
+            dataset.transport.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def check_source(source: object) -> None:
+    """For adapters, whose users may be used to passing a list or a framework's own dataset."""
+    if not isinstance(source, Source):
+        raise ConfigError(
+            f"Expected a source from shardwire.connect or shardwire.open, not {brief(source)}. "
+            "To transform or combine sources, use source.map, source.select or shardwire.concat."
+        )

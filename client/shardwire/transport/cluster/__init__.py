@@ -1,0 +1,1 @@
+"""Finds a dataset's servers, and fetches from whichever of them work."""

@@ -1,0 +1,1 @@
+"""Calls one server over gRPC."""

@@ -1,0 +1,1 @@
+"""Fetches from one server over its direct lane."""

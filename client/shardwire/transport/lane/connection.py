@@ -1,0 +1,167 @@
+"""One connection to a server's direct lane: a request at a time, in blocking calls.
+
+A reply takes few system calls however many records it has, since after each this thread must
+win the GIL back from the trainer. Large records are received straight into their own `bytes`.
+"""
+
+import errno
+import os
+import socket
+import time
+import weakref
+from collections.abc import Callable
+
+from shardwire_core.buffers import blanks
+from shardwire_protos import lane
+from shardwire_protos.checksum import (
+    SEAL_BYTES,
+    GarbledError,
+    check_seal,
+    record_hash,
+    seal_by_record,
+    seed_for,
+)
+from shardwire_protos.fetch import Packed, unpack_head, unpack_reply, unpack_tail
+from shardwire_protos.limits import MAX_REPLY_BYTES, MOST_VECTORS
+
+# A server that is reading says so every second. This is as long as gRPC's pings take to notice.
+SILENT_SECONDS = 5.0
+_DIAL_SECONDS = 3.0
+# Of large records, what is received at once and then hashed while it is in the CPU's cache.
+_PORTION_BYTES = 1 << 20
+# In the middle of a reply the kernel wakes this thread only once this much has arrived. Waking it
+# for each packet costs both sides a seventh of their time.
+_WAKE_BYTES = 1 << 20
+
+_open: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
+
+
+def silence_allowed(timeout: float) -> float:
+    """Seconds without a byte after which a call fails. A short `timeout` keeps time for gRPC."""
+    return min(SILENT_SECONDS, 0.8 * timeout)
+
+
+class SilentError(Exception):
+    """Not TimeoutError, which a user's signal handler may raise in the middle of a call."""
+
+
+class GivenUpError(Exception):
+    """The caller no longer waits for the reply."""
+
+
+class LaneSocket:
+    """Raises SilentError, GarbledError on damage, and OSError with a number if it is closed."""
+
+    def __init__(self, host: str, port: int, ticket: bytes) -> None:
+        self._socket = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+        self.close = weakref.finalize(self, self._socket.close)
+        self.close.atexit = False  # threads may still be in a call
+        _open.add(self)
+        self._wake_bytes, self._silence = 1, SILENT_SECONDS
+        self.used_at = self._deadline = time.monotonic() + _DIAL_SECONDS
+        try:
+            self._socket.settimeout(_DIAL_SECONDS)
+            self._socket.connect((host, port))
+            lane.tune(self._socket, SILENT_SECONDS)
+            self._socket.sendall(lane.header(lane.Kind.HELLO, len(ticket)) + ticket)
+            if self._receive(lane.HEADER_BYTES) != lane.header(lane.Kind.HELLO):
+                raise GarbledError("it is not a shardwire lane")
+        except BaseException:
+            self.close()
+            raise
+
+    def fetch(
+        self, request: bytes, asked: int, timeout: float, apart: bool, go_on: Callable[[], bool]
+    ) -> Packed | None:
+        """None if the server declines. Raises GivenUpError if `go_on` ends a wait."""
+        self._deadline = time.monotonic() + timeout
+        try:
+            if (silence := silence_allowed(timeout)) != self._silence:
+                lane.tune(self._socket, silence)
+                self._silence = silence
+            asking = lane.Kind.REQUEST_APART if apart else lane.Kind.REQUEST
+            self._socket.sendall(lane.header(asking, len(request)) + request)
+            while True:
+                kind, size, head_size = lane.read_header(self._receive(lane.HEADER_BYTES))
+                if kind != lane.Kind.WAIT:
+                    break
+                if not go_on():
+                    raise GivenUpError
+                self._deadline = time.monotonic() + timeout
+            if size > MAX_REPLY_BYTES:
+                raise GarbledError("its reply is too large")
+            if kind == lane.Kind.DECLINED:
+                if size:  # the request may have made no sense because it was damaged
+                    check_seal(self._receive(size), seed_for(request))
+                return None
+            if apart and kind == lane.Kind.REPLY_APART:
+                return self._receive_apart(size, head_size, asked, seed_for(request))
+            if kind != lane.Kind.REPLY:
+                raise GarbledError("its reply is of an unknown kind")
+            reply = self._receive(size)
+            check_seal(reply, seed_for(request))
+            if not (packed := unpack_reply(reply, asked)).count:
+                raise GarbledError("its reply has no record")
+            return packed
+        except BlockingIOError:  # how the kernel's time limit shows
+            raise SilentError from None
+        finally:
+            self.used_at = time.monotonic()
+
+    def _receive_apart(self, size: int, head_size: int, asked: int, seed: int) -> Packed:
+        head = self._receive(head_size)
+        count, sizes, start, data_size = unpack_head(head, asked)
+        if not count or start != head_size or start + data_size + SEAL_BYTES > size:
+            raise GarbledError("the parts of its reply do not add up")
+        made, views = blanks([*sizes.tolist(), size - start - data_size])
+        tail, hashes = made[-1], list[int]()
+        step = max(1, _PORTION_BYTES * count // size)
+        following = size - start
+        for at in range(0, count, step):
+            portion = views[at : min(at + step, count)]
+            wanted = portion if at + step < count else views[at:]
+            following -= sum(map(len, wanted))
+            self._receive_into(wanted, following)
+            hashes += map(record_hash, portion)
+        if seal_by_record(head, hashes, tail[:-SEAL_BYTES], seed) != tail[-SEAL_BYTES:]:
+            raise GarbledError("its reply does not match the checksum")
+        return Packed(count, sizes, b"", annex=unpack_tail(tail), apart=made[:-1])
+
+    def _receive(self, size: int) -> bytes:
+        quietly = size > 2 * _WAKE_BYTES
+        data = b"" if quietly else self._socket.recv(size, socket.MSG_WAITALL)
+        if len(data) == size:
+            return data
+        [whole], [view] = blanks([size])
+        if quietly:
+            self._receive_into([view[:-_WAKE_BYTES]], following=_WAKE_BYTES)
+            self._receive_into([view[-_WAKE_BYTES:]])
+        else:  # a signal or a slow link has cut the call short
+            view[: len(data)] = data
+            self._receive_into([view[len(data) :]])
+        return whole
+
+    def _receive_into(self, views: list[memoryview], following: int = 0) -> None:
+        """`following` more bytes must be on their way, or the last would not wake this thread."""
+        wake_bytes = max(1, min(_WAKE_BYTES, following))
+        if wake_bytes != self._wake_bytes:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_bytes)
+            self._wake_bytes = wake_bytes
+        left = sum(map(len, views))
+        while left:
+            if time.monotonic() > self._deadline:
+                raise SilentError
+            size = self._socket.recvmsg_into(views[:MOST_VECTORS], 0, socket.MSG_WAITALL)[0]
+            if not size and any(views[:MOST_VECTORS]):
+                raise ConnectionError(errno.ECONNRESET, "the connection was closed")
+            if left := left - size:
+                views = lane.after(views, size)
+
+
+def _close_inherited() -> None:
+    """A child that kept them would hide their end from the server."""
+    for each in list(_open):
+        each.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

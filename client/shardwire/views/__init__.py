@@ -1,0 +1,1 @@
+"""Translates a source's indices into reads of its datasets."""

@@ -1,0 +1,1 @@
+"""What client and server share besides the protocol: errors, forks, threads and arrays."""

@@ -1,0 +1,42 @@
+"""Checks the numbers and flags that users pass, alike wherever they are taken."""
+
+import operator
+import os
+from reprlib import repr as brief
+from typing import Any
+
+import numpy as np
+
+from shardwire_core.errors import ConfigError
+
+
+def as_integer(value: Any) -> int | None:
+    """`value` as an int if it is any library's integer, and no bool."""
+    try:
+        return None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        return None
+
+
+def checked_integer(name: str, value: object, least: int | None = None) -> int:
+    number = as_integer(value)
+    if number is None:
+        raise ConfigError(f"{name} must be an integer, not {brief(value)}.")
+    if least is not None and number < least:
+        raise ConfigError(f"{name} must be at least {least}, not {number}.")
+    return number
+
+
+def checked_flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ConfigError(f"{name} must be True or False, not {brief(value)}.")
+    return bool(value)
+
+
+def is_set(switch: str) -> bool:
+    """Reads a variable as the command line does."""
+    return os.environ.get(switch, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")
+
+
+def absolute_path(path: str | os.PathLike[str] | None) -> str | None:
+    return None if path is None else os.path.abspath(os.path.expanduser(path))

@@ -1,0 +1,54 @@
+"""Names for the NumPy arrays that are passed around, and the few operations they all need."""
+
+from collections.abc import Iterator
+from typing import TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ints: TypeAlias = NDArray[np.int64]
+Hashes: TypeAlias = NDArray[np.uint64]
+Mask: TypeAlias = NDArray[np.bool_]
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def any_of(mask: Mask) -> bool:
+    """Like `mask.any()`, which takes several times as long to set up, in code for every message."""
+    return b"\1" in mask.tobytes()
+
+
+def starts_of(sizes: Ints) -> Ints:
+    """Where each piece starts when they lie back to back, followed by the total."""
+    starts = np.zeros(len(sizes) + 1, np.int64)
+    np.add.accumulate(sizes, out=starts[1:])
+    return starts
+
+
+def fitting(sizes: Ints, max_bytes: int) -> int:
+    """How many leading pieces fit in `max_bytes`. The first always does."""
+    if int(sizes.sum()) <= max_bytes:
+        return len(sizes)
+    return max(1, int(np.searchsorted(np.cumsum(sizes), max_bytes, side="right")))
+
+
+def distinct(numbers: Ints, bound: int) -> Ints:
+    """The different values among `numbers`, which lie below `bound`, in rising order."""
+    if bound == 1 or len(numbers) == 1:
+        return numbers[:1]
+    seen = np.zeros(bound, np.bool_)  # several times faster than the sort in np.unique
+    seen[numbers] = True
+    return seen.nonzero()[0]
+
+
+def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:
+    """Each different part, with the positions at which it occurs, in rising order."""
+    narrow = parts.astype(np.min_scalar_type(parts.max(initial=0)))  # 16 bits get a radix sort
+    order = np.argsort(narrow, kind="stable")
+    for positions in np.split(order, np.flatnonzero(np.diff(narrow[order])) + 1):
+        if len(positions):
+            yield int(parts[positions[0]]), positions
+
+
+def locate_in(starts: Ints, indices: Ints) -> tuple[Ints, Ints]:
+    pieces = np.searchsorted(starts, indices, side="right") - 1
+    return pieces, indices - starts[pieces]

@@ -1,0 +1,281 @@
+"""Packs the messages of Fetch: arrays of indices one way, one blob of records the other.
+
+A reply is an ordinary FetchResponse, but is framed here rather than by protobuf, which would copy
+the blob once more on each side. The records are gathered straight into the final message.
+"""
+
+import io
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, cast
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from shardwire_core.arrays import Bytes, Hashes, Ints, any_of, distinct, starts_of
+from shardwire_core.buffers import blank
+from shardwire_core.errors import ConfigError
+from shardwire_core.lazy import lazy
+from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
+from shardwire_protos.description import Description
+from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUEST_INDICES
+from shardwire_protos.v1 import shardwire_pb2 as pb
+
+_COUNT_TAG, _SIZES_TAG, _DATA_TAG, _ANNEX_TAG = 0x08, 0x12, 0x1A, 0x22
+# Enough to repay a few calls into NumPy.
+_MANY_RECORDS = 256
+
+
+class Units(NamedTuple):
+    """Asks for runs of `counts` units, such as tokens, in the place of records."""
+
+    unit: str
+    counts: Ints
+    bytes_each: int = 0  # if that is fixed. It is not sent: a client checks replies against it.
+
+
+@dataclass(frozen=True)
+class Request:
+    """A FetchRequest, with its arrays unpacked."""
+
+    dataset: str
+    shards: Ints
+    indices: Ints
+    fingerprints: Hashes
+    max_bytes: int
+    units: Units | None = None
+    contents: bytes = b""  # as on the wire, since they are nearly always just compared
+
+
+class InPlace(NamedTuple):
+    """Records where they lie in mapped files.
+
+    Once they have been sent, `hashes` gives that of each, or raises if they were not sound.
+    """
+
+    records: list[memoryview]
+    hashes: Callable[[], list[int]]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Records that have been found but not yet read, so that the reader can make room first."""
+
+    count: int
+    sizes: Ints
+    copy_to: Callable[[Bytes], None]
+    annex: bytes = b""
+    # Offers them without a copy, where that is safe and worth it.
+    in_place: Callable[[], InPlace | None] | None = None
+
+    @lazy
+    def size(self) -> int:
+        return int(self.sizes.sum())
+
+    @lazy
+    def frame(self) -> tuple[bytes, bytes]:
+        """What their FetchResponse has before them, and between them and its checksum."""
+        sizes = self.sizes.astype("<u4").tobytes()
+        head = _field(_COUNT_TAG, self.count) + _field(_SIZES_TAG, len(sizes)) + sizes
+        annex = self.annex and _field(_ANNEX_TAG, len(self.annex)) + self.annex
+        return head + _field(_DATA_TAG, self.size), annex
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Records that lie back to back in `buffer`, from `start` on.
+
+    For a decoder that only ever cuts them out, they may instead have come `apart`.
+    """
+
+    count: int
+    sizes: Ints
+    buffer: bytes
+    start: int = 0
+    annex: bytes = b""
+    apart: list[bytes] | None = None
+
+    @lazy
+    def size(self) -> int:
+        return int(self.sizes.sum())
+
+    def array(self) -> Bytes:
+        return np.frombuffer(self.buffer, np.uint8, self.size, self.start)
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, span: slice, /) -> list[bytes]:
+        """Cuts out a run of the records."""
+        if self.apart is not None:
+            return self.apart[span]
+        if self._items is not None:
+            return cast(list[bytes], self._items[span].tolist())
+        file = io.BytesIO(self.buffer)  # shares the buffer, and reads 3 times faster than slices
+        first = span.indices(self.count)[0]
+        file.seek(self.start + (first and self._starts[first]))
+        return list(map(file.read, self.sizes[span].tolist()))
+
+    @lazy
+    def _items(self) -> np.ndarray | None:
+        """Many records of one size as an array, which cuts them twice as fast."""
+        if self.count < _MANY_RECORDS or not self.size or any_of(self.sizes != self.sizes[0]):
+            return None
+        return self.array().view(f"V{self.sizes[0]}")
+
+    @lazy
+    def _starts(self) -> Ints:
+        return starts_of(self.sizes)
+
+
+class Values(Protocol):
+    """Records in a list, or in a form that makes them only when a run of them is asked for."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> list[Any]: ...
+
+
+class Records(NamedTuple):
+    """Decoded records, and about how many bytes of data they hold."""
+
+    values: Values
+    size: int
+
+
+STILL_LOADING = Selection(0, np.empty(0, np.int64), lambda out: None)
+
+
+def request_for(
+    description: Description,
+    shards: Ints,
+    indices: Ints,
+    max_bytes: int,
+    units: Units | None = None,
+) -> Request:
+    """A request that expects the data of `description`."""
+    shard_map = description.shard_map
+    named = distinct(shards, len(shard_map))
+    fingerprints, contents = shard_map.fingerprints[named], shard_map.contents[named].tobytes()
+    return Request(description.name, shards, indices, fingerprints, max_bytes, units, contents)
+
+
+def pack_request(request: Request) -> bytes:
+    return pb.FetchRequest(
+        dataset=request.dataset,
+        shards=request.shards.astype("<u4").tobytes(),
+        indices=request.indices.astype("<i8", copy=False).tobytes(),
+        fingerprints=request.fingerprints.astype("<u8", copy=False).tobytes(),
+        max_bytes=request.max_bytes,
+        unit=request.units.unit if request.units else "",
+        counts=request.units.counts.astype("<u4").tobytes() if request.units else b"",
+        contents=request.contents,
+    ).SerializeToString()
+
+
+def unpack_request(message: bytes) -> Request:
+    try:
+        fields = pb.FetchRequest.FromString(message)
+    except DecodeError:
+        raise ConfigError("The request is not a FetchRequest.") from None
+    shards, indices, fingerprints = fields.shards, fields.indices, fields.fingerprints
+    if len(shards) % 4 or len(indices) != 2 * len(shards) or len(fingerprints) % 8:
+        raise ConfigError(
+            f"The request has {len(shards)} bytes of shards, {len(indices)} of indices and "
+            f"{len(fingerprints)} of fingerprints, but these are arrays of 4, 8 and 8 bytes an "
+            "entry, and the first two are equally long."
+        )
+    if len(fields.counts) != (len(shards) if fields.unit else 0):
+        raise ConfigError(
+            "The request must have a count for each index if it names a unit, or none."
+        )
+    if len(fields.contents) not in (0, len(fingerprints)):
+        raise ConfigError("The request must have a content hash for each fingerprint, or none.")
+    check_count(len(shards) // 4)
+    return Request(
+        fields.dataset,
+        _from_uint32(shards),
+        np.frombuffer(indices, "<i8"),
+        np.frombuffer(fingerprints, "<u8"),
+        min(fields.max_bytes or MAX_FETCH_BYTES, MAX_FETCH_BYTES),
+        Units(fields.unit, _from_uint32(fields.counts)) if fields.unit else None,
+        fields.contents,
+    )
+
+
+def _from_uint32(data: bytes) -> Ints:
+    return np.frombuffer(data, "<u4").astype(np.int64)
+
+
+def check_count(count: int) -> None:
+    if count > MAX_REQUEST_INDICES:
+        raise ConfigError(
+            f"The request has {count:,} indices, but the limit is {MAX_REQUEST_INDICES:,}."
+        )
+
+
+def pack_reply(selection: Selection, seed: int) -> bytes:
+    """Reads the selected records into a serialized FetchResponse."""
+    (head, annex), size = selection.frame, selection.size
+    end = len(head) + size + len(annex)
+    message, array = blank(end + SEAL_BYTES)
+    array.data[: len(head)] = head
+    selection.copy_to(array[len(head) : len(head) + size])
+    array.data[end - len(annex) : end] = annex
+    array.data[end:] = seal_for(array.data[:end], seed)
+    return message
+
+
+def read_selection(selection: Selection) -> Packed:
+    """Reads the selected records for use in this process."""
+    buffer, array = blank(selection.size)
+    selection.copy_to(array)
+    return Packed(selection.count, selection.sizes, buffer, annex=selection.annex)
+
+
+def unpack_reply(message: bytes, asked: int) -> Packed:
+    """Finds the records in a serialized FetchResponse, and checks every size in it."""
+    count, sizes, start, size = unpack_head(message, asked)
+    return Packed(count, sizes, message, start, unpack_tail(message[start + size :]))
+
+
+def unpack_head(message: bytes, asked: int) -> tuple[int, Ints, int, int]:
+    """From the start of a reply: its count and sizes, and the start and size of its records."""
+    count, at = _read_field(message, 0, _COUNT_TAG)
+    sizes_bytes, sizes_at = _read_field(message, at, _SIZES_TAG)
+    size, start = _read_field(message, sizes_at + sizes_bytes, _DATA_TAG)
+    if count > asked or sizes_bytes != 4 * count or start > len(message):
+        raise GarbledError("the parts of its reply do not add up")
+    sizes = np.frombuffer(message, "<u4", count, sizes_at).astype(np.int64)
+    if sizes.sum() != size or (size > MAX_RECORD_BYTES and sizes.max() > MAX_RECORD_BYTES):
+        raise GarbledError("the record sizes in its reply do not add up")
+    return count, sizes, start, size
+
+
+def unpack_tail(tail: bytes) -> bytes:
+    """The annex, from all that follows a reply's records."""
+    size, start = _read_field(tail, 0, _ANNEX_TAG)
+    if start + size + SEAL_BYTES != len(tail):
+        raise GarbledError("the parts of its reply do not add up")
+    return tail[start : start + size]
+
+
+def _field(tag: int, number: int) -> bytes:
+    """A tag and a varint: a number's whole field, or the start of a field of that many bytes."""
+    encoded = [tag]
+    while number > 0x7F:
+        encoded.append(number & 0x7F | 0x80)
+        number >>= 7
+    return bytes([*encoded, number])
+
+
+def _read_field(message: bytes, at: int, tag: int) -> tuple[int, int]:
+    """The inverse of `_field`: the number, and where it ends. An absent field is 0."""
+    if at >= len(message) or message[at] != tag:
+        return 0, at
+    number = 0
+    for place, byte in enumerate(message[at + 1 : at + 6]):
+        number |= (byte & 0x7F) << (7 * place)
+        if byte < 0x80:
+            return number, at + place + 2
+    raise GarbledError("a number in its reply does not end")

@@ -1,0 +1,1 @@
+"""Knows which datasets are open, and reloads them."""

@@ -1,0 +1,162 @@
+"""An open dataset: its description, and the checks between a request and the format's reader."""
+
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwire_core import counters
+from shardwire_core.arrays import any_of, distinct
+from shardwire_core.errors import (
+    ConfigError,
+    DatasetChangedError,
+    ShardwireError,
+    UnavailableError,
+    unknown_name,
+)
+from shardwire_core.lazy import lazy
+from shardwire_protos.content import differing
+from shardwire_protos.description import Description
+from shardwire_protos.fetch import Request, Selection
+from shardwire_protos.shard_map import NOT_HELD, ShardMap
+from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server.config.paths import short_names
+from shardwire_server.config.spec import DatasetSpec
+from shardwire_server.formats import FORMATS, choose_format
+from shardwire_server.formats.content import content_hashes
+from shardwire_server.formats.reader import Host
+
+_T = TypeVar("_T", bound=np.generic)
+_A = TypeVar("_A")
+_R = TypeVar("_R")
+
+
+class Dataset:
+    def __init__(self, name: str, spec: DatasetSpec, host: Host) -> None:
+        format = choose_format(spec)
+        host.placement.check(spec)
+        paths = FORMATS[format].list_shards(spec)
+        held = host.placement.held(name, paths)
+        opened = FORMATS[format].open(spec, list(itertools.compress(paths, held)), host)
+
+        def spread(values: NDArray[_T], elsewhere: int = 0) -> NDArray[_T]:
+            every = np.full(len(paths), elsewhere, values.dtype)
+            every[held] = values
+            return every
+
+        shard_map = ShardMap(
+            short_names(paths),
+            spread(opened.lengths, NOT_HELD),
+            spread(opened.sizes),
+            spread(opened.fingerprints),
+            {key: spread(values) for key, values in opened.shard_details.items()},
+            opened.interleaved,
+            spread(content_hashes(opened, host)),
+        )
+        shard_map.check_layout()
+        self.description = Description(name, format, shard_map, opened.details)
+        self._paths = paths
+        self._reader, self._units = opened.reader, opened.units
+        growing = format == "objects"
+        self._advice = "; `shardwire snapshot` freezes a listing" if growing else ""
+        self._numbers = np.cumsum(held) - 1  # what the reader calls each shard
+
+    @lazy
+    def described(self) -> bytes:
+        """A serialized DescribeResponse of this dataset alone."""
+        return pb.DescribeResponse(datasets=[self.description.to_message()]).SerializeToString()
+
+    def count_sent(self, records: int, size: int, direct: bool = False) -> None:
+        name = self.description.name
+        counters.add(("records", name), records)
+        counters.add(("bytes", name), size)
+        if direct:
+            counters.add(("direct_bytes",), size)
+        if records:
+            counters.set_level(("last_read_timestamp_seconds", name), time.time())
+
+    def likely_size(self, request: Request) -> int:
+        """Of the reply, going by what a record or a unit takes in its files."""
+        description, units = self.description, request.units
+        if units is None or units.unit not in self._units:
+            return min(request.max_bytes, description.stored_size(len(request.indices)))
+        total = max(1, int(description.shard_map.details[units.unit].sum()))
+        return min(request.max_bytes, int(units.counts.sum()) * description.size // total)
+
+    def select(self, request: Request) -> Selection:
+        """Finds the leading records of a request that fit its budget. May wait for the disk."""
+        if not len(request.shards):
+            raise ConfigError("The request names no record.")
+        self._check_shards(request)
+        self._check_indices(request)
+        held = request
+        if not self.description.shard_map.whole:
+            held = replace(request, shards=self._numbers[request.shards])
+        selection = self._naming_shard(request, self._reader.select, held)
+        return replace(selection, copy_to=partial(self._naming_shard, request, selection.copy_to))
+
+    def _naming_shard(self, request: Request, call: Callable[[_A], _R], argument: _A) -> _R:
+        """Fills in the shard of an error. Storage and formats know only the path of a file."""
+        try:
+            return call(argument)
+        except ShardwireError as error:
+            names = self.description.shard_map.names
+            shards = distinct(request.shards, len(names)).tolist()
+            if len(shards) > 1:
+                shards = [shard for shard in shards if self._paths[shard] == error.shard]
+            error.shard = names[shards[0]] if shards else None
+            if len(request.indices) == 1 and not request.units:
+                error.index = int(request.indices[0])
+            raise
+
+    def _check_shards(self, request: Request) -> None:
+        name, shard_map = self.description.name, self.description.shard_map
+        if any_of(request.shards >= len(shard_map)):
+            raise DatasetChangedError(
+                f"The dataset {name!r} has {len(shard_map):,} shards, "
+                f"but the request expects a shard {request.shards.max():,}{self._advice}."
+            )
+        shards = distinct(request.shards, len(shard_map))
+        if len(shards) != len(request.fingerprints):
+            raise ConfigError(
+                f"The request names {len(shards):,} different shards, "
+                f"but has {len(request.fingerprints):,} fingerprints."
+            )
+        fingerprints, contents = shard_map.fingerprints[shards], shard_map.contents[shards]
+        same = fingerprints.tobytes() == request.fingerprints.tobytes()
+        if shard_map.whole and same and request.contents in (b"", contents.tobytes()):
+            return
+        for shard in shards[~shard_map.held[shards]]:
+            file = shard_map.names[shard]
+            raise UnavailableError(f"This server does not hold {file}.", shard=file)
+        changed = fingerprints != request.fingerprints
+        if request.contents:
+            changed |= differing(contents, np.frombuffer(request.contents, "<u8"))
+        for shard in shards[changed]:
+            raise DatasetChangedError(
+                f"The shard {shard_map.names[shard]} of {name!r} holds other data, or is read "
+                f"with other options, than when the source was made{self._advice}.",
+                shard=shard_map.names[shard],
+            )
+
+    def _check_indices(self, request: Request) -> None:
+        shard_map, shards, indices = self.description.shard_map, request.shards, request.indices
+        if request.units is None:
+            unit, lengths = "records", shard_map.lengths[shards]
+            beyond = indices >= lengths
+        else:
+            unit = request.units.unit
+            if unit not in self._units:
+                raise unknown_name("unit", unit[:100], self._units)
+            lengths = shard_map.details[unit][shards]
+            beyond = indices > lengths - request.units.counts
+        for at in ((indices < 0) | beyond).nonzero()[0]:
+            raise IndexError(
+                f"Index {indices[at]} is out of range for {shard_map.names[shards[at]]}, "
+                f"of {lengths[at]:,} {unit}."
+            )

@@ -1,0 +1,1 @@
+"""Reads what to serve and how: settings, dataset specs, options and placement."""

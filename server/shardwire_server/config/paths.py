@@ -1,0 +1,150 @@
+"""Reads what users write for paths: comma lists, sharded names, and the slips in them.
+
+A file or folder that exists under the very text given always wins, so commas, `@` and brackets in
+real names need no escaping.
+"""
+
+import os
+import re
+import unicodedata
+from collections.abc import Callable, Sequence
+from urllib.parse import unquote
+
+from shardwire_core.errors import ConfigError
+from shardwire_server.storage.remote.addresses import is_s3
+
+# Five digits number the shards of a sharded name.
+MAX_SHARDS = 99_999
+WILDCARD = re.compile(r"[*?[]")
+
+_SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
+_MARKER = re.compile(r"[_.].*|.*\.(crc|carbonindex|carbonindexmerge)", re.DOTALL)
+# A dataset is all in a store or all on a disk, so any other comma in an address is part of a key.
+_BETWEEN_ADDRESSES = re.compile(r",[,\s]*+(?=s3://|\Z)")
+
+
+def is_sharded(name: str) -> bool:
+    return bool(_SHARDED.fullmatch(name))
+
+
+def is_pattern(name: str) -> bool:
+    return is_sharded(name) or bool(WILDCARD.search(name))
+
+
+def split(paths: Sequence[str], folder: str) -> list[str]:
+    """Cuts comma lists into their items, but not within the name of a real file or folder."""
+    items: list[str] = []
+    for path in paths:
+        if is_s3(path.lstrip(", ")):
+            items += filter(str.strip, _BETWEEN_ADDRESSES.split(path))
+            continue
+        up_to_last_comma = re.match(r".*,[^/]*", path, re.DOTALL)
+        literal = up_to_last_comma and os.path.lexists(resolve(up_to_last_comma[0], folder))
+        items += [path] if literal else [item for item in path.split(",") if item.strip()]
+    return items
+
+
+def searched_folder(item: str, folder: str, stars_only: bool = False) -> str | None:
+    """The folder in which an item's files are found, or None if it names them outright."""
+    path = locate(item, folder)
+    # Whoever can add a link to a folder could also name it like the pattern, which then exists.
+    if stars := re.search(r"\*.*", item, re.DOTALL):
+        path = path.rsplit("/", stars[0].replace("\\", "/").count("/") + 1)[0] or "/"
+    elif is_pattern(os.path.basename(path)) and (os.path.islink(path) or not os.path.isdir(path)):
+        path = os.path.dirname(path)
+    elif os.path.lexists(path):
+        return path if os.path.isdir(path) else None
+    elif stars_only or not WILDCARD.search(item):
+        return None
+    return _existing_folder(path)
+
+
+def open_ended(paths: Sequence[str], folder: str) -> str | None:
+    """An item whose files depend on what is on this disk, if there is one."""
+    for item in split(paths, folder):
+        path = locate(item, folder)
+        if os.path.isdir(path) or (WILDCARD.search(item) and not os.path.lexists(path)):
+            return item
+    return None
+
+
+def locate(path: str, folder: str) -> str:
+    """The absolute path of one file. Forgives stray spaces, Windows' backslashes, and accents
+    that are composed otherwise than on disk, as macOS leaves them."""
+    if local := re.match(r"\s*file://(?:localhost)?(/.*)", path, re.DOTALL):
+        path = local[1] if os.path.lexists(resolve(local[1], folder)) else unquote(local[1])
+    exact = resolve(path, folder)
+    if os.path.lexists(exact):
+        return exact
+    tidy = path.strip().replace("\\", "/")
+    texts = (tidy, unicodedata.normalize("NFC", tidy), unicodedata.normalize("NFD", tidy))
+    # For a sharded name or a glob, only the folder can exist. A tie goes to the text as written.
+    return max(
+        (resolve(text, folder) for text in texts),
+        key=lambda found: (os.path.lexists(found), os.path.isdir(os.path.dirname(found))),
+    )
+
+
+def without_markers(files: list[str]) -> list[str]:
+    """Leaves out what writers of tables put beside the data, such as `_SUCCESS`, and the unfinished
+    files that a glob finds in `_temporary`."""
+    kept = [file for file in files if not _MARKER.fullmatch(os.path.basename(file))] or files
+    shared = os.path.commonprefix(kept).rfind("/")  # noqa: RUF071
+    return [file for file in kept if "/_temporary/" not in file[max(0, shared) :]] or kept
+
+
+def resolve(path: str, folder: str) -> str:
+    if "\0" in path:
+        raise ConfigError(f"The path {path!r} holds a zero byte.")
+    try:
+        os.fsencode(path)
+    except UnicodeEncodeError:  # a config file's text under an ASCII locale: names are still UTF-8
+        path = os.fsdecode(path.encode(errors="surrogatepass"))
+    return os.path.join(os.path.abspath(folder), os.path.expanduser(path))
+
+
+def shard_names(name: str) -> list[str]:
+    """The files of `train@8.bagz`, or just `name` if it is not sharded."""
+    match = _SHARDED.fullmatch(name)
+    if not match or match["count"] == "*":
+        return [name]
+    count = int(match["count"])
+    if not 1 <= count <= MAX_SHARDS:
+        raise ConfigError(f"{name} must have from 1 to {MAX_SHARDS:,} shards.")
+    return [f"{match['stem']}-{at:05}-of-{count:05}{match['suffix']}" for at in range(count)]
+
+
+def expand_sharded(name: str, starting_with: Callable[[str], Sequence[str]]) -> list[str]:
+    """Like `shard_names`. For `@*`, `starting_with` lists the files that are there."""
+    if not (match := _SHARDED.fullmatch(name)) or match["count"] != "*":
+        return shard_names(name)
+    count = _only_count(match, starting_with(match["stem"] + "-"))
+    return shard_names(f"{match['stem']}@{count}{match['suffix']}")
+
+
+def short_names(files: Sequence[str]) -> tuple[str, ...]:
+    """The files' names without the folders that they all share, as valid Unicode."""
+    start = os.path.commonprefix(list(files)).rfind("/") + 1  # noqa: RUF071
+    return tuple(os.fsencode(file[start:]).decode(errors="replace") for file in files)
+
+
+def _existing_folder(path: str) -> str:
+    while not os.path.isdir(path):  # folders that exist are literal, whatever they are called
+        path = os.path.dirname(path)
+    return path
+
+
+def _only_count(name: re.Match[str], files: Sequence[str]) -> int:
+    """The N that `name@*` stands for, given the files that start like it."""
+    digits = "[0-9]" * 5
+    stem, suffix = name["stem"], name["suffix"]
+    shard = re.compile(f"{re.escape(stem)}-{digits}-of-({digits}){re.escape(suffix)}")
+    counts = sorted({int(match[1]) for match in map(shard.fullmatch, files) if match})
+    if not counts:
+        raise ConfigError(f"No file matches {name[0]}, such as {stem}-00000-of-00001{suffix}.")
+    if len(counts) > 1:
+        raise ConfigError(
+            f"{name[0]} matches sets of {' and '.join(map(str, counts))} shards; "
+            f"choose one, as in {stem}@{counts[0]}{suffix}."
+        )
+    return counts[0]

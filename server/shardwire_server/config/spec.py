@@ -1,0 +1,158 @@
+"""Reads which datasets to serve: from Python values or command-line arguments."""
+
+import os
+import pickle
+import re
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import PureWindowsPath
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from shardwire_core.errors import ConfigError, ShardwireError
+from shardwire_core.lazy import lazy
+from shardwire_server.config.paths import split
+
+if TYPE_CHECKING:
+    from shardwire_server.storage.listing import Answers, Places
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Paths: TypeAlias = PathLike | Iterable[PathLike]
+
+_NAME = re.compile(r"[^\W\d][\w-]*")
+_SHARD_NUMBER = re.compile(r"(@(\d+|\*)|-\d+-of-\d+)$")
+_WORD = re.compile(r"[^\W\d_]+|\d+|.")
+
+
+@dataclass(frozen=True)
+class DatasetSpec:
+    """A dataset as the user named it. Relative paths, also in options, start at `folder`."""
+
+    paths: tuple[str, ...]
+    format: str | None = None
+    given_options: Mapping[str, object] = field(default_factory=dict)
+    folder: str = field(default_factory=os.getcwd)
+    # Whether the paths came as a list, which makes a difference to the addresses of objects.
+    listed: bool = False
+
+    def __getstate__(self) -> dict[str, object]:
+        """Keeps what was listed, so that the copy has the same files however the place changes."""
+        state = {name: value for name, value in vars(self).items() if name != "places"}
+        if "answers" in state:
+            state["answers"] = zlib.compress(pickle.dumps(self.answers), 1)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "answers" in state:
+            vars(self)["answers"] = pickle.loads(zlib.decompress(state["answers"]))
+
+    @lazy
+    def answers(self) -> "Answers":
+        from shardwire_server.storage.listing import Answers
+
+        return Answers()
+
+    @lazy
+    def options(self) -> Mapping[str, object]:
+        """The given options, and those of the snapshots among the paths that are not given."""
+        from shardwire_server.config.options import with_snapshots
+
+        return with_snapshots(self)
+
+    @lazy
+    def places(self) -> "Places":
+        """Finds and opens the files, and remembers every listing."""
+        from shardwire_server.config.options import listing_rules, store_options
+        from shardwire_server.storage.listing import Places
+
+        return Places(self.folder, store_options(self), listing_rules(self), self.answers)
+
+    @property
+    def default_name(self) -> str:
+        """What all the files are called, such as `train` for `data/train@8.bagz`."""
+        names = [PureWindowsPath(item.strip()).name for item in split(self.paths, self.folder)]
+        stems = [_SHARD_NUMBER.sub("", name.split(".")[0]) for name in names]
+        # By whole words and numbers, or `part-10` and `part-11` would be called `part-1`.
+        words = os.path.commonprefix([_WORD.findall(stem) for stem in stems])  # noqa: RUF071
+        match = _NAME.match("".join(words))
+        return (match[0].rstrip("-_") if match else "") or "default"
+
+
+# Datasets by name. An error stands for one that is named, but cannot be had.
+Entries: TypeAlias = Mapping[str, DatasetSpec | ShardwireError]
+
+
+def spec_from_value(value: Paths | Mapping[str, object], folder: str | None = None) -> DatasetSpec:
+    """Takes `paths` alone, or a mapping of `paths`, `format` and options."""
+    options = dict(value) if isinstance(value, Mapping) else {"paths": value}
+    if "paths" not in options:
+        found = ", ".join(map(repr, options)) or "nothing"
+        raise ConfigError(f"A dataset needs the key 'paths', but has {found}.")
+    listed = not isinstance(options["paths"], str | bytes | os.PathLike)
+    paths, format = _as_paths(options.pop("paths")), options.pop("format", None)
+    return DatasetSpec(
+        paths, None if format is None else str(format), options, folder or os.getcwd(), listed
+    )
+
+
+def checked_name(name: object) -> str:
+    if not isinstance(name, str) or not _NAME.fullmatch(name):
+        raise ConfigError(
+            f"The dataset name {name!r} must start with a letter and hold only letters, digits, "
+            "'_' and '-'."
+        )
+    return name
+
+
+def parse_options(options: Sequence[str]) -> dict[str, object]:
+    """Splits each KEY=VALUE. Values stay text, which every option accepts."""
+    parsed: dict[str, object] = {}
+    for option in options:
+        key, equals, value = option.partition("=")
+        if not equals or not key.strip():
+            raise ConfigError(f"An option is written KEY=VALUE, but got {option!r}.")
+        parsed[key.strip()] = value.strip()
+    return parsed
+
+
+def specs_from_arguments(
+    arguments: Sequence[str], options: Sequence[str]
+) -> dict[str, DatasetSpec]:
+    """Each NAME=PATHS is a dataset. All bare PATHS are one more, since shells expand globs."""
+    shared = parse_options(options)
+    if "paths" in shared:
+        raise ConfigError("Give paths as arguments, not as an option.")
+    if shared and not arguments:
+        raise ConfigError("Options apply to the paths on the command line, but there are none.")
+    named, bare = [], []
+    for argument in arguments:
+        name, equals, paths = argument.partition("=")
+        if equals and _NAME.fullmatch(name):
+            named.append((name, spec_from_value({**shared, "paths": paths})))
+        else:
+            bare.append(argument)
+    if bare:
+        spec = spec_from_value({**shared, "paths": bare if len(bare) > 1 else bare[0]})
+        named.append((spec.default_name, spec))
+    specs = {}
+    for name, spec in named:
+        if name in specs:
+            raise ConfigError(f"The dataset {name!r} is defined twice.")
+        specs[name] = spec
+    return specs
+
+
+def _as_paths(value: object) -> tuple[str, ...]:
+    if hasattr(value, "read"):  # or its lines would be taken for paths
+        raise ConfigError("An open file can be read only by shardwire.open; give its path here.")
+    many = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+    paths = []
+    for item in value if many and isinstance(value, Iterable) else [value]:
+        if not isinstance(item, str | bytes | os.PathLike):
+            raise ConfigError(f"A path must be text or a Path, not {type(item).__name__}.")
+        paths.append(os.fsdecode(item))
+    if not any(path.replace(",", "").strip() for path in paths):
+        raise ConfigError("The list of paths is empty; name at least one file.")
+    # A set has no order of its own, and the order of the files is the order of the records.
+    return tuple(sorted(paths) if isinstance(value, set | frozenset) else paths)

@@ -1,0 +1,73 @@
+"""Answers Get: global indices in, finished records out, for clients that know only the .proto."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ConfigError, DatasetChangedError
+from shardwire_core.indices import checked_indices
+from shardwire_protos.compression import MOST_EXPANSION, Decompressor, compressed_shards
+from shardwire_protos.fetch import check_count, read_selection, request_for
+from shardwire_protos.limits import MAX_GET_BYTES
+from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server.catalog.dataset import Dataset
+from shardwire_server.formats import tables
+
+
+def prepare_get(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable[[], list[bytes]]]:
+    """The size to make room for, and a function that reads the records."""
+    description = dataset.description
+    name = description.name
+    check_count(len(request.indices))
+    if not description.shard_map.whole:
+        raise ConfigError(f"Get needs a server that holds every shard of {name!r}; use Fetch.")
+    if request.fingerprint not in ("", description.fingerprint):
+        raise DatasetChangedError(
+            f"The dataset {name!r} has the fingerprint {description.fingerprint}, "
+            "which is not the one that the request expects."
+        )
+    wanted = checked_indices(np.array(request.indices, np.int64), description.length, name)
+    if not len(wanted):
+        return 0, list
+    max_bytes = min(request.max_bytes or MAX_GET_BYTES, MAX_GET_BYTES)
+    shards, indices = description.shard_map.locate(wanted)
+
+    def checked(records: list[bytes]) -> list[bytes]:
+        if len(records) < len(wanted) and not request.max_bytes:
+            raise ConfigError(
+                f"The {len(wanted):,} records exceed {MAX_GET_BYTES >> 20} MiB; "
+                "ask for fewer, or set max_bytes to get those that fit."
+            )
+        return records
+
+    if description.format in tables.NAMES:
+        rows = checked(_rows(dataset, shards, indices, max_bytes))
+        return sum(map(len, rows)), lambda: rows
+    selection = dataset.select(request_for(description, shards, indices, max_bytes))
+    shards, indices = shards[: selection.count], indices[: selection.count]
+
+    def read() -> list[bytes]:
+        records, _ = Decompressor(description)(
+            read_selection(selection), shards, indices, max_bytes
+        )
+        return checked(records[:])
+
+    size = int(selection.sizes.sum())
+    compressed = compressed_shards(description)[shards].any()
+    return max(size, min(size * MOST_EXPANSION, max_bytes)) if compressed else size, read
+
+
+def _rows(dataset: Dataset, shards: Ints, indices: Ints, max_bytes: int) -> list[bytes]:
+    """The leading rows of a table that fit, each as an Arrow stream."""
+    from shardwire_server.formats.tables.rows import row_streams  # needs the extra `tables`
+
+    rows: list[bytes] = []
+    left = max_bytes
+    while (done := len(rows)) < len(indices):  # a table may answer with fewer rows than fit
+        request = request_for(dataset.description, shards[done:], indices[done:], max(1, left))
+        for row in row_streams(read_selection(dataset.select(request))):
+            if (left := left - len(row)) < 0 and rows:
+                return rows
+            rows.append(row)
+    return rows

@@ -1,0 +1,73 @@
+"""A server that another process starts, and that ends with it.
+
+The parent pickles its id, the datasets and the settings to standard input. It gets back, pickled on
+standard output, where it listens or the error that stopped the start.
+"""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Mapping
+
+from shardwire_core.errors import ShardwireError
+from shardwire_protos.methods import QUIET_GRPC
+from shardwire_server.config.settings import Listening, Settings
+from shardwire_server.config.spec import DatasetSpec
+
+# Longer than a server's own grace for running calls.
+_STOP_SECONDS = 15.0
+
+
+class Child:
+    """A `worker` shares its parent's ports. It is given a board's descriptor and its number."""
+
+    def __init__(
+        self,
+        specs: Mapping[str, DatasetSpec],
+        settings: Settings,
+        worker: tuple[int, int] | None = None,
+    ) -> None:
+        self._parent = os.getpid()
+        self._order = pickle.dumps((self._parent, specs, settings, worker))
+        # Not multiprocessing, which would fork or import the user's script again. Its own process
+        # group leaves Ctrl-C to the parent. -P keeps the user's folder off the module path.
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shardwire_server.process.child_main"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**QUIET_GRPC, **os.environ},
+            start_new_session=True,
+            pass_fds=worker[:1] if worker else (),
+        )
+
+    def listening(self) -> Listening:
+        """Waits until it can answer. Call it once."""
+        process = self.process
+        assert process.stdin is not None and process.stdout is not None
+        with contextlib.suppress(BrokenPipeError), process.stdin:
+            process.stdin.write(self._order)
+        with process.stdout:
+            try:
+                outcome: Listening | ShardwireError = pickle.load(process.stdout)
+            except EOFError:
+                status = process.wait()
+                outcome = ShardwireError(f"The server ended at its start with status {status}.")
+        if isinstance(outcome, ShardwireError):
+            raise outcome
+        return outcome
+
+    def stop(self) -> None:
+        """Lets running calls finish, and waits for the process to end."""
+        if os.getpid() == self._parent:  # a forked worker must not end its parent's server
+            self.process.terminate()
+            self.wait()
+
+    def wait(self) -> None:
+        """Waits for a process that has been told to stop, and kills it if it does not."""
+        try:
+            self.process.wait(_STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()

@@ -1,0 +1,104 @@
+"""Shows a server's totals: to Prometheus over HTTP, and as the reply to a Stats call."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from http.server import ThreadingHTTPServer
+
+from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from shardwire_core import errors
+from shardwire_core.counters import LATENCY_BOUNDS, Key, Totals
+from shardwire_protos.v1 import shardwire_pb2 as pb
+
+_READS = ("Fetch", "Get")
+_METHODS = (*_READS, "Describe", "Stats")
+
+# By their names in the tally: the label if there is one, and what they count.
+_COUNTERS = {
+    "records": ("dataset", "Records sent."),
+    "bytes": ("dataset", "Bytes of records sent."),
+    "direct_bytes": (None, "Those of the bytes that took the direct lane."),
+    "errors": ("kind", "Calls that failed or were refused."),
+    "cache_hits": ("cache", "Blocks of store objects, or decoded pages, found in a cache."),
+    "cache_misses": ("cache", "Blocks that had to be downloaded, or pages decoded."),
+    "store_requests": (None, "Requests to object stores, retries included."),
+    "store_bytes": (None, "Bytes read from object stores."),
+}
+_GAUGES = {
+    "datasets": (None, "Datasets being served."),
+    "config_errors": (None, "Faults in the config file, and entries that do not open."),
+    "last_read_timestamp_seconds": ("dataset", "When records were last sent, in Unix time."),
+    "start_timestamp_seconds": (None, "When the server started, in Unix time."),
+}
+# Shown from the start, since Prometheus cannot see the rise that a series begins with.
+_ZEROS: dict[Key, float] = {
+    ("direct_bytes",): 0,
+    ("store_requests",): 0,
+    ("store_bytes",): 0,
+    **{("errors", kind): 0 for kind in (*errors.NAMES, errors.ShardwireError.__name__)},
+    **{(f"cache_{n}", cache): 0 for n in ("hits", "misses") for cache in ("objects", "pages")},
+}
+
+
+def serve_metrics(listeners: Iterable[socket.socket], totals: Callable[[], Totals]) -> None:
+    """Answers HTTP requests on these sockets from now on, in threads."""
+    registry = CollectorRegistry()
+    registry.register(_Collector(totals))
+    handler = MetricsHandler.factory(registry)
+    for listener in listeners:
+        server = ThreadingHTTPServer(listener.getsockname(), handler, bind_and_activate=False)
+        server.socket.close()
+        server.socket = listener
+        server.handle_error = lambda *_: None  # type: ignore[method-assign]  # a scraper hung up
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+
+
+class _Collector(Collector):
+    def __init__(self, totals: Callable[[], Totals]) -> None:
+        self._totals = totals
+
+    def collect(self) -> Iterator[Metric]:
+        totals = self._totals()
+        for kind, table, values in (
+            (CounterMetricFamily, _COUNTERS, _ZEROS | totals.counts),
+            (GaugeMetricFamily, _GAUGES, totals.levels),
+        ):
+            for name, (label, meaning) in table.items():
+                family = kind(f"shardwire_{name}", meaning, labels=[label] if label else [])
+                for key in sorted(key for key in values if key[0] == name):
+                    family.add_metric(key[1:], values[key])
+                yield family
+        latency = HistogramMetricFamily(
+            "shardwire_request_seconds", "From a call's arrival to its reply.", labels=["method"]
+        )
+        for method in _METHODS:
+            bounds = map(floatToGoString, LATENCY_BOUNDS)
+            buckets = list(zip(bounds, totals.latencies([method]), strict=True))
+            latency.add_metric([method], buckets, totals.counts.get(("call_seconds", method), 0))
+        yield latency
+
+
+def stats(totals: Totals) -> pb.StatsResponse:
+    now = time.time()
+    return pb.StatsResponse(
+        uptime_seconds=now - totals.levels.get(("start_timestamp_seconds",), now),
+        records=totals.count("records"),
+        bytes=totals.count("bytes"),
+        errors=totals.count("errors"),
+        cache_hits=totals.count("cache_hits"),
+        cache_misses=totals.count("cache_misses"),
+        store_requests=totals.count("store_requests"),
+        latency_bounds=LATENCY_BOUNDS,
+        latency_counts=totals.latencies(_READS),
+        idle_seconds={
+            key[1]: max(0.0, now - moment)
+            for key, moment in totals.levels.items()
+            if key[0] == "last_read_timestamp_seconds"
+        },
+    )

@@ -1,0 +1,1 @@
+"""Reads files on a local or mounted disk."""

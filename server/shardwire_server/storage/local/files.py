@@ -1,0 +1,239 @@
+"""Files on a local or mounted disk.
+
+Each is mapped once. Whatever the mapping cannot give, because the file was cut, the disk failed or
+the system has run out of mappings, is read with plain calls, which say why.
+
+A mapping shows later writes, so every read ends with a look at the file's status. That goes through
+a handle, which follows the file when it is moved or deleted. A file with none must keep its path.
+"""
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
+
+import numpy as np
+import xxhash
+
+from shardwire_core.arrays import Bytes, Ints, any_of, distinct, starts_of
+from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
+from shardwire_protos.checksum import record_hash
+from shardwire_protos.fetch import InPlace
+from shardwire_server.storage.files import sample_ranges
+from shardwire_server.storage.local.gather import gather, views
+from shardwire_server.storage.local.handles import Handles, lasting_name, path_of
+from shardwire_server.storage.local.known_hashes import KnownHashes
+from shardwire_server.storage.local.links import ServedFolder
+from shardwire_server.storage.local.mapping import Mappings, guarded
+from shardwire_server.storage.local.readahead import Readahead, bring_in
+from shardwire_server.storage.local.syscall_lock import QuickCalls
+
+# Unmapped files get handles only up to this many, to leave some for those that are mapped.
+_MOST_UNMAPPED_HANDLES = 16_384
+_READING = os.O_RDONLY | os.O_NONBLOCK  # a pipe must not block
+
+
+class _Identity(NamedTuple):
+    name: int | str
+    size: int
+    modified: int
+    changed: int  # which nobody can put back, but which a rename or a chmod moves too
+
+
+class LocalFiles:
+    """A path that is in `within` must not lead out of its folder there."""
+
+    remote = False
+
+    def __init__(
+        self,
+        paths: Sequence[str],
+        mapped: bool = True,
+        within: Mapping[str, ServedFolder] | None = None,
+    ) -> None:
+        self._mapped = mapped
+        self.paths = paths
+        self.sizes = np.zeros(len(paths), np.int64)
+        self._mappings, self._handles = Mappings(len(paths)), Handles()
+        # For each file, the last status at which it was found unchanged, and its sample's hash.
+        self._sound: list[tuple[int, int, int, int]] = []
+        self._samples: dict[int, int] = {}
+        self._readahead, self._hashes = Readahead(), KnownHashes()
+        self._stat_calls = QuickCalls()
+        # For each file, a moment after which it was last found unchanged.
+        self._moments, self._checked = itertools.count(1), np.zeros(len(paths), np.int64)
+        self._identities = [
+            self._map(file, within.get(path) if within else None) for file, path in enumerate(paths)
+        ]
+
+    def identity(self, file: int) -> str:
+        return "/".join(map(str, (self.paths[file], *self._identities[file])))
+
+    def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        with self._reopened(file) as descriptor:
+            pieces = [os.pread(descriptor, size, start) for start, size in ranges]
+        if [len(piece) for piece in pieces] != [size for _, size in ranges]:
+            raise self._changed(file, "was cut")
+        if file not in self._samples and ranges == sample_ranges(self._identities[file].size):
+            self._samples[file] = xxhash.xxh3_64_intdigest(b"".join(pieces))
+        return pieces
+
+    def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
+        if self._usable(files):
+            addresses = self._mappings.addresses[files] + starts
+            mark = self._readahead.before(addresses, sizes)
+            copied = gather(addresses, sizes, out)
+            self._readahead.after(mark, len(out))
+            if copied and self._usable(files):  # a mapping may have broken meanwhile
+                return
+        self._gather_by_reading(files, starts, sizes, out)
+
+    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
+        if self._readahead.cold or not (guarded() and self._usable(files)):
+            return None
+        addresses = self._mappings.addresses[files] + starts
+        mark, records = self._readahead.before(addresses, sizes), views(addresses, sizes)
+        bring_in(addresses, sizes)  # or a slow disk would stall a send, which locks its socket
+
+        def hashes() -> list[int]:
+            keys = self._hashes.keys(addresses, sizes)
+            found, unknown = self._hashes.find(keys)
+            for at in unknown.tolist():
+                found[at] = record_hash(records[at])
+            self._readahead.after(mark, int(sizes.sum()))
+            if not self._usable(files):
+                raise UnavailableError("A file could not be read through its mapping.")
+            self.check_unchanged(files)
+            if len(unknown):
+                self._hashes.keep(keys[unknown], found[unknown])
+            return cast(list[int], found.tolist())
+
+        return InPlace(records, hashes)
+
+    def check_unchanged(self, files: Ints) -> None:
+        if not self._mapped:  # plain reads check for themselves
+            return
+        files, came = distinct(files, len(self.paths)), next(self._moments)
+        with self._stat_calls.run(len(files)):
+            # What another thread has checked since this one came needs no second look.
+            files, began = files[self._checked[files] < came], next(self._moments)
+            self._check_each(files)
+            self._checked[files] = began
+
+    def _check_each(self, files: Ints) -> None:
+        paths, held, sound = self.paths, self._handles.held, self._sound
+        for file in files.tolist():
+            try:
+                if _summary(os.stat(held.get(file) or paths[file])) == sound[file]:
+                    continue
+            except OSError:
+                pass
+            with self._reopened(file):  # which takes a closer look
+                pass
+
+    def _check_opened(self, file: int, descriptor: int, by_handle: bool) -> None:
+        status, opened = os.fstat(descriptor), self._identities[file]
+        now, before = _summary(status), self._sound[file]
+        if now == before:
+            return
+        if not by_handle and now[0] != before[0]:
+            same_name = lasting_name(descriptor, status) == opened.name
+            if not same_name or status.st_ctime_ns != opened.changed:
+                raise self._changed(file, "was replaced")
+        if (status.st_size, status.st_mtime_ns) != (opened.size, opened.modified):
+            how = "was cut" if status.st_size < opened.size else "was written to"
+            raise self._changed(file, how)
+        if file in self._samples:  # it was moved, linked or given a mode, or its time was put back
+            pieces = (os.pread(descriptor, size, at) for at, size in sample_ranges(opened.size))
+            if xxhash.xxh3_64_intdigest(b"".join(pieces)) != self._samples[file]:
+                raise self._changed(file, "was written to")
+        self._sound[file] = now
+
+    def _usable(self, files: Ints) -> bool:
+        unusable = ~self._mappings.usable
+        return not (any_of(unusable) and any_of(unusable[files]))
+
+    def _map(self, file: int, folder: ServedFolder | None) -> _Identity:
+        path = self.paths[file]
+        try:
+            descriptor = os.open(path, _READING)
+        except FileNotFoundError:
+            raise self._missing(path) from None
+        except OSError as error:
+            raise ConfigError(f"Cannot open {path}: {error.strerror}.") from None
+        try:
+            if folder:
+                folder.check_opened(path, descriptor)
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode):
+                kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
+                raise ConfigError(f"{path} is {kind}, where a file was expected.")
+            self.sizes[file] = status.st_size
+            if self._mapped:
+                self._mappings.add(file, descriptor, status.st_size)
+            self._hold(file, descriptor)
+            self._sound.append(_summary(status))
+            return _Identity(lasting_name(descriptor, status), *self._sound[file][1:])
+        finally:
+            os.close(descriptor)
+
+    def _hold(self, file: int, descriptor: int) -> None:
+        if self._mapped or len(self.paths) <= _MOST_UNMAPPED_HANDLES:
+            self._handles.add(file, descriptor)
+
+    def _gather_by_reading(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
+        order = np.argsort(files, kind="stable")
+        ranges = np.stack([starts, sizes, starts_of(sizes)[:-1]], axis=1)
+        view = out.data
+        for group in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
+            if not len(group):
+                continue
+            file = int(files[group[0]])
+            with self._reopened(file) as descriptor:
+                for start, size, at in ranges[group].tolist():
+                    if os.preadv(descriptor, [view[at : at + size]], start) != size:
+                        raise self._changed(file, "was cut")
+
+    @contextlib.contextmanager
+    def _reopened(self, file: int) -> Iterator[int]:
+        try:
+            descriptor, by_handle = self._open_again(file)
+            try:
+                yield descriptor
+                self._check_opened(file, descriptor, by_handle)
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            if error.errno in (errno.ENOENT, errno.ESTALE):
+                raise self._changed(file, "was deleted or moved") from None
+            raise UnavailableError(
+                f"Cannot read {self.paths[file]}: {error.strerror}.", shard=self.paths[file]
+            ) from None
+
+    def _open_again(self, file: int) -> tuple[int, bool]:
+        """A new descriptor, and whether it came from the file's handle."""
+        if handle := self._handles.held.get(file):
+            with contextlib.suppress(OSError):  # a network or FUSE mount may have dropped the inode
+                return os.open(path_of(handle), _READING), True
+        return os.open(self.paths[file], _READING), False
+
+    def _changed(self, file: int, how: str) -> DatasetChangedError:
+        return DatasetChangedError(
+            f"{self.paths[file]} {how} after it was opened; restore it and start again.",
+            shard=self.paths[file],
+        )
+
+    def _missing(self, first: str) -> ConfigError:
+        missing = [path for path in self.paths if not os.path.exists(path)]
+        if len(missing) <= 1:
+            return ConfigError(f"The file {first} does not exist.")
+        return ConfigError(
+            f"{len(missing):,} of {len(self.paths):,} files do not exist: {list_some(missing, 3)}."
+        )
+
+
+def _summary(status: os.stat_result) -> tuple[int, int, int, int]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -1,0 +1,83 @@
+"""Keeps hold of opened files, so that they can be checked and read whatever becomes of their names.
+
+A handle is a descriptor that only names a file (O_PATH). Handles get numbers that the program does
+not need: above its soft limit if the hard one leaves room, and else above those of `select`.
+"""
+
+import contextlib
+import ctypes
+import fcntl
+import os
+import resource
+import threading
+import weakref
+
+from shardwire_core.per_process import PerProcess
+from shardwire_server.storage.local.mapping import libc
+
+_MOST_HANDLES = 1 << 16  # in a process, and no more than a quarter of its hard limit
+_SELECT_LIMIT = 1024
+_FUSE_MAGIC = 0x65735546
+
+_limit_lock: PerProcess[threading.Lock] = PerProcess()
+
+
+class Handles:
+    """`held` has a descriptor for each file that there was room for."""
+
+    def __init__(self) -> None:
+        self.held: dict[int, int] = {}
+        self._full = False
+        # Not at exit, when background threads may still be reading.
+        weakref.finalize(self, _close, self.held).atexit = False
+
+    def add(self, file: int, descriptor: int) -> None:
+        if self._full:
+            return
+        try:
+            handle = os.open(path_of(descriptor), os.O_PATH)
+            try:
+                self.held[file] = _renumbered(handle)
+            finally:
+                os.close(handle)
+        except OSError:
+            self._full = True
+
+
+def path_of(descriptor: int) -> str:
+    """A path that opens the descriptor's file anew, even after it was deleted."""
+    return f"/proc/self/fd/{descriptor}"
+
+
+def lasting_name(descriptor: int, status: os.stat_result) -> int | str:
+    """What tells a file from others: its inode, or its real path on FUSE, which makes inodes up."""
+    return os.readlink(path_of(descriptor)) if _is_on_fuse(descriptor) else status.st_ino
+
+
+def _is_on_fuse(descriptor: int) -> bool:
+    status = (ctypes.c_long * 32)()  # room for a struct statfs, which starts with the type
+    return bool(libc.fstatfs(descriptor, status) == 0 and status[0] == _FUSE_MAGIC)
+
+
+def _renumbered(handle: int) -> int:
+    with _limit_lock.get(threading.Lock):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        room = min(_MOST_HANDLES, hard // 4)
+        if soft + room <= hard and soft <= 4 * _MOST_HANDLES:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (soft + room, hard))
+            try:  # a descriptor stays valid when the limit falls below it
+                return fcntl.fcntl(handle, fcntl.F_DUPFD_CLOEXEC, soft)
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    lowest = min(_SELECT_LIMIT, soft - room)
+    copy = fcntl.fcntl(handle, fcntl.F_DUPFD_CLOEXEC, lowest)
+    if copy >= lowest + room:
+        os.close(copy)
+        raise OSError("no room for another handle")
+    return copy
+
+
+def _close(held: dict[int, int]) -> None:
+    for handle in held.values():
+        with contextlib.suppress(OSError):
+            os.close(handle)

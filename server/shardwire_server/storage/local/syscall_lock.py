@@ -1,0 +1,36 @@
+"""Has threads take turns at long runs of quick system calls.
+
+Each call lets go of the GIL, so threads that make them side by side spend most of their time
+passing it around. Runs that wait for a disk are still better side by side.
+"""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+
+from shardwire_core.per_process import PerProcess
+from shardwire_server.storage.local.readahead import disk_reads
+
+_MANY_CALLS = 32
+# A run that takes longer is waiting after all, perhaps for a network disk.
+_TURN_SECONDS = 0.1
+
+
+class QuickCalls:
+    def __init__(self) -> None:
+        self._turn: PerProcess[threading.Lock] = PerProcess()
+        self._reached_disk = False
+
+    @contextlib.contextmanager
+    def run(self, count: int) -> Iterator[None]:
+        if count < _MANY_CALLS:
+            yield
+            return
+        turn = self._turn.get(threading.Lock)
+        ours, mark = not self._reached_disk and turn.acquire(timeout=_TURN_SECONDS), disk_reads()
+        try:
+            yield
+        finally:
+            self._reached_disk = disk_reads() != mark
+            if ours:
+                turn.release()

@@ -1,0 +1,211 @@
+"""Finds the files that a folder, a glob or a sharded name stands for, on a disk or in a store.
+
+Each of the two is a `Tree`, which only says what is there. What is chosen, and in which order, is
+decided here once for both.
+"""
+
+import enum
+import os
+import re
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeAlias
+
+from wcmatch import glob
+
+from shardwire_core.errors import ConfigError
+from shardwire_server.config.paths import WILDCARD, expand_sharded, is_sharded
+from shardwire_server.storage.local.links import ServedFolder
+from shardwire_server.storage.remote.addresses import Entry
+
+Kind: TypeAlias = Literal["file", "folder"] | None
+# Says of a file's or a folder's name, relative to where a search began, whether it is wanted.
+Wanted: TypeAlias = Callable[[str], bool]
+
+_DOTTED = re.compile(r"(^|/)\.(?!\.?(/|\Z))")  # in a key, `.` and `..` are ordinary names
+_APPLE_DOUBLE = re.compile(r"(^|/)\._")
+_FOLDER_MARKER = "_$folder$"
+_WRITERS_OWN = re.compile(r"(^|/)[_.][^/=]*(/|\Z)")  # such as `_temporary`, but not `_year=2024`
+
+
+class Hidden(enum.Enum):
+    """Which of the files that a search usually leaves out it keeps."""
+
+    NONE, MARKERS, ALL = range(3)
+
+    def keeps(self, name: str, dotted: re.Pattern[str] = _DOTTED) -> bool:
+        if self is Hidden.ALL:
+            return True
+        return not dotted.search(name) and (
+            self is Hidden.MARKERS or not name.endswith(_FOLDER_MARKER)
+        )
+
+
+@dataclass(frozen=True)
+class Search:
+    """What a format looks for. Only files with `nested` may lie in the folders below a folder.
+
+    With `stars_only` globs are OLMo-core's: `?` and `[` are literal, and dot files match.
+    """
+
+    suffixes: tuple[str, ...]
+    nested: tuple[str, ...] = ()
+    stars_only: bool = False
+
+    def is_glob(self, text: str) -> bool:
+        return "*" in text if self.stars_only else bool(WILDCARD.search(text))
+
+
+@dataclass(frozen=True)
+class Found:
+    """Files in order. `root` is the folder that was searched, or empty if they were named."""
+
+    files: list[str]
+    root: str = ""
+    pattern: str = "**"
+
+    def would_find(self) -> Callable[[str], bool]:
+        """Says of a path whether this search would have found a file there."""
+        matches = _matcher([self.pattern], dots=True)
+        return lambda path: path.startswith(self.root) and matches(path[len(self.root) :])
+
+
+class Tree(Protocol):
+    def kind(self, path: str, search: Search) -> Kind:
+        """What exists under this very text."""
+
+    def is_folder(self, path: str) -> bool: ...
+
+    def names(self, root: str, start: str, enter: Wanted) -> Iterable[str]:
+        """The files below `root`, which ends in a slash, whose names from there begin with
+        `start`. Folders that `enter` does not want may be left out."""
+
+
+def find(path: str, typed: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
+    """The files of `path`, which is `typed` in full. Those that it names need not exist."""
+    kind = tree.kind(path, search)
+    if kind == "folder":
+        return _in_folder(os.path.join(path, ""), tree, search, hidden)
+    if kind is None and is_sharded(path):
+        root = path[: path.rfind("/") + 1]
+
+        def starting_with(start: str) -> list[str]:
+            return [root + name for name in tree.names(root, start[len(root) :], lambda _: False)]
+
+        return Found(expand_sharded(path, starting_with))
+    if kind is None and search.is_glob(typed):
+        return _matching(path, tree, search, hidden)
+    return Found([path])
+
+
+def _in_folder(root: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
+    def chosen(enter: Wanted) -> list[str]:
+        names = tree.names(root, "", enter)
+        return [n for n in names if n.lower().endswith(search.suffixes) and hidden.keeps(n)]
+
+    def is_data(name: str) -> bool:
+        return not _WRITERS_OWN.search(name)
+
+    names = [name for name in chosen(lambda _: False) if "/" not in name]
+    if search.nested and all(name.lower().endswith(search.nested) for name in names):
+        below = chosen(lambda folder: is_data(folder) and hidden.keeps(folder))
+        names = [name for name in below if name.lower().endswith(search.nested) and is_data(name)]
+    if not names:
+        raise ConfigError(
+            f"The folder {root} holds no file that ends in {' or '.join(search.suffixes)}. To make "
+            "a record of each file, set format=objects."
+        )
+    return Found(sorted(root + name for name in names), root)
+
+
+def _matching(path: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
+    root = path.rpartition("/")[0]
+    while root and not tree.is_folder(root):  # one that exists is literal, whatever it is called
+        root = root.rpartition("/")[0]
+    root, written = root + "/", path[len(root) + 1 :]
+    # A backslash is no escape, and only `!` negates a set.
+    literal = r"[?[\\]" if search.stars_only else r"\\|(?<=\[)\^"
+    parts = [part for part in re.sub(literal, r"\\\g<0>", written).split("/") if part != "."]
+    pattern, dots = "/".join(parts), search.stars_only or hidden is Hidden.ALL
+    matches = _matcher([pattern], dots)
+    above = ["/".join(parts[:end]) for end in range(1, len(parts) + (parts[-1] == "**"))]
+    names = tree.names(root, WILDCARD.split(written)[0], _matcher(above, dots))
+    files = sorted(root + n for n in names if matches(n) and hidden.keeps(n, _APPLE_DOUBLE))
+    if not files:
+        plain = search.stars_only and re.search(r"[?[]", written)
+        hint = ", in which only * and ** are special" if plain else ""
+        raise ConfigError(f"No file matches {path}{hint}.")
+    return Found(files, root, pattern)
+
+
+def _matcher(patterns: list[str], dots: bool) -> Wanted:
+    flags = glob.GLOBSTAR | glob.FORCEUNIX | (glob.DOTGLOB if dots else 0)
+    return glob.compile(patterns, flags=flags).match
+
+
+@dataclass(frozen=True)
+class Disk:
+    """Links are followed. A `lenient` search passes over folders that it may not read, and goes
+    round a loop of links for as long as the system lets it."""
+
+    lenient: bool = False
+
+    def kind(self, path: str, search: Search) -> Kind:
+        return "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else None
+
+    def is_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def names(self, root: str, start: str, enter: Wanted) -> Iterator[str]:
+        if os.path.isdir(root):
+            yield from (name for name, _ in self._walk(root, enter) if name.startswith(start))
+
+    def objects(
+        self, path: str, hidden: Hidden, within: ServedFolder | None, suffixes: tuple[str, ...]
+    ) -> list[Entry]:
+        """Every file at any depth below a folder, in the byte order of the keys, or just one file.
+
+        Links to folders, and to files with any `suffixes`, must stay `within`.
+        """
+
+        def enter(name: str) -> bool:
+            if hidden.keeps(name) and within and os.path.islink(folder := os.path.join(path, name)):
+                within.check(folder)
+            return hidden.keeps(name)
+
+        found = []
+        try:
+            if not os.path.isdir(path):
+                return [Entry(path, os.stat(path).st_size, key=os.path.basename(path))]
+            for key, entry in self._walk(path, enter):
+                if hidden.keeps(key):
+                    if within and entry.is_symlink() and key.lower().endswith(suffixes or ""):
+                        within.check(entry.path)
+                    if stat.S_ISREG((status := entry.stat()).st_mode):
+                        found.append(Entry(entry.path, status.st_size, key=key))
+        except OSError as error:
+            raise ConfigError(f"Cannot list {error.filename}: {error.strerror}.") from None
+        return sorted(found, key=lambda entry: os.fsencode(entry.key))
+
+    def _walk(self, root: str, enter: Wanted) -> Iterator[tuple[str, os.DirEntry[str]]]:
+        """All but folders. A broken link stays in, to be named when it is opened."""
+        folders: list[tuple[str, str, frozenset[tuple[int, int]]]] = [(root, "", frozenset())]
+        for folder, prefix, parents in folders:
+            try:
+                status = os.stat(folder)
+                with os.scandir(folder) as listed:
+                    entries = list(listed)
+            except OSError as error:
+                if prefix and (self.lenient or prefix.endswith("lost+found/")):
+                    continue
+                advice = " To go without its files, set allow_partial=true." if prefix else ""
+                raise ConfigError(f"Cannot list {folder}: {error.strerror}.{advice}") from None
+            if (inode := (status.st_dev, status.st_ino)) in parents and not self.lenient:
+                raise ConfigError(f"{folder} leads back to a folder above it; remove the link.")
+            for entry in entries:
+                name = prefix + entry.name
+                if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
+                    yield name, entry
+                elif enter(name):
+                    folders.append((entry.path, name + "/", parents | {inode}))

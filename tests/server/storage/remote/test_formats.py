@@ -1,0 +1,132 @@
+"""Every format reads from a store as it does from a disk."""
+
+import multiprocessing
+import subprocess
+import sys
+
+import bagz
+import pytest
+
+import shardwire
+from support.shards import make_records
+from support.store_proxy import Proxy
+from support.uploads import copy, epoch, plain, upload
+
+RECORDS = make_records(400, 8, 16_000)
+
+
+@pytest.fixture(params=["moto", "seaweed"])
+def store(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def bags(seaweed, tmp_path_factory):
+    return upload(seaweed, tmp_path_factory.mktemp("bags"), "bagz", RECORDS)
+
+
+@pytest.mark.parametrize("format", ["bagz", "tokens", "pickle"])
+def test_records_and_fingerprint_are_those_of_the_local_files(store, format, tmp_path_factory):
+    data = upload(store, tmp_path_factory.mktemp("data"), format, RECORDS)
+    local, remote = data.local(), data.open(store, tmp_path_factory.mktemp("cache"))
+    assert len(remote) == len(RECORDS)
+    assert remote.fingerprint == local.fingerprint
+    assert epoch(remote) == epoch(local)
+
+
+@pytest.mark.parametrize("sidecar", [False, True])
+def test_masks_sidecars_and_windows_come_from_the_store(seaweed, sidecar, tmp_path):
+    data = upload(seaweed, tmp_path, "tokens", RECORDS)
+    local = data.local(sidecar=sidecar, label_mask_paths=f"{tmp_path}/mask-*.npy")
+    masks = f"s3://{data.bucket}/mask-*.npy"
+    remote = data.open(seaweed, tmp_path / "cache", sidecar=sidecar, label_mask_paths=masks)
+    assert len(remote) == len(RECORDS) // (1 + sidecar)
+    assert remote[0].keys() == {"input_ids", "label_mask"}
+    assert remote.fingerprint == local.fingerprint
+    assert epoch(remote) == epoch(local)
+    assert epoch(remote.windows(5000)) == epoch(local.windows(5000))
+
+
+def test_compressed_bags_with_separate_limits_and_an_empty_shard_are_read(seaweed, tmp_path):
+    options = bagz.Writer.Options(limits_placement=bagz.LimitsPlacement.SEPARATE)
+    for name, records in {"a": RECORDS[:50], "b": [], "c": [b"", b"last"]}.items():
+        with bagz.Writer(str(tmp_path / f"{name}.bagz"), options) as writer:
+            for record in records:
+                writer.write(record)
+    address = f"s3://{copy(seaweed, tmp_path)}/*.bagz"
+    remote = shardwire.open(address, limits="separate", **seaweed.options)
+    assert list(remote) == [*RECORDS[:50], b"", b"last"]
+    assert remote.fingerprint == shardwire.open(tmp_path / "*.bagz", limits="separate").fingerprint
+
+
+@pytest.mark.parametrize("format", ["bagz", "pickle"])
+def test_opening_does_not_download_the_records(seaweed, format, tmp_path):
+    records = make_records(8, 2 << 20, 2 << 20)
+    data = upload(seaweed, tmp_path, format, records)
+    with Proxy(seaweed) as proxy:
+        source = data.open(proxy, tmp_path / "cache")
+        assert proxy.fetched < 1 << 20
+        assert source[5] == records[5]
+        assert proxy.fetched < 5 << 20
+
+
+def test_a_token_file_is_scanned_only_once(seaweed, tmp_path):
+    data = upload(seaweed, tmp_path, "tokens", RECORDS)
+    with Proxy(seaweed) as proxy:
+        first = data.open(proxy, tmp_path / "cache", cache_size=0)
+        scanned = proxy.fetched
+        proxy.forget()
+        assert data.open(proxy, tmp_path / "cache", cache_size=0).fingerprint == first.fingerprint
+        assert proxy.fetched < scanned / 10
+
+
+def read_all(source, results):
+    results.put(plain(source))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_workers_read_while_their_parent_streams(seaweed, bags, method, tmp_path):
+    context = multiprocessing.get_context(method)
+    source, results = bags.open(seaweed, tmp_path, cache_size=0), context.Queue()
+    with source.stream([index] for index in range(100)) as batches:
+        first = next(batches)
+        workers = [
+            context.Process(target=read_all, args=(source, results), daemon=True) for _ in range(2)
+        ]
+        for worker in workers:
+            worker.start()
+        assert first + [record for [record] in batches] == RECORDS[:100]
+    for _ in workers:
+        assert results.get(timeout=60) == RECORDS
+    for worker in workers:
+        worker.join()
+
+
+def test_a_program_and_its_forks_exit_in_silence(seaweed, bags, tmp_path):
+    program = f"""
+import os, sys, shardwire
+source = shardwire.open({bags.address!r}, cache_size=0, timeout=5, **{seaweed.options!r})
+first = source[0]
+if not os.fork():
+    sys.exit(source[0] != first)
+assert os.wait()[1] == 0 and source[0] == first and source.stats()["retries"] == 0
+"""
+    command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", program]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_the_endpoint_may_come_from_the_usual_variable(seaweed, bags, monkeypatch):
+    monkeypatch.setenv("AWS_ENDPOINT_URL", seaweed.endpoint)
+    assert shardwire.open(bags.address)[7] == RECORDS[7]
+
+
+def test_anonymous_access_needs_no_credentials(moto, monkeypatch):
+    bucket = moto.bucket()
+    moto.client.put_object(Bucket=bucket, Key="a.pkl", Body=b"K\x07.", ACL="public-read")
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    with pytest.raises(shardwire.AuthError, match="anonymous=true"):
+        shardwire.open(f"s3://{bucket}/a.pkl", **moto.options)
+    assert list(shardwire.open(f"s3://{bucket}/a.pkl", anonymous=True, **moto.options)) == [7]

@@ -1,0 +1,87 @@
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardwire_server.storage.remote.pieces import (
+    BLOCK_BYTES,
+    MOST_REQUEST_BYTES,
+    Credit,
+    Piece,
+    by_block,
+    into_requests,
+)
+
+FILE_BYTES = 3 * BLOCK_BYTES + 1000
+DATA = np.random.default_rng(0).integers(0, 256, (2, FILE_BYTES), np.uint8)
+
+places = st.integers(0, FILE_BYTES) | st.builds(
+    lambda block, off: block * BLOCK_BYTES + off, st.integers(1, 3), st.integers(-2, 2)
+)
+ranges = st.builds(
+    lambda file, a, b: Piece(file, min(a, b), abs(a - b)), st.integers(0, 1), places, places
+)
+pieces = st.builds(
+    Piece, st.integers(0, 1), st.integers(0, 12 * BLOCK_BYTES), st.integers(1, BLOCK_BYTES)
+)
+
+
+def cut(wanted):
+    files, starts, sizes = np.array(wanted, np.int64).reshape(-1, 3).T
+    return list(by_block(files, starts, sizes, np.full(2, FILE_BYTES)))
+
+
+def span(request):
+    return max(piece.start + piece.size for piece in request) - request[0].start
+
+
+@given(st.lists(ranges, max_size=6))
+def test_ranges_cut_at_blocks_join_to_the_same_bytes(wanted):
+    expected = b"".join(DATA[file, start : start + size].tobytes() for file, start, size in wanted)
+    out, parts = np.zeros(len(expected), np.uint8), cut(wanted)
+    for block, *columns in parts:
+        assert block.start % BLOCK_BYTES == 0
+        assert block.size == min(BLOCK_BYTES, FILE_BYTES - block.start)
+        data = DATA[block.file, block.start : block.start + block.size]
+        for offset, size, place in zip(*columns, strict=True):
+            out[place : place + size] = data[offset : offset + size]
+    assert out.tobytes() == expected
+    assert len({part.block for part in parts}) == len(parts)
+
+
+def test_a_repeated_range_does_not_make_its_block_dense():
+    assert not cut([(0, 0, BLOCK_BYTES // 2)] * 4)[0].dense
+    assert cut([(0, 0, BLOCK_BYTES // 2), (0, BLOCK_BYTES // 2, BLOCK_BYTES // 4)])[0].dense
+
+
+@given(st.lists(pieces, max_size=40, unique=True))
+def test_requests_cover_every_piece_and_little_else(wanted):
+    requests = list(into_requests(wanted))
+    assert [piece for request in requests for piece in request] == sorted(wanted)
+    for request in requests:
+        assert len({piece.file for piece in request}) == 1
+        assert span(request) <= min(MOST_REQUEST_BYTES, 1.25 * sum(p.size for p in request))
+
+
+def test_neighbours_are_merged_up_to_the_largest_request():
+    blocks = [Piece(0, at * BLOCK_BYTES, BLOCK_BYTES) for at in range(10)]
+    assert list(map(span, into_requests(blocks))) == [MOST_REQUEST_BYTES, 2 * BLOCK_BYTES]
+
+
+def test_data_that_does_not_fit_gets_no_credit():
+    credit = Credit(data_bytes=1000, cache_bytes=1000)
+    credit.earn(10**6, [])
+    assert not credit.spend(Piece(0, 0, 1))
+
+
+def test_a_block_is_paid_for_once_until_it_arrives():
+    credit, first, second = Credit(200, 1000), Piece(0, 0, 100), Piece(0, 100, 100)
+    assert all(credit.spend(block) for block in [first] * 5 + [second])
+
+
+def test_a_block_that_was_evicted_must_be_earned_again():
+    credit, block = Credit(100, 1000), Piece(0, 0, 100)
+    assert credit.spend(block)
+    credit.earn(396, [block])
+    assert not credit.spend(block)
+    credit.earn(4, [])
+    assert credit.spend(block)

@@ -1,0 +1,111 @@
+"""Runs a module's tests in one process of their own, away from the tests that fork.
+
+    apart = Apart()
+    process = apart.fixture()
+
+    @apart
+    def test_something(tmp_path): ...
+
+Such a test imports its framework in its body, and takes only fixtures that can be pickled.
+"""
+
+import contextlib
+import fcntl
+import functools
+import importlib
+import multiprocessing
+import os
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import traceback
+from multiprocessing.connection import Connection
+
+import pytest
+
+from support.programs import python_path
+
+# An address that is not loopback, and that a process with `only_loopback` has in its own network.
+BEYOND = "192.0.2.1"
+
+_SET_INTERFACE_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 1
+
+
+class Apart:
+    def __init__(self, env=None, only_loopback=False):
+        self._env, self._only_loopback = env or {}, only_loopback
+
+    def __call__(self, test):
+        @functools.wraps(test)
+        def forward(**fixtures):
+            self._pipe.send((test.__module__, test.__name__, fixtures))
+            try:
+                failure = self._pipe.recv()
+            except BaseException:  # after a timeout, its answer would be taken for the next test's
+                self._pipe.close()
+                raise
+            if failure:
+                pytest.fail(failure, pytrace=False)
+
+        return forward
+
+    def fixture(self):
+        @pytest.fixture(scope="module", autouse=True)
+        def process(cache_dir, tmp_path_factory):
+            self._pipe, theirs = multiprocessing.Pipe()
+            command = [sys.executable, __file__, str(theirs.fileno())]
+            if self._only_loopback:
+                command = [*_unshare(), *command, "loopback"]
+            child = subprocess.Popen(
+                command,
+                env={**os.environ, "PYTHONPATH": python_path(), **self._env},
+                cwd=tmp_path_factory.mktemp("apart"),
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,
+            )
+            theirs.close()
+            try:
+                yield
+                self._pipe.close()
+                assert child.wait(60) == 0
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(child.pid, signal.SIGKILL)
+                child.wait()
+
+        return process
+
+
+def _unshare():
+    command = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+    try:
+        subprocess.run([*command, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("these tests need a network namespace, and `unshare --net` is not allowed here")
+    return command
+
+
+def _serve(pipe):
+    while True:
+        try:
+            module, name, fixtures = pipe.recv()
+        except EOFError:
+            return
+        try:
+            getattr(importlib.import_module(module), name).__wrapped__(**fixtures)
+        except (Exception, pytest.fail.Exception):
+            pipe.send(traceback.format_exc())
+        else:
+            pipe.send(None)
+
+
+if __name__ == "__main__":
+    if "loopback" in sys.argv:
+        with socket.socket() as handle:
+            fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+            alias = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton(BEYOND))
+            fcntl.ioctl(handle, _SET_ADDRESS, alias)
+    os.set_inheritable(int(sys.argv[1]), False)
+    _serve(Connection(int(sys.argv[1])))
