@@ -21,6 +21,7 @@ class Description:
     format: str
     shard_map: ShardMap
     details: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    kind: str = "bytes"
 
     @property
     def length(self) -> int:
@@ -56,6 +57,7 @@ class Description:
         return pb.Dataset(
             name=self.name,
             format=self.format,
+            kind=self.kind,
             length=self.length if shards.whole else NOT_HELD,
             fingerprint=self.fingerprint,
             interleaved=shards.interleaved,
@@ -94,7 +96,7 @@ class Description:
             np.fromiter(message.shard_contents, np.uint64),
         )
         shards.check_counts()
-        return cls(message.name, message.format, shards, dict(message.details))
+        return cls(message.name, message.format, shards, dict(message.details), message.kind)
 
 
 def fingerprint_of(*parts: bytes) -> str:

@@ -217,7 +217,7 @@ def test_a_bad_request_is_declined_and_a_bad_frame_ends_the_connection(server):
 
 def test_clients_that_do_not_read_hold_no_more_than_the_memory_and_are_dropped(tmp_path):
     records = make_records(16_000, smallest=1000, largest=1000)
-    impatient = "from shardwire_server import memory\nmemory._SENDING_SECONDS = -9\n"
+    impatient = "from shardwire_server.serving import memory\nmemory._SENDING_SECONDS = -9\n"
     code = impatient + "SETTINGS = {'memory': 64 << 20}" + SERVE
     paths = write_shards(tmp_path / "t.bag", records)
     with running(code, paths) as (_, endpoint), contextlib.ExitStack() as stack:

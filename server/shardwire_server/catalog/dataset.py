@@ -59,7 +59,9 @@ class Dataset:
             spread(content_hashes(opened, host)),
         )
         shard_map.check_layout()
-        self.description = Description(name, format, shard_map, opened.details)
+        self.description = Description(
+            name, format, shard_map, opened.details, FORMATS[format].kind
+        )
         self._paths = paths
         self._reader, self._units = opened.reader, opened.units
         growing = format == "objects"

@@ -127,4 +127,4 @@ class _Reader:
         return Selection(len(runs), sizes, lambda out: np.copyto(out, data))
 
 
-FORMAT = Format((), ("suffixes",), _list_shards, _open)
+FORMAT = Format((), ("suffixes",), _list_shards, _open, "object")

@@ -128,4 +128,4 @@ def _damage(data: Files, file: int, count: int, notes: Notes) -> str:
     return f"{path} holds something other than a pickle from byte {end:,} on{where}, {whole}"
 
 
-FORMAT = Format(_SUFFIXES, ("allow_partial", "check_pickles"), _list_shards, _open)
+FORMAT = Format(_SUFFIXES, ("allow_partial", "check_pickles"), _list_shards, _open, "pickle")

@@ -73,3 +73,5 @@ class Format:
     list_shards: Callable[[DatasetSpec], list[str]]
     # Opens those of them that this process holds, which may be none.
     open: Callable[[DatasetSpec, Sequence[str], Host], Opened]
+    # The kind of record, by which a client chooses how to decode it.
+    kind: str = "bytes"

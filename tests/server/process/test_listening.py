@@ -139,7 +139,7 @@ def test_either_wildcard_means_ipv4_and_ipv6_for_every_port(train_paths, records
 @apart
 def test_a_name_means_all_its_addresses_for_every_port(train_paths, records):
     code = (
-        "import socket, test_listening\n"
+        "import socket\nfrom server.process import test_listening\n"
         "socket.getaddrinfo = test_listening.resolving(['::1', '127.0.0.1', '127.0.0.2'])\n"
         "SETTINGS = {'host': 'data.example', 'metrics_port': 9470}"
     )
@@ -177,17 +177,17 @@ def test_a_held_port_is_given_to_nobody_who_asks_for_any():
 def test_a_server_holds_its_ports_while_it_opens_its_datasets(train_paths):
     probe = """
 import socket
-from shardwire_server import server
+from shardwire_server.process import main
 from shardwire_server.config.access import Guard
 
-def open_dataset(*arguments, real=server.open_dataset):
+def open_dataset(*arguments, real=main.open_dataset):
     try:
         socket.create_server(("127.0.0.1", 0))
     except OSError:
         return real(*arguments)
     raise SystemExit("a port was free")
 
-server.open_dataset = open_dataset
+main.open_dataset = open_dataset
 SETTINGS = {"metrics_port": 21000, "health_port": 21001, "guard": Guard(allow_anonymous=True)}
 """
     with (

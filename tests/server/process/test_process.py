@@ -17,7 +17,7 @@ import resource
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 """
 NO_MAPPINGS = """
-from shardwire_server.storage import mapping
+from shardwire_server.storage.local import mapping
 mapping._most_mappings = lambda: 0
 """
 

@@ -14,7 +14,7 @@ SERVING = health_pb2.HealthCheckResponse.SERVING
 NOT_SERVING = health_pb2.HealthCheckResponse.NOT_SERVING
 ANY = health_pb2.HealthCheckRequest()
 NO_DRAIN = "SETTINGS = {'drain_seconds': 0}\n"
-SHORT_GRACE = "from shardwire_server import server; server._GRACE_SECONDS = 0.2\n"
+SHORT_GRACE = "from shardwire_server.process import worker; worker._GRACE_SECONDS = 0.2\n"
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ from support.wire import OPTIONS, Wire
 MIB = 1 << 20
 RECORDS = make_records(64, smallest=MIB // 4, largest=MIB // 4)
 SMALL_AND_IMPATIENT = """
-from shardwire_server import memory
+from shardwire_server.serving import memory
 memory._SENDING_SECONDS, memory._SLOWEST_BYTES_PER_SECOND = 0.5, 64 << 20
 SETTINGS = {"memory": 64 << 20}
 """

@@ -48,6 +48,6 @@ def _open(format: str, spec: DatasetSpec, paths: Sequence[str], host: Host) -> O
 
 
 CARBON, PARQUET = (
-    Format(suffixes, _OPTIONS, partial(_list_shards, format), partial(_open, format))
+    Format(suffixes, _OPTIONS, partial(_list_shards, format), partial(_open, format), "rows")
     for format, suffixes in _SUFFIXES.items()
 )

@@ -5,4 +5,4 @@ from shardwire_server.formats.tokens.listing import SUFFIXES, list_shards
 from shardwire_server.formats.tokens.opening import open_shards
 from shardwire_server.formats.tokens.rules import OPTIONS
 
-FORMAT = Format(SUFFIXES, OPTIONS, list_shards, open_shards)
+FORMAT = Format(SUFFIXES, OPTIONS, list_shards, open_shards, "tokens")
