@@ -17,7 +17,7 @@ from shardwire_core.errors import UnavailableError, list_some
 
 if TYPE_CHECKING:
     from shardwire.cli.holdings import Listing
-    from shardwire.transport.cluster.discover import Survey
+    from shardwire.transport.cluster.discover import Discovery
     from shardwire.transport.credentials import Credentials
     from shardwire.transport.lookup import Address
 
@@ -55,11 +55,11 @@ def ls(
     Fails if a dataset cannot be read from these servers.
     """
     from shardwire.cli.holdings import listings
-    from shardwire.transport.cluster.discover import survey
+    from shardwire.transport.cluster.discover import discover
     from shardwire.transport.endpoints import parse_endpoints
 
     credentials = access.credentials()
-    found = survey(parse_endpoints(endpoints), credentials, None, timeout, _all_heard)
+    found = discover(parse_endpoints(endpoints), credentials, None, timeout, _all_heard)
     answers = {str(address): found.answers[address] for address in _distinct(found.answers)}
     servers = _servers(found, credentials, timeout)
     datasets = listings(answers, replicas, _idle_seconds(found, credentials, timeout))
@@ -77,7 +77,7 @@ def ls(
         raise UnavailableError(f"Shards of {list_some(thin)} have fewer than {replicas} holders.")
 
 
-def _all_heard(found: "Survey") -> bool:
+def _all_heard(found: "Discovery") -> bool:
     """A server that is merely slow must not be listed as down."""
     from shardwire.transport.cluster.discover import SILENT
 
@@ -89,7 +89,7 @@ def _distinct(addresses: Iterable["Address"]) -> list["Address"]:
     return list({address.numeric: address for address in sorted(addresses)}.values())
 
 
-def _servers(found: "Survey", credentials: "Credentials", timeout: float) -> list[Server]:
+def _servers(found: "Discovery", credentials: "Credentials", timeout: float) -> list[Server]:
     from shardwire.transport.grpc.link import GrpcLink
     from shardwire_core.threads import in_thread
 
@@ -102,7 +102,9 @@ def _servers(found: "Survey", credentials: "Credentials", timeout: float) -> lis
     return servers + [Server(str(address), "down", down[address]) for address in _distinct(down)]
 
 
-def _idle_seconds(found: "Survey", credentials: "Credentials", timeout: float) -> dict[str, float]:
+def _idle_seconds(
+    found: "Discovery", credentials: "Credentials", timeout: float
+) -> dict[str, float]:
     """How long ago any of the servers last sent records of each dataset."""
     from shardwire.transport.grpc.link import GrpcLink
     from shardwire_core.threads import in_thread

@@ -8,12 +8,12 @@ import numpy as np
 from shardwire.sources.kinds import source_for
 from shardwire.sources.source import Source
 from shardwire.transport.cluster.assembly import assemble
-from shardwire.transport.cluster.discover import Survey, survey
+from shardwire.transport.cluster.discover import Discovery, discover
 from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
 from shardwire.transport.cluster.servers import Servers
 from shardwire.transport.credentials import Credentials, Tls
 from shardwire.transport.endpoints import parse_endpoints
-from shardwire.transport.link import Dialling
+from shardwire.transport.link import LinkOptions
 from shardwire.transport.lookup import Address, is_name
 from shardwire.views.dataset import DatasetView
 from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
@@ -49,8 +49,8 @@ def connect(
         raise ConfigError(f"A dataset's name is text, not {dataset!r}.")
     waited = min(timeout, connect_timeout)
     credentials = Credentials(token, tls, token_file).checked()
-    dialling = Dialling.of(credentials, direct)
-    found = survey(addresses, credentials, dataset, waited, _covers_a_dataset)
+    link_options = LinkOptions.of(credentials, direct)
+    found = discover(addresses, credentials, dataset, waited, _covers_a_dataset)
     described = _only_dataset(found, waited)
     description = assemble({str(address): each for address, each in described.items()})
     if not description.shard_map.whole:
@@ -65,11 +65,11 @@ def connect(
         each: nothing for each in [*found.down, *found.refusals] if not is_name(each.numeric)
     }
     holdings |= {address: each.shard_map.held for address, each in described.items()}
-    servers = Servers(addresses, dialling, description, holdings, timeout)
+    servers = Servers(addresses, link_options, description, holdings, timeout)
     return source_for(DatasetView(description, servers, allow_pickle))
 
 
-def _covers_a_dataset(found: Survey) -> bool:
+def _covers_a_dataset(found: Discovery) -> bool:
     """Also true where no further answer could mend things."""
     described = [each for answer in found.answers.values() for each in answer]
     if len({(each.name, len(each.shard_map)) for each in described}) != 1:
@@ -77,7 +77,7 @@ def _covers_a_dataset(found: Survey) -> bool:
     return bool(np.any([each.shard_map.held for each in described], axis=0).all())
 
 
-def _only_dataset(found: Survey, waited: float) -> dict[Address, Description]:
+def _only_dataset(found: Discovery, waited: float) -> dict[Address, Description]:
     if not found.answers:
         for refusal in found.refusals.values():
             raise refusal
@@ -92,7 +92,7 @@ def _only_dataset(found: Survey, waited: float) -> dict[Address, Description]:
     return {address: each for address, answer in answers for each in answer}
 
 
-def _incomplete(description: Description, found: Survey) -> UnavailableError:
+def _incomplete(description: Description, found: Discovery) -> UnavailableError:
     shards = description.shard_map
     files = list_some(shards.names[shard] for shard in np.flatnonzero(~shards.held))
     cause = "are all the servers listed, with the same N in --part I/N?"

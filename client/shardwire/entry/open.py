@@ -2,20 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from shardwire.entry.instructions import FileInstruction, instructions_in, runs_of
 from shardwire.entry.open_files import OnDisk, is_open_file
 from shardwire.sources.kinds import source_for
 from shardwire.sources.source import Source
-from shardwire.transport import Fetch
-from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, Patience, checked_seconds
+from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
+from shardwire.transport.in_process import InProcess
 from shardwire.views.dataset import DatasetView
 from shardwire_core.arguments import absolute_path
-from shardwire_core.backoff import Backoff
-from shardwire_core.errors import UnavailableError
 from shardwire_core.progress import if_long
-from shardwire_protos.fetch import Records, read_selection
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.settings import Settings, parse_size
 from shardwire_server.config.spec import DatasetSpec, PathLike, Paths, spec_from_value
@@ -50,7 +47,8 @@ def open(
             cache_size=parse_size(cache_size),
             memory_cache_size=parse_size(memory_cache_size),
         )
-        transport = _InProcess(spec_for(paths), host, checked_seconds("timeout", timeout), file)
+        spec, seconds = spec_for(paths), checked_seconds("timeout", timeout)
+        transport = InProcess(partial(Dataset, spec.default_name, spec, host), seconds, keep=file)
         return source_for(DatasetView(transport.description, transport, allow_pickle))
 
     if is_open_file(paths):
@@ -66,37 +64,3 @@ def open(
     shards = [len(FORMATS[choose_format(spec)].list_shards(spec)) for spec in specs]
     whole = opened([instruction.filename for instruction in instructions])
     return whole._picked(runs_of(instructions, shards, whole.shard_map))
-
-
-class _InProcess:
-    """The transport of `open`. A forked child shares the open files; others open them again."""
-
-    def __init__(self, spec: DatasetSpec, host: Host, timeout: float, file: OnDisk | None) -> None:
-        self._spec, self._host, self._timeout = spec, host, timeout
-        self._file = file  # whose copy lasts as long as it is referred to
-        self._dataset: Dataset | None = None
-        self.description = self._opened().description
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_dataset": None}
-
-    def fetch(self, fetch: Fetch) -> Records:
-        request = fetch.request(self.description)
-        patience, backoff = Patience(self._timeout), Backoff()
-        while True:
-            try:
-                return fetch.decode(read_selection(self._opened().select(request)))
-            except UnavailableError as error:  # a store or a network disk may come back
-                if patience.left <= 0 or fetch.cancelled.wait(backoff.next()):
-                    raise
-                fetch.counters.add(retries=1)
-                patience.log_wait(self.description.name, partial(str.rstrip, str(error), "."))
-
-    def close(self) -> None:
-        self._dataset = None
-
-    def _opened(self) -> Dataset:
-        dataset = self._dataset
-        if dataset is None:
-            dataset = self._dataset = Dataset(self._spec.default_name, self._spec, self._host)
-        return dataset

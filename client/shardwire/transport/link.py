@@ -19,7 +19,7 @@ _lanes: PerProcess["weakref.WeakValueDictionary[tuple[object, ...], LaneLink]"] 
 
 
 @dataclass(frozen=True)
-class Dialling:
+class LinkOptions:
     """How a source reaches its servers. `lane_ports` are those that were moved, by endpoint."""
 
     credentials: Credentials = field(default_factory=Credentials)
@@ -27,7 +27,7 @@ class Dialling:
     lane_ports: Mapping[str, int] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, credentials: Credentials, direct: bool | Mapping[str, int] | None) -> "Dialling":
+    def of(cls, credentials: Credentials, direct: bool | Mapping[str, int] | None) -> "LinkOptions":
         if direct is None:
             direct = not is_set("SHARDWIRE_NO_DIRECT")
         if isinstance(direct, bool):
@@ -42,12 +42,12 @@ class Dialling:
 
 
 class Link:
-    def __init__(self, address: Address, dialling: Dialling) -> None:
-        credentials = dialling.credentials
+    def __init__(self, address: Address, link_options: LinkOptions) -> None:
+        credentials = link_options.credentials
         self.grpc = GrpcLink(address, credentials)
         self._lane = None
-        if dialling.direct and not credentials.tls:
-            port = dialling.lane_ports.get(address.endpoint)
+        if link_options.direct and not credentials.tls:
+            port = link_options.lane_ports.get(address.endpoint)
             self._lane = _lanes.get(weakref.WeakValueDictionary).setdefault(
                 (address.numeric, credentials.token, type(credentials.token), port),
                 LaneLink(self.grpc, address.numeric, port),

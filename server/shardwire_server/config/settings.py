@@ -8,13 +8,14 @@ from shardwire_core.errors import ConfigError, unknown_name
 from shardwire_protos.limits import DEFAULT_PORT
 from shardwire_server.config.access import Guard
 from shardwire_server.config.placement import Placement
-from shardwire_server.serving import logs
 
 # Two replies of the largest usual size, each in two copies.
 SMALLEST_MEMORY_BYTES = 64 << 20
 MAX_WORKERS = 256
 DEFAULT_CACHE_BYTES = 10 << 30
 DEFAULT_MEMORY_CACHE_BYTES = 1 << 30
+LOG_FORMATS = ("plain", "json")
+LOG_LEVELS = ("warning", "error", "info", "debug")
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,8 @@ class Settings:
     direct_port: int = 0
     # Signs the lane's tickets. It is new at each start, and the same in all workers.
     lane_secret: bytes = field(default_factory=secrets.token_bytes, repr=False)
-    log_format: str = logs.FORMATS[0]
-    log_level: str = logs.LEVELS[0]
+    log_format: str = LOG_FORMATS[0]
+    log_level: str = LOG_LEVELS[0]
     # The IP addresses of `host`. The server looks them up once, when it starts.
     addresses: tuple[str, ...] = ()
 
@@ -55,10 +56,10 @@ class Settings:
                 raise ConfigError(f"The port must be an integer from 0 to 65535, not {port!r}.")
             if port and ports.count(port) > 1:
                 raise ConfigError(f"The port {port} is given twice; each purpose needs its own.")
-        if self.log_format not in logs.FORMATS:
-            raise unknown_name("log format", self.log_format, logs.FORMATS)
-        if self.log_level not in logs.LEVELS:
-            raise unknown_name("log level", self.log_level, logs.LEVELS)
+        if self.log_format not in LOG_FORMATS:
+            raise unknown_name("log format", self.log_format, LOG_FORMATS)
+        if self.log_level not in LOG_LEVELS:
+            raise unknown_name("log level", self.log_level, LOG_LEVELS)
         if type(self.workers) is not int or not 1 <= self.workers <= MAX_WORKERS:
             raise ConfigError(f"workers must be from 1 to {MAX_WORKERS}, not {self.workers!r}.")
         if self.memory < SMALLEST_MEMORY_BYTES:

@@ -1,23 +1,19 @@
-"""Turns away the gRPC calls that the guard objects to, before any of their request is read."""
+"""Refuses the gRPC calls of callers who are not admitted, before any of their request is read."""
 
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
 
 import grpc
 
-from shardwire_core import counters
-from shardwire_core.errors import AuthError
 from shardwire_protos.methods import TOKEN_METADATA
 from shardwire_server.config.settings import Settings
 from shardwire_server.grpc.health import HEALTH_SERVICE
-from shardwire_server.serving import connections
+from shardwire_server.serving import auth, connections
 
 _Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-_log = logging.getLogger(__name__)
 
 
-class Doorman(grpc.aio.ServerInterceptor):
+class AuthInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, settings: Settings) -> None:
         self._guard = settings.guard
         self._listeners = [(address, settings.port) for address in settings.addresses]
@@ -31,32 +27,32 @@ class Doorman(grpc.aio.ServerInterceptor):
         if handler_call_details.method.startswith(f"/{HEALTH_SERVICE}/"):
             return handler
         header = dict(handler_call_details.invocation_metadata).get(TOKEN_METADATA)
-        if objection := self._guard.objection(header if isinstance(header, str) else None):
+        if refusal := auth.token_refusal(self._guard, header if isinstance(header, str) else None):
 
             async def refuse(_: object, context: _Context) -> bytes:
-                return _refuse(context, objection)
+                return _refuse(context, refusal)
 
             return grpc.stream_unary_rpc_method_handler(refuse)
         return self._checking_user(handler) if handler and self._guard.own_user_only else handler
 
     def _checking_user(self, handler: Any) -> Any:
-        """Wraps a handler, since gRPC tells only that who the peer is.
+        """Wraps a handler, since only a handler learns who the peer is.
 
         Every handler but health's takes its requests as a stream.
         """
 
-        def objection(context: _Context) -> str | None:
-            return self._guard.objection_to_user(
-                connections.grpc_peer(context.peer()), self._listeners
+        def refusal(context: _Context) -> str | None:
+            return auth.user_refusal(
+                self._guard, connections.grpc_peer(context.peer()), self._listeners
             )
 
         async def one_reply(requests: object, context: _Context) -> object:
-            if found := objection(context):
+            if found := refusal(context):
                 return _refuse(context, found)
             return await handler.stream_unary(requests, context)
 
         async def replies(requests: object, context: _Context) -> AsyncIterator[object]:
-            if found := objection(context):
+            if found := refusal(context):
                 _refuse(context, found)
                 return
             async for reply in handler.stream_stream(requests, context):
@@ -68,9 +64,8 @@ class Doorman(grpc.aio.ServerInterceptor):
         return grpc.stream_unary_rpc_method_handler(one_reply, *codecs)
 
 
-def _refuse(context: _Context, objection: str) -> bytes:
-    counters.add(("errors", AuthError.__name__))
-    _log.info("Turned away %s. %s", context.peer(), objection)
+def _refuse(context: _Context, refusal: str) -> bytes:
+    auth.note_refusal(context.peer(), refusal)
     context.set_code(grpc.StatusCode.UNAUTHENTICATED)
-    context.set_details(objection)
+    context.set_details(refusal)
     return b""

@@ -6,13 +6,10 @@ and its client stays with gRPC.
 
 import asyncio
 import contextlib
-import logging
 import resource
 import socket
 import threading
 
-from shardwire_core import counters
-from shardwire_core.errors import AuthError
 from shardwire_protos import lane
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.datasets import Catalog
@@ -21,7 +18,7 @@ from shardwire_server.lane import tickets
 from shardwire_server.lane.connection import Connection
 from shardwire_server.lane.send_queue import Turns
 from shardwire_server.process import ports
-from shardwire_server.serving import connections
+from shardwire_server.serving import auth, connections
 from shardwire_server.serving.reads import Reads
 
 _MOST_CONNECTIONS = 512
@@ -31,7 +28,6 @@ _HELLO_SECONDS = 5.0
 _WATCH_SECONDS = 0.25
 
 _HELLO = lane.header(lane.Kind.HELLO, lane.TICKET_BYTES)
-_log = logging.getLogger(__name__)
 
 
 class Lane:
@@ -94,9 +90,8 @@ class Lane:
                     more = await asyncio.get_running_loop().sock_recv(client, size - len(hello))
                     if not more or not _HELLO.startswith((hello := hello + more)[: len(_HELLO)]):
                         return
-            if objection := self._objection(client, hello[len(_HELLO) :]):
-                counters.add(("errors", AuthError.__name__))
-                _log.info("Turned away %s. %s", peer, objection)
+            if refusal := self._refusal(client, hello[len(_HELLO) :]):
+                auth.note_refusal(peer, refusal)
             elif len(self._connections) < self._room:
                 connection = Connection(client.dup(), peer, self._catalog, self._reads, self._turns)
                 threading.Thread(
@@ -104,11 +99,11 @@ class Lane:
                 ).start()
                 self._connections.add(connection)
 
-    def _objection(self, client: socket.socket, ticket: bytes) -> str | None:
+    def _refusal(self, client: socket.socket, ticket: bytes) -> str | None:
         if not tickets.is_valid(self._secret, ticket):
             return "Its ticket is not valid."
         ends = client.getpeername()[:2], [client.getsockname()[:2]]
-        return self._settings.guard.objection_to_user(*ends)
+        return auth.user_refusal(self._settings.guard, *ends)
 
     async def _watch(self) -> None:
         while True:

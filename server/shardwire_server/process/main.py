@@ -28,7 +28,7 @@ from shardwire_server.process import ports, worker
 from shardwire_server.process import shared_state as slots
 from shardwire_server.process.shared_state import Board
 from shardwire_server.process.supervisor import supervise
-from shardwire_server.serving import connections, logs
+from shardwire_server.serving import auth, connections, logs
 from shardwire_server.serving.metrics import serve_metrics
 
 _log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ def run(
         on_ready(replace(listening, metrics=metrics))
 
     addresses = ports.resolve(settings.host)
-    guard = settings.guard.listening_on(settings.host, addresses)
+    guard = auth.guard_for(settings.guard, settings.host, addresses)
     settings = replace(settings, addresses=addresses, guard=guard)
     # The ports come before the datasets, which may take long to open.
     with contextlib.ExitStack() as reservations:

@@ -17,7 +17,7 @@ from shardwire_protos.methods import SERVICE, keepalive_options
 from shardwire_server.catalog.datasets import Catalog
 from shardwire_server.config.access import Guard
 from shardwire_server.config.settings import Listening, Settings
-from shardwire_server.grpc.auth import Doorman
+from shardwire_server.grpc.auth import AuthInterceptor
 from shardwire_server.grpc.health import HEALTH_SERVICE, Health
 from shardwire_server.grpc.service import Service
 from shardwire_server.lane.listener import Lane
@@ -88,7 +88,9 @@ async def _serve(
     options = (*_OPTIONS, ("grpc.so_reuseport", int(settings.workers > 1)))
     server = grpc.aio.server(
         handlers=[service.handler(), health.handler()],
-        interceptors=[Doorman(settings)] if guard.token_hashes or guard.own_user_only else None,
+        interceptors=[AuthInterceptor(settings)]
+        if guard.token_hashes or guard.own_user_only
+        else None,
         options=options,
     )
     names = (SERVICE, HEALTH_SERVICE, reflection.SERVICE_NAME)

@@ -6,9 +6,6 @@ from datetime import UTC, datetime
 
 from shardwire_core.text import one_line
 
-FORMATS = ("plain", "json")
-LEVELS = ("warning", "error", "info", "debug")
-
 
 def configure(format: str, level: str) -> None:
     handler = logging.StreamHandler()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from shardwire.transport.cluster.retry import Patience
+from shardwire.transport.cluster.retry import RetryTimer
 from shardwire.transport.credentials import Credentials
 from shardwire.transport.failures import CredentialsError
 from shardwire.transport.grpc.link import GrpcLink
@@ -24,7 +24,7 @@ SILENT = "no answer yet"
 
 
 @dataclass
-class Survey:
+class Discovery:
     answers: dict[Address, list[Description]] = field(default_factory=dict)
     # Servers that answered, but do not know the dataset.
     refusals: dict[Address, ConfigError] = field(default_factory=dict)
@@ -47,23 +47,23 @@ class Survey:
         )
 
 
-def survey(
+def discover(
     endpoints: Sequence[str],
     credentials: Credentials,
     dataset: str | None,
     timeout: float,
-    suffices: Callable[[Survey], bool],
-) -> Survey:
+    suffices: Callable[[Discovery], bool],
+) -> Discovery:
     """Keeps asking until the answers suffice, nothing more can come, or `timeout` has passed."""
-    found, patience, backoff = Survey(), Patience(timeout), Backoff()
+    found, timer, backoff = Discovery(), RetryTimer(timeout), Backoff()
     running: dict[Future[Any], Address | str] = {}
-    give_up = time.monotonic() + max(timeout, patience.deadline)
+    give_up = time.monotonic() + max(timeout, timer.deadline)
     next_round, enough = 0.0, False
 
     def ask(address: Address) -> None:
         if address not in found.answers and address not in running.values():
             link = GrpcLink(address, credentials)
-            describe = partial(link.describe, dataset, patience.deadline)
+            describe = partial(link.describe, dataset, timer.deadline)
             running[in_turn(to_server(address.numeric), describe)] = address
             if address not in found.refusals:
                 found.failures.setdefault(address, SILENT)
@@ -89,7 +89,7 @@ def survey(
 
     while True:
         now = time.monotonic()
-        if not enough and now >= next_round and (patience.left > 0 or not next_round):
+        if not enough and now >= next_round and (timer.left > 0 or not next_round):
             for endpoint in endpoints:
                 if not is_name(endpoint):
                     ask(Address(endpoint, endpoint))
@@ -108,7 +108,7 @@ def survey(
         # More servers may yet appear behind a name, and a rollout may yet reach those that do not
         # know the dataset. But if none of them knows it, its name is most likely wrong.
         growing = found.answers and (found.refusals or any(map(is_name, endpoints)))
-        settled = not running and (enough or patience.left <= 0 or not (found.down or growing))
+        settled = not running and (enough or timer.left <= 0 or not (found.down or growing))
         if settled or time.monotonic() >= give_up:
             for call in running:
                 call.cancel()

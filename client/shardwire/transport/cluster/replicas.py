@@ -18,7 +18,7 @@ import numpy as np
 from shardwire.transport.cluster import routing
 from shardwire.transport.cluster.assembly import compare
 from shardwire.transport.failures import CredentialsError
-from shardwire.transport.link import Dialling, Link
+from shardwire.transport.link import Link, LinkOptions
 from shardwire.transport.lookup import Address, is_name, look_up
 from shardwire_core.arrays import Ints, Mask, any_of, distinct
 from shardwire_core.backoff import Backoff
@@ -75,11 +75,11 @@ class Replicas:
     def __init__(
         self,
         endpoints: Sequence[str],
-        dialling: Dialling,
+        link_options: LinkOptions,
         description: Description,
         holdings: Mapping[Address, Mask],
     ) -> None:
-        self._dialling = dialling
+        self._link_options = link_options
         self._description = description
         self._names = [endpoint for endpoint in endpoints if is_name(endpoint)]
         self._changes = threading.Condition()
@@ -90,7 +90,7 @@ class Replicas:
         self._looked_up_at = time.monotonic()
         for address, held in holdings.items():
             if held.any():
-                link = Link(address, dialling)
+                link = Link(address, link_options)
                 self._replicas[address.numeric] = Replica(address, link, held, np.zeros_like(held))
             else:
                 self._add(address)
@@ -202,7 +202,7 @@ class Replicas:
     def _add(self, address: Address) -> None:
         if address.numeric not in self._replicas:
             nothing = np.zeros(len(self._description.shard_map), np.bool_)
-            link = Link(address, self._dialling)
+            link = Link(address, self._link_options)
             self._replicas[address.numeric] = Replica(
                 address, link, nothing, nothing, down_since=time.monotonic(), probed_at=0.0
             )

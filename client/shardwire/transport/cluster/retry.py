@@ -25,7 +25,7 @@ def checked_seconds(name: str, seconds: object) -> float:
     return float(seconds)
 
 
-class Patience:
+class RetryTimer:
     """The retries of one call, which end after `timeout` seconds without progress."""
 
     def __init__(self, timeout: float) -> None:

@@ -16,10 +16,10 @@ import numpy as np
 from shardwire.records import only_cuts
 from shardwire.transport import Fetch
 from shardwire.transport.cluster.replicas import Replica, Replicas, Route
-from shardwire.transport.cluster.retry import Patience
+from shardwire.transport.cluster.retry import RetryTimer
 from shardwire.transport.failures import CredentialsError, NoAnswerError
 from shardwire.transport.grpc import channels
-from shardwire.transport.link import Dialling
+from shardwire.transport.link import LinkOptions
 from shardwire.transport.lookup import Address
 from shardwire.transport.scatter import read_parts
 from shardwire_core.arrays import Mask, distinct
@@ -60,7 +60,7 @@ class _Attempt:
     """What the parts of one fetch share."""
 
     replicas: Replicas
-    patience: Patience
+    timer: RetryTimer
     # Replicas that are up but cannot give these records, and what they said.
     refusals: dict[Replica, Exception] = field(default_factory=dict)
     started: float = field(default_factory=time.monotonic)
@@ -70,13 +70,13 @@ class Servers:
     def __init__(
         self,
         endpoints: Sequence[str],
-        dialling: Dialling,
+        link_options: LinkOptions,
         description: Description,
         holdings: Mapping[Address, Mask],
         timeout: float,
     ) -> None:
         self.endpoints = tuple(endpoints)
-        self._dialling = dialling
+        self._link_options = link_options
         self._description = description
         self._apart = only_cuts(description)
         # As they were at `connect`, so that each worker need not ask every server again.
@@ -86,26 +86,26 @@ class Servers:
 
     def fetch(self, fetch: Fetch) -> Records:
         channels.check_usable()  # here, where its error cannot be taken for a server's
-        replicas, patience = self._replicas.get(self._first_replicas), Patience(self._timeout)
-        attempt, all_tried = _Attempt(replicas, patience), False
+        replicas, timer = self._replicas.get(self._first_replicas), RetryTimer(self._timeout)
+        attempt, all_tried = _Attempt(replicas, timer), False
         while not fetch.cancelled.is_set():
             route = replicas.route(fetch.shards, attempt.refusals)
             if route.owners is None or route.complete:
                 try:
                     return self._from_each(route, fetch, attempt)
                 except _TryElsewhere as failure:
-                    if isinstance(failure, _WentDown) and patience.left < -_OVERTIME_SECONDS:
+                    if isinstance(failure, _WentDown) and timer.left < -_OVERTIME_SECONDS:
                         raise self._unavailable(str(failure)) from None
                     if isinstance(failure, _WentDown):
-                        patience.log_wait(self._description.name, failure.__str__)
+                        timer.log_wait(self._description.name, failure.__str__)
                     continue
             refusal = next(iter(attempt.refusals.copy().values()), None)  # hedges may still add
             if refusal and len(fetch.shards) > 1:
                 # One record may be bad here and another there. The leading half is an answer too.
                 fetch = fetch.part(np.arange(len(fetch.shards) // 2), fetch.max_bytes)
-                attempt = _Attempt(replicas, patience)
+                attempt = _Attempt(replicas, timer)
                 continue
-            spent = patience.left <= (0 if all_tried else -_OVERTIME_SECONDS)
+            spent = timer.left <= (0 if all_tried else -_OVERTIME_SECONDS)
             shard = int(fetch.shards[0])
             if refusal and (
                 spent or not replicas.may_return(shard, attempt.refusals, self._timeout)
@@ -114,10 +114,10 @@ class Servers:
             stranded = distinct(fetch.shards[route.owners < 0], len(self._description.shard_map))
             if spent:
                 raise self._unavailable(replicas.explain(stranded))
-            patience.log_wait(self._description.name, partial(replicas.explain, stranded))
-            all_tried = replicas.wait_for_news(stranded, _POLL_SECONDS, patience.since)
+            timer.log_wait(self._description.name, partial(replicas.explain, stranded))
+            all_tried = replicas.wait_for_news(stranded, _POLL_SECONDS, timer.since)
             if refusal and time.monotonic() - attempt.started > _ASK_AGAIN_SECONDS:
-                attempt = _Attempt(replicas, patience)
+                attempt = _Attempt(replicas, timer)
         raise UnavailableError("The fetch was cancelled.", reason="cancelled")
 
     def close(self) -> None:
@@ -129,7 +129,7 @@ class Servers:
             address: np.unpackbits(bits, count=count).astype(np.bool_)
             for address, bits in self._holdings.items()
         }
-        return Replicas(self.endpoints, self._dialling, self._description, holdings)
+        return Replicas(self.endpoints, self._link_options, self._description, holdings)
 
     def _unavailable(self, reason: str) -> UnavailableError:
         name = self._description.name
@@ -234,27 +234,25 @@ class Servers:
 
     def _call(self, replica: Replica, fetch: Fetch, attempt: _Attempt) -> Packed:
         request, endpoint = fetch.request(self._description), replica.address.numeric
-        replicas, patience = attempt.replicas, attempt.patience
+        replicas, timer = attempt.replicas, attempt.timer
         started, garbled = time.monotonic(), 0
 
         def go_on() -> bool:
             nonlocal garbled
             garbled = 0
-            patience.progressed()
-            patience.log_wait(self._description.name, lambda: f"{endpoint} is still loading them")
+            timer.progressed()
+            timer.log_wait(self._description.name, lambda: f"{endpoint} is still loading them")
             return not fetch.cancelled.is_set()
 
         replicas.count(replica, running=1)
         try:
             while not fetch.cancelled.is_set():
                 try:
-                    packed, direct = replica.link.fetch(
-                        request, patience.deadline, self._apart, go_on
-                    )
+                    packed, direct = replica.link.fetch(request, timer.deadline, self._apart, go_on)
                 except NoAnswerError as error:
                     garbled += 1
                     if error.reported:
-                        patience.let_down()
+                        timer.let_down()
                     fetch.counters.add(endpoint, checksum_failures=error.garbled)
                     if not error.garbled or garbled == _GARBLED_TRIES:
                         raise

@@ -1,0 +1,57 @@
+"""Fetches from a dataset that is open in this process. It is the transport of `shardwire.open`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Protocol
+
+from shardwire.transport import Fetch
+from shardwire.transport.cluster.retry import RetryTimer
+from shardwire_core.backoff import Backoff
+from shardwire_core.errors import UnavailableError
+from shardwire_protos.description import Description
+from shardwire_protos.fetch import Records, Request, Selection, read_selection
+
+
+class OpenDataset(Protocol):
+    @property
+    def description(self) -> Description: ...
+
+    def select(self, request: Request) -> Selection: ...
+
+
+class InProcess:
+    """A forked child shares the open files. Any other process calls `open_dataset` again.
+
+    `keep` lives as long as this transport, as a temporary copy of the data must.
+    """
+
+    def __init__(
+        self, open_dataset: Callable[[], OpenDataset], timeout: float, keep: object = None
+    ) -> None:
+        self._open_dataset, self._timeout, self._keep = open_dataset, timeout, keep
+        self._dataset: OpenDataset | None = None
+        self.description = self._opened().description
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_dataset": None}
+
+    def fetch(self, fetch: Fetch) -> Records:
+        request = fetch.request(self.description)
+        timer, backoff = RetryTimer(self._timeout), Backoff()
+        while True:
+            try:
+                return fetch.decode(read_selection(self._opened().select(request)))
+            except UnavailableError as error:  # a store or a network disk may come back
+                if timer.left <= 0 or fetch.cancelled.wait(backoff.next()):
+                    raise
+                fetch.counters.add(retries=1)
+                timer.log_wait(self.description.name, partial(str.rstrip, str(error), "."))
+
+    def close(self) -> None:
+        self._dataset = None
+
+    def _opened(self) -> OpenDataset:
+        dataset = self._dataset
+        if dataset is None:
+            dataset = self._dataset = self._open_dataset()
+        return dataset
