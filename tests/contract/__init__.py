@@ -1,0 +1,1 @@
+"""What every format promises, in every store. `registry.py` says how to add one."""

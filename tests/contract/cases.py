@@ -1,0 +1,174 @@
+"""The contract. A test module inherits it, and supplies the fixture `site`."""
+
+import multiprocessing
+import pickle
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+import shardwire
+from contract import registry
+from contract.site import CUTS, OTHER, WAYS, written
+from shardwire import ConfigError, CorruptDataError, DatasetChangedError, Plan
+
+every_way = pytest.mark.parametrize("way", WAYS)
+
+
+def read_all(source, plain):
+    return [plain(record) for record in source]
+
+
+def identity(source):
+    return source.fingerprint, source.content_hash
+
+
+def assert_old_or_named(source, dataset):
+    """Returns how many records were read before the change was noticed, if it was."""
+    arrived = []
+    try:
+        for index in range(len(dataset.records)):
+            arrived.append(source[index])
+    except DatasetChangedError as error:
+        assert dataset.name in str(error) or any(path.name in str(error) for path in dataset.files)
+    else:
+        assert len(arrived) == len(source)
+    assert dataset.plain(arrived) == dataset.records[: len(arrived)]
+    return len(arrived)
+
+
+@pytest.mark.parametrize("variant", registry.variants())
+class Contract:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def elsewhere(site):
+        """A process that has inherited nothing but the environment."""
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            yield pool
+
+    @every_way
+    def test_records_are_those_that_were_written(self, site, variant, way):
+        dataset = site.dataset(variant, "whole")
+        records, indices = dataset.records, [39, 0, 20, 0, 21, 19, 39]
+        with site.source(dataset, way) as source:
+            assert len(source) == len(records)
+            assert dataset.plain(source) == records
+            assert dataset.plain([source[7], source[-1]]) == [records[7], records[-1]]
+            assert dataset.plain(source.get_batch(indices)) == [records[at] for at in indices]
+            assert dataset.plain(source[30:10:-3]) == records[30:10:-3]
+            assert source.get_batch([]) == []
+            with pytest.raises(IndexError):
+                source[len(records)]
+            assert bool(source.stats()["direct_fetches"]) == (way == "lane")
+            assert source.stats()["retries"] == 0
+
+    @every_way
+    def test_a_shuffled_run_resumes_from_a_copy_on_disk(self, site, variant, way):
+        dataset = site.dataset(variant, "whole")
+        with dataset.on_disk() as copy, site.source(dataset, way) as source:
+            assert source.fingerprint == copy.fingerprint or dataset.format.needs_listing
+            begun_on = copy if source.fingerprint == copy.fingerprint else source
+            plan = Plan(begun_on, 6, seed=1, epochs=2)
+            expected = [[dataset.records[at] for at in batch] for batch in plan]
+            rest = source.stream(Plan(source, 6, seed=1, epochs=2, state=plan.state(3)))
+            assert [dataset.plain(batch) for batch in rest] == expected[3:]
+
+    def test_served_and_opened_data_are_known_to_be_the_same(self, site, variant):
+        dataset = site.dataset(variant, "whole")
+        with site.source(dataset, "opened") as opened, site.source(dataset, "grpc") as served:
+            assert (type(served), identity(served)) == (type(opened), identity(opened))
+            assert served.shard_map == opened.shard_map
+
+    @every_way
+    def test_a_pickled_source_holds_no_records_and_reads_anywhere(
+        self, site, variant, way, elsewhere
+    ):
+        dataset = site.dataset(variant, "whole")
+        with site.source(dataset, way) as source:
+            unused = len(pickle.dumps(source))
+            assert dataset.plain(source) == dataset.records
+            assert len(pickle.dumps(source)) == unused
+            reading = elsewhere.submit(read_all, source, dataset.format.plain)
+            assert reading.result(120) == dataset.records
+
+    @every_way
+    @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+    def test_a_child_forked_in_the_middle_of_a_stream_reads_everything(self, site, variant, way):
+        def read():
+            assert dataset.plain(source) == dataset.records
+
+        dataset = site.dataset(variant, "whole")
+        child = multiprocessing.get_context("fork").Process(target=read)
+        with site.source(dataset, way) as source:
+            batches = source.stream(Plan(source, 4, shuffle=False), max_bytes=1)
+            arrived = next(batches)
+            child.start()
+            arrived += [record for batch in batches for record in batch]
+        child.join(60)
+        child.kill()
+        assert (child.exitcode, dataset.plain(arrived)) == (0, dataset.records)
+
+    @every_way
+    def test_empty_shards_hold_no_records(self, site, variant, way):
+        dataset = site.dataset(variant, "gaps")
+        with site.source(dataset, way) as source:
+            assert dataset.plain(source) == dataset.records
+            assert dataset.plain(source.get_batch(range(8, -1, -1))) == dataset.records[::-1]
+
+    @pytest.mark.parametrize("way", ["opened", "grpc"])
+    def test_a_dataset_without_records_is_empty_or_refused(self, site, variant, way):
+        dataset = site.dataset(variant, "empty")
+        if not dataset.format.may_be_empty:
+            with pytest.raises(ConfigError, match=dataset.name):
+                site.source(dataset, way)
+            return
+        with site.source(dataset, way) as source:
+            assert (len(source), list(source), source.get_batch([])) == (0, [], [])
+            with pytest.raises(IndexError):
+                source[0]
+
+    def test_a_path_with_nothing_there_is_named(self, site, variant):
+        dataset = site.dataset(variant, "whole")
+        missing = f"{site.store.root}/nowhere/{dataset.files[0].name}"
+        with pytest.raises(ConfigError, match="nowhere"):
+            shardwire.open(**site.arguments(dataset) | {"paths": missing})
+
+    @pytest.mark.parametrize("way", ["opened", "grpc"])
+    @pytest.mark.parametrize("cut", CUTS)
+    def test_a_cut_file_is_named_or_is_other_data(self, site, variant, way, cut):
+        dataset = site.dataset(variant, cut)
+        if dataset.format.shows_cuts:
+            # A server that could not open a dataset tells its clients why, in a ConfigError.
+            errors = CorruptDataError if way == "opened" else (ConfigError, CorruptDataError)
+            with pytest.raises(errors, match=dataset.files[-1].name):
+                list(site.source(dataset, way))
+            return
+        whole = site.dataset(variant, "whole")
+        with site.source(dataset, way) as source, site.source(whole, way) as uncut:
+            assert source.fingerprint != uncut.fingerprint
+
+    @every_way
+    def test_a_changed_file_never_gives_its_new_records(self, site, variant, way, tmp_path):
+        dataset = site.dataset(variant, f"changing-{way}")
+        with site.source(dataset, way) as source:
+            other = self.change(site, dataset, tmp_path)
+            assert assert_old_or_named(source, dataset) >= 21  # the other files are still read
+            with site.source(dataset, "opened") as reopened:
+                assert dataset.plain(reopened) == other.records
+                assert identity(reopened) != identity(source)
+
+    def test_a_source_pickled_before_a_change_never_gives_the_new_records(
+        self, site, variant, tmp_path
+    ):
+        dataset = site.dataset(variant, "changing-pickled")
+        with site.source(dataset, "opened") as source:
+            pickled = pickle.dumps(source)
+        self.change(site, dataset, tmp_path)
+        with pickle.loads(pickled) as copy:
+            assert_old_or_named(copy, dataset)
+
+    @staticmethod
+    def change(site, dataset, folder):
+        """Overwrites the last shard with as many other records."""
+        other = written(dataset.name, dataset.format, folder / "other", OTHER)
+        site.store.write(dict(other.contents().items() - dataset.contents().items()))
+        return other
