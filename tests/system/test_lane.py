@@ -26,6 +26,7 @@ from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.spec import spec_from_value
 from shardwire_server.formats.reader import Host
 from shardwire_server.lane import send_queue, tickets
+from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.local.known_hashes import KnownHashes
 from shardwire_server.storage.local.readahead import pages_of
 from support.cluster import Node
@@ -270,7 +271,7 @@ def test_a_reply_waits_only_for_a_crowd_of_recent_ones_and_longer_if_either_is_l
 def test_a_turn_is_weighed_by_the_tokens_asked_for_and_not_by_their_documents(tmp_path):
     np.save(tmp_path / "t.npy", np.ones(1 << 20, np.uint16))
     spec = spec_from_value({"paths": tmp_path / "t.npy"})
-    dataset, first = Dataset("t", spec, Host()), np.zeros(8, np.int64)
+    dataset, first = Dataset("t", Listing(spec), Host()), np.zeros(8, np.int64)
     units = fetch.Units("tokens", first + 99)
     runs = fetch.request_for(dataset.description, first, first, 1 << 23, units)
     assert dataset.likely_size(runs) == dataset.select(runs).size == 8 * 99 * 2

@@ -69,10 +69,11 @@ def check(
 ) -> None:
     """Read every record once and report all damage."""
     from shardwire.cli import digests
+    from shardwire_server.config.paths import is_address
     from shardwire_server.config.placement import Placement
     from shardwire_server.config.spec import parse_options, spec_from_value
     from shardwire_server.formats import FORMATS, choose_format
-    from shardwire_server.storage.remote.addresses import is_s3
+    from shardwire_server.storage.listing import Listing
 
     parsed = parse_options(options or [])
     if "paths" in parsed:
@@ -82,15 +83,15 @@ def check(
     expected = digests.load(digest_files or [])
     if write_digests:
         digests.check_writable(write_digests)
-    spec = spec_from_value({**parsed, "paths": paths})
-    Placement(present_only=present_only).check(spec)
-    format = choose_format(spec)
-    if spec.places.snapshot(paths[0]):  # whose options its files need, to be tried one by one
-        parsed = {**spec.options, "format": format}
+    listing = Listing(spec_from_value({**parsed, "paths": paths}))
+    Placement(present_only=present_only).check(listing.paths, listing.folder)
+    format = choose_format(listing)
+    if listing.snapshot(paths[0]):  # whose options its files need, to be tried one by one
+        parsed = {**listing.options, "format": format}
     if digest_files and format != "objects":  # the digests name what a set of shards lacks
-        spec = spec_from_value({**parsed, "paths": paths, "allow_partial": True})
-    shards = FORMATS[format].list_shards(spec)
-    if (digest_files or write_digests) and (format == "objects" or any(map(is_s3, shards))):
+        listing = Listing(spec_from_value({**parsed, "paths": paths, "allow_partial": True}))
+    shards = FORMATS[format].list_shards(listing)
+    if (digest_files or write_digests) and (format == "objects" or any(map(is_address, shards))):
         raise ConfigError(
             "Digests are for shards on a disk; pin objects with `shardwire snapshot`."
         )
@@ -98,7 +99,7 @@ def check(
     if not here:
         raise ConfigError(f"No shard of {', '.join(paths)} is on this host.")
 
-    masks = digests.masks_of(spec, format)
+    masks = digests.masks_of(listing, format)
 
     def try_open(some: list[str] | None) -> "Source | ShardwireError":
         """Those shards, or else the dataset as it was given."""
@@ -106,7 +107,7 @@ def check(
             return _try_open(some, {**parsed, "label_mask_paths": [masks[s][0] for s in some]})
         return _try_open(some or paths, parsed)
 
-    files = digests.files_of(spec, format, shards) if digest_files or write_digests else {}
+    files = digests.files_of(listing, format, shards) if digest_files or write_digests else {}
     owners = {key: files.get(key._replace(role="shard")) for key in files}
     absent = set(shards) - set(here)
     elsewhere = {key for key in files if owners[key] in absent}

@@ -21,11 +21,11 @@ from shardwire_core.text import read_text
 from shardwire_server.config import options
 from shardwire_server.config.paths import locate, short_names
 from shardwire_server.config.placement import Placement
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.bagz import has_separate_limits, limits_path
 from shardwire_server.formats.tables import NAMES as TABLE_FORMATS
 from shardwire_server.formats.tokens.listing import find_shards
 from shardwire_server.formats.tokens.sidecars import sidecar_path
+from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.local.permissions import no_wider_than
 
 VERSION = 2
@@ -61,10 +61,10 @@ class Expected:
         return key in self.digests or key.role in _ROLES_OF_VERSION_1 or not self.incomplete
 
 
-def files_of(spec: DatasetSpec, format: str, shards: Sequence[str]) -> dict[Key, str]:
+def files_of(listing: Listing, format: str, shards: Sequence[str]) -> dict[Key, str]:
     """The path of every file that the dataset's records depend on."""
-    separate, sidecars = has_separate_limits(spec), options.flag(spec, "sidecar")
-    masks = masks_of(spec, format)
+    separate, sidecars = has_separate_limits(listing), options.flag(listing.options, "sidecar")
+    masks = masks_of(listing, format)
     files: dict[Key, str] = {}
     for name, path in zip(short_names(shards), shards, strict=True):
         if files.setdefault(Key("shard", name), path) != path:
@@ -75,18 +75,18 @@ def files_of(spec: DatasetSpec, format: str, shards: Sequence[str]) -> dict[Key,
             files[Key("mask" if number == 1 else f"mask {number}", name)] = mask
         if sidecars:
             files[Key("sidecar", name)] = sidecar_path(path)
-    if dictionary := options.path(spec, "dictionary"):
-        files[Key("dictionary", "")] = locate(dictionary, spec.folder)
+    if dictionary := options.path(listing.options, "dictionary"):
+        files[Key("dictionary", "")] = locate(dictionary, listing.folder)
     metadata = _PARTITIONS_AND_NAME.sub("/_common_metadata", shards[0])
     if format in TABLE_FORMATS and os.path.exists(metadata):
         files[Key("_common_metadata", "")] = metadata
     return files
 
 
-def masks_of(spec: DatasetSpec, format: str) -> dict[str, list[str]]:
+def masks_of(listing: Listing, format: str) -> dict[str, list[str]]:
     """The label masks of each token file: several, if it is listed with several."""
     masks: dict[str, set[str]] = {}
-    for shard in find_shards(spec, Placement()) if format == "tokens" else ():
+    for shard in find_shards(listing, Placement()) if format == "tokens" else ():
         if shard.mask:
             masks.setdefault(shard.path, set()).add(shard.mask)
     return {path: sorted(each) for path, each in masks.items()}

@@ -32,19 +32,19 @@ def snapshot(
     ] = False,
 ) -> None:
     """Freeze names, sizes, ETags and options in a file that any server takes as its paths."""
+    from shardwire_server.config.paths import is_address
     from shardwire_server.config.spec import parse_options, spec_from_value
     from shardwire_server.formats.freezing import take_snapshot
     from shardwire_server.storage import snapshots
-    from shardwire_server.storage.remote.addresses import is_s3
+    from shardwire_server.storage.listing import Listing
 
-    if is_s3(output):
+    if is_address(output):
         raise ConfigError(f"A snapshot is a local file, so it cannot be written to {output}.")
     if os.path.lexists(output) and not force:
         raise ConfigError(f"{output} exists, and checkpoints may depend on it; use --force.")
-    taken = take_snapshot(
-        spec_from_value({**parse_options(options or []), "paths": paths if paths[1:] else paths[0]})
-    )
-    if len({is_s3(entry.path) for entry in taken.entries}) > 1:
+    given = {**parse_options(options or []), "paths": paths if paths[1:] else paths[0]}
+    taken = take_snapshot(Listing(spec_from_value(given)))
+    if len({is_address(entry.path) for entry in taken.entries}) > 1:
         raise ConfigError("A dataset is on a disk or in a store; take a snapshot of each part.")
     if itself := [entry for entry in taken.entries if _is_file_at(entry.path, output)]:
         if not snapshots.read(output) or len(itself) == len(taken.entries):

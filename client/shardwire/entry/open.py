@@ -15,9 +15,10 @@ from shardwire_core.arguments import absolute_path
 from shardwire_core.progress import if_long
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.settings import Settings, parse_size
-from shardwire_server.config.spec import DatasetSpec, PathLike, Paths, spec_from_value
+from shardwire_server.config.spec import PathLike, Paths, spec_from_value
 from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.reader import Host
+from shardwire_server.storage.listing import Listing
 
 
 def open(
@@ -36,8 +37,8 @@ def open(
     source = shardwire.open("data/train@8.bagz")
     """
 
-    def spec_for(paths: object) -> DatasetSpec:
-        return spec_from_value({"paths": paths, "format": format, **options})
+    def listing_of(paths: object) -> Listing:
+        return Listing(spec_from_value({"paths": paths, "format": format, **options}))
 
     def opened(paths: object, file: OnDisk | None = None) -> Source:
         folder = absolute_path((file and file.folder) or cache_dir)
@@ -47,8 +48,9 @@ def open(
             cache_size=parse_size(cache_size),
             memory_cache_size=parse_size(memory_cache_size),
         )
-        spec, seconds = spec_for(paths), checked_seconds("timeout", timeout)
-        transport = InProcess(partial(Dataset, spec.default_name, spec, host), seconds, keep=file)
+        listing, seconds = listing_of(paths), checked_seconds("timeout", timeout)
+        opener = partial(Dataset, listing.spec.default_name, listing, host)
+        transport = InProcess(opener, seconds, keep=file)
         return source_for(DatasetView(transport.description, transport, allow_pickle))
 
     if is_open_file(paths):
@@ -60,7 +62,7 @@ def open(
     listed = list(paths) if isinstance(paths, Iterator) else paths  # it is looked at twice
     if not (instructions := instructions_in(listed)):
         return opened(listed)
-    specs = [spec_for(instruction.filename) for instruction in instructions]
-    shards = [len(FORMATS[choose_format(spec)].list_shards(spec)) for spec in specs]
+    listings = [listing_of(instruction.filename) for instruction in instructions]
+    shards = [len(FORMATS[choose_format(each)].list_shards(each)) for each in listings]
     whole = opened([instruction.filename for instruction in instructions])
     return whole._picked(runs_of(instructions, shards, whole.shard_map))

@@ -26,10 +26,10 @@ from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.config.paths import short_names
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats import FORMATS, choose_format
 from shardwire_server.formats.content import content_hashes
 from shardwire_server.formats.reader import Host
+from shardwire_server.storage.listing import Listing
 
 _T = TypeVar("_T", bound=np.generic)
 _A = TypeVar("_A")
@@ -37,12 +37,12 @@ _R = TypeVar("_R")
 
 
 class Dataset:
-    def __init__(self, name: str, spec: DatasetSpec, host: Host) -> None:
-        format = choose_format(spec)
-        host.placement.check(spec)
-        paths = FORMATS[format].list_shards(spec)
+    def __init__(self, name: str, listing: Listing, host: Host) -> None:
+        format = choose_format(listing)
+        host.placement.check(listing.paths, listing.folder)
+        paths = FORMATS[format].list_shards(listing)
         held = host.placement.held(name, paths)
-        opened = FORMATS[format].open(spec, list(itertools.compress(paths, held)), host)
+        opened = FORMATS[format].open(listing, list(itertools.compress(paths, held)), host)
 
         def spread(values: NDArray[_T], elsewhere: int = 0) -> NDArray[_T]:
             every = np.full(len(paths), elsewhere, values.dtype)

@@ -8,6 +8,7 @@ from shardwire_core.errors import ConfigError, ShardwireError, list_some, unknow
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.reader import Host
+from shardwire_server.storage.listing import Listing
 
 # A request's text comes back in errors, and gRPC drops details over a few kilobytes.
 _LONGEST_QUOTED_NAME = 200
@@ -15,9 +16,9 @@ _LONGEST_QUOTED_NAME = 200
 
 def open_dataset(name: str, spec: DatasetSpec, host: Host) -> Dataset:
     """Opens a dataset to serve it, from a listing of its own."""
-    guarded = replace(spec, given_options={"follow_links": False, **spec.given_options})
+    guarded = replace(spec, options={"follow_links": False, **spec.options})
     try:
-        return Dataset(name, guarded, host)
+        return Dataset(name, Listing(guarded), host)
     except ShardwireError as error:
         raise error.replace(f"Dataset {name!r}: {error}") from None
 

@@ -79,7 +79,7 @@ def _spec(name: str, table: object, path: PathLike) -> DatasetSpec:
         checked_name(name)
         spec = spec_from_value(table, os.path.dirname(os.path.abspath(path)))
         # A filter may well run over several lines.
-        others = [value for key, value in spec.given_options.items() if key != "where"]
+        others = [value for key, value in spec.options.items() if key != "where"]
         _check_escapes([*spec.paths, *others])
     except ConfigError as error:
         raise ConfigError(f"In [datasets.{name}] of {path}: {error}") from None

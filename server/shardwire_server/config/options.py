@@ -1,29 +1,104 @@
-"""Reads a dataset's options, which are Python values, TOML values or command-line text."""
+"""Validates a dataset's options, which are Python values, TOML values or command-line text.
+
+Whoever takes options declares them as the fields of a subclass of `Options`. A field may be a
+`bool`, an `int`, a `Literal` of lower-case words, one of the types here, or `Any`, which passes as
+it is.
+"""
 
 import contextlib
 import numbers
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from msgspec import Meta, inspect
 
 from shardwire_core.errors import ConfigError, unknown_name
-from shardwire_server.config.paths import split
-from shardwire_server.config.spec import DatasetSpec, spec_from_value
-from shardwire_server.storage import splits, table_logs
-from shardwire_server.storage.listing import Rules
-from shardwire_server.storage.local import links
-from shardwire_server.storage.remote import addresses
-from shardwire_server.storage.remote.addresses import StoreOptions
-from shardwire_server.storage.search import Hidden
+from shardwire_server.config.spec import as_paths
 
-# Every format takes these. They choose among files, so a snapshot's list of files stands for them.
-LISTING_OPTIONS = (links.OPTION, "hidden", splits.OPTION)
+_BELOW = 1 << 62  # so that sums of a few stay within 64 bits
 
-_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+Natural = Annotated[int, Meta(ge=0, lt=_BELOW)]
+Positive = Annotated[int, Meta(ge=1, lt=_BELOW)]
+# Text without the spaces around it.
+Name = Annotated[str, Meta(min_length=1)]
+Path = str
+# Whatever a dataset's own paths may be, still to be expanded.
+Paths = tuple[str, ...]
+
+_FLAGS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
+
+_S = TypeVar("_S", bound=msgspec.Struct)
 
 
-def choice(spec: DatasetSpec, key: str, choices: Sequence[str]) -> str:
+class Options(msgspec.Struct, frozen=True):
+    """The parent of each set of options. Every field has a default."""
+
+
+def parse(given: Mapping[str, object], kind: type[_S]) -> _S:
+    """Returns the options that `kind` declares, and ignores the others. None means the default."""
+    values = {
+        field.name: _converted(field.name, given[field.name], field.type)
+        for field in msgspec.structs.fields(kind)
+        if given.get(field.name) is not None
+    }
+    return kind(**values)
+
+
+def names(kind: type[msgspec.Struct]) -> tuple[str, ...]:
+    """Returns the names of the options that `kind` declares."""
+    return kind.__struct_fields__
+
+
+def _converted(key: str, value: object, annotation: object) -> object:
+    info = inspect.type_info(annotation)
+    wanted = info.types[0] if isinstance(info, inspect.UnionType) else info
+    try:
+        return msgspec.convert(_tidied(value, wanted), annotation)
+    except ConfigError as error:
+        raise ConfigError(f"In the option {key!r}: {error}") from None
+    except ValueError:
+        if isinstance(wanted, inspect.LiteralType):
+            choices = map(str, wanted.values)
+            raise unknown_name("value", value, choices, f" for the option {key!r}") from None
+        raise ConfigError(f"The option {key!r} must be {_words(wanted)}, not {value!r}.") from None
+
+
+def _tidied(value: Any, wanted: inspect.Type) -> object:
+    """Turns the ways in which users write a value into the one that msgspec accepts."""
+    match wanted:
+        case inspect.BoolType():
+            word = str(value).strip().lower()
+            return _FLAGS.get(word, word)
+        case inspect.LiteralType():
+            return str(value).strip().lower()
+        case inspect.IntType() if isinstance(value, str | numbers.Integral):
+            return value if isinstance(value, bool) else int(value)
+        case inspect.StrType(min_length=1) if isinstance(value, str):
+            return value.strip()
+        case inspect.StrType(min_length=None) if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        case inspect.VarTupleType():
+            return as_paths(value)
+    return value
+
+
+def _words(wanted: inspect.Type) -> str:
+    match wanted:
+        case inspect.BoolType():
+            return "true or false"
+        case inspect.IntType(ge=least):
+            return "an integer" if least is None else f"an integer from {least} to 2^62"
+    return "a name" if wanted == inspect.type_info(Name) else "a path"
+
+
+def choice(given: Mapping[str, object], key: str, choices: Sequence[str]) -> str:
     """The option's value. The first choice is the default."""
-    value = spec.options.get(key)
+    value = given.get(key)
     if value is None:
         return choices[0]
     if str(value).lower() not in choices:
@@ -31,8 +106,8 @@ def choice(spec: DatasetSpec, key: str, choices: Sequence[str]) -> str:
     return str(value).lower()
 
 
-def path(spec: DatasetSpec, key: str) -> str | None:
-    value = spec.options.get(key)
+def path(given: Mapping[str, object], key: str) -> str | None:
+    value = given.get(key)
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike):
@@ -40,24 +115,24 @@ def path(spec: DatasetSpec, key: str) -> str | None:
     return os.fspath(value)
 
 
-def paths(spec: DatasetSpec, key: str) -> tuple[str, ...]:
+def paths(given: Mapping[str, object], key: str) -> tuple[str, ...]:
     """Whatever a dataset's own paths may be, still to be expanded."""
-    value = spec.options.get(key)
+    value = given.get(key)
     try:
-        return () if value is None else spec_from_value({"paths": value}).paths
+        return () if value is None else as_paths(value)
     except ConfigError as error:
         raise ConfigError(f"In the option {key!r}: {error}") from None
 
 
-def text(spec: DatasetSpec, key: str) -> str | None:
-    value = spec.options.get(key)
+def text(given: Mapping[str, object], key: str) -> str | None:
+    value = given.get(key)
     if value is not None and not (isinstance(value, str) and value.strip()):
         raise ConfigError(f"The option {key!r} must be a name, not {value!r}.")
     return value and value.strip()
 
 
-def integer(spec: DatasetSpec, key: str, least: int | None = None) -> int | None:
-    value = spec.options.get(key)
+def integer(given: Mapping[str, object], key: str, least: int | None = None) -> int | None:
+    value = given.get(key)
     if value is None:
         return None
     if isinstance(value, str | numbers.Integral) and not isinstance(value, bool):
@@ -68,58 +143,9 @@ def integer(spec: DatasetSpec, key: str, least: int | None = None) -> int | None
     raise ConfigError(f"The option {key!r} must be an integer{bounds}, not {value!r}.")
 
 
-def flag(spec: DatasetSpec, key: str) -> bool:
-    value = spec.options.get(key)
+def flag(given: Mapping[str, object], key: str) -> bool:
+    value = given.get(key)
     word = str(False if value is None else value).strip().lower()
-    if word not in _YES + _NO:
+    if word not in _FLAGS:
         raise ConfigError(f"The option {key!r} must be true or false, not {value!r}.")
-    return word in _YES
-
-
-def listing_rules(spec: DatasetSpec) -> Rules:
-    if str(spec.options.get("hidden")).strip().lower() == "markers":
-        hidden = Hidden.MARKERS
-    else:
-        hidden = Hidden.ALL if flag(spec, "hidden") else Hidden.NONE
-    return Rules(
-        # A server's catalog says no unless the user said yes.
-        links.OPTION not in spec.options or flag(spec, links.OPTION),
-        hidden,
-        text(spec, splits.OPTION),
-        flag(spec, "allow_partial"),
-        flag(spec, table_logs.OPTION),
-    )
-
-
-def with_snapshots(spec: DatasetSpec) -> dict[str, object]:
-    """Adds the options that snapshots hold to the given ones, which win unless they are None."""
-    stored = []
-    for item in spec.paths:
-        whole = spec.answers.snapshot(item, spec.folder)
-        for part in [item] if whole else split([item], spec.folder):
-            snapshot = spec.answers.snapshot(part, spec.folder)
-            options = {**snapshot.options, **snapshot.path_options} if snapshot else {}
-            if snapshot and (spec.format or snapshot.format).lower() != snapshot.format:
-                options = {key: options[key] for key in addresses.OPTIONS if key in options}
-            stored.append((part, options))
-    merged = dict(spec.given_options)
-    for owner, options in stored:
-        for key, value in options.items():
-            if merged.get(key) is None and key not in LISTING_OPTIONS:
-                merged[key] = value
-                for other in (part for part, each in stored if each.get(key) != value):
-                    raise ConfigError(
-                        f"The snapshot {owner} has the option {key!r}, which {other} does not "
-                        "share; give it for all, or open each alone and use shardwire.concat."
-                    )
-    return merged
-
-
-def store_options(spec: DatasetSpec) -> StoreOptions:
-    """The options that every format takes, for paths in a store."""
-    return StoreOptions(
-        text(spec, "region"),
-        text(spec, "endpoint_url"),
-        flag(spec, "anonymous"),
-        flag(spec, "path_style"),
-    )
+    return _FLAGS[word]

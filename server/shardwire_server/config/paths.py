@@ -11,16 +11,21 @@ from collections.abc import Callable, Sequence
 from urllib.parse import unquote
 
 from shardwire_core.errors import ConfigError
-from shardwire_server.storage.remote.addresses import is_s3
 
 # Five digits number the shards of a sharded name.
 MAX_SHARDS = 99_999
 WILDCARD = re.compile(r"[*?[]")
 
+_SCHEME = re.compile(r"(?!file://(?:localhost)?/)[a-z][a-z0-9]+://")
 _SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
 _MARKER = re.compile(r"[_.].*|.*\.(crc|carbonindex|carbonindexmerge)", re.DOTALL)
 # A dataset is all in a store or all on a disk, so any other comma in an address is part of a key.
-_BETWEEN_ADDRESSES = re.compile(r",[,\s]*+(?=s3://|\Z)")
+_BETWEEN_ADDRESSES = re.compile(rf",[,\s]*+(?={_SCHEME.pattern}|\Z)")
+
+
+def is_address(path: str) -> bool:
+    """Whether the path starts with a scheme such as `s3://`, and so names something in a store."""
+    return bool(_SCHEME.match(path))
 
 
 def is_sharded(name: str) -> bool:
@@ -35,7 +40,7 @@ def split(paths: Sequence[str], folder: str) -> list[str]:
     """Cuts comma lists into their items, but not within the name of a real file or folder."""
     items: list[str] = []
     for path in paths:
-        if is_s3(path.lstrip(", ")):
+        if is_address(path.lstrip(", ")):
             items += filter(str.strip, _BETWEEN_ADDRESSES.split(path))
             continue
         up_to_last_comma = re.match(r".*,[^/]*", path, re.DOTALL)

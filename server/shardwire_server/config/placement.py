@@ -17,9 +17,7 @@ import xxhash
 
 from shardwire_core.arrays import Mask
 from shardwire_core.errors import ConfigError
-from shardwire_server.config.paths import open_ended
-from shardwire_server.config.spec import DatasetSpec
-from shardwire_server.storage.remote.addresses import is_s3
+from shardwire_server.config.paths import is_address, open_ended
 
 MAX_PARTS = 4096
 
@@ -54,10 +52,11 @@ class Placement:
             raise ConfigError(f"A part is written I/N, such as 0/3, not {part!r}.")
         return cls(int(match[1]), int(match[2]), replicas, present_only)
 
-    def check(self, spec: DatasetSpec) -> None:
-        if self.present_only and any(is_s3(path.strip()) for path in spec.paths):
+    def check(self, paths: Sequence[str], folder: str) -> None:
+        """Refuses paths that `present_only` cannot divide among hosts."""
+        if self.present_only and any(is_address(path.strip()) for path in paths):
             raise ConfigError("Every host sees all of a store, so divide it with a part I/N.")
-        if self.present_only and (item := open_ended(spec.paths, spec.folder)):
+        if self.present_only and (item := open_ended(paths, folder)):
             raise ConfigError(
                 f"To take only the shards that are present, name them all as name@N or in a "
                 f"list; {item} finds only this host's, and would hide a missing host."

@@ -12,6 +12,8 @@ from shardwire_server.config.placement import Placement
 # Two replies of the largest usual size, each in two copies.
 SMALLEST_MEMORY_BYTES = 64 << 20
 MAX_WORKERS = 256
+LOG_FORMATS = ("plain", "json")
+LOG_LEVELS = ("warning", "error", "info", "debug")
 DEFAULT_CACHE_BYTES = 10 << 30
 DEFAULT_MEMORY_CACHE_BYTES = 1 << 30
 LOG_FORMATS = ("plain", "json")

@@ -1,20 +1,14 @@
 """Reads which datasets to serve: from Python values or command-line arguments."""
 
 import os
-import pickle
 import re
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import PureWindowsPath
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TypeAlias
 
 from shardwire_core.errors import ConfigError, ShardwireError
-from shardwire_core.lazy import lazy
 from shardwire_server.config.paths import split
-
-if TYPE_CHECKING:
-    from shardwire_server.storage.listing import Answers, Places
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
@@ -30,43 +24,10 @@ class DatasetSpec:
 
     paths: tuple[str, ...]
     format: str | None = None
-    given_options: Mapping[str, object] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
     folder: str = field(default_factory=os.getcwd)
     # Whether the paths came as a list, which makes a difference to the addresses of objects.
     listed: bool = False
-
-    def __getstate__(self) -> dict[str, object]:
-        """Keeps what was listed, so that the copy has the same files however the place changes."""
-        state = {name: value for name, value in vars(self).items() if name != "places"}
-        if "answers" in state:
-            state["answers"] = zlib.compress(pickle.dumps(self.answers), 1)
-        return state
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        if "answers" in state:
-            vars(self)["answers"] = pickle.loads(zlib.decompress(state["answers"]))
-
-    @lazy
-    def answers(self) -> "Answers":
-        from shardwire_server.storage.listing import Answers
-
-        return Answers()
-
-    @lazy
-    def options(self) -> Mapping[str, object]:
-        """The given options, and those of the snapshots among the paths that are not given."""
-        from shardwire_server.config.options import with_snapshots
-
-        return with_snapshots(self)
-
-    @lazy
-    def places(self) -> "Places":
-        """Finds and opens the files, and remembers every listing."""
-        from shardwire_server.config.options import listing_rules, store_options
-        from shardwire_server.storage.listing import Places
-
-        return Places(self.folder, store_options(self), listing_rules(self), self.answers)
 
     @property
     def default_name(self) -> str:
@@ -90,7 +51,7 @@ def spec_from_value(value: Paths | Mapping[str, object], folder: str | None = No
         found = ", ".join(map(repr, options)) or "nothing"
         raise ConfigError(f"A dataset needs the key 'paths', but has {found}.")
     listed = not isinstance(options["paths"], str | bytes | os.PathLike)
-    paths, format = _as_paths(options.pop("paths")), options.pop("format", None)
+    paths, format = as_paths(options.pop("paths")), options.pop("format", None)
     return DatasetSpec(
         paths, None if format is None else str(format), options, folder or os.getcwd(), listed
     )
@@ -143,7 +104,8 @@ def specs_from_arguments(
     return specs
 
 
-def _as_paths(value: object) -> tuple[str, ...]:
+def as_paths(value: object) -> tuple[str, ...]:
+    """Returns one path, or each of several, as text."""
     if hasattr(value, "read"):  # or its lines would be taken for paths
         raise ConfigError("An open file can be read only by shardwire.open; give its path here.")
     many = isinstance(value, Iterable) and not isinstance(value, str | bytes)

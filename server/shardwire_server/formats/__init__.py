@@ -4,13 +4,12 @@ from dataclasses import replace
 from functools import partial
 
 from shardwire_core.errors import ConfigError, unknown_name
-from shardwire_server.config.options import LISTING_OPTIONS
-from shardwire_server.config.paths import without_markers
-from shardwire_server.config.spec import DatasetSpec
+from shardwire_server.config.paths import is_address, without_markers
 from shardwire_server.formats import bagz, objects, pickles, tables, tokens
 from shardwire_server.formats.reader import Format
 from shardwire_server.storage import table_logs
-from shardwire_server.storage.remote import addresses
+from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.options import COMMON_OPTIONS
 
 
 def _of_shard_files(format: Format, table: bool = False) -> Format:
@@ -20,9 +19,9 @@ def _of_shard_files(format: Format, table: bool = False) -> Format:
     return replace(format, options=(*format.options, *added), list_shards=listing)
 
 
-def _checked_shards(format: Format, table: bool, spec: DatasetSpec) -> list[str]:
-    shards = format.list_shards(spec)
-    spec.places.check_found(shards, table)
+def _checked_shards(format: Format, table: bool, listing: Listing) -> list[str]:
+    shards = format.list_shards(listing)
+    listing.check_found(shards, table)
     return shards
 
 
@@ -36,28 +35,27 @@ FORMATS: dict[str, Format] = {
 }
 
 
-def choose_format(spec: DatasetSpec) -> str:
-    """The format that `spec` names or its suffixes show, once its options are known to fit."""
-    name = _by_suffix(spec) if spec.format is None else spec.format.lower()
+def choose_format(listing: Listing) -> str:
+    """The format that `listing` names or its suffixes show, once its options are known to fit."""
+    name = _by_suffix(listing) if listing.spec.format is None else listing.spec.format.lower()
     if name not in FORMATS:
-        raise unknown_name("format", spec.format, FORMATS)
-    common = ("format", "allow_partial", *LISTING_OPTIONS, *addresses.OPTIONS)
-    known = {*common, *FORMATS[name].options}
-    for key in spec.options:
+        raise unknown_name("format", listing.spec.format, FORMATS)
+    known = {"format", *COMMON_OPTIONS, *FORMATS[name].options}
+    for key in listing.options:
         if key not in known:
             raise unknown_name("option", key, known, f" for the format {name}")
     return name
 
 
-def _by_suffix(spec: DatasetSpec) -> str:
-    if snapshot := spec.places.snapshot(spec.paths[0]):
+def _by_suffix(listing: Listing) -> str:
+    if snapshot := listing.snapshot(listing.paths[0]):
         return snapshot.format
     names = {suffix: name for name, format in FORMATS.items() for suffix in format.suffixes}
     examples: dict[str, str] = {}
-    for file in without_markers(spec.places.expand(spec.paths, tuple(names), tables.NESTED)):
+    for file in without_markers(listing.expand(listing.paths, tuple(names), tables.NESTED)):
         name = names.get("." + file.rpartition(".")[2].lower())
         if name is None:
-            if not addresses.is_s3(file) and not spec.places.exists(file):
+            if not is_address(file) and not listing.exists(file):
                 raise ConfigError(f"The file or folder {file} does not exist.")
             raise ConfigError(
                 f"{file} does not end in {' or '.join(names)}; check the path, or name its "

@@ -16,13 +16,13 @@ from shardwire_core.progress import Advance
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.limits import MAX_DICTIONARY_BYTES
 from shardwire_server.config import options
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.frames import FrameReader, check_table_start
 from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.storage.files import Files, each_file, sample
 from shardwire_server.storage.index_files import LARGEST_NUMBER
+from shardwire_server.storage.listing import Listing
 
 _SUFFIXES = (".bag", ".bagz")
 _LIMITS_PREFIX = "limits."
@@ -34,27 +34,29 @@ _COPIED_BYTES = 8 << 20
 _FEW_EMPTY_RECORDS, _MOST_EMPTY_RECORDS = 8, 511
 
 
-def _list_shards(spec: DatasetSpec) -> list[str]:
-    paths = spec.places.expand(spec.paths, _SUFFIXES)
-    if not has_separate_limits(spec):
+def _list_shards(listing: Listing) -> list[str]:
+    paths = listing.expand(listing.paths, _SUFFIXES)
+    if not has_separate_limits(listing):
         return paths
     tables = {limits_path(path) for path in paths}  # a glob matches these too
     return [path for path in paths if path not in tables]
 
 
-def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
-    interleaved = options.choice(spec, "layout", ("concatenated", "interleaved")) == "interleaved"
-    separate = has_separate_limits(spec)
-    compression = options.choice(spec, "compression", ("auto", "zstd", "none"))
-    dictionary = _read_dictionary(spec, host)
+def _open(listing: Listing, paths: Sequence[str], host: Host) -> Opened:
+    interleaved = (
+        options.choice(listing.options, "layout", ("concatenated", "interleaved")) == "interleaved"
+    )
+    separate = has_separate_limits(listing)
+    compression = options.choice(listing.options, "compression", ("auto", "zstd", "none"))
+    dictionary = _read_dictionary(listing, host)
     compressed = [
         path.lower().endswith(".bagz") if compression == "auto" else compression == "zstd"
         for path in paths
     ]
-    data = host.open_files(spec, paths)
+    data = host.open_files(listing, paths)
     tables = data
     if separate:
-        tables = host.open_files(spec, [spec.places.beside(p, limits_path(p)) for p in paths])
+        tables = host.open_files(listing, [listing.beside(p, limits_path(p)) for p in paths])
     dictionary_hash = shard_fingerprint_of(dictionary).to_bytes(8, "little")
 
     def look_at(shard: int) -> tuple[int, int]:
@@ -71,7 +73,7 @@ def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     ends = np.array([end for end, _ in seen], np.int64)
     table_starts = np.zeros_like(ends) if separate else ends
     lengths = (tables.sizes - table_starts) // OFFSET_BYTES
-    if not options.flag(spec, "allow_partial"):
+    if not options.flag(listing.options, "allow_partial"):
         _refuse_zeros(tables.paths, ends, lengths)
     stored = tuple(map(Stored.in_order, (data, tables) if separate else (data,)))
     if tables.remote:  # or every record would cost two round trips
@@ -116,8 +118,8 @@ def _copied(tables: Files, starts: Ints, host: Host) -> Files:
     return load_indexes(tables, lambda file: f"bagz limits from {starts[file]}", copy, host).files
 
 
-def has_separate_limits(spec: DatasetSpec) -> bool:
-    return options.choice(spec, "limits", ("tail", "separate")) == "separate"
+def has_separate_limits(listing: Listing) -> bool:
+    return options.choice(listing.options, "limits", ("tail", "separate")) == "separate"
 
 
 def _data_size(data: Files, tables: Files, shard: int) -> int:
@@ -151,11 +153,11 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
     return end
 
 
-def _read_dictionary(spec: DatasetSpec, host: Host) -> bytes:
-    path = options.path(spec, "dictionary")
+def _read_dictionary(listing: Listing, host: Host) -> bytes:
+    path = options.path(listing.options, "dictionary")
     if path is None:
         return b""
-    files = host.open_files(spec, [spec.places.locate(path)])
+    files = host.open_files(listing, [listing.locate(path)])
     path, size = files.paths[0], int(files.sizes[0])
     if size > MAX_DICTIONARY_BYTES:
         raise ConfigError(

@@ -5,49 +5,50 @@ import random
 import re
 
 from shardwire_server.config import options
+from shardwire_server.config.paths import is_address
 from shardwire_server.config.placement import Placement
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats import FORMATS, bagz, choose_format, objects, tables
 from shardwire_server.formats.tokens.listing import find_shards
 from shardwire_server.formats.tokens.sidecars import sidecar_path
 from shardwire_server.storage import table_logs
-from shardwire_server.storage.remote.addresses import is_s3
+from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.options import CHOOSING_OPTIONS
 from shardwire_server.storage.snapshots import Snapshot
 
 # The list of files stands for these.
-_SPENT = (*options.LISTING_OPTIONS, table_logs.OPTION, "mix_base_dir", "tokenizer")
+_SPENT = (*CHOOSING_OPTIONS, table_logs.OPTION, "mix_base_dir", "tokenizer")
 _PATH_OPTIONS = ("dictionary", "label_mask_paths")
 _USER_AND_PASSWORD = re.compile(r"(?<=//).*@")
 _PARTITIONS_AND_NAME = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*\Z")
 
 
-def take_snapshot(spec: DatasetSpec) -> Snapshot:
-    name = choose_format(spec)
+def take_snapshot(listing: Listing) -> Snapshot:
+    name = choose_format(listing)
     kept = {
         key: value
-        for key, value in spec.options.items()
+        for key, value in listing.options.items()
         if value is not None and key not in _SPENT + _PATH_OPTIONS
     }
-    if endpoint := options.text(spec, "endpoint_url"):
+    if endpoint := options.text(listing.options, "endpoint_url"):
         kept["endpoint_url"] = _USER_AND_PASSWORD.sub("", endpoint)
     if name == "objects":
-        return Snapshot(name, objects.list_objects(spec), spec.places.searched_folders, kept)
+        return Snapshot(name, objects.list_objects(listing), listing.searched_folders, kept)
 
-    places, shards = spec.places, FORMATS[name].list_shards(spec)
+    shards = FORMATS[name].list_shards(listing)
     named: dict[str, str | list[str]] = {}
     beside: list[str] = []
     absent: list[str] = []
     labels: list[str] = []
     if name == "bagz":
-        if bagz.has_separate_limits(spec):
-            beside += (places.beside(path, bagz.limits_path(path)) for path in shards)
-        if dictionary := options.path(spec, "dictionary"):
-            beside.append(dictionary := places.locate(dictionary))
+        if bagz.has_separate_limits(listing):
+            beside += (listing.beside(path, bagz.limits_path(path)) for path in shards)
+        if dictionary := options.path(listing.options, "dictionary"):
+            beside.append(dictionary := listing.locate(dictionary))
             named["dictionary"] = dictionary
     elif name == "tokens":
         # In the order written, since the seed is applied again when the snapshot is opened.
-        found, order = find_shards(spec, Placement()), list(range(len(shards)))
-        if (seed := options.integer(spec, "source_permutation_seed")) is not None:
+        found, order = find_shards(listing, Placement()), list(range(len(shards)))
+        if (seed := options.integer(listing.options, "source_permutation_seed")) is not None:
             random.Random(seed).shuffle(order)
         found = [found[at] for at in sorted(range(len(order)), key=order.__getitem__)]
         shards = [shard.path for shard in found]
@@ -55,24 +56,24 @@ def take_snapshot(spec: DatasetSpec) -> Snapshot:
         if masks := [shard.mask for shard in found if shard.mask]:
             beside += masks
             named["label_mask_paths"] = masks
-        if options.flag(spec, "sidecar"):
-            beside += (places.beside(path, sidecar_path(path)) for path in shards)
+        if options.flag(listing.options, "sidecar"):
+            beside += (listing.beside(path, sidecar_path(path)) for path in shards)
     elif name in tables.NAMES:
-        metadata = places.beside(
+        metadata = listing.beside(
             shards[0], _PARTITIONS_AND_NAME.sub("/_common_metadata", shards[0])
         )
-        (beside if places.exists(metadata) else absent).append(metadata)
+        (beside if listing.exists(metadata) else absent).append(metadata)
     return Snapshot(
         name,
-        places.entries(shards),
-        places.searched_folders,
+        listing.entries(shards),
+        listing.searched_folders,
         kept,
         named,
         # A dictionary may be on a disk while the shards are in a store.
         tuple(
             entry
-            for _, paths in itertools.groupby(beside, is_s3)
-            for entry in places.entries(list(paths))
+            for _, paths in itertools.groupby(beside, is_address)
+            for entry in listing.entries(list(paths))
         ),
         tuple(absent),
         tuple(labels),

@@ -17,11 +17,12 @@ from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN, MAX_RECORD_BYTES
-from shardwire_server.config.spec import DatasetSpec
+from shardwire_server.config.paths import is_address
 from shardwire_server.formats.ranges import select_ranges
 from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.storage.files import Files
-from shardwire_server.storage.remote.addresses import Entry, is_s3, split
+from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.remote.addresses import Entry, split
 
 # Fingerprints depend on this.
 _MOST_SHARDS = 256
@@ -31,21 +32,23 @@ _MOST_MAPPED_FILES = 16_384
 _NAME_BYTES = 128
 
 
-def list_objects(spec: DatasetSpec) -> list[Entry]:
-    addresses = [path for path in spec.paths if path.strip()]  # or it would be the current folder
-    return spec.places.objects(addresses, spec.listed, _suffixes(spec))
+def list_objects(listing: Listing) -> list[Entry]:
+    addresses = [
+        path for path in listing.paths if path.strip()
+    ]  # or it would be the current folder
+    return listing.objects(addresses, listing.spec.listed, _suffixes(listing))
 
 
-def _suffixes(spec: DatasetSpec) -> tuple[str, ...]:
-    value = spec.options.get("suffixes") or ()
+def _suffixes(listing: Listing) -> tuple[str, ...]:
+    value = listing.options.get("suffixes") or ()
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
         raise ConfigError(f"The option 'suffixes' is a list such as '.jpg,.png', not {value!r}.")
     return tuple(item.strip().lower() for item in items if item.strip())
 
 
-def _list_shards(spec: DatasetSpec) -> list[str]:
-    return _shard_names(len(list_objects(spec)))
+def _list_shards(listing: Listing) -> list[str]:
+    return _shard_names(len(list_objects(listing)))
 
 
 def _shard_names(objects: int) -> list[str]:
@@ -53,16 +56,18 @@ def _shard_names(objects: int) -> list[str]:
     return [f"objects-{shard:03}-of-{count:03}" for shard in range(count)]
 
 
-def _open(spec: DatasetSpec, names: Sequence[str], host: Host) -> Opened:
+def _open(listing: Listing, names: Sequence[str], host: Host) -> Opened:
     if host.placement.present_only:
         raise ConfigError("Objects cannot be served as they are present; use a part I/N.")
-    entries = list_objects(spec)
+    entries = list_objects(listing)
     every = _shard_names(len(entries))
     borders = [len(entries) * shard // len(every) for shard in range(len(every) + 1)]
     groups = {name: entries[borders[at] : borders[at + 1]] for at, name in enumerate(every)}
     fingerprints = {name: _fingerprint(group) for name, group in groups.items()}
     held = [entry for name in names for entry in groups[name]]
-    files = host.open_files(spec, [entry.path for entry in held], len(held) <= _MOST_MAPPED_FILES)
+    files = host.open_files(
+        listing, [entry.path for entry in held], len(held) <= _MOST_MAPPED_FILES
+    )
     lengths = np.array([len(groups[name]) for name in names], np.int64)
     firsts = starts_of(lengths)
     listing = np.array(list(fingerprints.values()), "<u8").tobytes()
@@ -85,7 +90,7 @@ def _fingerprint(entries: Sequence[Entry]) -> int:
 
 
 def _name(entry: Entry) -> tuple[str, str]:
-    if is_s3(entry.path):
+    if is_address(entry.path):
         return split(entry.path)
     return "", entry.key or os.path.basename(entry.path)  # other formats' snapshots have no keys
 

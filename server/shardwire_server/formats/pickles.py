@@ -16,11 +16,11 @@ from shardwire_core.pickle_walker import Walker
 from shardwire_core.progress import Advance
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_server.config import options
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.indexes import Notes, load_indexes
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.storage.files import Files, sample
+from shardwire_server.storage.listing import Listing
 
 _SUFFIXES = (".pkl", ".pickle")
 _RECIPE = "pickle ends 2"
@@ -33,14 +33,16 @@ _CHILD_FILE_BYTES = 4 << 20
 _log = logging.getLogger(__name__)
 
 
-def _list_shards(spec: DatasetSpec) -> list[str]:
-    return spec.places.expand(spec.paths, _SUFFIXES)
+def _list_shards(listing: Listing) -> list[str]:
+    return listing.expand(listing.paths, _SUFFIXES)
 
 
-def _open(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
-    allow_partial = options.flag(spec, "allow_partial")
-    checked = spec.options.get("check_pickles") is None or options.flag(spec, "check_pickles")
-    data = host.open_files(spec, paths)
+def _open(listing: Listing, paths: Sequence[str], host: Host) -> Opened:
+    allow_partial = options.flag(listing.options, "allow_partial")
+    checked = listing.options.get("check_pickles") is None or options.flag(
+        listing.options, "check_pickles"
+    )
+    data = host.open_files(listing, paths)
     large = data.sizes >= _CHILD_FILE_BYTES
 
     def scan(file: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:

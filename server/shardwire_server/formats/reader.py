@@ -11,8 +11,8 @@ from shardwire_core.progress import Progress, silent
 from shardwire_protos.fetch import Request, Selection
 from shardwire_server.config.placement import Placement
 from shardwire_server.config.settings import DEFAULT_CACHE_BYTES, DEFAULT_MEMORY_CACHE_BYTES
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.storage.files import Files
+from shardwire_server.storage.listing import Listing
 
 
 class Reader(Protocol):
@@ -61,8 +61,8 @@ class Host:
     cache_size: int = DEFAULT_CACHE_BYTES
     memory_cache_size: int = DEFAULT_MEMORY_CACHE_BYTES
 
-    def open_files(self, spec: DatasetSpec, paths: Sequence[str], mapped: bool = True) -> Files:
-        return spec.places.open(paths, self.cache_dir, self.cache_size, mapped)
+    def open_files(self, listing: Listing, paths: Sequence[str], mapped: bool = True) -> Files:
+        return listing.open(paths, self.cache_dir, self.cache_size, mapped)
 
 
 @dataclass(frozen=True)
@@ -70,8 +70,8 @@ class Format:
     suffixes: tuple[str, ...]
     options: tuple[str, ...]
     # Every shard of the dataset, in order, found without reading any.
-    list_shards: Callable[[DatasetSpec], list[str]]
+    list_shards: Callable[[Listing], list[str]]
     # Opens those of them that this process holds, which may be none.
-    open: Callable[[DatasetSpec, Sequence[str], Host], Opened]
+    open: Callable[[Listing, Sequence[str], Host], Opened]
     # The kind of record, by which a client chooses how to decode it.
     kind: str = "bytes"

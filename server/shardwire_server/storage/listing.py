@@ -7,7 +7,8 @@ moment its shards are counted to its last read, also in another process.
 import contextlib
 import itertools
 import os
-import re
+import pickle
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,13 +18,17 @@ from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, l
 from shardwire_core.extras import require
 from shardwire_core.per_process import PerProcess
 from shardwire_server.config import paths as local_paths
+from shardwire_server.config.options import parse
+from shardwire_server.config.paths import is_address
+from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.storage import snapshots, splits
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files
 from shardwire_server.storage.local import links
 from shardwire_server.storage.local.files import LocalFiles
 from shardwire_server.storage.local.links import ServedFolder
-from shardwire_server.storage.remote.addresses import Entry, StoreOptions, is_s3, split
+from shardwire_server.storage.options import SearchOptions, with_snapshots
+from shardwire_server.storage.remote.addresses import Entry, StoreOptions, split
 from shardwire_server.storage.remote.tree import StoreTree
 from shardwire_server.storage.search import Disk, Found, Hidden, Search, find
 from shardwire_server.storage.shard_sets import check_sets
@@ -33,20 +38,7 @@ from shardwire_server.storage.table_logs import check_no_log
 if TYPE_CHECKING:
     from shardwire_server.storage.remote.store import Store
 
-_URL = re.compile(r"\s*(?!file://(localhost)?/)[a-z][a-z0-9]+://")
-
 _stores: PerProcess[dict[tuple[object, ...], "Store"]] = PerProcess()
-
-
-@dataclass(frozen=True)
-class Rules:
-    """The options that decide which files are found, and which findings are refused."""
-
-    follow_links: bool
-    hidden: Hidden
-    split: str | None
-    allow_partial: bool
-    ignore_log: bool
 
 
 @dataclass
@@ -62,26 +54,35 @@ class Answers:
 
     def snapshot(self, item: str, folder: str) -> Snapshot | None:
         if item not in self.snapshots:
-            local = not is_s3(item.strip())
+            local = not is_address(item.strip())
             self.snapshots[item] = (
                 snapshots.read(local_paths.locate(item, folder)) if local else None
             )
         return self.snapshots[item]
 
 
-class Places:
-    """Relative paths start at `folder`. Without `follow_links`, a file that was found in a folder
-    must really be there."""
+class Listing:
+    """The files of a dataset. `options` are the given ones and those that its snapshots hold."""
 
-    def __init__(self, folder: str, options: StoreOptions, rules: Rules, answers: Answers) -> None:
-        self._folder, self._options, self._rules, self._answers = folder, options, rules, answers
+    def __init__(self, spec: DatasetSpec, answers: Answers | None = None) -> None:
+        self.spec, self.paths, self.folder = spec, spec.paths, spec.folder
+        self._answers = answers = answers or Answers()
+        self.options = with_snapshots(spec, lambda item: answers.snapshot(item, spec.folder))
+        self._options = parse(self.options, StoreOptions)
+        self._rules = rules = parse(self.options, SearchOptions)
+        self._hidden = {False: Hidden.NONE, "markers": Hidden.MARKERS, True: Hidden.ALL}[
+            rules.hidden
+        ]
         self._known = answers.known
         self._disk = Disk(rules.allow_partial)
-        self._tree = StoreTree(partial(_store, options), self._known, rules.hidden)
+        self._tree = StoreTree(partial(_store, self._options), self._known, self._hidden)
         self._searched: dict[str, ServedFolder | None] = {}
         self._within: dict[str, ServedFolder] = {}
         self._searches: dict[str, Found] = {}
         self._pinned: set[str] = set()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _restored, (self.spec, zlib.compress(pickle.dumps(self._answers), 1))
 
     def expand(
         self,
@@ -92,8 +93,8 @@ class Places:
     ) -> list[str]:
         """The files that `paths` name, in order. A folder stands for its files with `suffixes`."""
         search = Search(suffixes, nested, stars_only)
-        items = local_paths.split(paths, self._folder)
-        tables = [a for a in map(str.strip, items) if is_s3(a) and a.lower().endswith(nested)]
+        items = local_paths.split(paths, self.folder)
+        tables = [a for a in map(str.strip, items) if is_address(a) and a.lower().endswith(nested)]
         self._tree.look_up([a for a in tables if not local_paths.is_pattern(a)])  # all at once
         files = []
         for item in items:
@@ -131,7 +132,9 @@ class Places:
         In a list an address names one object, unless it ends in a slash, or is alone and names
         none. Files without the `suffixes` will not be read, so they may be links.
         """
-        exact = [a for a in addresses if listed and is_s3(a) and split(a)[1][-1:] not in ("", "/")]
+        exact = [
+            a for a in addresses if listed and is_address(a) and split(a)[1][-1:] not in ("", "/")
+        ]
         if len(addresses) == len(exact) == 1 and not self.exists(exact[0]):
             exact = []
         named = dict(zip(exact, self.entries(exact), strict=True))
@@ -154,7 +157,7 @@ class Places:
 
     def snapshot(self, item: str) -> Snapshot | None:
         """The snapshot at this path, if that is what it is. Its files are pinned from now on."""
-        snapshot = self._answers.snapshot(item, self._folder)
+        snapshot = self._answers.snapshot(item, self.folder)
         if snapshot and item not in self._pinned:
             # Whoever can add a file to a folder could name it like the pattern that is served.
             named_like_one = "*" in item or local_paths.is_pattern(os.path.basename(item))
@@ -184,10 +187,10 @@ class Places:
 
     def locate(self, path: str) -> str:
         """The full name of one file."""
-        return path if is_s3(path) else local_paths.locate(path, self._folder)
+        return path if is_address(path) else local_paths.locate(path, self.folder)
 
     def exists(self, path: str) -> bool:
-        if is_s3(path):
+        if is_address(path):
             self._tree.look_up([path])
         elif path not in self._known:
             if os.path.lexists(path):
@@ -197,7 +200,7 @@ class Places:
 
     def entries(self, paths: Sequence[str]) -> list[Entry]:
         """The size and ETag of each file, all of which must exist."""
-        if not paths or not is_s3(paths[0]):
+        if not paths or not is_address(paths[0]):
             sizes = self._checked(LocalFiles(paths, mapped=False, within=self._within)).sizes
             return [Entry(path, size) for path, size in zip(paths, sizes.tolist(), strict=True)]
         entries = [entry for entry in self._tree.look_up(paths) if entry]
@@ -211,11 +214,11 @@ class Places:
     def open(
         self, paths: Sequence[str], cache_dir: str | None, cache_size: int, mapped: bool = True
     ) -> Files:
-        remote = [path for path in paths if is_s3(path)]
+        remote = [path for path in paths if is_address(path)]
         if not remote:
             return self._checked(LocalFiles(paths, mapped, self._within))
         if len(remote) < len(paths):
-            local = next(path for path in paths if not is_s3(path))
+            local = next(path for path in paths if not is_address(path))
             raise ConfigError(
                 f"{local} is on a disk and {remote[0]} in a store; make a dataset of each, and "
                 "join them with shardwire.concat."
@@ -229,20 +232,18 @@ class Places:
     def _find(self, item: str, search: Search) -> Found:
         if snapshot := self.snapshot(item):
             return Found([entry.path for entry in snapshot.entries])
-        remote = is_s3(item.strip())
+        remote = is_address(item.strip())
         if not (found := self._answers.found.get((item, search))):
             path = item.strip() if remote else self.locate(item)
-            if not remote and _URL.match(item) and not os.path.lexists(path):
+            if remote and not path.startswith("s3://"):
                 raise ConfigError(
                     f"{item.strip()} is a URL, but only paths and s3:// addresses can be read."
                 )
-            found = find(
-                path, item, self._tree if remote else self._disk, search, self._rules.hidden
-            )
+            found = find(path, item, self._tree if remote else self._disk, search, self._hidden)
             if remote or found.root or "*" in item:  # the others follow from the text
                 self._answers.found[item, search] = found
         if not remote:
-            searched = local_paths.searched_folder(item, self._folder, search.stars_only)
+            searched = local_paths.searched_folder(item, self.folder, search.stars_only)
             if searched and (folder := self._confining(searched)):
                 for file in found.files:
                     folder.check(file)
@@ -251,12 +252,12 @@ class Places:
 
     def _objects_under(self, address: str, suffixes: tuple[str, ...]) -> list[Entry]:
         path = self.locate(address)
-        folder = self._confining(path) if not is_s3(path) and os.path.isdir(path) else None
+        folder = self._confining(path) if not is_address(path) and os.path.isdir(path) else None
         if (entries := self._answers.objects.get(path)) is None:
-            if is_s3(path):
+            if is_address(path):
                 entries = self._tree.objects(path)
             else:
-                entries = self._disk.objects(path, self._rules.hidden, folder, suffixes)
+                entries = self._disk.objects(path, self._hidden, folder, suffixes)
             if not entries:
                 raise ConfigError(f"There is no object under {address}.")
             entries = _ending(entries, suffixes)
@@ -269,7 +270,7 @@ class Places:
         return entries
 
     def _names_in(self, folder: str) -> list[str]:
-        if is_s3(folder):
+        if is_address(folder):
             return self._tree.some_names(folder)
         if not os.path.isdir(folder):
             return []
@@ -288,7 +289,7 @@ class Places:
         """Holds each file to the nearest of the folders above it, or else to its own."""
         served = {os.path.join(each, ""): self._confining(each) for each in folders}
         for file, _, _, key in () if self._rules.follow_links else entries:
-            if is_s3(file):
+            if is_address(file):
                 continue
             end, folder = len(file), None
             while served and not folder and (end := file.rfind("/", 0, end)) >= 0:
@@ -305,6 +306,10 @@ class Places:
                     f"{path} is {size:,} bytes, but its {source} says {pinned.size:,}."
                 )
         return files
+
+
+def _restored(spec: DatasetSpec, answers: bytes) -> Listing:
+    return Listing(spec, pickle.loads(zlib.decompress(answers)))
 
 
 def _ending(entries: list[Entry], suffixes: tuple[str, ...]) -> list[Entry]:

@@ -13,8 +13,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_server.config.paths import is_address
 from shardwire_server.storage.local.permissions import no_wider_than
-from shardwire_server.storage.remote.addresses import Entry, is_s3
+from shardwire_server.storage.remote.addresses import Entry
 
 VERSION = 2
 _MARK = "shardwire_snapshot"
@@ -144,7 +145,9 @@ def _parse(path: str, lines: Iterable[str]) -> Snapshot:
             f"its first line says {header.get('count', 0):,}. Was it edited, or the copy cut short?"
         )
     folder = os.path.dirname(path)
-    return _with_paths(snapshot, lambda each: each if is_s3(each) else os.path.join(folder, each))
+    return _with_paths(
+        snapshot, lambda each: each if is_address(each) else os.path.join(folder, each)
+    )
 
 
 def _header(path: str, value: Any) -> dict[str, Any]:
@@ -189,7 +192,7 @@ def _entry(value: Any) -> Entry:
 
 def _is_path(value: object) -> bool:
     """Raises a ValueError for text that cannot be encoded."""
-    if isinstance(value, str) and is_s3(value):
+    if isinstance(value, str) and is_address(value):
         return bool(value.encode())
     return isinstance(value, str) and b"\0" not in os.fsencode(value)
 

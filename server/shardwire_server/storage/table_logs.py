@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Iterable
 
 from shardwire_core.errors import ConfigError
-from shardwire_server.storage.remote.addresses import SCHEME, is_s3
+from shardwire_server.config.paths import is_address
+from shardwire_server.storage.remote.addresses import SCHEME
 
 OPTION = "ignore_log"
 
@@ -26,7 +27,7 @@ def check_no_log(files: Iterable[str], names_in: Callable[[str], Iterable[str]])
     """Looks in every folder above each file. `names_in` gives nothing for a missing folder."""
     seen = {"", SCHEME.rstrip("/")}
     for folder in sorted({file.rpartition("/")[0] for file in files}):
-        folder = folder if is_s3(folder) else os.path.realpath(folder or "/")
+        folder = folder if is_address(folder) else os.path.realpath(folder or "/")
         while folder not in seen:
             seen.add(folder)
             for kind, (log, name) in _LOGS.items():

@@ -17,6 +17,7 @@ from shardwire_server.config.placement import Placement, place
 from shardwire_server.config.settings import parse_size
 from shardwire_server.config.spec import spec_from_value
 from shardwire_server.formats.reader import Host
+from shardwire_server.storage.listing import Listing
 from support.cluster import Node, endpoints, parts, running
 from support.shards import make_records, write_shards
 from support.wire import Wire
@@ -138,7 +139,7 @@ def test_present_only_refuses_paths_that_would_hide_a_missing_host(tmp_path, pat
     write_shards(tmp_path / "t@2.bagz", [b"a", b"b"])
     host = Host(placement=Placement(present_only=True))
     with pytest.raises(shardwire.ConfigError, match="would hide a missing host"):
-        Dataset("t", spec_from_value(paths, str(tmp_path)), host)
+        Dataset("t", Listing(spec_from_value(paths, str(tmp_path))), host)
 
 
 def test_a_part_needs_only_its_own_files_and_names_those_that_it_lacks(tmp_path):
@@ -146,7 +147,9 @@ def test_a_part_needs_only_its_own_files_and_names_those_that_it_lacks(tmp_path)
     os.remove(shard_names(name)[0])
 
     def held(*placement):
-        dataset = Dataset("train", spec_from_value(name), Host(placement=Placement(*placement)))
+        dataset = Dataset(
+            "train", Listing(spec_from_value(name)), Host(placement=Placement(*placement))
+        )
         return dataset.description.shard_map.held.nonzero()[0].tolist()
 
     assert held(0, 3) == [1, 4, 7]

@@ -57,7 +57,7 @@ def in_both(keys, ask, **options):
         write(folder, keys)
         for root in folder, BUCKET:
             try:
-                found = ask(spec_from_value({"paths": root, **options}).places, root)
+                found = ask(listing.Listing(spec_from_value({"paths": root, **options})), root)
                 answers.append([path.removeprefix(f"{root}/") for path in found])
             except ConfigError:
                 answers.append(None)
@@ -71,7 +71,7 @@ def write(folder, keys):
 
 
 def expanding(pattern, suffixes=(".bag",), nested=(), stars_only=False):
-    return lambda places, root: listing.expand([f"{root}/{pattern}"], suffixes, nested, stars_only)
+    return lambda places, root: places.expand([f"{root}/{pattern}"], suffixes, nested, stars_only)
 
 
 @settings(max_examples=200)
@@ -89,7 +89,7 @@ def test_a_pattern_finds_in_a_store_what_it_finds_on_a_disk(keys, pattern, stars
 @given(trees, st.sampled_from(["", "d", "d/", "x.pq", "[d]", "a,b"]), st.booleans())
 def test_a_folder_holds_the_same_tables_and_objects_in_both(keys, folder, hidden):
     def objects(places, root):
-        return [entry.path for entry in listing.objects([f"{root}/{folder.strip('/')}/"], False)]
+        return [entry.path for entry in places.objects([f"{root}/{folder.strip('/')}/"], False)]
 
     keys |= {f"{folder.strip('/') or 'd'}/a.pq"}
     tables = [expanding(folder, suffixes, (".pq",)) for suffixes in [(".pq",), (".pq", ".bag")]]
@@ -130,4 +130,4 @@ def test_hidden_files_and_markers_are_kept_only_on_request(stars_only, hidden, e
 def test_a_pattern_that_cannot_match_says_why(address, message, monkeypatch):
     monkeypatch.setattr(listing, "_store", lambda _: Keys([]))
     with pytest.raises(ConfigError, match=message):
-        spec_from_value(address).places.expand([address], (".bag",))
+        listing.Listing(spec_from_value(address)).expand([address], (".bag",))

@@ -10,8 +10,8 @@ from functools import partial
 from shardwire_core.errors import ConfigError
 from shardwire_core.extras import require
 from shardwire_server.config.paths import without_markers
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.reader import Format, Host, Opened
+from shardwire_server.storage.listing import Listing
 
 _SUFFIXES = {"carbon": (".carbondata",), "parquet": (".parquet", ".parq", ".pq")}
 # These are looked for in the folders below a folder too, where partitions put them.
@@ -22,10 +22,10 @@ _DELETIONS = ".deletedelta"
 _PARTITIONS_AND_NAME = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*$")
 
 
-def _list_shards(format: str, spec: DatasetSpec) -> list[str]:
+def _list_shards(format: str, listing: Listing) -> list[str]:
     signs = (_DELETIONS,) if format == "carbon" else ()
-    paths = spec.places.expand(spec.paths, _SUFFIXES[format] + signs, NESTED + signs)
-    if format == "carbon" and (sign := next(_signs_of_spark(spec, paths), None)):
+    paths = listing.expand(listing.paths, _SUFFIXES[format] + signs, NESTED + signs)
+    if format == "carbon" and (sign := next(_signs_of_spark(listing, paths), None)):
         raise ConfigError(
             f"{sign} belongs to a Spark-managed table, whose data files alone would bring back "
             "deleted or superseded rows; export the table to Parquet."
@@ -33,18 +33,18 @@ def _list_shards(format: str, spec: DatasetSpec) -> list[str]:
     return without_markers(paths)
 
 
-def _signs_of_spark(spec: DatasetSpec, paths: Sequence[str]) -> Iterator[str]:
+def _signs_of_spark(listing: Listing, paths: Sequence[str]) -> Iterator[str]:
     yield from (p for p in paths if "/Fact/Part0/Segment_" in p or p.endswith(_DELETIONS))
     for table in sorted({_PARTITIONS_AND_NAME.sub("", path) for path in paths}):
         files = (f"{table}/Metadata/{name}" for name in ("schema", "tablestatus"))
-        yield from filter(spec.places.exists, files)
+        yield from filter(listing.exists, files)
 
 
-def _open(format: str, spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
+def _open(format: str, listing: Listing, paths: Sequence[str], host: Host) -> Opened:
     require("pyarrow", "tables")
     from shardwire_server.formats.tables.opening import open_table
 
-    return open_table(format, spec, paths, _list_shards(format, spec), host)
+    return open_table(format, listing, paths, _list_shards(format, listing), host)
 
 
 CARBON, PARQUET = (

@@ -18,7 +18,6 @@ from shardwire_core.tables.tensors import tensor_of
 from shardwire_core.tables.types import DifferentTypes, fields_in, united
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_server.config import options
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.carbon.file import CarbonFile
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
 from shardwire_server.formats.reader import Host, Opened, Stored
@@ -30,6 +29,7 @@ from shardwire_server.formats.tables.partitions import are_numbers, partitions
 from shardwire_server.formats.tables.rows import RowReader, Shard
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
+from shardwire_server.storage.listing import Listing
 
 _UNISCHEMA_FILE, _UNISCHEMA_KEY = "_common_metadata", b"dataset-toolkit.unischema.v1"
 
@@ -38,15 +38,18 @@ _caches: PerProcess[dict[tuple[object, ...], PageCache]] = PerProcess()
 
 
 def open_table(
-    format: str, spec: DatasetSpec, paths: Sequence[str], every: Sequence[str], host: Host
+    format: str, listing: Listing, paths: Sequence[str], every: Sequence[str], host: Host
 ) -> Opened:
     """`paths` are the files to hold, among `every` file of the table."""
-    files, constants = host.open_files(spec, paths), partitions(every)
-    text, declared = spec.options.get("where"), spec.options.get("codecs")
+    files, constants = host.open_files(listing, paths), partitions(every)
+    text, declared = listing.options.get("where"), listing.options.get("codecs")
     tree = None if text is None else where.parse(text)
 
-    unit, flat = options.choice(spec, "int96_unit", int96.UNITS), options.flag(spec, "flat_tensors")
-    as_text, columns = options.flag(spec, "text_partitions"), _columns(spec)
+    unit, flat = (
+        options.choice(listing.options, "int96_unit", int96.UNITS),
+        options.flag(listing.options, "flat_tensors"),
+    )
+    as_text, columns = options.flag(listing.options, "text_partitions"), _columns(listing)
 
     def open_shard(path: str, files: Files, at: int) -> tuple[Shard, bytes]:
         ranges = _ranges_of(files, at)
@@ -62,7 +65,7 @@ def open_table(
         # The first file decides the order of columns, which fingerprints hold, for every server.
         with contextlib.suppress(ShardwireError):  # its holder says what is wrong with it
             known.insert(
-                0, (every[0], open_shard(every[0], host.open_files(spec, every[:1]), 0)[0])
+                0, (every[0], open_shard(every[0], host.open_files(listing, every[:1]), 0)[0])
             )
     if unit == "auto":
         read = columns and [*columns, *(where.columns_in(tree) if tree else ())]
@@ -80,7 +83,7 @@ def open_table(
         stored = [*shards[0].file.schema.names, *shards[0].constants] if shards else None
         codecs = parse_codecs(declared, stored)
         details["codecs"] = json.dumps(codecs, sort_keys=True).encode()
-    elif unischema := _unischema(spec, every[0], len(constants[every[0]]), host):
+    elif unischema := _unischema(listing, every[0], len(constants[every[0]]), host):
         details["unischema"] = unischema
     kept = None
     if tree and shards:
@@ -115,8 +118,8 @@ def _constants_text(shard: Shard) -> str:
     return json.dumps({name: value.as_py() for name, value in shard.constants.items()})
 
 
-def _columns(spec: DatasetSpec) -> list[str] | None:
-    value = spec.options.get("columns")
+def _columns(listing: Listing) -> list[str] | None:
+    value = listing.options.get("columns")
     if value is None:
         return None
     names = listed("columns", value) if isinstance(value, str) else value
@@ -195,15 +198,15 @@ def _written_numbers(
     ]
 
 
-def _unischema(spec: DatasetSpec, first: str, depth: int, host: Host) -> bytes | None:
+def _unischema(listing: Listing, first: str, depth: int, host: Host) -> bytes | None:
     """Petastorm's pickle, untouched, from the folder above any partitions. Clients read it."""
     folder = first
     for _ in range(depth + 1):
         folder = posixpath.dirname(folder)
-    path = spec.places.beside(first, posixpath.join(folder, _UNISCHEMA_FILE))
-    if not spec.places.exists(path):
+    path = listing.beside(first, posixpath.join(folder, _UNISCHEMA_FILE))
+    if not listing.exists(path):
         return None
-    file = ParquetFile(*_ranges_of(host.open_files(spec, [path]), 0))
+    file = ParquetFile(*_ranges_of(host.open_files(listing, [path]), 0))
     pickled: bytes | None = (file.metadata.metadata or {}).get(_UNISCHEMA_KEY)
     return pickled
 

@@ -8,11 +8,11 @@ from shardwire_core.errors import ConfigError
 from shardwire_server.config import options
 from shardwire_server.config.paths import split
 from shardwire_server.config.placement import Placement
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.tokens.masks import paired
 from shardwire_server.formats.tokens.mixes import is_mix, read_mix
 from shardwire_server.formats.tokens.rules import is_checked
 from shardwire_server.formats.tokens.sidecars import SIDECAR_SUFFIX
+from shardwire_server.storage.listing import Listing
 
 SUFFIXES = (".npy",)
 
@@ -24,25 +24,27 @@ class Shard:
     mask: str | None = None
 
 
-def list_shards(spec: DatasetSpec) -> list[str]:
-    shards, _ = _listed(spec, Placement())
-    return [shard.path for shard in _permuted(shards, spec)]
+def list_shards(listing: Listing) -> list[str]:
+    shards, _ = _listed(listing, Placement())
+    return [shard.path for shard in _permuted(shards, listing)]
 
 
-def find_shards(spec: DatasetSpec, placement: Placement) -> list[Shard]:
+def find_shards(listing: Listing, placement: Placement) -> list[Shard]:
     """The same files, with their labels and masks."""
-    shards, masks = _listed(spec, placement)
+    shards, masks = _listed(listing, placement)
     if masks:
         if len(masks) != len(shards):
             raise ConfigError(
                 f"Each token file needs one label mask, but the paths name {len(shards):,} and "
                 f"label_mask_paths names {len(masks):,}."
             )
-        if is_checked(spec):
-            one_by_one = len(split(options.paths(spec, "label_mask_paths"), spec.folder))
+        if is_checked(listing):
+            one_by_one = len(
+                split(options.paths(listing.options, "label_mask_paths"), listing.folder)
+            )
             masks = paired([shard.path for shard in shards], masks, one_by_one == len(masks))
         shards = [replace(shard, mask=mask) for shard, mask in zip(shards, masks, strict=True)]
-    return _permuted(shards, spec)
+    return _permuted(shards, listing)
 
 
 def masks_of(held: Sequence[str], shards: Sequence[Shard]) -> list[str]:
@@ -62,16 +64,16 @@ def masks_of(held: Sequence[str], shards: Sequence[Shard]) -> list[str]:
     return [masks[path] for path in held]
 
 
-def _listed(spec: DatasetSpec, placement: Placement) -> tuple[list[Shard], list[str]]:
+def _listed(listing: Listing, placement: Placement) -> tuple[list[Shard], list[str]]:
     """The token files and the masks, each in the order written."""
-    items, mask_items = _items(spec), options.paths(spec, "label_mask_paths")
-    placement.check(replace(spec, paths=(*(item for _, item in items), *mask_items)))
-    masks = _files(mask_items, spec)
+    items, mask_items = _items(listing), options.paths(listing.options, "label_mask_paths")
+    placement.check([*(item for _, item in items), *mask_items], listing.folder)
+    masks = _files(mask_items, listing)
     not_tokens = set(masks)  # a glob or a folder finds these too, and the sidecars
     shards = [
         Shard(path, label)
         for label, item in items
-        for path in _files([item], spec)
+        for path in _files([item], listing)
         if path not in not_tokens and not path.endswith(SIDECAR_SUFFIX)
     ]
     if not shards:
@@ -79,19 +81,19 @@ def _listed(spec: DatasetSpec, placement: Placement) -> tuple[list[Shard], list[
     return shards, masks
 
 
-def _permuted(shards: list[Shard], spec: DatasetSpec) -> list[Shard]:
-    seed = options.integer(spec, "source_permutation_seed")
+def _permuted(shards: list[Shard], listing: Listing) -> list[Shard]:
+    seed = options.integer(listing.options, "source_permutation_seed")
     if seed is not None:
         random.Random(seed).shuffle(shards)
     return shards
 
 
-def _items(spec: DatasetSpec) -> list[tuple[str | None, str]]:
+def _items(listing: Listing) -> list[tuple[str | None, str]]:
     """Each path or pattern, with its label if it comes from a mix."""
-    items = split(spec.paths, spec.folder)
-    mixes = [item for item in items if not spec.places.snapshot(item) and is_mix(item, spec)]
+    items = split(listing.paths, listing.folder)
+    mixes = [item for item in items if not listing.snapshot(item) and is_mix(item, listing)]
     if not mixes:
-        taken = [each for item in items if (each := spec.places.snapshot(item)) and each.labels]
+        taken = [each for item in items if (each := listing.snapshot(item)) and each.labels]
         if len(taken) == len(items):
             return [
                 (label, entry.path)
@@ -104,8 +106,8 @@ def _items(spec: DatasetSpec) -> list[tuple[str | None, str]]:
             f"The paths must be all mixes or all token files, but {mixes[0]} is read as a mix "
             "and others are not."
         )
-    return [line for mix in mixes for line in read_mix(mix, spec)]
+    return [line for mix in mixes for line in read_mix(mix, listing)]
 
 
-def _files(items: Sequence[str], spec: DatasetSpec) -> list[str]:
-    return spec.places.expand(items, SUFFIXES, stars_only=True)
+def _files(items: Sequence[str], listing: Listing) -> list[str]:
+    return listing.expand(items, SUFFIXES, stars_only=True)

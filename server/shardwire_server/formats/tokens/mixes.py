@@ -8,7 +8,7 @@ from shardwire_core.errors import ConfigError, unknown_name
 from shardwire_core.text import read_text
 from shardwire_server.config import options
 from shardwire_server.config.paths import locate
-from shardwire_server.config.spec import DatasetSpec
+from shardwire_server.storage.listing import Listing
 
 _PLACEHOLDER = "{TOKENIZER}"
 _TOKEN_SUFFIXES = (".npy", ".bin")
@@ -16,20 +16,23 @@ _TOKEN_SUFFIXES = (".npy", ".bin")
 _LARGEST_BYTES = 256 << 20
 
 
-def is_mix(item: str, spec: DatasetSpec) -> bool:
+def is_mix(item: str, listing: Listing) -> bool:
     name = item.strip().lower()
-    announced = any(spec.options.get(key) is not None for key in ("tokenizer", "mix_base_dir"))
+    announced = any(listing.options.get(key) is not None for key in ("tokenizer", "mix_base_dir"))
     return name.endswith(".txt") or (announced and not name.endswith(_TOKEN_SUFFIXES))
 
 
-def read_mix(item: str, spec: DatasetSpec) -> list[tuple[str, str]]:
+def read_mix(item: str, listing: Listing) -> list[tuple[str, str]]:
     """The label and path of each line of a mix file, or of a built-in mix."""
-    tokenizer, base = options.text(spec, "tokenizer"), options.path(spec, "mix_base_dir")
+    tokenizer, base = (
+        options.text(listing.options, "tokenizer"),
+        options.path(listing.options, "mix_base_dir"),
+    )
     if tokenizer is None:
         raise ConfigError(
             f"The mix {item} needs the option `tokenizer`, the name that replaces {_PLACEHOLDER}."
         )
-    path = locate(item, spec.folder)
+    path = locate(item, listing.folder)
     if os.path.isfile(path):
         lines, base = _parse(path, tokenizer), os.path.dirname(path) if base is None else base
     elif "/" in item or "." in item:

@@ -11,7 +11,6 @@ from shardwire_core.errors import ConfigError
 from shardwire_core.progress import Advance
 from shardwire_core.token_checks import UNMARKED, check_marked
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES
 from shardwire_server.formats.reader import Host, Opened, Stored
@@ -23,6 +22,7 @@ from shardwire_server.formats.tokens.runs import RunReader
 from shardwire_server.formats.tokens.scan import scanned_ends, write_index
 from shardwire_server.formats.tokens.sidecars import listed_ends, sidecar_path
 from shardwire_server.storage.files import Files, LeadingFiles, each_file, sample
+from shardwire_server.storage.listing import Listing
 
 # A file of this many tokens is unlikely to be one document.
 _LARGE_FILE_TOKENS = 1 << 16
@@ -30,10 +30,10 @@ _LARGE_FILE_TOKENS = 1 << 16
 _log = logging.getLogger(__name__)
 
 
-def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
-    rules, every = Rules.of(spec), find_shards(spec, host.placement)
+def open_shards(listing: Listing, paths: Sequence[str], host: Host) -> Opened:
+    rules, every = Rules.of(listing), find_shards(listing, host.placement)
     masked, shards = every[0].mask is not None, range(len(paths))
-    files = host.open_files(spec, [*paths, *masks_of(paths, every)])
+    files = host.open_files(listing, [*paths, *masks_of(paths, every)])
 
     def look_at(shard: int) -> tuple[Layout, int, int]:
         layout, mask = token_layout(files, shard, rules), len(paths) + shard
@@ -49,7 +49,7 @@ def open_shards(spec: DatasetSpec, paths: Sequence[str], host: Host) -> Opened:
     token_bytes = _common_width(paths, layouts)
     scanned: Files = LeadingFiles(files, len(paths))
     if rules.sidecar:
-        scanned = host.open_files(spec, [spec.places.beside(p, sidecar_path(p)) for p in paths])
+        scanned = host.open_files(listing, [listing.beside(p, sidecar_path(p)) for p in paths])
     indexes = _index(scanned, layouts, rules, host)
     num_tokens = np.array([layout.count for layout in layouts], np.int64)
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwire_core.errors import ConfigError
 from shardwire_server.config import options
-from shardwire_server.config.spec import DatasetSpec
+from shardwire_server.storage.listing import Listing
 
 OPTIONS = (
     "dtype",
@@ -43,19 +43,19 @@ class Rules:
     fragment_at: int | None
 
     @classmethod
-    def of(cls, spec: DatasetSpec) -> "Rules":
-        eos = options.integer(spec, "eos_token_id", least=0)
-        bos = options.integer(spec, "bos_token_id", least=0)
-        sidecar = options.flag(spec, "sidecar")
+    def of(cls, listing: Listing) -> "Rules":
+        eos = options.integer(listing.options, "eos_token_id", least=0)
+        bos = options.integer(listing.options, "bos_token_id", least=0)
+        sidecar = options.flag(listing.options, "sidecar")
         if bos is not None and eos is None and not sidecar:
             raise ConfigError(
                 "bos_token_id needs eos_token_id too. Without either, each file is one document."
             )
-        longest = options.integer(spec, "max_document_length", least=1)
-        strategy = options.choice(spec, "long_doc_strategy", ("truncate", "fragment"))
+        longest = options.integer(listing.options, "max_document_length", least=1)
+        strategy = options.choice(listing.options, "long_doc_strategy", ("truncate", "fragment"))
         limits = (longest, None) if strategy == "truncate" else (None, longest)
-        vocab_size = options.integer(spec, "vocab_size", least=1)
-        return cls(_dtype(spec), vocab_size, eos, bos, sidecar, is_checked(spec), *limits)
+        vocab_size = options.integer(listing.options, "vocab_size", least=1)
+        return cls(_dtype(listing), vocab_size, eos, bos, sidecar, is_checked(listing), *limits)
 
     @property
     def markers(self) -> tuple[int | None, int | None]:
@@ -85,16 +85,18 @@ class Rules:
                 )
 
 
-def is_checked(spec: DatasetSpec) -> bool:
-    return spec.options.get("check_tokens") is None or options.flag(spec, "check_tokens")
+def is_checked(listing: Listing) -> bool:
+    return listing.options.get("check_tokens") is None or options.flag(
+        listing.options, "check_tokens"
+    )
 
 
 def is_token_type(dtype: Dtype) -> bool:
     return dtype.kind in "ui" and dtype == dtype.newbyteorder("<")
 
 
-def _dtype(spec: DatasetSpec) -> Dtype | None:
-    value: Any = spec.options.get("dtype")
+def _dtype(listing: Listing) -> Dtype | None:
+    value: Any = listing.options.get("dtype")
     if value is None:
         return None
     try:

@@ -1,20 +1,18 @@
 """Names a store, and the objects in it."""
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwire_core.errors import ConfigError
+from shardwire_server.config.options import Name, Options
 
 SCHEME = "s3://"
-OPTIONS = ("region", "endpoint_url", "anonymous", "path_style")
 
 
-@dataclass(frozen=True)
-class StoreOptions:
-    """What is left out comes from the usual AWS variables and files, as credentials always do."""
+class StoreOptions(Options):
+    """Says how to reach a store. What is left out comes from its vendor's variables and files."""
 
-    region: str | None = None
-    endpoint_url: str | None = None
+    region: Name | None = None
+    endpoint_url: Name | None = None
     anonymous: bool = False
     path_style: bool = False
 
@@ -29,10 +27,6 @@ class Entry(NamedTuple):
     size: int
     etag: str = ""
     key: str = ""
-
-
-def is_s3(path: str) -> bool:
-    return path.startswith(SCHEME)
 
 
 def split(address: str) -> tuple[str, str]:
