@@ -86,3 +86,11 @@ def variants():
         for name in names("formats")
         for label, format in module("formats", name).VARIANTS.items()
     }
+
+
+def schemes():
+    """Those that a registered store stands for."""
+    further = (
+        each for name in names("stores") for each in vars(module("stores", name)).get("ALSO", ())
+    )
+    return sorted([*names("stores"), *further])
