@@ -127,7 +127,7 @@ class Trainer(transformers.Trainer):
     def set_initial_training_values(self, args: Any, dataloader: Any) -> Any:
         """Moves the loader to the saved position, and counts the rest of the run from there."""
         if isinstance(dataloader, DataLoader):
-            dataloader._use_for("epochs")
+            dataloader._position.use_for("epochs")
         values = super().set_initial_training_values(args, dataloader)
         self._first_epoch = self._batches_done = 0
         if self._resumed is None:

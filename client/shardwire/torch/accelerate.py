@@ -6,15 +6,16 @@ out for themselves. Nothing here imports Accelerate.
 """
 
 import gc
-import logging
 import sys
 import traceback
-from typing import Any, Self
+import weakref
+from typing import Any, NoReturn, Self
 
-_log = logging.getLogger("shardwire")
+from shardwire_core.errors import ConfigError
 
-# Where torch's schedulers and those of transformers keep their number of steps.
-_HORIZONS = ("T_max", "total_steps", "total_iters", "num_training_steps")
+# The schedulers that were prepared before any loader told its length, or None until one has. It is
+# kept for the process, since the loader that is measured need not be the one that is read.
+_sized_otherwise: weakref.WeakSet[Any] | None = None
 
 
 def is_dealt_by_accelerate() -> bool:
@@ -34,62 +35,58 @@ def is_dealt_by_accelerate() -> bool:
     return False
 
 
-class Schedulers:
-    """Has the prepared schedulers that were sized from a loader's length step once a step.
+def note_length_asked() -> None:
+    """Notes that any scheduler prepared from now on may have been sized from a loader's length."""
+    global _sized_otherwise
+    if _sized_otherwise is None:
+        _sized_otherwise = weakref.WeakSet(_prepared_schedulers())
 
-    Those are the ones that were prepared after `len(loader)`, and step during a pass of the loader.
+
+class SchedulerCheck:
+    """Makes a prepared scheduler raise if it steps during a pass and its pace cannot be known.
+
+    One sized as `epochs * len(loader)` must take one step for each of the optimizer's, and one
+    sized as that times the ranks must take Accelerate's step for each rank. Both are usual, and a
+    scheduler holds only the product. One that steps between passes does not depend on the loader.
     """
 
-    def __init__(self) -> None:
-        self._earlier: set[int] | None = None  # the ids of those prepared before len(loader)
-        self._changed: list[tuple[Any, int]] = []
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._blocked: list[Any] = []
 
-    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
-        return type(self), ()
+    def __reduce__(self) -> tuple[type[Self], tuple[bool]]:
+        return type(self), (self._enabled,)
 
-    def note_length_asked(self) -> None:
-        if self._earlier is None:
-            self._earlier = set(map(id, _prepared_schedulers()))
-
-    def begin_pass(self, batches_per_epoch: int, world_size: int) -> None:
-        if self._earlier is None or world_size == 1:
+    def begin(self) -> None:
+        if not self._enabled or _sized_otherwise is None:
             return
         for prepared in _prepared_schedulers():
-            if id(prepared) in self._earlier or not prepared.step_with_optimizer:
-                continue
-            if not (prepared.split_batches or _counts_ranks(prepared, batches_per_epoch)):
-                prepared.split_batches = True  # all that this does is to step once
-                self._changed.append((prepared, _steps(prepared)))
+            steps_for_each_rank = prepared.step_with_optimizer and not prepared.split_batches
+            blocked = "step" in vars(prepared)  # by the pass around this one
+            if steps_for_each_rank and not blocked and prepared not in _sized_otherwise:
+                prepared.step = _refuse_step
+                self._blocked.append(prepared)
 
-    def end_pass(self) -> None:
-        while self._changed:
-            prepared, steps = self._changed.pop()
-            if _steps(prepared) == steps:  # an evaluation, or a scheduler that steps by epoch
-                prepared.split_batches = False
-            else:
-                _log.info("A prepared scheduler steps once a step: len(loader) is one rank's.")
+    def end(self) -> None:
+        while self._blocked:
+            del self._blocked.pop().step
+
+
+def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ConfigError(
+        "Accelerate steps this scheduler once for each rank, as if len(loader) counted the batches "
+        "of all ranks. A shardwire loader counts one rank's, and its length was read before the "
+        "scheduler was prepared, so the schedule may end early. If the scheduler's length counts "
+        "the optimizer's steps, as epochs * len(loader) does, set scheduler.split_batches = True "
+        "after prepare, and it steps once. If that length is multiplied by the number of ranks, "
+        "pass check_scheduler=False to the loader."
+    )
 
 
 def _prepared_schedulers() -> list[Any]:
-    """Only the user's own objects refer to them, so the garbage collector is asked."""
+    """Lists them in a run of several processes. Only the garbage collector knows them all."""
     module = sys.modules.get("accelerate.scheduler")
-    if module is None or not module.AcceleratorState._shared_state:
+    if module is None or module.AcceleratorState._shared_state.get("num_processes", 1) == 1:
         return []
     kind = module.AcceleratedScheduler
     return [each for each in gc.get_referrers(kind) if type(each) is kind]
-
-
-def _steps(prepared: Any) -> int:
-    return int(getattr(prepared.scheduler, "last_epoch", 0))
-
-
-def _counts_ranks(prepared: Any, batches_per_epoch: int) -> bool:
-    """Whether its horizon is a number of steps times the ranks, and no number of epochs."""
-    ranks = sys.modules["accelerate.state"].PartialState().num_processes
-    accumulation = prepared.gradient_state.num_steps
-    epoch_steps = {batches_per_epoch // accumulation or 1, -(-batches_per_epoch // accumulation)}
-    functions = getattr(prepared.scheduler, "lr_lambdas", ())
-    for settings in vars(prepared.scheduler), *(getattr(f, "keywords", {}) for f in functions):
-        for horizon in filter(None, map(settings.get, _HORIZONS)):
-            return horizon % ranks == 0 and all(horizon % steps for steps in epoch_steps)
-    return False

@@ -13,12 +13,10 @@ import contextlib
 import sys
 import weakref
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from shardwire.torch.position import Position
 from shardwire_core.errors import ConfigError
-
-if TYPE_CHECKING:
-    from shardwire.torch.loader import DataLoader
 
 _HOOKS = (
     "on_train_start",
@@ -29,7 +27,7 @@ _HOOKS = (
 )
 
 
-def join_loop(loader: "DataLoader", caller: FrameType) -> None:
+def join_loop(loader: Any, position: Position, caller: FrameType) -> None:
     """Sets `loader` up for the loop that is taking it on, if `caller` is Lightning's check."""
     if caller.f_code.co_name != "_check_dataloader_iterable" or caller.f_back is None:
         return
@@ -43,11 +41,11 @@ def join_loop(loader: "DataLoader", caller: FrameType) -> None:
         callback = package.callbacks.LambdaCallback(**{n: getattr(hooks, n) for n in _HOOKS})
         callback.hooks = hooks
         trainer.callbacks.insert(0, callback)
-    hooks.in_use.add(loader)
+    hooks.in_use.add(position)
     if loop is trainer.fit_loop:
-        hooks.train_on(trainer, loader, alone=len(setup["combined_loader"].flattened) == 1)
-    elif loader._use is None:
-        loader._use_for("evaluation")
+        hooks.train_on(trainer, loader, position, len(setup["combined_loader"].flattened) == 1)
+    elif position.use is None:
+        position.use_for("evaluation")
 
 
 def _is_ours(callback: object) -> bool:
@@ -58,8 +56,8 @@ class _Hooks:
     """The callback of a trainer that reads loaders of ours."""
 
     def __init__(self) -> None:
-        self.in_use: weakref.WeakSet[DataLoader] = weakref.WeakSet()
-        self._loader: DataLoader | None = None  # the training loader, if it is the only one
+        self.in_use: weakref.WeakSet[Position] = weakref.WeakSet()
+        self._loader: Any = None  # the training loader, if it is the only one
         self._same_epochs = False  # whether Lightning's epochs are the loader's
         self._saved: list[dict[str, Any]] = []
         self._mid_epoch = False
@@ -67,15 +65,15 @@ class _Hooks:
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hooks, ()
 
-    def train_on(self, trainer: Any, loader: "DataLoader", alone: bool) -> None:
+    def train_on(self, trainer: Any, loader: Any, position: Position, alone: bool) -> None:
         loop, limit = trainer.fit_loop, trainer.limit_train_batches
         cut_short = limit < (len(loader) if isinstance(limit, int) else 1)
         # Starting a new epoch each time would train on the head of a fixed order again and again.
-        goes_on = alone and cut_short and loader._has_fixed_order and not trainer.overfit_batches
-        loader._use_for("steps" if goes_on else "epochs")
+        goes_on = alone and cut_short and position.has_fixed_order and not trainer.overfit_batches
+        position.use_for("steps" if goes_on else "epochs")
         earlier = self._loader
-        if alone and earlier is not None and earlier is not loader and earlier in self.in_use:
-            _carry_over(earlier, loader)
+        if alone and earlier is not None and earlier is not loader:
+            self._carry_over(earlier, loader)
         self._loader, self._same_epochs = loader if alone else None, alone and not goes_on
 
         if states := loop._combined_loader_states_to_load:
@@ -89,6 +87,13 @@ class _Hooks:
                 "The checkpoint does not hold the position of one shardwire loader. To start a new"
                 " run from its weights, use load_from_checkpoint instead of ckpt_path."
             )
+
+    def _carry_over(self, earlier: Any, reloaded: Any) -> None:
+        """Moves a loader that Lightning has made anew to where the one before it stopped."""
+        same_data = earlier.dataset.fingerprint == reloaded.dataset.fingerprint
+        if same_data and earlier._position in self.in_use:
+            with contextlib.suppress(ConfigError):  # it has another order
+                reloaded.load_state_dict(earlier.state_dict())
 
     def _count_epochs(self, loop: Any, saved: dict[str, Any]) -> None:
         # Lightning counts an epoch as finished when max_steps or should_stop interrupts it. Only
@@ -131,22 +136,15 @@ class _Hooks:
         counts = trainer.fit_loop.epoch_loop.batch_progress.current
         ours = self._loader is not None and self._loader is trainer.train_dataloader
         if ours and counts.ready > counts.processed and "loops" in checkpoint:
-            assert self._loader is not None
             loop = checkpoint["loops"]["fit_loop"]
-            loop["state_dict"]["combined_loader"] = [self._loader._state_before_last_batch()]
+            loop["state_dict"]["combined_loader"] = [self._loader._position.state(unread=1)]
             loop["epoch_loop.batch_progress"]["is_last_batch"] = False
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:
         while self.in_use:
-            self.in_use.pop()._use_for(None)
+            self.in_use.pop().use_for(None)
 
     on_exception = teardown
-
-
-def _carry_over(earlier: "DataLoader", reloaded: "DataLoader") -> None:
-    if earlier.dataset.fingerprint == reloaded.dataset.fingerprint:
-        with contextlib.suppress(ConfigError):  # it has another order
-            reloaded.load_state_dict(earlier.state_dict())
 
 
 def _is_mid_epoch(loop: Any) -> bool:

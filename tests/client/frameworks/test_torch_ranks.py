@@ -1,10 +1,12 @@
 """The loader and the iterable dataset on real gloo ranks, each a forked process."""
 
 import datetime
+import functools
 import itertools
 import multiprocessing
 import os
 import pickle
+import re
 import tempfile
 from pathlib import Path
 
@@ -12,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import shardwire.torch.accelerate
 from shardwire import ConfigError, Plan
 from shardwire.torch import DataLoader, IterableDataset
 from support.shards import index_of
@@ -217,26 +220,62 @@ def join_accelerate():
     return Accelerator(cpu=True)
 
 
-def test_a_prepared_scheduler_ends_with_the_run(numbers):
+def scheduled(accelerator, source, horizon, once=False, by_epoch=False, peek=False, **options):
+    """How much of its schedule a prepared scheduler covers in two epochs, or the refusal."""
+    shardwire.torch.accelerate._sized_otherwise = None  # as in a new process
+    loader = DataLoader(source, 4, **options)
+    epochs = [iter(loader), loader]
+    if peek:
+        next(epochs[0])
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, horizon(loader))
+    optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, schedule)
+    if once:
+        scheduler.split_batches = True
+    try:
+        for batches in epochs:
+            for _ in batches:
+                list(DataLoader(source[:2], shuffle=False))  # an evaluation, which also calls len
+                optimizer.step()
+                if not by_epoch:
+                    scheduler.step()
+            if by_epoch:
+                scheduler.step()
+    except ConfigError as error:
+        assert schedule.last_epoch == 0
+        return str(error)
+    return schedule.last_epoch / schedule.T_max
+
+
+def test_a_prepared_scheduler_ends_with_the_run_or_is_refused_before_its_first_step(numbers):
     import accelerate  # noqa: F401 (once, and not in each rank)
 
-    def run(accelerator, horizon, steps):
-        loader, evaluation = DataLoader(numbers, 4), DataLoader(numbers, 4, shuffle=False)
-        optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
-        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, horizon(loader))
-        optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, scheduler)
-        list(evaluation)
-        for _ in itertools.islice(itertools.chain(loader, loader), steps):
-            optimizer.step()
-            scheduler.step()
-        return scheduler.scheduler.last_epoch / scheduler.scheduler.T_max
-
     def work():
-        accelerator = join_accelerate()
-        return [
-            run(accelerator, lambda loader: 2 * len(loader), 12),
-            run(accelerator, lambda loader: 2 * len(Plan(numbers, 4)), 12),
-            run(accelerator, lambda loader: min(len(loader), 5) * loader.world_size, 5),
+        run = functools.partial(scheduled, join_accelerate(), numbers)
+        unknown = [
+            run(lambda loader: 2 * len(loader)),
+            run(lambda loader: 2 * len(loader) * 2),
+            run(lambda loader: 2 * len(loader) - 2),
+            run(lambda loader: 2 * loader.batches_left),
+            run(lambda _: 2 * len(DataLoader(numbers, 4))),
+            run(lambda loader: 2 * len(loader), peek=True),
         ]
+        known = [
+            run(lambda loader: 2 * len(loader), once=True),
+            run(lambda loader: 2 * len(loader) * 2, check_scheduler=False),
+            run(lambda _: 2 * len(Plan(numbers, 4))),
+            run(lambda loader: len(loader) and 2 * 2, by_epoch=True),
+        ]
+        return unknown, known
 
-    assert on_ranks(2, work) == [[1, 1, 1]] * 2
+    for unknown, known in on_ranks(2, work):
+        assert known == [1] * 4
+        for refusal in unknown:
+            assert re.search("each rank.*split_batches = True.*check_scheduler=False", str(refusal))
+
+
+def test_a_prepared_scheduler_is_left_alone_on_one_rank(numbers):
+    def work():
+        return scheduled(join_accelerate(), numbers, lambda loader: 2 * len(loader))
+
+    assert on_ranks(1, work) == [1]

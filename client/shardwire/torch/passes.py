@@ -1,0 +1,101 @@
+"""Hands out a loader's batches, one pass at a time, and counts each into the position."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import torch
+
+from shardwire.torch.accelerate import SchedulerCheck
+from shardwire.torch.position import Position
+from shardwire.torch.reader import Start
+from shardwire.torch.workers import Workers
+from shardwire_core.errors import ShardwireError
+
+
+class Passes:
+    """Starts and ends the passes of one loader. Only the latest pass may move the position."""
+
+    def __init__(self, workers: Workers, with_info: bool, check_scheduler: bool) -> None:
+        self._workers, self._with_info = workers, with_info
+        self._schedulers = SchedulerCheck(check_scheduler)
+        self._running: object | None = None  # a token that the latest pass also holds
+        self._left = 0  # batches of that pass
+
+    def new(self, position: Position) -> Iterator[Any]:
+        """A pass that begins wherever `position` is when its first batch is asked for."""
+        return _Pass(functools.partial(self._read, position))
+
+    def end(self) -> None:
+        if self._running is not None:
+            self._running = None
+            self._schedulers.end()
+            self._workers.end_pass(complete=not self._left)
+
+    def close(self, failed: bool = False) -> None:
+        self._running = None
+        self._schedulers.end()
+        self._workers.close(failed)
+
+    def _read(self, position: Position, retry: bool) -> Iterator[Any]:
+        if not (count := position.begin_pass(retry)):
+            return
+        plan = position.plan
+        self._running = this = object()
+        self._left = count
+        start = Start(plan.state(0), plan.rank, plan.world_size, plan.tail)
+        batches = self._workers.batches(start, count)
+        # Bound now, since late in the exit this module's names are gone.
+        exiting, getpid, process = sys.is_finalizing, os.getpid, os.getpid()
+        try:
+            for k in range(count):
+                if self._running is not this:
+                    raise _OvertakenError
+                if k < 2:  # the first batch may be a peek, with `prepare` after it
+                    self._schedulers.begin()
+                batch = next(batches)
+                if self._with_info:
+                    batch = batch, torch.from_numpy(plan[k]), torch.from_numpy(plan.valid(k))
+                position.taken, self._left = k + 1, count - k - 1
+                yield batch
+                del batch  # or it would live on while the next is made
+        except (Exception, KeyboardInterrupt):
+            if self._running is this:
+                self.close(failed=True)  # a worker may be stuck, so persistent ones go too
+            raise
+        finally:
+            if self._running is this and not exiting() and getpid() == process:
+                self.end()
+
+
+class _OvertakenError(Exception):
+    """Something else has moved the position that a pass was reading from."""
+
+
+class _Pass:
+    """Tries the same batch again after an error, where a generator would end the epoch."""
+
+    def __init__(self, read: Callable[[bool], Iterator[Any]]) -> None:
+        self._read = read
+        self._batches: Iterator[Any] | None = read(False)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if self._batches is not None:
+            try:
+                return next(self._batches)
+            except StopIteration:
+                raise
+            except _OvertakenError:
+                self._batches = None
+            except BaseException:
+                self._batches = self._read(True)
+                raise
+        raise ShardwireError(
+            "This pass is over: the loader was since iterated again, closed, or moved "
+            "by load_state_dict or set_epoch. Start a new pass with iter(loader)."
+        )
