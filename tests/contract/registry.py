@@ -9,6 +9,7 @@ for further schemes, it lists them in `ALSO`.
 """
 
 import importlib
+import itertools
 import pkgutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -90,7 +91,5 @@ def variants():
 
 def schemes():
     """Those that a registered store stands for."""
-    further = (
-        each for name in names("stores") for each in vars(module("stores", name)).get("ALSO", ())
-    )
-    return sorted([*names("stores"), *further])
+    further = (getattr(module("stores", name), "ALSO", ()) for name in names("stores"))
+    return sorted(itertools.chain(names("stores"), *further))
