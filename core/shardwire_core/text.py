@@ -1,9 +1,10 @@
-"""Text that comes from people: how it is read from their files, and how it is safely shown."""
+"""Reads the text files that users write, and makes their text safe to show."""
 
-import codecs
 import os
 import re
 from pathlib import Path
+
+import webencodings
 
 from shardwire_core.errors import ConfigError
 
@@ -17,11 +18,9 @@ def one_line(text: str) -> str:
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """Reads text as editors save it: UTF-8 or UTF-16, with or without a mark, any line ending."""
+    """Reads UTF-8, or the UTF-16 that a byte order mark announces, with any line ending."""
     try:
-        data = Path(path).read_bytes()
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
+        text: str = webencodings.decode(Path(path).read_bytes(), "utf-8", "strict")[0]
     except OSError as error:
         raise ConfigError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
