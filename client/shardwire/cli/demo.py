@@ -20,7 +20,7 @@ import typer
 import shardwire
 from shardwire.cli import signals
 from shardwire.cli.pack import write_dataset
-from shardwire.cli.staging import Destination
+from shardwire.cli.pack.destination import Destination
 from shardwire.cli.terminal import counted, in_units, progress, rate, say
 from shardwire_core.errors import CorruptDataError, ShardwireError
 

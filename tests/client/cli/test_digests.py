@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardwire
-from shardwire.cli import digests
+from shardwire.cli.check import digests
 from shardwire_server.config.paths import shard_names
 from support.commands import fails, run, succeeds
 from support.modes import mode_of, public_folder

@@ -1,22 +1,32 @@
+import bz2
 import codecs
 import errno
 import gzip
+import io
 import lzma
 import os
+import pickle
 import resource
 import signal
+import tarfile
+import zipfile
 from contextlib import suppress
+from functools import partial
+from itertools import chain, repeat
 from pathlib import Path
 
 import bagz
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import zstandard
 
 import shardwire
-from shardwire.cli.inputs import CHUNK_BYTES
-from shardwire.cli.lines import count_lines, split_lines, text_of
 from shardwire.cli.pack import write_dataset
-from shardwire.cli.staging import Destination
+from shardwire.cli.pack.destination import Destination
+from shardwire.cli.pack.inputs import CHUNK_BYTES
+from shardwire.cli.pack.lines import count_lines, split_lines, text_of
 from shardwire_core.errors import ShardwireError
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from support.commands import fails, on_a_terminal, run, started, succeeds, wait_until
@@ -75,6 +85,32 @@ def test_a_link_out_of_the_folder_is_refused_unless_named_or_asked_for(target):
     assert packed("d", follow_links=True) == [b"a", b"a", b"secret"]
 
 
+@pytest.mark.parametrize("lines", [False, True])
+@pytest.mark.parametrize("target", [".env", ".git", ".git/key", "sub/.env", ".link", "..old/key"])
+def test_a_link_to_a_hidden_name_is_refused_unless_named_or_asked_for(target, lines):
+    create({f"d/{name}": b"secret" for name in (".env", ".git/key", "sub/.env", "..old/key")})
+    Path("d/.link").symlink_to(".env")
+    Path("d/config").symlink_to(target)
+    with pytest.raises(shardwire.ConfigError, match=r"d/config is a link to .*hidden"):
+        packed("d", lines=lines)
+    assert packed("d/config", lines=lines) == [b"secret"]
+    assert packed("d", lines=lines, follow_links=True) == [b"secret"]
+    assert packed("d", lines=lines, hidden=True) == [b"secret"] * 6
+
+
+@pytest.mark.parametrize("given", [".mounts", ".mounts/volume"])
+def test_a_kubernetes_volume_is_packed_once_and_without_its_hidden_keys(given):
+    volume, version = Path(".mounts/volume"), "..2026_01_02_03_04_05.678"
+    create({f"{volume}/{version}/{name}": name.encode() for name in ("a", "sub/b", ".env")})
+    (volume / "..data").symlink_to(version)
+    for name in ("a", "sub", ".env"):
+        (volume / name).symlink_to(f"..data/{name}")
+    assert packed(given) == [b"a", b"sub/b"]
+    (volume / "config").symlink_to("..data/.env")
+    with pytest.raises(shardwire.ConfigError, match=r"config is a link to .*hidden"):
+        packed(given)
+
+
 @pytest.mark.parametrize(("private", "mode"), [(None, 0o644), ("d/b", 0o600), ("d", 0o600)])
 def test_shards_are_as_private_as_their_inputs(private, mode, monkeypatch):
     with public_folder() as folder:
@@ -113,10 +149,57 @@ def test_compressed_lines_are_unpacked_whatever_their_name_and_refused_if_cut(co
             packed(name, lines=True)
 
 
-def test_lines_are_not_taken_from_other_compressed_files():
-    create({"a.xz": lzma.compress(b"a\n")})
-    with pytest.raises(shardwire.ConfigError, match="xz file; unpack it"):
-        packed("a.xz", lines=True)
+TEXT = b'{"a": 1}\n{"a": 2}\n'
+
+
+def written_by(write) -> bytes:
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def tar(file, format=tarfile.PAX_FORMAT):
+    with tarfile.open(fileobj=file, mode="w", format=format) as archive:
+        member = tarfile.TarInfo("a.jsonl")
+        member.size = len(TEXT)
+        archive.addfile(member, io.BytesIO(TEXT))
+
+
+def zipped(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("a.jsonl", TEXT)
+
+
+NOT_LINES = [
+    ("a tar archive", written_by(tar)),
+    ("a tar archive", written_by(partial(tar, format=tarfile.GNU_FORMAT))),
+    ("a zip archive", written_by(zipped)),
+    ("a Parquet file", written_by(partial(pq.write_table, pa.table({"text": ["a\nb"]})))),
+    ("an xz file", lzma.compress(TEXT)),
+    ("a bzip2 file", bz2.compress(TEXT)),
+    ("a pickle", pickle.dumps(["a\nb"], 5)),
+    ("UTF-16", TEXT.decode().encode("utf-16")),
+    ("NUL byte in line 1", TEXT.decode().encode("utf-16-le")),
+    ("NUL byte in line 1", written_by(partial(np.save, arr=np.arange(20)))),
+    ("NUL byte in line 1", gzip.compress(gzip.compress(TEXT, mtime=0), mtime=0)),
+    ("NUL byte in line 200,001", TEXT * 100_000 + bytes(100)),
+]
+
+
+@pytest.mark.parametrize("compress", [bytes, gzip.compress, zstandard.compress])
+@pytest.mark.parametrize(("cause", "data"), NOT_LINES, ids=[cause for cause, _ in NOT_LINES])
+def test_what_is_not_lines_of_text_is_refused_by_name(cause, data, compress):
+    create({"d/a.jsonl": TEXT, "d/b.jsonl": compress(data)})
+    with pytest.raises(shardwire.ConfigError, match=f"d/b.jsonl .*{cause}"):
+        packed("d", lines=True)
+    assert os.listdir() == ["d"]
+
+
+@pytest.mark.parametrize(
+    "line", [b"PAR1 is a gene", b"x" * 256 + b"mustard", b"PK", "é€".encode("cp1252"), b"\x1b[0m"]
+)
+def test_text_that_resembles_another_kind_of_file_is_packed(line):
+    create({"a": line + b"\nb\n"})
+    assert packed("a", lines=True) == [line, b"b"]
 
 
 @pytest.mark.parametrize(
@@ -131,7 +214,7 @@ def test_lines_are_not_taken_from_other_compressed_files():
 )
 @pytest.mark.parametrize("size", [1, 100])
 def test_a_lone_cr_ends_a_line_where_most_lines_end_so(text, lines, size):
-    start = b"0123456789" if text else b""  # or all of it would be read at once
+    start = b"0123456789" * 30 if text else b""  # or all of it would be read at once
     text, lines = start + text, [start + line for line in lines[:1]] + lines[1:]
     chunks = [text[at : at + size] for at in range(0, len(text), size)]
     count, at_returns = count_lines(text_of(chunks, "t"), "t")
@@ -231,14 +314,16 @@ def test_bad_input_is_named_and_changes_nothing(status, arguments, cause):
     assert tree() == before
 
 
-@pytest.mark.parametrize("mode", [[], ["--lines"]])
-def test_a_record_over_the_limit_is_refused(mode):
+def test_a_file_over_the_limit_is_refused():
     with open("huge", "wb") as sparse:
         sparse.truncate(MAX_RECORD_BYTES + 1)
-    with started("pack", *mode, "huge", "-o", "t.bagz") as process:
-        assert b"1 GiB" in process.stderr.read()
-        assert process.wait() == 2
+    assert "1 GiB" in fails(2, "pack", "huge", "-o", "t.bagz")
     assert os.listdir() == ["huge"]
+
+
+def test_an_endless_line_is_refused():
+    with pytest.raises(shardwire.ConfigError, match=r"Line 2 of t is over the 1 GiB"):
+        count_lines(chain([b"a\n"], repeat(b"x" * CHUNK_BYTES)), "t")
 
 
 @pytest.mark.parametrize("source", ["lines", "-"])

@@ -24,7 +24,7 @@ from shardwire_core.errors import (
 
 if TYPE_CHECKING:
     from shardwire import Source
-    from shardwire.cli.digests import Digest, Key
+    from shardwire.cli.check.digests import Digest, Key
 
 # A batch is about this many stored bytes, and never more records than this.
 BATCH_BYTES = 4 << 20
@@ -68,7 +68,7 @@ def check(
     allow_pickle: flags.AllowPickle = False,
 ) -> None:
     """Read every record once and report all damage."""
-    from shardwire.cli import digests
+    from shardwire.cli.check import digests
     from shardwire_server.config.paths import is_address
     from shardwire_server.config.placement import Placement
     from shardwire_server.config.spec import parse_options, spec_from_value
@@ -167,7 +167,7 @@ def _is_there(path: str | None) -> bool:
 
 
 def _digests(files: Mapping["Key", str], report: _Report) -> dict["Key", "Digest"]:
-    from shardwire.cli.digests import digest_of
+    from shardwire.cli.check.digests import digest_of
 
     files = {key: path for key, path in files.items() if os.path.isfile(path)}
     found = {}

@@ -1,6 +1,6 @@
 """Turns what `pack` was given into records: one for each file, or one for each line.
 
-A survey counts the records and refuses bad input without holding any record in memory. What it
+A first pass counts the records and refuses bad input, without holding any record in memory. What it
 returns reads the input again.
 """
 
@@ -13,8 +13,9 @@ from functools import partial
 from io import BufferedReader
 from pathlib import Path
 
-from shardwire.cli.lines import count_lines, split_lines, text_of, too_large
+from shardwire.cli.pack.lines import count_lines, split_lines, text_of, too_large
 from shardwire_core.errors import ConfigError, ShardwireError
+from shardwire_core.hidden import hidden_part
 from shardwire_protos.limits import MAX_RECORD_BYTES
 
 STDIN = "-"
@@ -38,7 +39,7 @@ class Inputs:
     follow_links: bool = False
 
     def walk(self) -> Iterator[tuple[str, int | None]]:
-        """Every file in order, with its size, or with None if it is a stream."""
+        """Yields every file in order, with its size, or with None if it is a stream."""
         for path in self.paths:
             if path == STDIN:
                 yield path, None
@@ -66,7 +67,7 @@ class Inputs:
             with _reading(path):
                 status = os.stat(path)
             if not self.follow_links and os.path.islink(path):
-                _check_within(path, root)
+                self._check_link(path, root)
             if stat.S_ISREG(status.st_mode):
                 yield path, status.st_size
             elif not stat.S_ISDIR(status.st_mode):
@@ -76,9 +77,21 @@ class Inputs:
             else:
                 yield from self._walk_folder(path, root, (*above, status))
 
+    def _check_link(self, link: str, root: Path) -> None:
+        real = Path(link).resolve()
+        if not real.is_relative_to(root):
+            where = f"outside {root}"
+        elif not self.hidden and hidden_part(str(real), str(root)):
+            where = "which is hidden"
+        else:
+            return
+        raise ConfigError(
+            f"{link} is a link to {real}, {where}; remove it, or give --follow-links."
+        )
 
-def survey_files(inputs: Inputs) -> Records:
-    """Each file is a record."""
+
+def file_records(inputs: Inputs) -> Records:
+    """Makes a record of each file."""
 
     def paths() -> Iterator[str]:
         for path, size in inputs.walk():
@@ -91,8 +104,8 @@ def survey_files(inputs: Inputs) -> Records:
     return Records(sum(1 for _ in paths()), lambda: map(_read_file, paths()))
 
 
-def survey_lines(inputs: Inputs, spool: Path) -> Records:
-    """Each line is a record. A stream can be read only once, so it is copied into `spool`."""
+def line_records(inputs: Inputs, spool: Path) -> Records:
+    """Makes a record of each line. A stream can be read only once, so it is copied into `spool`."""
     count = 0
     copies: list[str] = []
     ended_by_returns: set[int] = set()
@@ -113,13 +126,6 @@ def survey_lines(inputs: Inputs, spool: Path) -> Records:
             yield from split_lines(text_of(chunks, label), number in ended_by_returns, label)
 
     return Records(count, read)
-
-
-def _check_within(link: str, root: Path) -> None:
-    if not (real := Path(link).resolve()).is_relative_to(root):
-        raise ConfigError(
-            f"{link} is a link to {real}, outside {root}; remove it, or give --follow-links."
-        )
 
 
 def _read_file(path: str) -> bytes:

@@ -15,7 +15,7 @@ import zstandard
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.limits import MAX_RECORD_BYTES
 
-_HEAD_BYTES = 10
+_HEAD_BYTES = 265  # up to the end of tar's signature
 # Input of this size unpacks to 32 MiB at most.
 _STEP_BYTES = 1024
 _ZSTD_WINDOW_BYTES = 1 << 31  # what `zstd --long=31` needs
@@ -26,26 +26,32 @@ _UNPACKERS: dict[bytes, Callable[[], Any]] = {
         max_window_size=_ZSTD_WINDOW_BYTES
     ).decompressobj(),
 }
-_REFUSED = {
-    rb"\xff\xfe\0\0|\0\0\xfe\xff": "UTF-32 text; convert it to UTF-8",
-    rb"\xff\xfe|\xfe\xff": "UTF-16 text; convert it to UTF-8",
-    rb"BZh[1-9]1AY&SY": "a bzip2 file; unpack it",
-    rb"\xfd7zXZ\0": "an xz file; unpack it",
-    rb"\x04\x22\x4d\x18": "an lz4 file; unpack it",
-    rb"PK\x03\x04": "a zip file; unpack it",
+# Signatures of files that are often taken for text, with what to do instead. Any other binary file
+# is known by a NUL byte, which text never has.
+_NOT_TEXT = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "UTF-32 text; convert it to UTF-8 to pack its lines",
+    rb"\xff\xfe|\xfe\xff": "UTF-16 text; convert it to UTF-8 to pack its lines",
+    rb"BZh[1-9]1AY&SY": "a bzip2 file; unpack it to pack its lines",
+    rb"\xfd7zXZ\0": "an xz file; unpack it to pack its lines",
+    rb"\x04\x22\x4d\x18": "an lz4 file; unpack it to pack its lines",
+    rb"PK\x03\x04": "a zip archive; extract it and pack the folder",
+    rb"(?s).{257}ustar(  )?\0": "a tar archive; extract it and pack the folder",
+    rb"PAR1\x15": "a Parquet file, which `shardwire serve` and `shardwire.open` read as it is",
+    rb"\x80[\x02-\x05]": "a pickle, which `shardwire serve` and `shardwire.open` read as it is",
+    rb"%PDF-\d": "a PDF file; leave out --lines to pack it as one record",
 }
 
 
 def text_of(chunks: Iterable[bytes], label: str) -> Iterator[bytes]:
-    """The input unpacked and without a byte order mark. No chunk ends inside a CR LF."""
+    """Yields the input unpacked and without a byte order mark. No chunk ends inside a CR LF."""
     head, rest = _with_head(chunks)
     for magic, unpacker in _UNPACKERS.items():
         if re.match(magic, head):
             head, rest = _with_head(_unpacked(itertools.chain([head], rest), unpacker, label))
             break
-    for magic, advice in _REFUSED.items():
+    for magic, advice in _NOT_TEXT.items():
         if re.match(magic, head):
-            raise ConfigError(f"{label} is {advice} to pack its lines.")
+            raise ConfigError(f"{label} is {advice}.")
     held = b""
     for chunk in itertools.chain([head.removeprefix(codecs.BOM_UTF8)], rest):
         chunk = held + chunk
@@ -55,14 +61,24 @@ def text_of(chunks: Iterable[bytes], label: str) -> Iterator[bytes]:
 
 
 def count_lines(text: Iterable[bytes], label: str) -> tuple[int, bool]:
-    """The number of lines, and whether a CR alone ends one: it does if most endings are such."""
+    """Counts the lines, and refuses binary data.
+
+    Also returns whether a lone CR ends a line, which it does if most line endings are such.
+    """
     feeds = returns = 0
     last = b""
     open_bytes = 0  # since the last CR or LF
     for chunk in filter(None, text):
+        chunk, nul, _ = chunk.partition(b"\0")
         feeds += chunk.count(b"\n")
         if b"\r" in chunk:
             returns += chunk.count(b"\r") - chunk.count(b"\r\n")
+        if nul:
+            raise ConfigError(
+                f"{label} is not lines of text: it has a NUL byte in line "
+                f"{max(feeds, returns) + 1:,}. Leave out --lines to pack whole files, convert "
+                "UTF-16 to UTF-8, or remove stray bytes with `tr -d '\\000'`."
+            )
         end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r"))
         open_bytes = open_bytes + len(chunk) if end < 0 else len(chunk) - end - 1
         if open_bytes > MAX_RECORD_BYTES:
@@ -98,7 +114,7 @@ def too_large(what: str) -> ConfigError:
 
 
 def _with_head(chunks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    """Enough of the start to tell what follows, and the rest."""
+    """Splits off enough of the start to match any signature."""
     head, rest = b"", iter(chunks)
     while len(head) < _HEAD_BYTES and (chunk := next(rest, None)) is not None:
         head += chunk
@@ -106,7 +122,7 @@ def _with_head(chunks: Iterable[bytes]) -> tuple[bytes, Iterator[bytes]]:
 
 
 def _unpacked(chunks: Iterable[bytes], unpacker: Callable[[], Any], label: str) -> Iterator[bytes]:
-    """Every member or frame in turn. zstandard's own readers take a cut file for a whole one."""
+    """Unpacks each member or frame. zstandard's own readers take a cut file for a whole one."""
     member = unpacker()
     try:
         for chunk in chunks:

@@ -16,7 +16,7 @@ from shardwire.cli.terminal import counted, in_units, print_table, say
 from shardwire_core.errors import UnavailableError, list_some
 
 if TYPE_CHECKING:
-    from shardwire.cli.holdings import Listing
+    from shardwire.cli.ls.holdings import Listing
     from shardwire.transport.cluster.discover import Discovery
     from shardwire.transport.credentials import Credentials
     from shardwire.transport.lookup import Address
@@ -54,7 +54,7 @@ def ls(
 
     Fails if a dataset cannot be read from these servers.
     """
-    from shardwire.cli.holdings import listings
+    from shardwire.cli.ls.holdings import listings
     from shardwire.transport.cluster.discover import discover
     from shardwire.transport.endpoints import parse_endpoints
 

@@ -17,7 +17,7 @@ from shardwire.cli.terminal import in_units, print_table, say
 from shardwire_core.errors import UnavailableError, list_some
 
 if TYPE_CHECKING:
-    from shardwire.cli.rates import Rates
+    from shardwire.cli.top.rates import Rates
     from shardwire.transport.credentials import Credentials
     from shardwire_protos.v1.shardwire_pb2 import StatsResponse
 
@@ -63,7 +63,7 @@ def top(
     access: Access,
 ) -> None:
     """Show live rates, latency and cache hits for each server."""
-    from shardwire.cli.rates import rates
+    from shardwire.cli.top.rates import rates
     from shardwire.transport.endpoints import parse_endpoints
 
     credentials = access.credentials()

@@ -16,8 +16,8 @@ import typer
 import zstandard
 
 from shardwire.cli import signals
-from shardwire.cli.inputs import Inputs, Records, survey_files, survey_lines
-from shardwire.cli.staging import Destination
+from shardwire.cli.pack.destination import Destination
+from shardwire.cli.pack.inputs import Inputs, Records, file_records, line_records
 from shardwire.cli.terminal import counted, in_units, progress, say, warn
 from shardwire_core.errors import ConfigError, ShardwireError, list_some
 
@@ -99,7 +99,7 @@ def write_dataset(
     inputs = Inputs(paths, destination.owns, hidden, follow_links)
     with destination.staging() as folder:
         with progress("Counting", None):
-            records = survey_lines(inputs, spool=folder) if lines else survey_files(inputs)
+            records = line_records(inputs, spool=folder) if lines else file_records(inputs)
             mode = no_wider_than(chain(paths, (path for path, _ in inputs.walk())), folder)
         if not records.count:
             kind = "lines" if lines else "files"
