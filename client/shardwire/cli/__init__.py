@@ -45,7 +45,18 @@ def _root(
     context: typer.Context,
     version: Annotated[bool, typer.Option("--version", help="Print the version and exit.")] = False,
 ) -> None:
-    """Serve the records of your files over gRPC to training jobs that read them shuffled."""
+    """Serve the records of your files to training jobs that read them shuffled.
+
+    Results go to standard output. An error is one sentence on standard error; set
+    SHARDWIRE_TRACEBACK=1 for the traceback. Progress bars appear only on a terminal.
+
+    The exit status is 0 for success, also of a server that was asked to stop; 1 for a failure,
+    such as damaged data, a dead endpoint, a full disk or a closed pipe; 2 for a wrong call, such as
+    an unknown flag or dataset, a missing file or a busy port; and 128 + N after signal N.
+
+    Each flag has an environment variable, and wins over it. A switch's variable takes 1 or 0. The
+    values such as SHARDWIRE_PORT=tcp://... that Kubernetes sets for a Service are ignored.
+    """
     if version:
         from importlib import metadata
 
@@ -79,17 +90,16 @@ def main() -> NoReturn:
 
 
 def _forget_service_links() -> None:
-    """Kubernetes sets SHARDWIRE_PORT=tcp://IP:PORT in every pod near a Service named shardwire."""
+    """Drops the SHARDWIRE_PORT=tcp://IP:PORT that Kubernetes sets for a Service of that name."""
     for name, value in list(os.environ.items()):
         if name.startswith("SHARDWIRE_") and name.endswith("_PORT") and value.startswith("tcp://"):
             del os.environ[name]
 
 
 def _explain(error: Exception) -> tuple[str, int]:
-    """The sentence and the exit status for an error."""
-    # The parser's errors are click's or typer's own, depending on the release of typer.
-    if hasattr(error, "format_message"):
-        return error.format_message(), getattr(error, "exit_code", WRONG_CALL)
+    """Returns the sentence and the exit status for an error."""
+    if isinstance(error, typer.TyperException):
+        return error.format_message(), error.exit_code
     if isinstance(error, ConfigError | IndexError):
         return str(error), WRONG_CALL
     if isinstance(error, ShardwireError):

@@ -1,13 +1,11 @@
-"""The flags with which a command gets in to servers, declared once for all that call any."""
+"""Declares the token and TLS flags once, for all the commands that call servers."""
 
 import functools
 import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-import typer
-
-from shardwire.cli.flags import TokenFile, path_flag
+from shardwire.cli.flags import TokenFile, flag
 
 if TYPE_CHECKING:
     from shardwire.transport.credentials import Credentials
@@ -17,29 +15,18 @@ class Access(NamedTuple):
     token_file: TokenFile = None
     tls: Annotated[
         bool | None,
-        typer.Option(
-            "--tls/--no-tls",
-            envvar="SHARDWIRE_TLS",
-            help="Use TLS, as any --tls-* flag implies; or send the token in clear text.",
-        ),
+        flag("--tls/--no-tls", "Use TLS, as any --tls-* flag implies; or send the token in clear."),
     ] = None
     tls_ca: Annotated[
-        str | None, path_flag("--tls-ca", "Who vouches for the servers' certificates.")
+        str | None, flag("--tls-ca FILE", "The CA that signed the servers' certificates.")
     ] = None
     tls_client_cert: Annotated[
-        str | None, path_flag("--tls-client-cert", "This client's certificate, for mutual TLS.")
+        str | None, flag("--tls-client-cert FILE", "This client's certificate, for mutual TLS.")
     ] = None
-    tls_client_key: Annotated[
-        str | None, path_flag("--tls-client-key", "That certificate's key.")
-    ] = None
+    tls_client_key: Annotated[str | None, flag("--tls-client-key FILE", "Its key.")] = None
     tls_server_name: Annotated[
         str | None,
-        typer.Option(
-            "--tls-server-name",
-            envvar="SHARDWIRE_TLS_SERVER_NAME",
-            metavar="NAME",
-            help="The name in the servers' certificates, if it is not the endpoint's host.",
-        ),
+        flag("--tls-server-name NAME", "The name in the servers' certificates, if not their host."),
     ] = None
 
     def credentials(self, sends_token: bool = True) -> "Credentials":
@@ -55,13 +42,13 @@ class Access(NamedTuple):
 
 
 def with_access(command: Callable[..., None], without: str = "") -> Callable[..., None]:
-    """The command as typer sees it: with a flag for each field in the place of `access`."""
+    """Wraps a command so that typer sees a flag for each field of its `access` parameter."""
     flags = [each for each in inspect.signature(Access).parameters.values() if each.name != without]
     own = [each for each in inspect.signature(command).parameters.values() if each.name != "access"]
 
     @functools.wraps(command)
     def run(**values: Any) -> None:
-        access = Access(**{flag.name: values.pop(flag.name) for flag in flags})
+        access = Access(**{each.name: values.pop(each.name) for each in flags})
         command(**values, access=access)
 
     run.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]

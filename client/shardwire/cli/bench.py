@@ -1,4 +1,4 @@
-"""`shardwire bench`: what this link and these servers deliver to one client.
+"""`shardwire bench`: measures what this link and these servers deliver to one client.
 
 Both measures read shuffled records through the public API, as a training job would.
 """
@@ -8,11 +8,10 @@ import statistics
 import time
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 import shardwire
 from shardwire.cli import flags
 from shardwire.cli.access import Access
+from shardwire.cli.flags import flag, positive_seconds
 from shardwire.cli.terminal import counted, in_units, progress, rate, say
 from shardwire_core.errors import ConfigError
 
@@ -31,29 +30,24 @@ def bench(
     dataset: flags.Dataset = None,
     batch_size: Annotated[
         int | None,
-        typer.Option(
-            envvar="SHARDWIRE_BENCH_BATCH_SIZE",
-            metavar="RECORDS",
-            min=1,
-            help=f"Records in a streamed batch: {BATCH_RECORDS}, or fewer if they are large.",
-        ),
+        flag("--batch-size N", "Records in a batch: 256, or what fits 16 MiB.", of="bench", min=1),
     ] = None,
     seconds: Annotated[
         float,
-        typer.Option(
-            "--seconds",
-            envvar="SHARDWIRE_BENCH_SECONDS",
-            metavar="SECONDS",
-            callback=flags.positive_seconds,
-            help="How long to stream.",
-        ),
+        flag("--seconds S", "The time for each measure.", of="bench", callback=positive_seconds),
     ] = 3.0,
     allow_pickle: flags.AllowPickle = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
     *,
     access: Access,
 ) -> None:
-    """Measure the latency of single reads and the rate of a stream."""
+    """Measure the latency of single reads and the rate of a stream.
+
+    Times up to 1,000 reads of random records, and prints their median and 99th percentile. Then it
+    streams shuffled batches, and prints the records and decompressed bytes a second that one
+    process gets. Records other than bytes and objects count at their mean stored size. Pickles
+    that need --allow-pickle are fetched without it, but not loaded.
+    """
     from shardwire.cli.records import connect, for_inspection
 
     with connect(endpoints, dataset, timeout, access.credentials()) as served:
@@ -102,16 +96,16 @@ def _time_stream(
     # A new order for each run, or a second one would find its records in the server's page cache.
     plan = shardwire.Plan(source, batch_size=batch_size, seed=random.getrandbits(32), epochs=None)
     records = size = shown = 0
-    format = source._view.datasets[0].description.format
+    kind = source._view.datasets[0].description.kind
     with progress("Streaming", int(seconds * 1000)) as advance:
         start = time.perf_counter()
         with source.stream(plan) as batches:
             for batch in batches:
                 records += len(batch)
-                if format == "objects":
+                if kind == "object":
                     size += sum(len(record.data) for record in batch)
                 else:
-                    size += sum(map(len, batch)) if format == "bagz" else stored * len(batch)
+                    size += sum(map(len, batch)) if kind == "bytes" else stored * len(batch)
                 elapsed = time.perf_counter() - start
                 advance(int(elapsed * 1000) - shown)
                 shown = int(elapsed * 1000)

@@ -1,4 +1,4 @@
-"""`shardwire demo`: the whole way of a record, on files that every machine has.
+"""`shardwire demo`: packs, serves and reads files that every machine has.
 
 Each worker gets the source by pickle and its share of the order from a `Plan`, as the ranks of a
 training job do. The clock starts once all are ready, so that it times reading and not imports.
@@ -15,12 +15,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
-
 import shardwire
 from shardwire.cli import signals
-from shardwire.cli.pack import write_dataset
-from shardwire.cli.pack.destination import Destination
+from shardwire.cli.flags import flag
 from shardwire.cli.terminal import counted, in_units, progress, rate, say
 from shardwire_core.errors import CorruptDataError, ShardwireError
 
@@ -45,25 +42,20 @@ class Job:
     workers: int
 
 
-@dataclass(frozen=True)
-class Outcome:
-    indices: list[int]
-    size: int
-
-
 def demo(
     workers: Annotated[
-        int,
-        typer.Option(
-            envvar="SHARDWIRE_DEMO_WORKERS",
-            metavar="NUMBER",
-            min=1,
-            max=64,
-            help="Processes that read.",
-        ),
+        int, flag("--workers N", "Reading processes.", of="demo", min=1, max=64)
     ] = 3,
 ) -> None:
-    """Pack, serve, read and check Python's own library."""
+    """Pack, serve, read and check Python's own library.
+
+    Packs the library's `.py` files into 8 shards in a temporary folder, and serves them on a free
+    local port. Each worker reads its rank's share of 10 shuffled epochs, and compares every record
+    with its file. The rate counts decompressed bytes. Nothing is left behind.
+    """
+    from shardwire.cli.pack.destination import Destination
+    from shardwire.cli.pack.shards import write_dataset
+
     library = sysconfig.get_path("stdlib")
     files = sorted(_python_files(library))
     if not files:
@@ -85,12 +77,12 @@ def demo(
         ):
             say(f"serving them on {server.endpoint}")
             with progress("Reading", None):
-                outcomes, seconds = _run([Job(source, files, r, workers) for r in range(workers)])
+                shares, seconds = _run([Job(source, files, r, workers) for r in range(workers)])
 
-    reads = Counter(index for outcome in outcomes for index in outcome.indices)
+    reads = Counter(index for share in shares for index in share)
     if reads != dict.fromkeys(range(len(files)), EPOCHS):
         raise ShardwireError("The workers did not read every record once in each epoch.")
-    size = sum(outcome.size for outcome in outcomes)
+    size = EPOCHS * sum(map(os.path.getsize, files))
     say(
         f"read {EPOCHS} shuffled epochs with {counted(workers, 'worker')}: "
         f"all {reads.total():,} records match their files"
@@ -105,8 +97,8 @@ def _python_files(library: str) -> Iterator[str]:
         yield from filter(os.path.isfile, paths)  # a distribution may leave dangling links
 
 
-def _run(jobs: list[Job]) -> tuple[list[Outcome], float]:
-    """Runs a worker for each job, and returns their outcomes and the seconds of reading."""
+def _run(jobs: list[Job]) -> tuple[list[list[int]], float]:
+    """Runs a worker for each job, and returns the indices that each read, and the seconds."""
     with ExitStack() as stack:
         pipes = [stack.enter_context(_worker()) for _ in jobs]
         try:
@@ -160,7 +152,7 @@ def _work(pipe: "Connection") -> None:
             pipe.send(error)
 
 
-def _read_share(job: Job, expected: list[bytes]) -> Outcome:
+def _read_share(job: Job, expected: list[bytes]) -> list[int]:
     plan = shardwire.Plan(
         job.source,
         batch_size=BATCH_RECORDS,
@@ -170,12 +162,10 @@ def _read_share(job: Job, expected: list[bytes]) -> Outcome:
         tail="exact",
     )
     read: list[int] = []
-    size = 0
     with job.source.stream(plan) as batches:
         for indices, batch in zip(plan, batches, strict=True):
             for index, record in zip(indices.tolist(), batch, strict=True):
                 if record != expected[index]:
                     raise CorruptDataError(f"Record {index} differs from {job.files[index]}.")
                 read.append(index)
-                size += len(record)
-    return Outcome(read, size)
+    return read

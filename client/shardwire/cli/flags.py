@@ -1,17 +1,27 @@
-"""The arguments and flags that mean the same in every command that takes them.
+"""Declares flags, and holds those that mean the same in every command that takes them.
 
-These have the variable SHARDWIRE_<FLAG>, as have those of `serve` and `get`, and `--json` and
-`--shards`. Any other flag has SHARDWIRE_<COMMAND>_<FLAG>, so that a variable set for a server or
-for one run of `pack` never steers another command.
+A shared flag has the variable SHARDWIRE_<FLAG>, as have those of `serve` and `get`. Any other has
+SHARDWIRE_<COMMAND>_<FLAG>, so that a variable set for a server or for one run of `pack` never
+steers another command.
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 # A person at a prompt wants to hear of a dead server sooner than a training job does.
 DEFAULT_TIMEOUT_SECONDS = 10.0
+
+
+def flag(usage: str, help: str, *short: str, of: str = "", **settings: Any) -> Any:
+    """Declares a flag such as "--port NUMBER" with its variable. `of` is its one command."""
+    name, _, metavar = usage.partition(" ")
+    words = ["SHARDWIRE", of, *name.partition("/")[0].split("-")]
+    variable = "_".join(filter(None, words)).upper()
+    return typer.Option(
+        name, *short, envvar=variable, metavar=metavar or None, help=help, **settings
+    )
 
 
 def positive_seconds(seconds: float) -> float:
@@ -20,56 +30,32 @@ def positive_seconds(seconds: float) -> float:
     return seconds
 
 
+PATHS_HELP = (
+    "A file, a folder, a glob, a sharded name such as `train@8.bagz` or a comma list of these, on "
+    "a disk or in a store; or a snapshot."
+)
+Paths = Annotated[list[str], typer.Argument(metavar="PATHS...", help=PATHS_HELP)]
 Endpoints = Annotated[
     str, typer.Argument(metavar="ENDPOINTS", help="HOST:PORT, or several joined by commas.")
 ]
 Dataset = Annotated[
-    str | None,
-    typer.Option(
-        "--dataset",
-        envvar="SHARDWIRE_DATASET",
-        metavar="NAME",
-        help="The dataset to read, if the server has several.",
-    ),
+    str | None, flag("--dataset NAME", "The dataset to read, if the servers have several.")
 ]
 Timeout = Annotated[
-    float,
-    typer.Option(
-        "--timeout",
-        envvar="SHARDWIRE_TIMEOUT",
-        metavar="SECONDS",
-        callback=positive_seconds,
-        help="How long to keep trying a server that does not answer.",
-    ),
+    float, flag("--timeout SECONDS", "How long to wait for a server.", callback=positive_seconds)
 ]
 AllowPickle = Annotated[
-    bool,
-    typer.Option(
-        "--allow-pickle",
-        envvar="SHARDWIRE_ALLOW_PICKLE",
-        help="Load pickles of any class. They can run any code, so the data must be trusted.",
-    ),
+    bool, flag("--allow-pickle", "Load pickles of any class, which lets the data run code here.")
 ]
 Options = Annotated[
     list[str] | None,
-    typer.Option(
-        "--option",
-        envvar="SHARDWIRE_OPTION",
-        metavar="KEY=VALUE",
-        help="How to read PATHS, such as format=bagz or layout=interleaved. May be repeated.",
+    flag(
+        "--option KEY=VALUE",
+        "`format`, or an option of the format or the store, for PATHS. May be repeated. The "
+        "variable holds several, separated by spaces.",
     ),
 ]
-
-
-def path_flag(flag: str, help: str) -> typer.models.OptionInfo:
-    variable = "SHARDWIRE_" + flag.removeprefix("--").replace("-", "_").upper()
-    option: typer.models.OptionInfo = typer.Option(flag, envvar=variable, metavar="FILE", help=help)
-    return option
-
-
 TokenFile = Annotated[
-    str | None, path_flag("--token-file", "A file with the token. Or set SHARDWIRE_TOKEN.")
+    str | None, flag("--token-file FILE", "A file with the token. Or set SHARDWIRE_TOKEN.")
 ]
-Json = Annotated[
-    bool, typer.Option("--json", envvar="SHARDWIRE_JSON", help="Print JSON, for scripts.")
-]
+Json = Annotated[bool, flag("--json", "Print JSON, for scripts.")]

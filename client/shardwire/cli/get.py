@@ -26,19 +26,23 @@ def get(
     ],
     dataset: flags.Dataset = None,
     raw: Annotated[
-        bool,
-        typer.Option(
-            "--raw",
-            envvar="SHARDWIRE_RAW",
-            help="Write the records' exact bytes, with nothing between them.",
-        ),
+        bool, flags.flag("--raw", "Write the stored bytes, decompressed, with nothing in between.")
     ] = False,
     allow_pickle: flags.AllowPickle = False,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
     *,
     access: Access,
 ) -> None:
-    """Print records: text as it is, anything else escaped."""
+    """Print records: text as it is, anything else escaped.
+
+    A record that is binary or has control characters is printed as a Python bytes literal, and any
+    other value as Python shows it. A pickle that needs --allow-pickle is shown as its size and
+    class. An object is shown as its bucket, key and size, and --raw gives its data.
+
+    \b
+    shardwire get 127.0.0.1:7470 0 7 -1
+    shardwire get 127.0.0.1:7470 42 --dataset images --raw > 42.jpg
+    """
     from shardwire.cli.records import as_bytes, connect, for_inspection
 
     for argument in (endpoints, *indices):
@@ -70,7 +74,7 @@ def _index(text: str) -> int:
 
 
 def _readable(record: object) -> str:
-    """Text as it is; anything else as a Python literal, which cannot steer the terminal."""
+    """Returns text as it is, and anything else as a literal, which cannot steer the terminal."""
     if isinstance(record, bytes):
         with suppress(UnicodeDecodeError):
             if not _NOT_TEXT.search(text := record.decode()):

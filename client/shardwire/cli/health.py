@@ -1,4 +1,4 @@
-"""`shardwire health`: a probe for containers and scripts."""
+"""`shardwire health`: probes a server, for containers and scripts."""
 
 import contextlib
 import os
@@ -16,18 +16,16 @@ _REASON_SECONDS = 2.0
 
 
 def health(
-    endpoint: Annotated[
-        str | None,
-        typer.Argument(
-            metavar="[ENDPOINT]",
-            help="By default this host's server, at SHARDWIRE_HEALTH_PORT or SHARDWIRE_PORT.",
-        ),
-    ] = None,
+    endpoint: Annotated[str | None, typer.Argument(metavar="[ENDPOINT]", help="HOST:PORT.")] = None,
     timeout: flags.Timeout = flags.DEFAULT_TIMEOUT_SECONDS,
     *,
     access: Access,
 ) -> None:
-    """Succeed only if a server is serving. No token is needed."""
+    """Succeed only if a server is serving.
+
+    Prints `serving`, or exits with 1. It needs no token. Without an endpoint it asks the server
+    that the variables SHARDWIRE_HOST, SHARDWIRE_HEALTH_PORT and SHARDWIRE_PORT describe.
+    """
     from shardwire.transport.credentials import Credentials
     from shardwire.transport.endpoints import parse_endpoints
     from shardwire.transport.grpc.link import GrpcLink

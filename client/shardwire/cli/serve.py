@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from shardwire.cli import flags
+from shardwire.cli.flags import flag
 from shardwire.cli.terminal import progress
 from shardwire_core.errors import ConfigError
 from shardwire_protos.limits import DEFAULT_PORT
@@ -15,187 +16,85 @@ if TYPE_CHECKING:
     from shardwire_server.config.settings import Listening
 
 
-def _port(text: str | int) -> int:
-    text = str(text)
-    if not text.isdecimal() or int(text) > 65535:
-        raise typer.BadParameter(f"{text!r} is not a port from 0 to 65535.")
-    return int(text)
-
-
 def serve(
     datasets: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[NAME=]PATHS...",
-            help="A file, a glob, a sharded name such as train@8.bagz, or a comma list of these. "
-            "By default the words of SHARDWIRE_DATASETS.",
-        ),
+        list[str] | None, typer.Argument(metavar="[NAME=]PATHS...", help=flags.PATHS_HELP)
     ] = None,
     config: Annotated[
         str | None,
-        typer.Option(
-            envvar="SHARDWIRE_CONFIG",
-            metavar="FILE.toml",
-            help="A file with a [datasets.NAME] table for each dataset. It is followed live.",
-        ),
+        flag("--config FILE", "TOML with a [datasets.NAME] table each. Reloaded when it changes."),
     ] = None,
     keep_going: Annotated[
-        bool,
-        typer.Option(
-            "--keep-going",
-            envvar="SHARDWIRE_KEEP_GOING",
-            help="Start even if entries of the config file are bad.",
-        ),
+        bool, flag("--keep-going", "Start even if the config file has bad entries, or none.")
     ] = False,
     options: flags.Options = None,
-    host: Annotated[
-        str,
-        typer.Option(
-            envvar="SHARDWIRE_HOST",
-            metavar="ADDRESS",
-            help="The address to listen on. Beyond loopback it needs a token, --tls-client-ca or "
-            "--allow-anonymous.",
-        ),
-    ] = "127.0.0.1",
-    port: Annotated[
-        int,
-        typer.Option(
-            envvar="SHARDWIRE_PORT",
-            metavar="NUMBER",
-            parser=_port,
-            help="The port to listen on; 0 picks a free one.",
-        ),
-    ] = DEFAULT_PORT,
-    workers: Annotated[
-        int,
-        typer.Option(
-            envvar="SHARDWIRE_WORKERS", metavar="N", help="Processes that share the port."
-        ),
-    ] = 1,
+    host: Annotated[str, flag("--host ADDRESS", "The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, flag("--port N", "The port; 0 picks a free one.")] = DEFAULT_PORT,
+    workers: Annotated[int, flag("--workers N", "Processes that share the port, up to 256.")] = 1,
     part: Annotated[
-        str | None,
-        typer.Option(
-            envvar="SHARDWIRE_PART",
-            metavar="I/N",
-            help="Hold the shards of server I of N, counted from 0.",
-        ),
+        str | None, flag("--part I/N", "Hold the shards of server I of N, counted from 0.")
     ] = None,
-    replicas: Annotated[
-        int,
-        typer.Option(
-            envvar="SHARDWIRE_REPLICAS",
-            metavar="R",
-            help="With --part: how many of the servers hold each shard.",
-        ),
-    ] = 1,
+    replicas: Annotated[int, flag("--replicas R", "With --part: holders of each shard.")] = 1,
     present_only: Annotated[
-        bool,
-        typer.Option(
-            "--present-only",
-            envvar="SHARDWIRE_PRESENT_ONLY",
-            help="Hold just the shards that are on this host's disk.",
-        ),
+        bool, flag("--present-only", "Hold just the shards that are on this host's disk.")
     ] = False,
     memory: Annotated[
-        str,
-        typer.Option(
-            envvar="SHARDWIRE_MEMORY", metavar="SIZE", help="What each worker may spend on replies."
-        ),
+        str, flag("--memory SIZE", "What each worker may spend on replies, at least 64MiB.")
     ] = "1GiB",
     cache_dir: Annotated[
         str | None,
-        typer.Option(
-            envvar="SHARDWIRE_CACHE_DIR",
-            metavar="DIR",
-            help="Where indexes and cached data are kept. By default ~/.cache/shardwire.",
-        ),
+        flag("--cache-dir DIR", "The folder of the disk cache. By default `~/.cache/shardwire`."),
     ] = None,
     cache_size: Annotated[
         str,
-        typer.Option(
-            envvar="SHARDWIRE_CACHE_SIZE",
-            metavar="SIZE",
-            help="The most that cached data may take on disk. 0 turns it off.",
+        flag(
+            "--cache-size SIZE",
+            "The disk cache's limit, for data from stores, decoded tables and indexes, of all "
+            "workers together. 0 keeps only indexes, and evicts none.",
         ),
     ] = "10GiB",
     memory_cache_size: Annotated[
-        str,
-        typer.Option(
-            envvar="SHARDWIRE_MEMORY_CACHE_SIZE",
-            metavar="SIZE",
-            help="The most that decoded pages of tables may take in each worker's memory.",
-        ),
+        str, flag("--memory-cache-size SIZE", "Each worker's memory for decoded pages of tables.")
     ] = "1GiB",
     token_file: flags.TokenFile = None,
     tls_cert: Annotated[
-        str | None,
-        typer.Option(
-            envvar="SHARDWIRE_TLS_CERT", metavar="FILE", help="Speak TLS, with this certificate."
-        ),
+        str | None, flag("--tls-cert FILE", "Use TLS, with this certificate.")
     ] = None,
-    tls_key: Annotated[
-        str | None,
-        typer.Option(envvar="SHARDWIRE_TLS_KEY", metavar="FILE", help="That certificate's key."),
-    ] = None,
+    tls_key: Annotated[str | None, flag("--tls-key FILE", "That certificate's key.")] = None,
     tls_client_ca: Annotated[
-        str | None,
-        typer.Option(
-            envvar="SHARDWIRE_TLS_CLIENT_CA",
-            metavar="FILE",
-            help="Demand a client certificate that this CA has signed.",
-        ),
+        str | None, flag("--tls-client-ca FILE", "Require client certificates signed by this CA.")
     ] = None,
     allow_anonymous: Annotated[
-        bool,
-        typer.Option(
-            "--allow-anonymous",
-            envvar="SHARDWIRE_ALLOW_ANONYMOUS",
-            help="Without a token or --tls-client-ca, let anyone read who can reach the server.",
-        ),
+        bool, flag("--allow-anonymous", "With no token or --tls-client-ca, let anyone read.")
     ] = False,
     direct_port: Annotated[
-        int,
-        typer.Option(
-            envvar="SHARDWIRE_DIRECT_PORT",
-            metavar="NUMBER",
-            help="The port of the direct lane; 0 picks a free one.",
-        ),
+        int, flag("--direct-port N", "The port of the direct lane; 0 picks a free one.")
     ] = 0,
     no_direct: Annotated[
-        bool,
-        typer.Option(
-            "--no-direct", envvar="SHARDWIRE_NO_DIRECT", help="Offer no direct lane, as under TLS."
-        ),
+        bool, flag("--no-direct", "Offer no direct lane. The variable also keeps clients to gRPC.")
     ] = False,
     metrics_port: Annotated[
-        int | None,
-        typer.Option(
-            envvar="SHARDWIRE_METRICS_PORT",
-            metavar="NUMBER",
-            help="Serve Prometheus metrics on this port, at /metrics.",
-        ),
+        int | None, flag("--metrics-port N", "Serve Prometheus metrics on this port, at /metrics.")
     ] = None,
     health_port: Annotated[
-        int | None,
-        typer.Option(
-            envvar="SHARDWIRE_HEALTH_PORT",
-            metavar="NUMBER",
-            help="Answer health checks on this port too, without TLS.",
-        ),
+        int | None, flag("--health-port N", "Answer health checks on this port too, without TLS.")
     ] = None,
-    log_format: Annotated[
-        str, typer.Option(envvar="SHARDWIRE_LOG_FORMAT", metavar="FORMAT", help="plain or json.")
-    ] = "plain",
+    log_format: Annotated[str, flag("--log-format FORMAT", "plain or json.")] = "plain",
     log_level: Annotated[
-        str,
-        typer.Option(
-            envvar="SHARDWIRE_LOG_LEVEL", metavar="LEVEL", help="error, warning, info or debug."
-        ),
+        str, flag("--log-level LEVEL", "error, warning, info or debug.")
     ] = "warning",
 ) -> None:
     """Serve datasets until Ctrl-C or SIGTERM.
 
-    Prints "listening on HOST:PORT" once it can answer.
+    Each NAME=PATHS is one dataset. All PATHS without a name, as a shell's glob gives them, are one
+    more, named after the files. A path that starts like `year=2024/` therefore needs `./` in front.
+    Without arguments, the variable SHARDWIRE_DATASETS is split as a shell would.
+
+    The server prints `listening on HOST:PORT` once it can answer, then `metrics on` and `health on`
+    if it has those ports. Beyond loopback it needs a token, --tls-client-ca or --allow-anonymous.
+
+    \b
+    shardwire serve train=data/train@8.bagz 'eval=data/eval-*.bagz'
     """
     from shardwire_server.config.access import Guard
     from shardwire_server.config.placement import Placement
@@ -237,7 +136,7 @@ def _datasets_in_environment() -> list[str]:
 
 
 def _announce(listening: "Listening") -> None:
-    """In one write, since a script may close the pipe after the first line."""
+    """Prints the endpoints in one write, since a script may close the pipe after a line."""
     named = {
         "listening": listening.endpoint,
         "metrics": listening.metrics,

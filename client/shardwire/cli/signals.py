@@ -9,7 +9,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
 def unwinding() -> AbstractContextManager[None]:
-    """In this block a stop signal raises `SystemExit`, so that `finally` clauses run."""
+    """Turns a stop signal in this block into `SystemExit`, so that `finally` clauses run."""
     stopping = False
 
     def stop(number: int, frame: FrameType | None) -> None:
@@ -23,7 +23,7 @@ def unwinding() -> AbstractContextManager[None]:
 
 @contextmanager
 def deferred() -> Iterator[None]:
-    """A stop signal that arrives in this block takes effect after it."""
+    """Delays a stop signal that arrives in this block until after it."""
     arrived: list[int] = []
     try:
         with _handled_by(lambda number, frame: arrived.append(number)):
@@ -35,7 +35,7 @@ def deferred() -> Iterator[None]:
 
 @contextmanager
 def hidden_from_children() -> Iterator[None]:
-    """Processes started in this block ignore the Ctrl-C that a terminal sends to all of them."""
+    """Makes processes started in this block ignore the Ctrl-C that a terminal sends to all."""
     # They inherit the block. Ignoring the signal instead would lose one meant for this process.
     with deferred():
         previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])

@@ -4,34 +4,30 @@ import os
 from dataclasses import replace
 from typing import Annotated
 
-import typer
-
 from shardwire.cli import flags
+from shardwire.cli.flags import flag
 from shardwire.cli.terminal import counted, in_units, say
 from shardwire_core.errors import ConfigError
 
 
 def snapshot(
-    paths: Annotated[
-        list[str],
-        typer.Argument(metavar="PATHS...", help="What `serve` would be given, such as a prefix."),
-    ],
+    paths: flags.Paths,
     output: Annotated[
-        str,
-        typer.Option(
-            "--output",
-            "-o",
-            envvar="SHARDWIRE_SNAPSHOT_OUTPUT",
-            metavar="FILE",
-            help="The snapshot.",
-        ),
+        str, flag("--output FILE", "The snapshot: a local file.", "-o", of="snapshot")
     ],
     options: flags.Options = None,
-    force: Annotated[
-        bool, typer.Option("--force", envvar="SHARDWIRE_SNAPSHOT_FORCE", help="Replace the output.")
-    ] = False,
+    force: Annotated[bool, flag("--force", "Replace the output.", of="snapshot")] = False,
 ) -> None:
-    """Freeze names, sizes, ETags and options in a file that any server takes as its paths."""
+    """Freeze a listing in a file that servers take as their paths.
+
+    Writes the dataset's options, and the names, sizes and ETags of its files. It downloads no data,
+    and the output appears whole or not at all. If --force replaces a snapshot with one that
+    differs, checkpoints of the old one no longer fit.
+
+    \b
+    shardwire snapshot s3://photos/train/ --option format=objects -o train.snapshot
+    shardwire serve train=train.snapshot
+    """
     from shardwire_server.config.paths import is_address
     from shardwire_server.config.spec import parse_options, spec_from_value
     from shardwire_server.formats.freezing import take_snapshot

@@ -1,4 +1,4 @@
-"""What commands show: results on standard output, errors and progress on standard error.
+"""Prints results on standard output, and errors and progress on standard error.
 
 Paths, names and records come from users and servers, so they are printed as plain text, with
 control characters escaped. Only the progress bar goes through rich.
@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 
+from shardwire_core.progress import on_terminal
 from shardwire_core.text import one_line
 
 
@@ -25,7 +26,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def in_units(size: float) -> str:
-    """A number of bytes, in the largest decimal unit that leaves a whole one."""
+    """Writes a number of bytes in the largest decimal unit that leaves a whole one."""
     for unit in ("B", "kB", "MB", "GB", "TB"):
         if size < 999.95:
             return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
@@ -38,7 +39,7 @@ def rate(records: int, size: int, seconds: float) -> str:
 
 
 def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Aligns by hand, as rich would cut a fingerprint to fit the terminal. ">" means right."""
+    """Prints columns, to the right if the title starts with ">". rich would cut a fingerprint."""
     columns = []
     for at, title in enumerate(titles):
         cells = [title.lstrip(">"), *(one_line(row[at]) for row in rows)]
@@ -50,6 +51,4 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
 
 def progress(label: str, total: int | None) -> AbstractContextManager[Callable[[int], None]]:
     """Shows a bar on a terminal while the block runs, and gives the function that advances it."""
-    from shardwire_core.progress import on_terminal
-
     return on_terminal(one_line(label), total)

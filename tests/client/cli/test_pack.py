@@ -23,10 +23,10 @@ import pytest
 import zstandard
 
 import shardwire
-from shardwire.cli.pack import write_dataset
 from shardwire.cli.pack.destination import Destination
 from shardwire.cli.pack.inputs import CHUNK_BYTES
 from shardwire.cli.pack.lines import count_lines, split_lines, text_of
+from shardwire.cli.pack.shards import write_dataset
 from shardwire_core.errors import ShardwireError
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from support.commands import fails, on_a_terminal, run, started, succeeds, wait_until

@@ -1,77 +1,65 @@
-"""`shardwire pack`: writes files or lines as a BagZ dataset.
+"""`shardwire pack`: writes files or lines as a BagZ dataset."""
 
-Shards are read back one after the other, so the number of records must be known before the first
-shard can end. The input is therefore gone through twice: once to count it and refuse what cannot
-be packed, and once to write it. Neither pass keeps a list of records.
-"""
-
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from itertools import chain, islice
-from pathlib import Path
 from typing import Annotated
 
 import typer
-import zstandard
 
 from shardwire.cli import signals
-from shardwire.cli.pack.destination import Destination
-from shardwire.cli.pack.inputs import Inputs, Records, file_records, line_records
-from shardwire.cli.terminal import counted, in_units, progress, say, warn
-from shardwire_core.errors import ConfigError, ShardwireError, list_some
+from shardwire.cli.flags import flag
+from shardwire.cli.terminal import counted, in_units, say, warn
+from shardwire_core.errors import list_some
 
 
 def pack(
     inputs: Annotated[
         list[str],
-        typer.Argument(
-            metavar="INPUT...", help="Files and folders; with --lines, - is standard input."
-        ),
+        typer.Argument(metavar="INPUT...", help="Files and folders; with --lines, - is stdin."),
     ],
     output: Annotated[
-        str,
-        typer.Option(
-            "--output",
-            "-o",
-            envvar="SHARDWIRE_PACK_OUTPUT",
-            metavar="NAME",
-            help="train.bagz for one file, train@8.bagz for 8 shards; .bag is not compressed.",
-        ),
+        str, flag("--output NAME", "`train.bagz`, or `train@8.bagz` for 8 shards.", "-o", of="pack")
     ],
     lines: Annotated[
-        bool,
-        typer.Option(
-            "--lines",
-            envvar="SHARDWIRE_PACK_LINES",
-            help="Make a record of each line, not of each file. Unpacks gzip and zstd.",
-        ),
+        bool, flag("--lines", "Make a record of each line, not of each file.", of="pack")
     ] = False,
     hidden: Annotated[
-        bool,
-        typer.Option(
-            "--hidden",
-            envvar="SHARDWIRE_PACK_HIDDEN",
-            help="Also pack the names in folders that start with a dot.",
-        ),
+        bool, flag("--hidden", "Also pack the names in folders that start with a dot.", of="pack")
     ] = False,
     follow_links: Annotated[
-        bool,
-        typer.Option(
-            "--follow-links",
-            envvar="SHARDWIRE_PACK_FOLLOW_LINKS",
-            help="Follow links that lead out of an input folder.",
-        ),
+        bool, flag("--follow-links", "Follow links out of a folder, or to hidden names.", of="pack")
     ] = False,
-    force: Annotated[
-        bool,
-        typer.Option("--force", envvar="SHARDWIRE_PACK_FORCE", help="Replace existing shards."),
-    ] = False,
+    force: Annotated[bool, flag("--force", "Replace existing shards.", of="pack")] = False,
 ) -> None:
     """Write files, folders or lines as a BagZ dataset.
 
-    Records keep the order of the input. The dataset appears whole or not at all.
+    Order: inputs are taken as given, even if hidden or links. A folder is walked depth first, each
+    level sorted by the bytes of its names. Shards hold consecutive records, and their lengths
+    differ by at most one. File names are not stored. `.bagz` compresses each record with zstd and
+    gives it a checksum; `.bag` does neither.
+
+    Lines: gzip and zstd input is unpacked, whatever its name. Lines lose their LF or CR LF, and
+    each input its UTF-8 byte order mark. A lone CR ends a line in an input that has more of them
+    than of LF. An empty line is an empty record. Pipes are first copied beside the output.
+
+    Refused before any shard is written: a record over 1 GiB, and input with no records; in a
+    folder, a link that is broken, loops, leads out of it or to a hidden name, and a special file;
+    with --lines, damaged compressed data and whatever is not text, such as an archive, Parquet,
+    UTF-16 or any input with a NUL byte.
+
+    Permissions: shards are readable only by those who can read every input, within the umask. A
+    private folder above an input counts. Shards from a pipe are private to their owner.
+
+    All or nothing: shards are written in a hidden `.shardwire-pack-*` folder beside the output, and
+    renamed at the end. SIGKILL leaves that folder, and may leave shards missing, but never old and
+    new ones mixed. --force does not harm a server that has the old files open; restart it to serve
+    the new ones. The output is never packed itself, nor are its shards of another count.
+
+    \b
+    shardwire pack images/ -o train@8.bagz
+    shardwire pack --lines train.jsonl.gz -o train.bagz
     """
+    from shardwire.cli.pack.destination import Destination
+    from shardwire.cli.pack.shards import write_dataset
+
     destination = Destination(output, force=force)
     with signals.unwinding():
         count, size = write_dataset(
@@ -83,83 +71,3 @@ def pack(
     )
     if others := destination.other_shards():
         warn(f"Shards of the same name but another count remain: {list_some(others, most=2)}.")
-
-
-def write_dataset(
-    paths: Sequence[str],
-    destination: Destination,
-    *,
-    lines: bool = False,
-    hidden: bool = False,
-    follow_links: bool = False,
-) -> tuple[int, int]:
-    """Packs the inputs, and returns the number of records and the bytes that they take on disk."""
-    from shardwire_server.storage.local.permissions import no_wider_than
-
-    inputs = Inputs(paths, destination.owns, hidden, follow_links)
-    with destination.staging() as folder:
-        with progress("Counting", None):
-            records = line_records(inputs, spool=folder) if lines else file_records(inputs)
-            mode = no_wider_than(chain(paths, (path for path, _ in inputs.walk())), folder)
-        if not records.count:
-            kind = "lines" if lines else "files"
-            raise ConfigError(f"There are no {kind} to pack in {list_some(paths)}.")
-
-        staged = [folder / f"new-{n}{shard.suffix}" for n, shard in enumerate(destination.shards)]
-        with progress("Packing", records.count) as advance:
-            _write_shards(records, staged, destination.name, advance)
-        size = sum(path.stat().st_size for path in staged)
-        for path in staged:
-            path.chmod(mode)
-        destination.publish(staged)
-    return records.count, size
-
-
-def _write_shards(
-    records: Records, paths: Sequence[Path], name: str, advance: Callable[[int], None]
-) -> None:
-    remaining = records.read()
-    each, extra = divmod(records.count, len(paths))
-    written = 0
-    for number, path in enumerate(paths):
-        written += _write_shard(islice(remaining, each + (number < extra)), path, name, advance)
-    if written != records.count or next(remaining, None) is not None:
-        raise ShardwireError(f"The input changed while it was packed, so {name} was not written.")
-
-
-def _write_shard(
-    records: Iterable[bytes], path: Path, name: str, advance: Callable[[int], None]
-) -> int:
-    import bagz  # type: ignore[import-untyped, unused-ignore]
-
-    if path.suffix == ".bagz":
-        # bagz.Writer's own frames have no checksum, and it gives an empty record no frame.
-        records = map(zstandard.ZstdCompressor(write_checksum=True).compress, records)
-    written = 0
-    with _writer_errors(name):
-        writer = bagz.Writer(path, bagz.Writer.Options(compression=bagz.CompressionNone()))
-        try:
-            for record in records:
-                writer.write(record)
-                written += 1
-                advance(1)
-        except BaseException:
-            with suppress(ValueError):  # the first error is the one to report
-                writer.close()
-            raise
-        writer.close()
-    with path.open("rb") as file:
-        os.fsync(file.fileno())  # or a power cut could leave the final name on an empty file
-    return written
-
-
-@contextmanager
-def _writer_errors(name: str) -> Iterator[None]:
-    """bagz reports a full disk as ValueError("CODE: Failed to write: reason; call")."""
-    try:
-        yield
-    except ShardwireError:
-        raise
-    except ValueError as error:
-        reason = str(error).partition("; ")[0].rpartition(": ")[2]
-        raise ShardwireError(f"Cannot write {name}: {reason}.") from error

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from shardwire.cli import signals
 from shardwire_core.errors import ConfigError, ShardwireError, list_some
+from shardwire_server.config.paths import shard_names
 
 STAGING_PREFIX = ".shardwire-pack-"
 
@@ -25,8 +26,6 @@ class Destination:
     """The files that a name such as `data/train@8.bagz` stands for, checked before any work."""
 
     def __init__(self, name: str, *, force: bool = False) -> None:
-        from shardwire_server.config.paths import shard_names
-
         _check_name(name)
         self.name = name
         self.shards = [Path(path) for path in shard_names(os.path.expanduser(name))]
@@ -49,14 +48,14 @@ class Destination:
         )
 
     def other_shards(self) -> list[str]:
-        """Files left by packing the same name into another number of shards."""
+        """Lists the files left by packing the same name into another number of shards."""
         ours = {shard.name for shard in self.shards}
         names = set(os.listdir(self._folder)) - ours
         return sorted(name for name in names if _family(name) == self._family)
 
     @contextmanager
     def staging(self) -> Iterator[Path]:
-        """A folder to write in, on the same file system, which is gone after the block."""
+        """Makes a folder to write in, on the same file system, and removes it after the block."""
         missing = [path for path in (self._folder, *self._folder.parents) if not path.exists()]
         folder = None
         try:
@@ -126,5 +125,5 @@ def _check_name(name: str) -> None:
 
 
 def _family(name: str) -> str:
-    """A file name without its shard's number and count."""
+    """Returns a file name without its shard's number and count."""
     return _SHARD_NUMBER.sub("@*", name)
