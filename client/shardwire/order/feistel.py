@@ -15,11 +15,11 @@ from typing import Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from shardwire.order.layout import MAX_LENGTH
+from shardwire.order.order import Epochs, Order
 from shardwire_core.arrays import Hashes, Ints
 from shardwire_core.errors import ConfigError
-
-ORDER: Final = "feistel-1"
-MAX_LENGTH: Final = 2**63 - 1
+from shardwire_core.lazy import lazy
 
 # Positions shuffled at once: enough to hide the cost of a NumPy call, few enough for the L2 cache.
 CHUNK: Final = 16_384
@@ -41,6 +41,19 @@ _1, _13, _16 = _word(1), _word(13), _word(16)
 _MURMUR_A, _MURMUR_B = _word(0x85EBCA6B), _word(0xC2B2AE35)
 
 
+class Feistel(Order):
+    """Shuffles the whole source anew for each epoch."""
+
+    name = "feistel-1"
+
+    @lazy
+    def _permutation(self) -> "Permutation":
+        return Permutation(self.layout.length, self.seed)
+
+    def indices(self, positions: Ints, epochs: Epochs) -> Ints:
+        return self._permutation.take(positions, epochs.numbers())
+
+
 class Permutation:
     """One shuffle of range(length) for each epoch.
 
@@ -57,7 +70,7 @@ class Permutation:
         if not 0 <= length <= MAX_LENGTH:
             raise ConfigError(f"A length must be from 0 to 2**63 - 1, not {length:,}.")
         self.length: Final = length
-        digest = hashlib.sha256(f"{ORDER}/{length:x}/{seed:x}/{stream}".encode()).digest()
+        digest = hashlib.sha256(f"{Feistel.name}/{length:x}/{seed:x}/{stream}".encode()).digest()
         self._key = int.from_bytes(digest[:8], "big")
         bits = max(length - 1, 1).bit_length()
         self._column_bits = (bits + 1) // 2

@@ -1,10 +1,4 @@
-"""Says which records each rank reads at each step of a run.
-
-A plan is arithmetic on step numbers: a step maps to an epoch and to positions in that epoch's
-order, and the permutation maps those to indices. Only the first epoch can begin midway, and all
-later ones are cut alike, so any step is found with one divmod. Batches are computed many at a
-time, because a call into NumPy costs as much as thousands of indices.
-"""
+"""Says which records each rank reads at each step of a run."""
 
 import copy
 import itertools
@@ -17,11 +11,13 @@ from typing import Any, Final, Self, SupportsIndex, get_args, overload
 
 import numpy as np
 
-from shardwire.order.feistel import MAX_LENGTH, Permutation
-from shardwire.order.state import SHUFFLED, Position, Run, read_state, write_state
-from shardwire.order.steps import BlockCache, Cut, Steps, Tail
-from shardwire.sources.combine import is_mix
-from shardwire_core.arguments import as_integer, checked_flag, checked_integer
+from shardwire.order.cut import Cut, Tail
+from shardwire.order.layout import layout_of
+from shardwire.order.state import Position, read_state, write_state
+from shardwire.order.step_range import StepRange
+from shardwire.order.steps import BatchCache, Steps
+from shardwire.order.table import new_order
+from shardwire_core.arguments import checked_flag, checked_integer
 from shardwire_core.arrays import Ints, Mask
 from shardwire_core.errors import ConfigError, unknown_name
 
@@ -44,12 +40,25 @@ class Plan(Sequence[Ints]):
         saved = plan.state(4)     # the position after four batches
         Plan(source, batch_size=64, seed=0, epochs=10, rank=2, world_size=3, state=saved)
 
-    `source` is a length or anything that has one. `epochs` counts from the start of the run and
-    may be None for no end; batch numbers count from where `state` resumes. `tail` says what
-    becomes of an epoch's last, short step: "pad" repeats records until the ranks match, "fill"
-    until their batches are full, "exact" repeats none, "spread" repeats none and leaves no batch
-    empty, and "drop" leaves the step out. A mix is already shuffled, so `shuffle=True` reads it in
-    its own order, and each epoch goes on where the last ended.
+    A plan is an immutable sequence that holds no table. It pickles, and threads may share it. Batch
+    numbers count from where `state` resumes. Iterating is the cheapest way to read it; `plan[k]`
+    is as cheap at a steady stride, while a jump computes about 16,000 indices.
+
+    Args:
+        source: A source, anything else with a `len`, or a length.
+        batch_size: Records in one rank's batch.
+        seed: Any integer. Use the same on every rank.
+        shuffle: False reads 0, 1, 2, … in every epoch. True shuffles each epoch anew, except for
+            the records of a `mix`, which are shuffled already.
+        epochs: Counted from the start of the run, also after a resume. None never ends. It is 1
+            unless given, and must be given to start after the first epoch.
+        rank: This process among the data-parallel ones.
+        world_size: How many of them there are.
+        tail: What becomes of an epoch's last, short step. "pad" repeats records until the ranks
+            match, "fill" until their batches are full, "exact" repeats none, "spread" repeats none
+            and leaves no batch empty, and "drop" leaves the step out.
+        state: A position from `plan.state(k)` to go on from, in the order that it names.
+        check_data: False accepts a state from other data of the same length.
     """
 
     batch_size: int
@@ -59,14 +68,10 @@ class Plan(Sequence[Ints]):
     tail: Tail
     check_data: bool
     _epochs_given: bool = field(compare=False)
-    _run: Run
     _start: Position
-    # Batch k is step _first + k * _stride. Only a slice has other values than 0 and 1.
-    _first: int
-    _stride: int
-    _count: int | None
-    _steps: "Steps" = field(compare=False)
-    _cache: "BlockCache" = field(compare=False)
+    _range: StepRange
+    _steps: Steps = field(compare=False)
+    _cache: BatchCache = field(compare=False)
 
     def __init__(
         self,
@@ -81,13 +86,8 @@ class Plan(Sequence[Ints]):
         state: Mapping[str, Any] | None = None,
         check_data: bool = True,
     ) -> None:
-        run = Run(
-            _length_of(source),
-            _fingerprint_of(source),
-            getattr(source, "content_hash", None),
-            checked_integer("seed", seed),
-            checked_flag("shuffle", shuffle),
-            is_mix(source),
+        order = new_order(
+            layout_of(source), checked_integer("seed", seed), checked_flag("shuffle", shuffle)
         )
         if not isinstance(tail, str) or tail not in get_args(Tail):
             raise unknown_name("tail", tail, get_args(Tail))
@@ -99,30 +99,29 @@ class Plan(Sequence[Ints]):
             tail=tail,
             check_data=checked_flag("check_data", check_data),
             _epochs_given=epochs is not _ONE_EPOCH,
-            _run=run,
+            _start=Position(order),
         )
         if self.rank >= self.world_size:
             raise ConfigError(f"rank must be below world_size={world_size}, not {rank}.")
-        start = Position(run.order) if state is None else self._read(state)
-        self._begin(self._in_run(start))
+        self._begin(self._start if state is None else self._in_run(self._read(state)))
 
     @property
     def length(self) -> int:
         """The number of records in the dataset."""
-        return self._run.length
+        return self._start.order.layout.length
 
     @property
     def seed(self) -> int:
-        return self._run.seed
+        return self._start.order.seed
 
     @property
     def shuffle(self) -> bool:
-        return self._run.shuffle
+        return self._start.order.shuffle
 
     @property
     def num_batches(self) -> int | None:
         """Like `len`, but None for a plan without end, and not limited to 63 bits."""
-        return self._count
+        return self._range.count
 
     @property
     def batches_per_epoch(self) -> int:
@@ -135,22 +134,24 @@ class Plan(Sequence[Ints]):
         return self._start.epoch
 
     def __len__(self) -> int:
-        if self._count is None:
+        if self._range.count is None:
             raise TypeError("A plan with epochs=None never ends, so it has no len().")
-        return self._count
+        return self._range.count
 
     def __bool__(self) -> bool:
-        return self._count != 0
+        return self._range.count != 0
 
     @overload
     def __getitem__(self, k: SupportsIndex) -> Ints: ...
     @overload
     def __getitem__(self, k: slice) -> Self: ...
     def __getitem__(self, k: SupportsIndex | slice) -> Ints | Self:
-        """Batch k as an array of the caller's own, or a slice as another plan."""
-        if isinstance(k, slice):
-            return self._slice(k)
-        return self._cache.batch(self._step(k))
+        """Batch k as a new array, or a slice as another plan: worker w of n reads `plan[w::n]`."""
+        if not isinstance(k, slice):
+            return self._cache.batch(self._range.step(k))
+        plan = copy.copy(self)
+        vars(plan)["_range"] = self._range.sliced(k)
+        return plan
 
     def __iter__(self) -> Iterator[Ints]:
         caller = sys._getframe().f_back
@@ -159,7 +160,8 @@ class Plan(Sequence[Ints]):
                 "Accelerate would deal this rank's batches out to the ranks again. Leave this "
                 "loader out of prepare."
             )
-        return itertools.chain.from_iterable(map(self._steps.batches, self._blocks()))
+        chunks = self._range.chunks(self._steps.chunk_batches)
+        return itertools.chain.from_iterable(map(self._steps.batches, chunks))
 
     def __reversed__(self) -> Iterator[Ints]:
         return iter(self[::-1])
@@ -172,7 +174,7 @@ class Plan(Sequence[Ints]):
         return sum(np.array_equal(self[k], value) for k in range(len(self)))
 
     def index(self, value: Any, start: int = 0, stop: int = sys.maxsize) -> int:
-        for k in range(sys.maxsize if self._count is None else self._count)[start:stop]:
+        for k in range(sys.maxsize if self._range.count is None else self._range.count)[start:stop]:
             if np.array_equal(self[k], value):
                 return k
         raise ValueError(f"{brief(value)} is not a batch of this plan.")
@@ -182,15 +184,12 @@ class Plan(Sequence[Ints]):
         text = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         if self._start.epoch or self._start.offset:
             text += f", from epoch {self._start.epoch} offset {self._start.offset}"
-        text = f"Plan({self.length}, {text})"
-        if (self._first, self._stride, self._count) == (0, 1, self._steps.total(self.epochs)):
-            return text
-        stop = -1 if self._count is None else self._first + self._count * self._stride
-        return f"{text}[{self._first}:{'' if stop < 0 else stop}:{self._stride}]"
+        sliced = self._range != StepRange(self._steps.total(self.epochs))
+        return f"Plan({self.length}, {text}){self._range if sliced else ''}"
 
     def valid(self, k: SupportsIndex) -> Mask:
         """A mask over batch k: False for the repeats that pad it."""
-        _, cut, step = self._steps.locate(self._step(k))
+        _, cut, step = self._steps.locate(self._range.step(k))
         if step < cut.full_steps:
             return np.ones(self.batch_size, np.bool_)
         short = cut.short_steps[step - cut.full_steps]
@@ -198,16 +197,19 @@ class Plan(Sequence[Ints]):
 
     def epoch(self, k: SupportsIndex) -> int:
         """The epoch of batch k, counted from the start of the run."""
-        return self._steps.locate(self._step(k))[0]
+        return self._steps.locate(self._range.step(k))[0]
 
     def state(self, k: SupportsIndex) -> dict[str, Any]:
-        """The position after k batches, as a JSON dict that is the same on every rank."""
-        if self._stride != 1:
+        """The position after k batches, as a JSON dict that is the same on every rank.
+
+        Count the batches that were trained on, not those that were fetched.
+        """
+        if self._range.stride != 1:
             raise ConfigError(
-                f"A slice with step {self._stride} has no position in the run; "
+                f"A slice with step {self._range.stride} has no position in the run; "
                 "take the state from the plan that was sliced."
             )
-        return write_state(self._run, self._steps.position(self._step(k, or_end=True)))
+        return write_state(self._steps.position(self._range.step(k, or_end=True)))
 
     def resume(self, state: Mapping[str, Any]) -> Self:
         """The plan with these settings that goes on from `state`."""
@@ -220,13 +222,10 @@ class Plan(Sequence[Ints]):
 
     def rest_of_epoch(self) -> Self:
         """The batches of this plan that lie in `start_epoch`."""
-        boundary = self._steps.first.steps
-        if self._stride > 0:
-            return self[: max(0, -((self._first - boundary) // self._stride))]
-        return self[max(0, (self._first - boundary) // -self._stride + 1) :]
+        return self[self._range.below(self._steps.first.steps)]
 
     def _read(self, state: Mapping[str, Any]) -> Position:
-        start = read_state(state, self._run, self.check_data)
+        start = read_state(state, self._start.order, self.check_data)
         past = self.epochs is not None and (start.epoch, start.offset) > (self.epochs, 0)
         if past and self._epochs_given:
             warnings.warn(
@@ -237,6 +236,7 @@ class Plan(Sequence[Ints]):
         return start
 
     def _in_run(self, start: Position) -> Position:
+        """Refuses a start that only the default of `epochs` puts past the end."""
         if start.epoch and not self._epochs_given:
             raise ConfigError(
                 f"The plan would start in epoch {start.epoch}, and so be empty, because epochs is "
@@ -259,56 +259,12 @@ class Plan(Sequence[Ints]):
                 step = self.batch_size * self.world_size
                 reason = f"tail='drop' leaves out all {self.length:,} records of a step of {step:,}"
             raise ConfigError(f"epochs=None would never yield a batch, because {reason}.")
-        order = Permutation(self.length, self.seed) if start.order == SHUFFLED else None
-        steps = Steps(start, first, whole, order)
+        steps = Steps(start, first, whole)
         count = steps.total(self.epochs)
         vars(self).update(
-            _start=start,
-            _first=0,
-            _stride=1,
-            _count=count,
-            _steps=steps,
-            _cache=BlockCache(steps, count),
+            _start=start, _range=StepRange(count), _steps=steps, _cache=BatchCache(steps, count)
         )
         return self
-
-    def _step(self, k: SupportsIndex, or_end: bool = False) -> int:
-        number = as_integer(k)
-        if number is None:
-            raise TypeError(f"A batch number must be an integer, not {brief(k)}.")
-        if self._count is None:
-            if number < 0:
-                raise IndexError(f"A plan with epochs=None has no end to count {number} from.")
-        elif not -self._count <= number < self._count + or_end:
-            raise IndexError(f"{number:,} is out of range for a plan of {self._count:,} batches.")
-        elif number < 0:
-            number += self._count
-        return self._first + number * self._stride
-
-    def _slice(self, part: slice) -> Self:
-        count = self._count
-        if count is None:
-            if any(bound is not None and bound < 0 for bound in (part.start, part.stop, part.step)):
-                raise IndexError("A plan with epochs=None has no end to slice back from.")
-            count = max(part.start or 0, part.stop or 0)  # long enough to clip neither
-        chosen = range(count)[part]
-        endless = self._count is None and part.stop is None
-        plan = copy.copy(self)
-        vars(plan).update(
-            _first=self._first + chosen.start * self._stride,
-            _stride=self._stride * chosen.step,
-            # len(chosen) would overflow at 2**63
-            _count=None if endless else max(0, -((chosen.start - chosen.stop) // chosen.step)),
-        )
-        return plan
-
-    def _blocks(self) -> Iterator[range]:
-        size = self._steps.block_batches
-        for k in itertools.count(0, size) if self._count is None else range(0, self._count, size):
-            stop = k + size if self._count is None else min(k + size, self._count)
-            yield range(
-                self._first + k * self._stride, self._first + stop * self._stride, self._stride
-            )
 
 
 def check_plan_length(plan: Plan, dataset: str, length: int) -> None:
@@ -318,25 +274,3 @@ def check_plan_length(plan: Plan, dataset: str, length: int) -> None:
             f"The plan is for {plan.length:,} records, but {dataset!r} has {length:,}; "
             "make the plan from this source."
         )
-
-
-def _length_of(source: Any) -> int:
-    if isinstance(source, str | bytes):
-        raise ConfigError(
-            f"A plan needs a source or a length, not the text {brief(source)}; "
-            "get a source from shardwire.open or shardwire.connect."
-        )
-    has_len = isinstance(source, Sized) and getattr(source, "ndim", None) != 0
-    length = len(source) if has_len else as_integer(source)
-    if length is None:
-        raise ConfigError(f"A plan needs a source or a whole number, not {brief(source)}.")
-    if not 0 <= length <= MAX_LENGTH:
-        raise ConfigError(f"A plan's length must be from 0 to 2**63 - 1, not {length:,}.")
-    return length
-
-
-def _fingerprint_of(source: object) -> str | None:
-    fingerprint = getattr(source, "fingerprint", None)
-    if not isinstance(fingerprint, str | None):
-        raise ConfigError(f"A source's fingerprint must be a str, not {brief(fingerprint)}.")
-    return fingerprint

@@ -9,64 +9,45 @@ from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import Any, Final
 
-from shardwire.order.feistel import ORDER
+from shardwire.order.layout import Layout
+from shardwire.order.order import Order
+from shardwire.order.table import ORDERS
 from shardwire_core.arguments import as_integer
 from shardwire_core.errors import ConfigError
 from shardwire_protos.content import same_content
 
 VERSION: Final = 1
-SEQUENTIAL: Final = "sequential"
-SHUFFLED: Final = ORDER
-# A mix in its own order. The index of a record is the number of records seen before it.
-MIXTURE: Final = "mixture-1"
-_ORDERS: Final = (SEQUENTIAL, SHUFFLED, MIXTURE)
-
-
-@dataclass(frozen=True)
-class Run:
-    """What must stay the same for a position to keep its meaning."""
-
-    length: int
-    fingerprint: str | None
-    content: str | None
-    seed: int
-    shuffle: bool
-    is_mix: bool
-
-    @property
-    def order(self) -> str:
-        """The order of a new run. A resumed one goes on in the order that its state names."""
-        if not self.shuffle:
-            return SEQUENTIAL
-        return MIXTURE if self.is_mix else SHUFFLED
 
 
 @dataclass(frozen=True)
 class Position:
     """A place between two steps. The end of an epoch is offset 0 of the next."""
 
-    order: str
+    order: Order
     epoch: int = 0
     offset: int = 0
     records_seen: int = 0  # falls behind epoch * length + offset by what tail="drop" left out
 
 
-def write_state(run: Run, position: Position) -> dict[str, Any]:
+def write_state(position: Position) -> dict[str, Any]:
+    layout = position.order.layout
     return {
         "version": VERSION,
-        "order": position.order,
-        "seed": run.seed,
-        "length": run.length,
-        "fingerprint": run.fingerprint,
-        **({"content": run.content} if run.content else {}),
+        **position.order.saved(),
+        "length": layout.length,
+        "fingerprint": layout.fingerprint,
+        **({"content": layout.content} if layout.content else {}),
         "epoch": position.epoch,
         "offset": position.offset,
         "records_seen": position.records_seen,
     }
 
 
-def read_state(state: object, run: Run, check_data: bool) -> Position:
-    """The position in `state`, which must belong to `run`. Unknown keys are ignored."""
+def read_state(state: object, asked: Order, check_data: bool) -> Position:
+    """Reads a state that must have the data, seed and `shuffle` of the order that was asked for.
+
+    The position has the order that the state names. Unknown keys are ignored.
+    """
     if not isinstance(state, Mapping):
         raise ConfigError(f"A state must be the dict that plan.state(k) gave, not {brief(state)}.")
     version = _count(state, "version")
@@ -77,67 +58,72 @@ def read_state(state: object, run: Run, check_data: bool) -> Position:
         )
     if version < 1:
         raise _damaged("version", version)
-    _check_order(state, run)
-    _check_data(state, run, check_data)
+    order, layout = _named_order(state, asked), asked.layout
+    _check_data(state, layout, check_data)
     epoch, offset, seen = (_count(state, key) for key in ("epoch", "offset", "records_seen"))
-    if offset >= max(run.length, 1):
+    if offset >= max(layout.length, 1):
         raise _damaged("offset", offset)
-    if not offset <= seen <= epoch * run.length + offset:
+    if not offset <= seen <= epoch * layout.length + offset:
         raise ConfigError(
             f"The state is damaged: 'records_seen' cannot be {seen:,} at offset {offset:,} "
             f"of epoch {epoch:,}."
         )
-    if state["order"] == MIXTURE and not run.is_mix:
-        raise ConfigError("The state was saved for a mix; make the plan from the mix itself.")
-    return Position(state["order"], epoch, offset, seen)
-
-
-def _check_order(state: Mapping[str, Any], run: Run) -> None:
-    order = _field(state, "order")
-    if not isinstance(order, str):
-        raise _damaged("order", order)
-    if order not in _ORDERS:
+    if not order.fits(layout):
         raise ConfigError(
-            f"The state follows the order {brief(order)}, but this shardwire knows only "
-            f"{', '.join(map(repr, _ORDERS))}; upgrade shardwire."
+            f"The state follows the order {order.name!r}, which does not fit this source; make the "
+            "plan from the source that it was saved for, such as from the mix itself."
         )
-    if (order != SEQUENTIAL) != run.shuffle:
+    return Position(order.restored(layout, state), epoch, offset, seen)
+
+
+def _named_order(state: Mapping[str, Any], asked: Order) -> type[Order]:
+    name = _field(state, "order")
+    if not isinstance(name, str):
+        raise _damaged("order", name)
+    if name not in ORDERS:
         raise ConfigError(
-            f"The state was saved with shuffle={not run.shuffle}, but this plan has "
-            f"shuffle={run.shuffle}; resume with the saved setting."
+            f"The state follows the order {brief(name)}, but this shardwire knows only "
+            f"{', '.join(map(repr, ORDERS))}; upgrade shardwire."
+        )
+    if ORDERS[name].shuffle != asked.shuffle:
+        raise ConfigError(
+            f"The state was saved with shuffle={ORDERS[name].shuffle!r}, but this plan has "
+            f"shuffle={asked.shuffle!r}; resume with the saved setting."
         )
     seed = as_integer(_field(state, "seed"))
     if seed is None:
         raise _damaged("seed", state["seed"])
-    if seed != run.seed:
+    if seed != asked.seed:
         raise ConfigError(
-            f"The state was saved with seed={seed}, but this plan has seed={run.seed}; "
+            f"The state was saved with seed={seed}, but this plan has seed={asked.seed}; "
             "resume with the saved seed."
         )
+    return ORDERS[name]
 
 
-def _check_data(state: Mapping[str, Any], run: Run, check_data: bool) -> None:
+def _check_data(state: Mapping[str, Any], layout: Layout, check_data: bool) -> None:
     length = _count(state, "length")
-    if length != run.length:
+    if length != layout.length:
         raise ConfigError(
             f"The state was saved for a dataset of {length:,} records, but this one has "
-            f"{run.length:,}; resume on the same data, or start without a state."
+            f"{layout.length:,}; resume on the same data, or start without a state."
         )
     fingerprint = _field(state, "fingerprint")
     if not isinstance(fingerprint, str | None):
         raise _damaged("fingerprint", fingerprint)
-    if check_data and fingerprint and run.fingerprint and fingerprint != run.fingerprint:
+    if check_data and fingerprint and layout.fingerprint and fingerprint != layout.fingerprint:
         raise ConfigError(
             f"The state was saved for the dataset with fingerprint {fingerprint}, but this one "
-            f"has {run.fingerprint}; pass check_data=False to go on with other data."
+            f"has {layout.fingerprint}; pass check_data=False to go on with other data."
         )
     content = state.get("content")
     if not isinstance(content, str | None):
         raise _damaged("content", content)
-    if check_data and not same_content(content, run.content):
+    if check_data and not same_content(content, layout.content):
         raise ConfigError(
             f"The state was saved for data with the content hash {content}, but these files, of "
-            f"the same sizes, have {run.content}; pass check_data=False to go on with other data."
+            f"the same sizes, have {layout.content}; pass check_data=False to go on with other "
+            "data."
         )
 
 

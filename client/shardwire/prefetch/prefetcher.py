@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from shardwire.prefetch.window import Span, Window
-from shardwire.views.view import View, checked_for, count_wait, reach_of, read_leading
+from shardwire.views.view import View, checked_for, count_wait, naming_the_record
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ShardwireError
 from shardwire_core.indices import Indices, as_array
@@ -97,7 +97,7 @@ class Prefetcher:
 
     def _feed(self, window: Window, plan: Iterator[Indices]) -> None:
         length, name = self._view.length, self._view.name
-        error, reach = None, reach_of(self._view)
+        error, reach = None, self._view.reach
         try:
             wanted = 1
             for indices in plan:
@@ -141,8 +141,10 @@ class Prefetcher:
     def _read(self, window: Window, span: Span) -> None:
         view, waits = self._view, self._waits
         try:
-            indices = checked_for(view, span.indices)
-            records = read_leading(view, indices, span.max_bytes, self._cancelled)
+            records = naming_the_record(
+                lambda indices: view.read(indices, span.max_bytes, self._cancelled),
+                checked_for(view, span.indices),
+            )
             # A consumer that has had to wait has time to cut out its own batches, which then reuse
             # memory that is still in the CPU's cache. A busy one gets them ready-made.
             ready_made = self._waits == waits and not self._starved

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwire.views.view import MESSAGE_BYTES
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError, CorruptDataError, DatasetChangedError
 from shardwire_protos.fetch import Values
 from shardwire_protos.limits import MAX_FETCH_BYTES
 
-# A gRPC message costs about 1 ms whatever it holds, and larger ones fall out of the CPU's cache.
-MESSAGE_BYTES = 8 << 20
 # What a record costs beyond its data: an object's header, a slot in a list, an index.
 RECORD_OVERHEAD_BYTES = 64
 # Unpacking a span holds the GIL, and this many records keep a trainer from it for about 2 ms.
@@ -29,7 +28,7 @@ _MOST_WAITING_BATCHES = 1 << 16
 RECORD_ERRORS = (IndexError, ConfigError, CorruptDataError, DatasetChangedError)
 
 
-class _Carriage(NamedTuple):
+class _Sizing(NamedTuple):
     """How replies travel. Spans are sized so that two or three are in flight while one is read."""
 
     copies: int  # a reply in flight takes this many times its size
@@ -38,8 +37,8 @@ class _Carriage(NamedTuple):
     slack: float  # a span may turn out this many times its expected size before it is cut short
 
 
-_BY_GRPC = _Carriage(2, 1 / 8, MESSAGE_BYTES, 1.5)
-_BY_LANE = _Carriage(1, 1 / 5, MAX_FETCH_BYTES, 1.25)
+_BY_GRPC = _Sizing(2, 1 / 8, MESSAGE_BYTES, 1.5)
+_BY_LANE = _Sizing(1, 1 / 5, MAX_FETCH_BYTES, 1.25)
 
 
 @dataclass(frozen=True, order=True)

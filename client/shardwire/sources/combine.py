@@ -1,40 +1,46 @@
 """Makes one source of several: `concat` and `mix`."""
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from fractions import Fraction
 
-from shardwire.order.feistel import MAX_LENGTH
+from shardwire.order.layout import MAX_LENGTH
 from shardwire.sources.source import Source
-from shardwire.views.joined import Joined, OneAfterAnother
-from shardwire.views.mixed import MixRoute
+from shardwire.views.joined import Concatenated
+from shardwire.views.mixed import Mixed
 from shardwire.views.view import View
 from shardwire_core.errors import ConfigError
 
 
 def concat(sources: Iterable[Source]) -> Source:
-    """The records of each source in turn. The sources may be on different servers."""
+    """The records of each source in turn. The sources may be on different servers.
+
+    A plan shuffles them all together, unless one is a mix. Then it reads them in turn: each mix in
+    its own order, and the sources between two mixes shuffled together.
+    """
     views = _views(sources)
-    lengths = [view.length for view in views]
-    _integer("The total length", sum(lengths))
-    return Source(Joined(views, OneAfterAnother(lengths)).flattened())
+    _integer("The total length", sum(view.length for view in views))
+    return Source(Concatenated(views))
 
 
 class Mix(Source):
     """A source that `mix` made."""
 
-    def __init__(self, views: Sequence[View], route: MixRoute) -> None:
-        super().__init__(Joined(views, route))
-        self._route = route
+    def __init__(self, view: Mixed) -> None:
+        super().__init__(view)
+        self._mixed = view
 
     def counts(self, position: int) -> list[int]:
-        """The records taken from each source before `position`, the mix's `start` included."""
-        return self._route.counts(_integer("A position", position, self._route.reach))
+        """The records taken from each source before `position`, the mix's `start` included.
+
+        For a plan of this mix, the position is a state's "records_seen".
+        """
+        return self._mixed.counts(_integer("A position", position, self._mixed.reach))
 
 
-def is_mix(source: object) -> bool:
-    """Whether this is a mix, mapped or not. A selection from one has an order of its own."""
-    return isinstance(source, Mix)
+def is_mix(source: Source) -> bool:
+    """Whether a source holds records in a mix's own order: mapped, sliced or concatenated too."""
+    return bool(source._view.mixed)
 
 
 def mix(
@@ -49,8 +55,18 @@ def mix(
         mixed = shardwire.mix([web, code], weights=[3, 1], length=1_000_000)
         later = shardwire.mix([web, code], weights=[1, 1], length=500_000, start=mixed.counts(n))
 
-    A source that runs out starts again in a new order. Weights are equal and `length` is the sum of
-    the sources' lengths, unless given. `length` is one epoch, and a plan's next goes on from there.
+    A shuffling plan reads a mix in this order, whatever the plan's seed. Each epoch goes on where
+    the last ended, so the plan's indices run past `length`; streams and batched reads accept them,
+    and `mixed[i]` does for NumPy integers. A slice or a `concat` of a mix keeps the order too, but
+    repeats it in every epoch. A slice with gaps, such as `mixed[::2]`, is shuffled like any source.
+
+    Args:
+        sources: One that runs out starts again in a new order. A mix among them is shuffled like
+            any other, so list its sources here to keep their weights in every batch.
+        weights: Shares of the records, kept to within two records. Equal unless given; may be 0.
+        length: The records in one epoch. The sum of the sources' lengths unless given.
+        seed: With a source's fingerprint, it alone decides that source's order.
+        start: The records that each source has already given, from `Mix.counts`.
     """
     views = _views(sources)
     shares = [_weight(weight) for weight in _one_each("weights", weights, 1, len(views))]
@@ -66,8 +82,7 @@ def mix(
     ]
     if not isinstance(seed, numbers.Integral):
         raise ConfigError(f"seed must be an integer, not {seed!r}.")
-    described = [(view.fingerprint, view.length) for view in views]
-    return Mix(views, MixRoute(described, shares, length, int(seed), taken))
+    return Mix(Mixed(views, shares, length, int(seed), taken))
 
 
 def _views(sources: Iterable[Source]) -> list[View]:

@@ -6,10 +6,10 @@ import threading
 
 import numpy as np
 
-from shardwire.prefetch.window import MESSAGE_BYTES
 from shardwire.records import as_stored
 from shardwire.sources.source import Source
 from shardwire.views.dataset import DatasetView
+from shardwire.views.view import MESSAGE_BYTES
 from shardwire_core.errors import CorruptDataError
 from shardwire_protos.fetch import Units
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN

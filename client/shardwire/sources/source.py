@@ -12,15 +12,15 @@ from typing import Any, Self, SupportsIndex, overload
 
 import numpy as np
 
+from shardwire.order.layout import Layout
 from shardwire.prefetch.coalesce import Merger
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
-from shardwire.prefetch.window import MESSAGE_BYTES, MOST_SPAN_RECORDS
+from shardwire.prefetch.window import MOST_SPAN_RECORDS
 from shardwire.sources.grain_stats import record_read
 from shardwire.transport.stats import summary
-from shardwire.views.joined import dataset_indices, innermost_first
 from shardwire.views.mapped import Mapped
-from shardwire.views.selected import Picked, Picks, Runs
-from shardwire.views.view import View, checked_for, count_wait, reach_of, read_all
+from shardwire.views.selected import Picks, Runs, Selected
+from shardwire.views.view import View, checked_for, count_wait, innermost_first, read_all
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError
 from shardwire_core.indices import Indices, checked_index, checked_indices
@@ -31,8 +31,6 @@ from shardwire_protos.shard_map import ShardMap
 
 # The batch that is due may exceed max_bytes, so plain iteration keeps its batches small.
 _ITERATION_BATCH = 64
-# The budget of a read that a caller waits for. Nothing is read ahead beside it, so it is generous.
-CALL_BYTES = 2 * MESSAGE_BYTES
 _ASYNC_READS = 8  # that run at once for the same servers
 
 
@@ -43,7 +41,7 @@ class _SourceMap(ShardMap):
     def locate(self, indices: Indices) -> tuple[Ints, Ints]:
         """The shard of each of the source's records, and the record's index within that shard."""
         whole = self.view.datasets[0].description.shard_map
-        return whole.locate(dataset_indices(self.view, checked_for(self.view, indices)))
+        return whole.locate(self.view.locate(checked_for(self.view, indices)))
 
 
 class Source:
@@ -87,6 +85,11 @@ class Source:
         whole = self._view.datasets[0].description.shard_map
         return _SourceMap(**whole.__getstate__(), view=self._view)
 
+    def _layout(self) -> Layout:
+        view = self._view
+        endless = view.reach > view.length
+        return Layout(view.length, view.fingerprint, self.content_hash, view.mixed, endless)
+
     def __len__(self) -> int:
         return self._length
 
@@ -105,7 +108,7 @@ class Source:
         if isinstance(index, slice):
             return self._picked(Runs.of(range(self._length)[index]))
         # A plan's indices, which are NumPy's, run on past the length of a mix.
-        reach = reach_of(self._view) if isinstance(index, np.integer) else 0
+        reach = self._view.reach if isinstance(index, np.integer) else 0
         checked = checked_index(index, self._length, self.name, reach)
         started = time.perf_counter()
         record = self._merger.get(lambda: Merger(self._view)).read(checked)
@@ -199,7 +202,7 @@ class Source:
         return self._picked(checked_indices(indices, self._length, self.name))
 
     def _picked(self, picks: Picks) -> "Source":
-        return Source(Picked(self._view, picks))
+        return Source(Selected(self._view, picks))
 
     def stats(self) -> dict[str, Any]:
         """What this process has fetched and how long it waited, in all and for each endpoint."""

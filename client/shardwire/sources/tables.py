@@ -9,15 +9,17 @@ import pyarrow as pa
 
 from shardwire.records.cells import Codec
 from shardwire.records.tables import TableDecoder
-from shardwire.sources.source import CALL_BYTES, Source
+from shardwire.sources.source import Source
 from shardwire.views.dataset import DatasetView
-from shardwire.views.selected import Picked, Picks
-from shardwire.views.view import count_wait
+from shardwire.views.selected import Picks, Selected
+from shardwire.views.view import MESSAGE_BYTES, count_wait, in_pieces
 from shardwire_core.arrays import Ints
-from shardwire_core.errors import CorruptDataError
 from shardwire_core.indices import Indices, checked_indices
 from shardwire_protos.fetch import Packed, Records
 from shardwire_protos.limits import MAX_REQUEST_INDICES
+
+# The budget of a read that a caller waits for. Nothing is read ahead beside it, so it is generous.
+_CALL_BYTES = 2 * MESSAGE_BYTES
 
 
 class TableSource(Source):
@@ -26,7 +28,6 @@ class TableSource(Source):
     def __init__(self, view: DatasetView) -> None:
         super().__init__(view)
         self._dataset = view
-        self._selections: tuple[Picks, ...] = ()  # the last one made comes first
 
     @property
     def schema(self) -> pa.Schema:
@@ -40,22 +41,8 @@ class TableSource(Source):
 
     def get_table(self, indices: Indices) -> pa.Table:
         """The rows at `indices`, in that order, as they are stored: before any codec or map."""
-        asked = wanted = checked_indices(indices, len(self), self.name)
-        for picks in self._selections:
-            wanted = picks[wanted]
-        started = time.perf_counter()
-        batches: list[pa.RecordBatch] = []
-        done, suspects = 0, MAX_REQUEST_INDICES
-        while done < len(wanted):
-            some = wanted[done : done + suspects]
-            try:
-                batches.append(self._leading_rows(some))
-                done += len(batches[-1])
-            except CorruptDataError as error:  # read ever fewer, to find the row
-                if len(some) == 1:
-                    error.index = int(asked[done])
-                    raise
-                suspects = (len(some) + 1) // 2
+        checked, started = checked_indices(indices, len(self), self.name), time.perf_counter()
+        batches = list(in_pieces(self._leading_rows, checked))
         count_wait(self._dataset, time.perf_counter() - started)
         return pa.Table.from_batches(batches, self.schema)
 
@@ -67,12 +54,11 @@ class TableSource(Source):
 
     def _picked(self, picks: Picks) -> "TableSource":
         picked = copy.copy(self)
-        Source.__init__(picked, Picked(self._view, picks))
-        picked._selections = (picks, *self._selections)
+        Source.__init__(picked, Selected(self._view, picks))
         return picked
 
     def _leading_rows(self, indices: Ints) -> pa.RecordBatch:
-        """Replies are kept whole. What is put back in order is only the number of each row."""
+        """Reads the leading rows. Replies are kept whole, and only row numbers are put in order."""
         replies: list[pa.RecordBatch] = []
         lock = threading.Lock()
 
@@ -83,7 +69,8 @@ class TableSource(Source):
                 replies.append(batch)
             return Records(list(range(first, first + len(batch))), packed.size)
 
-        order = self._dataset.read(indices, CALL_BYTES, threading.Event(), number_rows)
+        stored = self._view.locate(indices[:MAX_REQUEST_INDICES])
+        order = self._dataset.read(stored, _CALL_BYTES, threading.Event(), number_rows)
         with lock:  # a late replica may still be answering
             if len(replies) == 1:
                 return replies[0]

@@ -13,12 +13,11 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from shardwire.prefetch.window import MESSAGE_BYTES
 from shardwire.records import as_stored
 from shardwire.records.tokens import TokenRecord
 from shardwire.sources.source import Source
 from shardwire.views.dataset import DatasetView
-from shardwire.views.view import count_wait
+from shardwire.views.view import MESSAGE_BYTES, count_wait
 from shardwire.views.windows import Tokens, Windows, cut_at_shards
 from shardwire_core.arguments import checked_integer
 from shardwire_core.arrays import Ints

@@ -15,7 +15,7 @@ from shardwire.sources.source import Source
 from shardwire.tensorflow.fields import FieldPath, field_of, named, tuple_like
 from shardwire.views.dataset import DatasetView
 from shardwire.views.joined import Joined
-from shardwire.views.selected import Picked
+from shardwire.views.selected import Selected
 from shardwire.views.view import View
 from shardwire_core.errors import ConfigError
 from shardwire_core.tables import codecs
@@ -55,10 +55,10 @@ def _stored(view: View) -> list[DatasetView] | None:
     """The datasets that a view reads, if it hands their records on as they are."""
     if isinstance(view, DatasetView):
         return [view]
-    if isinstance(view, Picked):
+    if isinstance(view, Selected):
         return _stored(view._parent)
     if isinstance(view, Joined):
-        parts = [_stored(part) for part in view._parents]
+        parts = [_stored(part) for part in view.parents]
         return [each for part in parts for each in part or ()] if all(parts) else None
     return None
 

@@ -13,8 +13,8 @@ from typing import Any, Self
 
 import torch
 
+from shardwire.order.cut import Tail
 from shardwire.order.plan import Plan
-from shardwire.order.steps import Tail
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
 from shardwire.sources.combine import is_mix
 from shardwire.sources.source import Source

@@ -11,8 +11,8 @@ from typing import Any, Final, NamedTuple
 
 import torch.utils.data
 
+from shardwire.order.cut import Tail
 from shardwire.order.plan import Plan
-from shardwire.order.steps import Tail
 from shardwire.prefetch.stream import Stream
 from shardwire.sources.source import Source, check_source
 from shardwire.torch.assembly import Assembly

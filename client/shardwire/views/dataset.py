@@ -41,13 +41,15 @@ class DatasetView:
     """One dataset, whole and in its own order."""
 
     transforms = False
+    mixed: tuple[range, ...] = ()
+    parents: Sequence[Any] = ()
 
     def __init__(self, description: Description, transport: Transport, allow_pickle: bool) -> None:
         self._allow_pickle = allow_pickle
         self.description = description
         self.transport = transport
         self.name = description.name
-        self.length = description.length
+        self.length = self.reach = description.length
         self.fingerprint = description.fingerprint
         self._per_process: PerProcess[_Running] = PerProcess()
         self._running()  # so that a format which this client does not know is refused now
@@ -101,6 +103,9 @@ class DatasetView:
         if len(shards) > MAX_REQUEST_INDICES:
             fetch = fetch.part(np.arange(MAX_REQUEST_INDICES), max_bytes)
         return self.transport.fetch(fetch)
+
+    def locate(self, indices: Ints) -> Ints:
+        return indices
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         return records

@@ -2,10 +2,10 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from shardwire.views.view import View, reach_of
+from shardwire.views.view import View
 from shardwire_core.arrays import Ints
 from shardwire_protos.fetch import Records
 
@@ -23,8 +23,12 @@ class Mapped:
     ) -> None:
         self._parent, self._function, self._on_error = parent, function, on_error
         self.name, self.length, self.datasets = parent.name, parent.length, parent.datasets
-        self.reach, self.parents = reach_of(parent), (parent,)
+        self.reach, self.mixed = parent.reach, parent.mixed
+        self.parents: Sequence[View] = (parent,)
         self.fingerprint = parent.fingerprint  # so that editing a function strands no checkpoint
+
+    def locate(self, indices: Ints) -> Ints:
+        return self._parent.locate(indices)
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         return self._parent.read(indices, max_bytes, cancelled)

@@ -6,38 +6,40 @@ from fractions import Fraction
 
 import numpy as np
 
-from shardwire.order.feistel import MAX_LENGTH, Permutation
-from shardwire.order.mixture import Schedule
+from shardwire.order.feistel import Permutation
+from shardwire.order.layout import MAX_LENGTH
+from shardwire.order.turns import Turns
+from shardwire.views.joined import Joined
+from shardwire.views.view import View
 from shardwire_core.arrays import Ints, groups
 
 
-class MixRoute:
+class Mixed(Joined):
     """Each source gives its records in an order of its own, shuffled anew for each pass."""
 
     def __init__(
         self,
-        sources: Sequence[tuple[str, int]],
+        parents: Sequence[View],
         weights: Sequence[Fraction],
         length: int,
         seed: int,
         start: Sequence[int],
     ) -> None:
-        """`sources` are fingerprints and lengths."""
-        self.length = length
-        self._schedule = Schedule(weights)
-        self.reach = length and MAX_LENGTH - max(start)  # it goes on while turns can be counted
-        self._start = start
         total = sum(weights)
         shares = ",".join(str(weight / total) for weight in weights)
-        self._definition = f"mix-1/{shares}/{length}/{seed}/{','.join(map(str, start))}"
+        super().__init__(parents, f"mix-1/{shares}/{length}/{seed}/{','.join(map(str, start))}")
+        self.length, self.mixed = length, (range(length),) if length else ()
+        self.reach = length and MAX_LENGTH - max(start)  # it goes on while turns can be counted
+        self._turns, self._start = Turns(weights), start
         # Keyed by what a source is, not where it stands, so that others may come and go.
         self._orders, seen = [], Counter[str]()
-        for fingerprint, records in sources:
-            self._orders.append(Permutation(records, seed, f"{fingerprint}/{seen[fingerprint]}"))
-            seen[fingerprint] += 1
+        for parent in parents:
+            stream = f"{parent.fingerprint}/{seen[parent.fingerprint]}"
+            self._orders.append(Permutation(parent.length, seed, stream))
+            seen[parent.fingerprint] += 1
 
-    def locate(self, indices: Ints) -> tuple[Ints, Ints]:
-        sources, local = self._schedule.turns(indices)
+    def route(self, indices: Ints) -> tuple[Ints, Ints]:
+        sources, local = self._turns.at(indices)
         for source, at in groups(sources):
             order = self._orders[source]
             passes, positions = np.divmod(local[at] + self._start[source], order.length)
@@ -45,8 +47,5 @@ class MixRoute:
         return sources, local
 
     def counts(self, position: int) -> list[int]:
-        taken = self._schedule.counts(position)
+        taken = self._turns.counts(position)
         return [earlier + count for earlier, count in zip(self._start, taken, strict=True)]
-
-    def tobytes(self) -> bytes:
-        return self._definition.encode()

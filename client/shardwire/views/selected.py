@@ -1,6 +1,7 @@
 """Reads some records of another view: a slice, a selection or runs of them."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -52,15 +53,47 @@ class Runs:
         return b"runs" + np.array([self.step, *self.firsts, *self.lengths], "<i8").tobytes()
 
 
-class Picked:
+class Selected:
     def __init__(self, parent: View, picks: Picks) -> None:
         self._parent, self._picks = parent, picks
         self.name, self.datasets, self.transforms = parent.name, parent.datasets, parent.transforms
-        self.length, self.parents = len(picks), (parent,)
+        self.length = self.reach = len(picks)
+        self.parents: Sequence[View] = (parent,)
+        self.mixed = _mixed_within(parent.mixed, _neighbours(picks)) if parent.mixed else ()
         self.fingerprint = fingerprint_of(b"select", parent.fingerprint.encode(), picks.tobytes())
+
+    def locate(self, indices: Ints) -> Ints:
+        return self._parent.locate(self._picks[indices])
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         return self._parent.read(self._picks[indices], max_bytes, cancelled)
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         return self._parent.finish(self._picks[indices], records) if self.transforms else records
+
+
+def _neighbours(picks: Picks) -> range:
+    """The picks as a range if they rise or fall one by one, and otherwise an empty range.
+
+    Only neighbours keep a mix's weights: every other record of an even mix is from one source.
+    """
+    count = len(picks)
+    if not count:
+        return range(0)
+    first, last = picks[np.array([0, count - 1])].tolist()
+    step = 1 if first <= last else -1
+    if isinstance(picks, Runs):
+        even = len(picks.firsts) == 1
+    else:
+        even = bool((np.diff(picks[np.arange(count)]) == step).all())
+    return range(first, last + step, step) if even and abs(last - first) + 1 == count else range(0)
+
+
+def _mixed_within(mixed: tuple[range, ...], picks: range) -> tuple[range, ...]:
+    """Where a parent's mixed ranges lie among `picks`, whose step is 1 or -1."""
+    if picks.step < 0:
+        mixed = tuple(range(picks[0] + 1 - r.stop, picks[0] + 1 - r.start) for r in mixed[::-1])
+    else:
+        mixed = tuple(range(r.start - picks.start, r.stop - picks.start) for r in mixed)
+    clipped = (range(max(r.start, 0), min(r.stop, len(picks))) for r in mixed)
+    return tuple(filter(None, clipped))

@@ -5,8 +5,8 @@ merging and the asyncio forms are all built on that call.
 """
 
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Callable, Iterator, Sequence, Sized
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from shardwire.transport.stats import add_wait
 from shardwire_core.arrays import Ints
@@ -17,27 +17,30 @@ from shardwire_protos.fetch import Records
 if TYPE_CHECKING:
     from shardwire.views.dataset import DatasetView
 
+# A gRPC message costs about 1 ms whatever it holds, and larger ones fall out of the CPU's cache.
+MESSAGE_BYTES = 8 << 20
 # The budget of a caller that keeps all that it asks for. Replies still have their own limit.
 _NO_BUDGET = 1 << 60
 
+_Read = TypeVar("_Read")
+_Piece = TypeVar("_Piece", bound=Sized)
+
 
 class View(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def length(self) -> int: ...
-
-    @property
-    def fingerprint(self) -> str: ...
+    name: str
+    length: int
+    reach: int  # where the indices end that it can read: far past the length of a whole mix
+    fingerprint: str
+    parents: Sequence["View"]  # the views that it reads directly
+    mixed: tuple[range, ...]  # see `Layout`
+    transforms: bool  # whether `finish` does anything
 
     @property
     def datasets(self) -> Sequence["DatasetView"]:
         """The datasets that it reads, each once."""
 
-    @property
-    def transforms(self) -> bool:
-        """Whether `finish` does anything."""
+    def locate(self, indices: Ints) -> Ints:
+        """The index that each of these records has in its dataset."""
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         """The leading records that fit, at least one. The indices are in range."""
@@ -46,13 +49,8 @@ class View(Protocol):
         """Applies the user's functions to records that `read` gave."""
 
 
-def reach_of(view: View) -> int:
-    """Where the indices end that a view can read. Only a mix goes on past its length."""
-    return getattr(view, "reach", view.length)
-
-
 def checked_for(view: View, indices: Indices) -> Ints:
-    return checked_indices(indices, view.length, view.name, reach_of(view))
+    return checked_indices(indices, view.length, view.name, view.reach)
 
 
 def count_wait(view: View, seconds: float) -> None:
@@ -60,26 +58,47 @@ def count_wait(view: View, seconds: float) -> None:
     add_wait([dataset.counters for dataset in view.datasets], seconds)
 
 
-def read_leading(view: View, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
-    """Like `view.read`, with the caller's index in an error that concerns one record."""
+def naming_the_record(read: Callable[[Ints], _Read], indices: Ints) -> _Read:
+    """Calls `read`, and puts the caller's index into an error that concerns one record."""
     try:
-        return view.read(indices, max_bytes, cancelled)
+        return read(indices)
     except ShardwireError as error:
         alone = len(indices) == 1 and isinstance(error, CorruptDataError | DatasetChangedError)
         error.index = int(indices[0]) if alone else None
         raise
 
 
-def read_all(view: View, indices: Ints, cancelled: threading.Event) -> list[Any]:
-    """Reads in the caller's thread. After damage it reads ever fewer, to find the record."""
-    records: list[Any] = []
-    suspects = len(indices)
-    while (done := len(records)) < len(indices):
-        asked = indices[done : done + suspects]
+def in_pieces(read: Callable[[Ints], _Piece], indices: Ints) -> Iterator[_Piece]:
+    """Calls `read` until it has given every record. After damage it asks for fewer, to find it."""
+    done, most = 0, len(indices)
+    while done < len(indices):
+        asked = indices[done : done + most]
         try:
-            records += read_leading(view, asked, _NO_BUDGET, cancelled).values[:]
+            piece = naming_the_record(read, asked)
         except CorruptDataError:
             if len(asked) == 1:
                 raise
-            suspects = (len(asked) + 1) // 2
+            most = (len(asked) + 1) // 2
+        else:
+            done += len(piece)
+            yield piece
+
+
+def read_all(view: View, indices: Ints, cancelled: threading.Event) -> list[Any]:
+    """Reads the records at `indices` in the caller's thread."""
+    records: list[Any] = []
+    for piece in in_pieces(lambda some: view.read(some, _NO_BUDGET, cancelled).values[:], indices):
+        records += piece
     return records
+
+
+def innermost_first(view: View) -> list[View]:
+    """Lists a view and all that it is made of, each after its own parents."""
+    ordered: dict[View, None] = {}
+    waiting = [view]
+    while waiting:
+        if parents := [each for each in waiting[-1].parents if each not in ordered]:
+            waiting += parents
+        else:
+            ordered[waiting.pop()] = None
+    return list(ordered)

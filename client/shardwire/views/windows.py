@@ -2,14 +2,16 @@
 
 import itertools
 import threading
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwire.prefetch.window import MESSAGE_BYTES
 from shardwire.records.tokens import TokenDecoder, TokenRecord
 from shardwire.views.dataset import DatasetView
+from shardwire.views.view import MESSAGE_BYTES, View
 from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.errors import ConfigError
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.fetch import Records, Units
 
@@ -89,13 +91,18 @@ class Tokens:
 
 class Windows:
     transforms = False
+    mixed: tuple[range, ...] = ()
+    parents: Sequence[View] = ()
 
     def __init__(self, tokens: Tokens, window: int) -> None:
         self._tokens, self._window = tokens, window
         dataset = tokens.dataset
         self.name, self.datasets = dataset.name, dataset.datasets
-        self.length = tokens.count // window
+        self.length = self.reach = tokens.count // window
         self.fingerprint = fingerprint_of(b"windows", dataset.fingerprint.encode(), b"%d" % window)
+
+    def locate(self, indices: Ints) -> Ints:
+        raise ConfigError("A window is cut across records and shards, so it lies in no one place.")
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         return self._tokens.read_runs(indices * self._window, self._window, max_bytes, cancelled)

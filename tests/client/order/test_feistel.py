@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwire.order.feistel import CHUNK, MAX_LENGTH, Permutation
+from shardwire.order.feistel import CHUNK, Permutation
+from shardwire.order.layout import MAX_LENGTH
 from shardwire_core.errors import ConfigError
 
 

@@ -9,21 +9,6 @@ from hypothesis import strategies as st
 
 import shardwire
 from shardwire import ConfigError, Plan
-from support.shards import write_bag
-
-
-@pytest.fixture(scope="module")
-def parts(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("parts")
-    return [
-        shardwire.open(write_bag(folder / f"{name}.bag", [f"{name}{i}".encode() for i in range(n)]))
-        for name, n in (("w", 90), ("c", 30))
-    ]
-
-
-@pytest.fixture(scope="module")
-def mixed(parts):
-    return shardwire.mix(parts, [3, 1], length=40)
 
 
 @pytest.fixture(scope="module")
@@ -74,9 +59,8 @@ def test_a_mix_is_still_a_sequence_of_its_length(mixed, endless):
             beyond()
 
 
-def test_unshuffled_epochs_repeat_and_a_selection_is_shuffled(mixed, endless):
+def test_unshuffled_epochs_repeat(mixed, endless):
     assert flat(mixed.stream(Plan(mixed, 8, shuffle=False, epochs=2))) == endless[:40] * 2
-    assert Plan(mixed[:30]).state(0)["order"] == "feistel-1"
 
 
 runs = st.tuples(

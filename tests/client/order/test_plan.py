@@ -8,7 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwire.order.feistel import CHUNK, MAX_LENGTH, Permutation
+from shardwire.order.feistel import CHUNK, Permutation
+from shardwire.order.layout import MAX_LENGTH
 from shardwire.order.plan import Plan
 from shardwire_core.errors import ConfigError
 
@@ -208,6 +209,10 @@ def test_batch_numbers_are_checked_like_list_indices():
                 call(k)
         with pytest.raises(TypeError, match="must be an integer"):
             call(1.0)
+
+
+def test_an_array_is_a_source_unless_it_has_no_axes():
+    assert [Plan(source).length for source in (np.array(7), np.array([7]))] == [7, 1]
 
 
 def test_a_plan_can_be_searched():

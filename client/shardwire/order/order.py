@@ -1,0 +1,59 @@
+"""The seam of orders: which indices stand at some positions of an epoch, and what a state keeps.
+
+An order depends on the layout, the seed and the epoch, never on the batch size or the ranks. States
+rely on it, so a changed order needs a new name. docs/specification.md defines each.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+
+from shardwire.order.layout import Layout
+from shardwire_core.arrays import Hashes, Ints
+
+
+class Epochs(NamedTuple):
+    """The epoch of each row of positions: row i lies in epoch `first + passed[i]`."""
+
+    first: int
+    passed: Ints  # rising from 0, as Python's integers if 63 bits are too few
+    records_before: int  # that the run has read before epoch `first`
+    records_each: int  # that it reads in each of these epochs
+
+    def numbers(self) -> Hashes:
+        """Each row's epoch modulo 2**64, in a shape that broadcasts to the positions."""
+        passed = self.passed if self.passed[-1] else self.passed[:1]
+        passed = passed % 2**64 if passed.dtype == object else passed
+        return passed.astype(np.uint64)[:, None] + np.uint64(self.first % 2**64)
+
+
+@dataclass(frozen=True)
+class Order(ABC):
+    """One run's order. An order with settings adds them as fields, and to `saved`, `restored`."""
+
+    name: ClassVar[str]
+    shuffle: ClassVar[bool] = True  # the plan's argument that asks for it
+
+    layout: Layout
+    seed: int
+
+    @classmethod
+    def fits(cls, layout: Layout) -> bool:
+        """Whether it can order this source."""
+        return True
+
+    @classmethod
+    def restored(cls, layout: Layout, state: Mapping[str, Any]) -> Self:
+        """Rebuilds the order from a state, whose common fields have been checked."""
+        return cls(layout, int(state["seed"]))
+
+    def saved(self) -> dict[str, Any]:
+        """What a state keeps of it."""
+        return {"order": self.name, "seed": self.seed}
+
+    @abstractmethod
+    def indices(self, positions: Ints, epochs: Epochs) -> Ints:
+        """The index at each of `positions`, which has a row for each step and may be reused."""
