@@ -30,13 +30,16 @@ _POSITION_KEYS = ("epoch", "offset", "records_seen")
 
 
 def dataset(source: Source, plan: Plan, *, max_bytes: int = DEFAULT_MAX_BYTES) -> grain.IterDataset:
-    """A list of records for each batch of `plan`, fetched ahead.
+    """Returns a Grain dataset with a list of records for each batch of `plan`, fetched ahead.
 
         batches = iter(shardwire.grain.dataset(source, plan).map(collate))
         next(batches)
         batches.set_state(batches.get_state())
 
-    `max_bytes` bounds what each iterator, and so each worker, reads ahead.
+    `get_state()` is the plan's state, and restores on any ranks and batch size. Under `mp_prefetch`
+    it needs the same workers and global batch size; otherwise use `plan_state`. After an error,
+    `next` tries the same batch again. `max_bytes` bounds what each iterator reads ahead. Grain's
+    execution summary shows the wait for batches, and its read metrics have the label `shardwire`.
     """
     check_source(source)
     if not isinstance(plan, Plan):
@@ -47,12 +50,13 @@ def dataset(source: Source, plan: Plan, *, max_bytes: int = DEFAULT_MAX_BYTES) -
 
 
 def plan_state(state: Mapping[str, Any]) -> dict[str, Any]:
-    """The plan's position within the `get_state()` of a pipeline that begins with `dataset`.
+    """Finds the plan's position in the `get_state()` of a pipeline that begins with `dataset`.
 
         saved = shardwire.grain.plan_state(batches.get_state())
         shardwire.Plan(source, batch_size=64, rank=2, world_size=3, state=saved)
 
-    It is exact when every later stage gives one element for each that it takes.
+    It is exact when every later stage gives one element for each that it takes, unlike `filter`
+    or packing. The state of later stages is not kept, so `random_map` starts anew.
     """
     found = list(_plan_states(state))
     if not found:
@@ -76,7 +80,7 @@ class _Batches(grain.IterDataset):  # type: ignore[misc]
         self._worker, self._workers = 0, 1
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
-        """Grain's call to a worker's copy. A sequential slice would lose the plan's order."""
+        """Takes a worker's share, always round robin: a sequential one would lose the order."""
         self._worker, self._workers = sl.start or 0, sl.step or 1
 
     def __iter__(self) -> "_BatchIterator":

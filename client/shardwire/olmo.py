@@ -24,10 +24,11 @@ __all__ = ["document_source"]
 def document_source(
     source: Source, work_dir: str | os.PathLike[str], *, label: str | None = None
 ) -> DocumentSource:
-    """The tokens and documents of `source`, to use in the place of a `NumpyDocumentSource`.
+    """Wraps a token source, local or served, to use instead of a `NumpyDocumentSource`.
 
     `work_dir` is a local folder where OLMo-core caches. `label` names the source in its displays,
-    and defaults to the dataset's name.
+    and defaults to the dataset's name. The fingerprint follows the data and not its paths, so
+    OLMo-core's loader refuses a checkpoint that was saved with a `NumpyDocumentSource`.
     """
     if not isinstance(source, TokenSource):
         raise ConfigError(

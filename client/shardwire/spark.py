@@ -51,10 +51,17 @@ _REPLACEMENTS = {
 
 
 def register(spark: SparkSession) -> None:
-    """Adds the format "shardwire" to a session.
+    """Adds the format "shardwire" to a session, with a partition for each shard.
 
-    spark.read.format("shardwire").options(endpoints="a:7470", dataset="train").load()
-    spark.read.format("shardwire").option("columns", "image,digit").load("data/mnist")
+        spark.read.format("shardwire").options(endpoints="a:7470", dataset="train").load()
+        spark.read.format("shardwire").option("columns", "image,digit").load("data/mnist")
+
+    The options are those of `connect` or `open`, and each task opens a path again. `select` and
+    `filter` are not pushed down; the options `columns` and `where` read less.
+
+    Bytes give the column `data`, and other records their fields. Pickles are refused. A type that
+    Spark lacks becomes the nearest that holds its values, and a tensor an array for each axis. A
+    time with nanoseconds is an error, unless a given schema asks for the cut.
     """
     spark.dataSource.register(_DataSource)
 

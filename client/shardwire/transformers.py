@@ -47,10 +47,17 @@ class ShardwirePosition(transformers.TrainerCallback, ExportableState):
 
 
 class Trainer(transformers.Trainer):
-    """Takes the stock trainer's arguments, with a `Source` as `train_dataset`.
+    """Trains as the stock trainer does, on a `Source` as `train_dataset`, and resumes exactly.
 
-    trainer = Trainer(model, args, train_dataset=source.map(tokenize))
-    trainer.train(resume_from_checkpoint=True)
+        trainer = Trainer(model, args, train_dataset=source.map(tokenize))
+        trainer.train(resume_from_checkpoint=True)
+
+    After a change of world size or batch size, `num_train_epochs` still means that many passes, and
+    the learning rate's schedule is fitted to the new total. `max_steps` stays as given.
+
+    Where a record's `label_mask` is false, the label becomes -100 after `data_collator` has run,
+    unless the model's `forward` takes `label_mask`. A collator that cuts or shifts tokens must
+    apply the mask itself, with `remove_unused_columns=False`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -65,7 +72,7 @@ class Trainer(transformers.Trainer):
         self._first_epoch = self._batches_done = 0
 
     def get_train_dataloader(self) -> Any:
-        """Override this to return a `shardwire.torch.DataLoader` with other settings."""
+        """Makes a `shardwire.torch.DataLoader` from `args`. Override it for other settings."""
         args, source = self.args, self.train_dataset
         if not isinstance(source, Source):
             raise ConfigError(
@@ -164,7 +171,7 @@ class Trainer(transformers.Trainer):
 
 
 def _read_checkpoint(folder: Path) -> tuple[int, dict[str, Any]]:
-    """The number of steps taken, and the loader's position after them."""
+    """Returns the number of steps taken, and the loader's position after them."""
     state = json.loads((folder / "trainer_state.json").read_text(encoding="utf-8"))
     saved = state.get("stateful_callbacks", {}).get(ShardwirePosition.__name__)
     if saved is None:

@@ -35,7 +35,7 @@ _log = logging.getLogger("shardwire")
 
 
 @dataclass(frozen=True, repr=False)  # its arguments may hold a token
-class Order:
+class ServerSpec:
     """What to give `shardwire.serve`, and the driver's working folder."""
 
     datasets: Mapping[str, Any]
@@ -44,18 +44,18 @@ class Order:
 
 
 class ShardwireServer:  # Ray shows this name in its logs and its dashboard
-    def __init__(self, order: Order) -> None:
+    def __init__(self, spec: ServerSpec) -> None:
         context = ray.get_runtime_context()
-        self._order = order
+        self._spec = spec
         address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
         self._node_address = str(address)
         draw = random.Random(f"{context.get_actor_id()} {context.get_node_id()}")
-        port = order.arguments.get("port")
+        port = spec.arguments.get("port")
         self._ports = itertools.cycle([port] if port else draw.sample(_PORTS, _PORTS_TO_TRY))
         self._port = next(self._ports)
         with warnings.catch_warnings(action="ignore"):  # Ray warns of its own deprecated call
             self._restarting = bool(context.was_current_actor_reconstructed)
-        self._stand_in = _enter(order.folder)
+        self._empty_root = _enter(spec.folder)
         self._server: Server | None = None
         self._failure: ShardwireError | None = None
         self._tried, self._stopping = threading.Event(), threading.Event()
@@ -67,7 +67,7 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
         return self._failure
 
     def endpoints(self) -> tuple[str, str | None] | None:
-        """Of the server and of its metrics. None until it has first answered on this node."""
+        """Returns the endpoints of the server and its metrics, or None until it has started."""
         if (server := self._server) is None:
             return None
         metrics = server.metrics_endpoint
@@ -77,8 +77,8 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
         self._stopping.set()
         if self._server:
             self._server.close()
-        if self._stand_in:
-            shutil.rmtree(self._stand_in, ignore_errors=True)
+        if self._empty_root:
+            shutil.rmtree(self._empty_root, ignore_errors=True)
 
     def _reachable(self, endpoint: str) -> str:
         host, _, port = endpoint.rpartition(":")
@@ -109,16 +109,16 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
                 _log.warning("%s ended with status %d; restarting.", server.endpoint, status)
 
     def _start(self) -> Server:
-        arguments = {"host": self._node_address, **self._order.arguments}
-        patient_until = time.monotonic() + (_OLD_PORT_SECONDS if self._restarting else 0)
+        arguments = {"host": self._node_address, **self._spec.arguments}
+        old_port_until = time.monotonic() + (_OLD_PORT_SECONDS if self._restarting else 0)
         others_left = 0 if arguments.get("port") else _PORTS_TO_TRY
         while True:
             try:
-                return serve(self._order.datasets, **{**arguments, "port": self._port})
+                return serve(self._spec.datasets, **{**arguments, "port": self._port})
             except ConfigError as error:
                 if error.reason != "port_in_use" or not others_left:
                     raise
-            if time.monotonic() < patient_until:
+            if time.monotonic() < old_port_until:
                 time.sleep(_POLL_SECONDS)
             else:
                 self._port, others_left = next(self._ports), others_left - 1
@@ -127,9 +127,9 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
         if not isinstance(error, ShardwireError):
             error = ShardwireError(f"{type(error).__name__}: {error}")
         text = f"On the node {self._node_address}: {error}"
-        if self._stand_in and self._stand_in in text:
-            text = text.replace(self._stand_in, "")
-            text += f" Relative paths start at {self._order.folder}, which this node does not have."
+        if self._empty_root and self._empty_root in text:
+            text = text.replace(self._empty_root, "")
+            text += f" Relative paths start at {self._spec.folder}, which this node does not have."
         return error.replace(text)
 
 
@@ -142,8 +142,8 @@ def _enter(folder: str) -> str | None:
     try:
         os.chdir(folder)
     except OSError:
-        stand_in = os.path.realpath(tempfile.mkdtemp(prefix="shardwire-"))
-        os.makedirs(stand_in + folder)
-        os.chdir(stand_in + folder)
-        return stand_in
+        root = os.path.realpath(tempfile.mkdtemp(prefix="shardwire-"))
+        os.makedirs(root + folder)
+        os.chdir(root + folder)
+        return root
     return None

@@ -15,11 +15,16 @@ from shardwire.sources.tables import TableSource
 
 
 def read(source: Source, **read_options: Any) -> ray.data.Dataset:
-    """A row for each record, in order, read in parallel tasks.
+    """Returns a Ray dataset with a row for each record, in order, read in parallel tasks.
 
         rows = shardwire.ray.read(shardwire.connect("a:7470", "train"), concurrency=8)
 
-    The options are those of `ray.data.read_datasource`.
+    A dict gives its keys as columns, bytes give `data`, an `Object` gives `bucket`, `key` and
+    `data`, and anything else `item`. A table keeps its Arrow types. Ray infers other types block by
+    block, so give every record the same. Each task opens a local source again, under the same path.
+
+    The options are those of `ray.data.read_datasource`. Ray picks the number of tasks from the
+    stored size, so set `override_num_blocks` for records that grow much when decoded.
     """
     check_source(source)
     dataset: ray.data.Dataset = ray.data.read_datasource(

@@ -36,13 +36,25 @@ def dataset(
     fill: Mapping[str, Any] | None = None,
     max_bytes: int = DEFAULT_MAX_BYTES,
 ) -> tf.data.Dataset:
-    """Tensors for each batch of `plan`, fetched ahead. Every pass goes through the whole plan.
+    """Returns tensors for each batch of `plan`, fetched ahead. Every pass repeats the whole plan.
 
         pairs = source.map(lambda row: (row["image"], row["digit"]))
         model.fit(shardwire.tensorflow.dataset(pairs, shardwire.Plan(pairs, batch_size=256)))
 
-    `element_spec` describes a batch, in place of what is inferred. `fill` gives, by column, the
-    value that stands for a null.
+    Columns keep their types, except that decimals are `float64`, dates `int32` days since 1970, and
+    other times `int64` microseconds. Lists and token documents are ragged. Mapped and pickled
+    records are inferred from the first 32; a size that first differs later is an error.
+
+    The dataset runs Python, so it cannot be serialised or checkpointed: save `plan.state(steps)`.
+    Errors arrive as `tf.errors.OpError`, with the original class and text in the message.
+
+    Args:
+        plan: A `Plan`, or any batches of indices that can be iterated more than once.
+        element_spec: A batch's specs, instead of the inferred ones. Numbers are cast to it, and
+            keys that it lacks are left out.
+        fill: The value for a null, by column, as in `{"age": -1, "box.label": ""}`. Without one a
+            null is an error. A null list is its fill if that is a list, or else empty.
+        max_bytes: What each iterator reads ahead. Two converted batches wait beyond it.
     """
     _check(source, plan)
     spec = spec_of(source) if element_spec is None else element_spec

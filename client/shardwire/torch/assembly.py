@@ -24,7 +24,7 @@ default_collate_fn_map[Object] = lambda objects, **_: list(objects)
 
 
 def collate(records: list[Any]) -> Any:
-    """What a loader does without a `collate_fn`."""
+    """Batches records, for a loader that has no `collate_fn`."""
     if all(isinstance(record, dict) and _are_ids(record.get("input_ids")) for record in records):
         return _collate_tokens(records)
     if all(type(record) is dict for record in records):
@@ -65,7 +65,7 @@ class Assembly:
     collate: Collate
 
     def __call__(self, records: list[Any], plan: Plan, k: int) -> Any:
-        """Batch k of `plan`, from its records."""
+        """Makes batch k of `plan` from its records."""
         if not records:
             return []
         if augment := self.augment:

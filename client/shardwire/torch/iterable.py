@@ -1,4 +1,4 @@
-"""A source as a torch IterableDataset: one pass in stored order, dealt out like cards."""
+"""A source as a torch IterableDataset: one pass in stored order, dealt round robin."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,7 +13,7 @@ from shardwire.torch.reader import check_streamable
 
 
 class IterableDataset(torch.utils.data.IterableDataset[Any]):
-    """The records of `source` in order, fetched ahead, for torch's own DataLoader.
+    """Yields the records of `source` in order, fetched ahead, for torch's own DataLoader.
 
         torch.utils.data.DataLoader(IterableDataset(source), batch_size=64, num_workers=4)
 

@@ -53,7 +53,7 @@ class MaskingCollator:
 
 
 def apply_batched_mask(batch: Any) -> Any:
-    """For a batch that still has its `label_mask`, as the loader's own collation leaves it."""
+    """Masks the labels of a batch that still has its `label_mask`, as the loader leaves it."""
     mask = batch.get("label_mask") if isinstance(batch, Mapping) else None
     if not (isinstance(mask, torch.Tensor) and _has_plain_labels(batch)):
         return batch

@@ -15,7 +15,7 @@ from shardwire_core.errors import ConfigError
 
 
 class Ranks:
-    """What the caller gave, completed from `group` or the default group once there is one."""
+    """Holds the rank and world size that were given, and takes the rest from the process group."""
 
     def __init__(self, rank: int | None, world_size: int | None, group: Any) -> None:
         self._rank = None if rank is None else checked_integer("rank", rank, least=0)
@@ -32,7 +32,7 @@ class Ranks:
         return {**vars(self), "_group": None}
 
     def so_far(self) -> tuple[int, int]:
-        """Rank and world size, with stand-ins while torch.distributed is not initialised."""
+        """Returns rank and world size, with stand-ins until torch.distributed is initialised."""
         self._look_up()
         if self._rank is None and self._world_size is None:
             rank, world_size = _launched()
@@ -41,7 +41,7 @@ class Ranks:
         return rank, self._world_size or rank + 1
 
     def for_reading(self) -> tuple[int, int]:
-        """Rank and world size at a moment when stand-ins would give the wrong records."""
+        """Returns rank and world size, and refuses stand-ins that would give the wrong records."""
         rank, world_size = self.so_far()
         if self._rank is None and self._world_size is not None:
             raise _half_given("world_size", "rank")

@@ -51,7 +51,7 @@ class _Cursor:
 
 
 class Reader(torch.utils.data.Dataset[Any]):
-    """Finished batches by ticket. `across_epochs` is for a reader that outlives its pass."""
+    """Makes the batch for each ticket. `across_epochs` is for a reader that outlives its pass."""
 
     def __init__(
         self,
@@ -102,7 +102,7 @@ class Reader(torch.utils.data.Dataset[Any]):
         self._current = self._ahead = None
 
     def _seek(self, ticket: Ticket) -> tuple[_Cursor, list[Any]]:
-        """A stream that begins at `ticket`, and its first batch."""
+        """Returns a stream that begins at `ticket`, and its first batch."""
         ahead, self._ahead = self._ahead, None
         if ahead and ahead.answers(ticket):
             try:

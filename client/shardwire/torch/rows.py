@@ -29,7 +29,7 @@ _NUMBERS: dict[type, type] = {bool: np.bool_, int: np.int64, float: np.float64}
 
 
 def collate_column(values: list[Any]) -> Any:
-    """One column's batch. Rows themselves are a column of dicts."""
+    """Batches one column. Rows themselves are a column of dicts."""
     types = set(map(type, values))
     if any(issubclass(each, _LISTED) for each in types):
         return values
@@ -52,7 +52,7 @@ def collate_column(values: list[Any]) -> Any:
 
 
 def shared_keys(rows: list[dict[Any, Any]]) -> list[Any]:
-    """The keys of the rows, which must all have the same, or the first row would decide."""
+    """Returns the rows' keys, and refuses rows that differ: the first would decide."""
     for row in rows:
         if row.keys() != rows[0].keys():
             differing = ", ".join(sorted(map(repr, row.keys() ^ rows[0].keys())))
@@ -74,7 +74,7 @@ def _collate_arrays(arrays: list[np.ndarray]) -> Any:
 
 
 def _holds(promoted: np.ndarray, array: np.ndarray) -> bool:
-    """NumPy promotes int64 beside a float or a uint64 to float64, which rounds large ones."""
+    """Whether no value was rounded, as when NumPy promotes large integers to float64."""
     if array.dtype.kind not in "iu" or promoted.dtype.kind in "iu":
         return True
     return bool(promoted.tolist() == array.tolist())
@@ -93,7 +93,7 @@ def _tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def _collate_numbers(values: list[Any]) -> Any:
-    """Numbers, or lists of them nested to any depth."""
+    """Batches numbers, or lists of them nested to any depth."""
     shape, items = [len(values)], values
     while (types := set(map(type, items))) == {list}:
         if len(set(map(len, items))) > 1:

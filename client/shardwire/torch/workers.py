@@ -86,7 +86,7 @@ class Workers:
             del batch  # or it would live on while the next is awaited
 
     def _result(self, call: Future[_T]) -> _T:
-        """torch's own timeout leaves out the wait for a batch that has begun to arrive."""
+        """Waits up to `timeout`. torch's own does not cover a batch that has begun to arrive."""
         timeout = self._options["timeout"]
         if not wait([call], timeout or None).done:
             raise RuntimeError(f"DataLoader timed out after {timeout} seconds")

@@ -166,12 +166,12 @@ def test_servers_make_a_token_that_their_sources_take_into_tasks(tmp_path):
 
 @apart
 def test_a_server_whose_drawn_port_is_taken_draws_another(tmp_path):
-    from shardwire.ray.actor import Order, ShardwireServer
+    from shardwire.ray.actor import ServerSpec, ShardwireServer
 
     name = write_shards(tmp_path / "train.bag", RECORDS[:1])
     with socket.create_server((HEAD, 0)) as other:
         actor = object.__new__(ShardwireServer)
-        actor._order, actor._node_address = Order({"train": name}, {}, "."), HEAD
+        actor._spec, actor._node_address = ServerSpec({"train": name}, {}, "."), HEAD
         actor._port, actor._ports = other.getsockname()[1], iter([7470])
         actor._restarting = False
         with actor._start() as server:
