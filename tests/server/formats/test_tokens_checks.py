@@ -275,3 +275,83 @@ def test_unchecked_files_keep_the_fingerprints_of_the_first_release():
         "v1-573895d4de4a3afd732586693499fa38",
         "v1-72b71754efb487d76a350547d33da10b",
     ]
+
+
+def zipf(vocab_size, count=60_000):
+    """Ids as frequent as the words of a text, the commonest first."""
+    return (vocab_size ** np.random.default_rng(0).random(count)).astype(np.int64)
+
+
+def letters(alphabet, count=60_000):
+    return np.random.default_rng(0).choice(list(alphabet), count)
+
+
+NARROW = {
+    "uniform": text(),
+    "words": zipf(50257),
+    "words of a full vocabulary": zipf(65536),
+    "characters": letters(range(65)),
+    "DNA": letters(range(4)),
+    "padded": np.pad(zipf(50257, 3000).reshape(-1, 30), ((0, 0), (0, 482))),
+    "a zero after each EOS": np.c_[
+        zipf(50257).reshape(-1, 100), np.full(600, EOS), np.zeros(600, int)
+    ],
+    "two codebooks in turn": letters(range(1024)) + np.tile([0, 1024], 30_000),
+    "tiny": np.array([464, 3290, 318, 922, 13, EOS]),
+}
+
+
+@pytest.mark.parametrize("name", NARROW)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": "uint32"},
+        {"dtype": "int32"},
+        {"dtype": "uint32", "eos_token_id": EOS},
+        {"dtype": "uint32", "vocab_size": 100278},
+        {"vocab_size": 100278},
+        {"vocab_size": 262144, "eos_token_id": 1},
+    ],
+    ids=str,
+)
+def test_uint16_tokens_are_not_served_as_uint32(name, options):
+    write(tokens := NARROW[name].astype("<u2").ravel())
+    assert all_of(refused("set dtype=uint16", **options)).tobytes() == tokens.tobytes()
+    assert all_of(shardwire.open("a.npy", dtype="uint16")).tolist() == tokens.tolist()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stored", "options"),
+    [
+        (zipf(50257), "uint16", {"vocab_size": 1 << 32}),
+        (zipf(50257), "uint16", {"dtype": "int64"}),
+        (zipf(128256), "uint32", {"dtype": "uint64"}),
+        (letters(range(65)), "uint8", {"vocab_size": 50257}),
+        (letters("aeinrst äö".encode()), "uint8", {"dtype": "uint16"}),
+        (letters(range(65)), "uint8", {"dtype": "uint32"}),
+    ],
+)
+def test_no_narrow_tokens_are_served_as_wide_ones(tokens, stored, options):
+    write(tokens.astype(stored))
+    refused(f"set dtype={stored}", **options)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "dtype"),
+    [
+        (zipf(65536), "uint16"),
+        (letters(range(65536)), "uint16"),
+        (np.arange(60_000), "uint16"),
+        (zipf(262144), "uint32"),
+        (zipf(262144, 12), "uint32"),
+        (np.r_[zipf(50257), -100, -1], "int32"),
+        (np.r_[zipf(50257), (1 << 32) - 1], "uint32"),
+        (np.arange(3_000_000), "uint32"),
+        (zipf(50_000_000), "uint32"),
+        (np.random.default_rng(0).integers(1 << 32, size=5000), "uint32"),
+        (np.random.default_rng(0).integers(1 << 63, size=5000), "int64"),
+    ],
+)
+def test_ids_that_need_their_width_are_served(tokens, dtype):
+    write(tokens.astype(dtype))
+    assert np.array_equal(all_of(shardwire.open("a.npy", dtype=dtype)), tokens)

@@ -28,6 +28,10 @@ _LARGEST_ID = 1 << 19
 _FEW_IDS, _MANY_IDS = 3, 16
 # Fewer could be all zeros, all ones or all letters by chance.
 _TELLING_BYTES, _TELLING_ZEROS = 32, 4096
+# The ids that `_are_pairs` looks at, and how far two distributions must be apart to differ.
+_COMPARED_IDS, _LEAST_GAP = 2048, 0.15
+# Even numbers show a gap g among n of them less often than 2 exp(-2 n g^2). This is 4 in 10^9.
+_TELLING_GAP = 10
 _TEXT = re.compile(rb"[\t\n\r -~]+")
 
 _Tokens: TypeAlias = NDArray[Any]
@@ -54,6 +58,14 @@ def check_samples(files: Files, file: int, layout: Layout, rules: Rules) -> None
         raise ConfigError(
             f"{read_as}, but its bytes are those of {wider} numbers; set dtype={wider} if they are "
             f"tokens, and leave the file out if it is an index. {UNLESS_UNCHECKED}"
+        )
+    if bare and _are_pairs(tokens, rules):
+        narrow = _halves(tokens)
+        while _are_pairs(narrow, rules):
+            narrow = _halves(narrow)
+        raise ConfigError(
+            f"{read_as}, which gives ids up to {tokens.max():,}, but its bytes are those of "
+            f"{narrow.dtype} tokens; set dtype={narrow.dtype}. {UNLESS_UNCHECKED}"
         )
     if len(beyond := _beyond(tokens, rules)):
         advice = "Is vocab_size too small, or is this no token file?"
@@ -163,3 +175,37 @@ def _are_small(wide: _Tokens) -> bool:
     if wide.itemsize == 2:
         return bool(wide.max() < 1 << 8)
     return bool(wide.max() < _LARGEST_ID and 8 * (wide < 1 << 16).sum() >= len(wide))
+
+
+def _are_pairs(tokens: _Tokens, rules: Rules) -> bool:
+    """Whether each id is really two ids of half the width.
+
+    Ids that need their upper halves have evenly spread lower halves. Pairs do not. Their two halves
+    are distributed alike, or they make numbers beyond any vocabulary.
+    """
+    if tokens.itemsize == 1:
+        return False
+    ids = tokens[tokens != 0].view(f"<u{tokens.itemsize}")
+    ids = np.unique(ids[:: 1 + len(ids) // _COMPARED_IDS])
+    lower, upper = _halves(ids).reshape(-1, 2).T
+    wide, variety = np.sort(lower[upper > 0]), len(np.unique(upper[upper > 0]))
+    if variety < _FEW_IDS:
+        return False
+    even = np.linspace(0, np.iinfo(lower.dtype).max, _COMPARED_IDS)
+    if (gap := _gap(wide, even)) < _LEAST_GAP:
+        return False
+    if len(wide) * gap**2 >= _TELLING_GAP and _gap(np.sort(lower), upper) < _LEAST_GAP:
+        return True
+    huge = rules.vocab_size is None and 2 * (ids >= _LARGEST_ID).sum() > len(ids)
+    return bool(huge and variety >= min(_MANY_IDS, len(ids) // 2))
+
+
+def _halves(tokens: _Tokens) -> _Tokens:
+    return tokens.view(f"<u{tokens.itemsize // 2}")
+
+
+def _gap(one: _Tokens, other: _Tokens) -> float:
+    """The Kolmogorov-Smirnov distance of two sorted samples."""
+    both = np.concatenate([one, other])
+    shares = [np.searchsorted(each, both, side="right") / len(each) for each in (one, other)]
+    return float(np.abs(shares[0] - shares[1]).max())
