@@ -22,13 +22,13 @@ def samples(pattern: str) -> list[bytes]:
 
 
 def described(
-    format: str, details: Mapping[str, bytes] | None = None, **shard_details: int
+    kind: str, details: Mapping[str, bytes] | None = None, **shard_details: int
 ) -> Description:
     """A dataset of two shards, which are alike."""
     hundreds = np.full(2, 100, np.int64)
     columns = {key: np.full(2, value, np.int64) for key, value in shard_details.items()}
     shard_map = ShardMap(("a", "b"), hundreds, hundreds, hundreds.astype(np.uint64), columns)
-    return Description("data", format, shard_map, details or {})
+    return Description("data", "any", shard_map, details or {}, kind)
 
 
 def packed(records: Sequence[bytes], annex: bytes = b"") -> Packed:

@@ -1,4 +1,4 @@
-"""Serves training records by index, far enough ahead that the trainer never waits.
+"""Serves training records by index, fetched ahead and in exactly the planned order.
 
 source = shardwire.connect("127.0.0.1:7470", "train")
 with source.stream(shardwire.Plan(source, batch_size=256, seed=0)) as batches:
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from shardwire.entry.pickle_writer import PickleWriter, write_pickles
     from shardwire.entry.serve import Server, serve
     from shardwire.order.plan import Plan
-    from shardwire.prefetch.stream import AsyncStream, Stream
+    from shardwire.prefetch.async_stream import AsyncStream
+    from shardwire.prefetch.stream import Stream
     from shardwire.records.objects import Object
     from shardwire.sources.combine import Mix, concat, mix
     from shardwire.sources.source import Source
@@ -70,7 +71,8 @@ _HOMES = {
     "shardwire.order.plan": ("Plan",),
     "shardwire.entry.connect": ("connect",),
     "shardwire.sources.source": ("Source",),
-    "shardwire.prefetch.stream": ("AsyncStream", "Stream"),
+    "shardwire.prefetch.async_stream": ("AsyncStream",),
+    "shardwire.prefetch.stream": ("Stream",),
     "shardwire.sources.tokens": ("TokenSource",),
     "shardwire_core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "shardwire_protos.shard_map": ("ShardMap",),

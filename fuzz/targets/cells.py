@@ -14,7 +14,7 @@ _SCHEMA = pa.schema({"cell": pa.binary()})
 _DECODERS = [
     TableDecoder(
         described(
-            "parquet",
+            "rows",
             {
                 "schema": _SCHEMA.serialize().to_pybytes(),
                 "codecs": json.dumps({"cell": codec}).encode(),

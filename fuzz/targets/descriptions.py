@@ -9,7 +9,7 @@ from google.protobuf.message import DecodeError
 
 from fuzz.inputs import described, samples
 from fuzz.targets.rows import TABLES
-from shardwire.records import decoder_for
+from shardwire.sources.kinds import decoder_for
 from shardwire_protos.description import Description
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
@@ -20,18 +20,18 @@ def seeds() -> list[bytes]:
     descriptions = [
         plain,
         replace(plain, shard_map=replace(plain.shard_map, interleaved=True)),
-        described("objects"),
-        described("bagz", {"dictionary": b"some words"}, compressed=1),
+        described("object"),
+        described("bytes", {"dictionary": b"some words"}, compressed=1),
         described(
             "tokens", {"labels": b'["x", "y"]'}, tokens=9, offsets=3, token_bytes=2, signed=0
         ),
-        described("parquet", images | {"codecs": b'{"image": "image"}'}),
+        described("rows", images | {"codecs": b'{"image": "image"}'}),
     ]
     for table in TABLES:
-        descriptions.append(described("parquet", {"schema": table.schema.serialize().to_pybytes()}))
+        descriptions.append(described("rows", {"schema": table.schema.serialize().to_pybytes()}))
     for file in samples("carbon/*/_common_metadata"):
         pickled = pq.read_metadata(pa.BufferReader(file)).metadata[b"dataset-toolkit.unischema.v1"]
-        descriptions.append(described("carbon", images | {"unischema": pickled}))
+        descriptions.append(described("rows", images | {"unischema": pickled}))
     return [description.to_message().SerializeToString() for description in descriptions]
 
 

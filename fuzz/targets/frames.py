@@ -7,7 +7,7 @@ from shardwire_protos.compression import Decompressor
 
 _BETWEEN = b"|||"
 _WORDS = b"words that the records share " * 4
-_DECOMPRESS = Decompressor(described("bagz", {"dictionary": _WORDS}, compressed=1))
+_DECOMPRESS = Decompressor(described("bytes", {"dictionary": _WORDS}, compressed=1))
 
 
 def seeds() -> list[bytes]:

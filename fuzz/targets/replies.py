@@ -1,4 +1,4 @@
-"""A FetchResponse whose checksum is right. The first byte picks the format that decodes it."""
+"""A FetchResponse whose checksum is right. The first byte picks the kind that decodes it."""
 
 import pickle
 
@@ -6,17 +6,17 @@ import numpy as np
 import zstandard
 
 from fuzz.inputs import decoded, described, packed
-from shardwire.records import decoder_for
 from shardwire.records.objects import Object
+from shardwire.sources.kinds import decoder_for
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, sealed
 from shardwire_protos.fetch import Selection, pack_reply, unpack_reply
 
 _ASKED = 64
 _TOKENS = {"tokens": 100, "offsets": 100, "signed": 0}
 _CASES = [
-    (described("bagz"), packed([b"one", b"", b"three"])),
-    (described("bagz", compressed=1), packed([zstandard.compress(b"ab" * 40), b""])),
-    (described("objects"), packed([b"one", b"two"], b'[["", "a"], ["bucket", "b"]]')),
+    (described("bytes"), packed([b"one", b"", b"three"])),
+    (described("bytes", compressed=1), packed([zstandard.compress(b"ab" * 40), b""])),
+    (described("object"), packed([b"one", b"two"], b'[["", "a"], ["bucket", "b"]]')),
     (described("pickle"), packed([pickle.dumps({"a": (1, 2)}), b"N."])),
     (described("tokens", None, token_bytes=4, **_TOKENS), packed([bytes(8), bytes(8)])),
     (described("tokens", {"label_mask": b"1"}, token_bytes=2, **_TOKENS), packed([bytes(6), b""])),

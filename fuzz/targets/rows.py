@@ -31,7 +31,7 @@ TABLES = [
     ),
 ]
 _DECODERS = [
-    TableDecoder(described("parquet", {"schema": table.schema.serialize().to_pybytes()}))
+    TableDecoder(described("rows", {"schema": table.schema.serialize().to_pybytes()}))
     for table in TABLES
 ]
 

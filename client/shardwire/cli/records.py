@@ -1,14 +1,10 @@
 """Reads records as the commands need them, which is not always as a training job does."""
 
-import threading
-
 import shardwire
-from shardwire.records import Decoder, as_stored
+from shardwire.records import as_stored
 from shardwire.records.pickles import PickleDecoder
 from shardwire.sources.source import Source
 from shardwire.transport.credentials import Credentials
-from shardwire.views.dataset import DatasetView
-from shardwire_core.arrays import Ints
 from shardwire_protos.fetch import Records
 
 
@@ -32,7 +28,7 @@ def for_inspection(source: Source, allow_pickle: bool) -> Source:
     if dataset.description.format != "pickle":
         return source
     decoder = PickleDecoder(dataset.description, allow_pickle, placeholders=True)
-    return Source(_Redecoded(dataset, decoder))
+    return Source(dataset.decoded_by(decoder))
 
 
 def as_bytes(source: Source) -> Source:
@@ -43,20 +39,5 @@ def as_bytes(source: Source) -> Source:
     if dataset.description.format in ("carbon", "parquet"):
         from shardwire_server.formats.tables.rows import row_streams
 
-        return Source(_Redecoded(dataset, lambda p, *_: Records([*row_streams(p)], p.size)))
-    return Source(_Redecoded(dataset, as_stored))
-
-
-class _Redecoded(DatasetView):
-    def __init__(self, dataset: DatasetView, decoder: Decoder) -> None:
-        super().__init__(dataset.description, dataset.transport, allow_pickle=False)
-        self._decoder = decoder
-
-    def read(
-        self,
-        indices: Ints,
-        max_bytes: int,
-        cancelled: threading.Event,
-        decoder: Decoder | None = None,
-    ) -> Records:
-        return super().read(indices, max_bytes, cancelled, decoder or self._decoder)
+        return Source(dataset.decoded_by(lambda p, *_: Records([*row_streams(p)], p.size)))
+    return Source(dataset.decoded_by(as_stored))

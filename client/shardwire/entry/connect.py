@@ -15,7 +15,6 @@ from shardwire.transport.credentials import Credentials, Tls
 from shardwire.transport.endpoints import parse_endpoints
 from shardwire.transport.link import LinkOptions
 from shardwire.transport.lookup import Address, is_name
-from shardwire.views.dataset import DatasetView
 from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_protos.description import Description
 
@@ -66,7 +65,7 @@ def connect(
     }
     holdings |= {address: each.shard_map.held for address, each in described.items()}
     servers = Servers(addresses, link_options, description, holdings, timeout)
-    return source_for(DatasetView(description, servers, allow_pickle))
+    return source_for(description, servers, allow_pickle)
 
 
 def _covers_a_dataset(found: Discovery) -> bool:

@@ -10,7 +10,6 @@ from shardwire.sources.kinds import source_for
 from shardwire.sources.source import Source
 from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
 from shardwire.transport.in_process import InProcess
-from shardwire.views.dataset import DatasetView
 from shardwire_core.arguments import absolute_path
 from shardwire_core.progress import if_long
 from shardwire_server.catalog.dataset import Dataset
@@ -51,7 +50,7 @@ def open(
         listing, seconds = listing_of(paths), checked_seconds("timeout", timeout)
         opener = partial(Dataset, listing.spec.default_name, listing, host)
         transport = InProcess(opener, seconds, keep=file)
-        return source_for(DatasetView(transport.description, transport, allow_pickle))
+        return source_for(transport.description, transport, allow_pickle)
 
     if is_open_file(paths):
         file = OnDisk(paths)

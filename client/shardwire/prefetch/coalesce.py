@@ -28,7 +28,7 @@ class _Read:
     error: ShardwireError | None = None
 
 
-class Merger:
+class Coalescer:
     def __init__(self, view: View) -> None:
         self._view = view
         self._lock = threading.Lock()

@@ -1,12 +1,10 @@
-"""Batches in the planned order, fetched ahead. The plain and the asyncio form share one engine."""
+"""Hands out batches in the planned order, fetched ahead."""
 
-import asyncio
 import math
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +13,6 @@ from shardwire.prefetch.prefetcher import Prefetcher
 from shardwire.views.view import View, checked_for
 from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.indices import Indices
-from shardwire_core.threads import in_thread
 
 DEFAULT_MAX_BYTES = 64 << 20
 
@@ -24,7 +21,8 @@ class Stream:
     """An iterator of batches. It stops fetching when it is closed, exhausted or dropped.
 
     An error is raised in the place of its batch, and again by every later `next`, so that no
-    record is ever skipped.
+    record is ever skipped. To go on, start a new stream on the rest of the plan. Ctrl-C during
+    `next` closes it. Threads may share a stream, but it stays in the process that started it.
     """
 
     def __init__(self, view: View, max_bytes: float) -> None:
@@ -37,7 +35,7 @@ class Stream:
         self._view = view
         self._prefetcher: Prefetcher = Prefetcher(view, int(max_bytes))
         self._abandon: weakref.finalize[Any, Any] = weakref.finalize(
-            self, _where_safe, self._prefetcher.abandon, self._process
+            self, _call_if_safe, self._prefetcher.abandon, self._process
         )
 
     def _start(self, plan: Iterable[Indices]) -> Self:
@@ -64,7 +62,7 @@ class Stream:
 
     def close(self) -> None:
         if self._abandon.alive:  # it has run at exit, after which this module may be gone
-            _where_safe(self._prefetcher.cancel, self._process)
+            _call_if_safe(self._prefetcher.cancel, self._process)
 
     def _take(self, wait: bool) -> list[Any] | None:
         if os.getpid() != self._process:
@@ -90,52 +88,7 @@ class Stream:
             raise
 
 
-class AsyncStream:
-    """A Stream for asyncio. A wait that is cancelled loses no batch."""
-
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
-        self._turn = asyncio.Lock()
-        self._waiting: Future[list[Any] | None] | None = None
-        weakref.finalize(self, stream._abandon)  # a thread that waits would keep it alive
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> list[Any]:
-        await asyncio.sleep(0)  # or a stream that is never late would starve the other tasks
-        async with self._turn:
-            batch = await self._next()
-        if batch is None:
-            raise StopAsyncIteration
-        return batch
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
-
-    async def aclose(self) -> None:
-        self._stream.close()
-
-    async def _next(self) -> list[Any] | None:
-        stream = self._stream
-        if self._waiting is None:
-            try:
-                if (batch := stream._take(wait=False)) is not None:
-                    return batch
-            except StopIteration:
-                return None
-            self._waiting = in_thread(lambda: next(stream, None))
-        arrival = asyncio.wrap_future(self._waiting)
-        arrival.add_done_callback(lambda done: done.exception())  # or asyncio logs it as unseen
-        await asyncio.wait([arrival])  # which, if it is cancelled, leaves the thread to go on
-        self._waiting = None
-        return arrival.result()
-
-
-def _where_safe(cancel: Callable[[], None], process: int) -> None:
+def _call_if_safe(cancel: Callable[[], None], process: int) -> None:
     # After a fork, or late in the exit, its lock may belong to a thread that is gone.
     if os.getpid() == process and not sys.is_finalizing():
         cancel()

@@ -13,7 +13,13 @@ _OBJECT_BYTES = 400
 
 
 class Object(io.BufferedIOBase):
-    """An object's bytes as a seekable, read-only binary file. A local file's `bucket` is empty."""
+    """An object's bytes as a seekable, read-only binary file that is already in memory.
+
+    Attributes:
+        bucket: The bucket, or "" for a local file.
+        key: The whole key, with its prefix.
+        data: All the bytes, wherever the file's position is.
+    """
 
     def __init__(self, bucket: str, key: str, data: bytes) -> None:
         self.bucket, self.key, self.data = bucket, key, data
@@ -32,7 +38,7 @@ class Object(io.BufferedIOBase):
         return hash((self.bucket, self.key))
 
     def prefetch(self) -> None:
-        """Has nothing to do, as the data is here. Transforms for s3torchconnector call it."""
+        """Does nothing, as the data is here. Transforms for s3torchconnector call it."""
 
     def readable(self) -> bool:
         return True
@@ -59,16 +65,19 @@ class Object(io.BufferedIOBase):
         return self._file.tell()
 
 
-def decode_objects(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
-    try:
-        names = json.loads(packed.annex)
-        if type(names) is not list or not all(map(_is_name, names)):
-            raise TypeError
-        named = zip(names, packed[:], strict=True)
-        objects = [Object(bucket, key, data) for (bucket, key), data in named]
-    except (ValueError, TypeError, RecursionError):
-        raise CorruptDataError("The names in a reply do not match its objects.") from None
-    return Records(objects, packed.size + len(packed.annex) + _OBJECT_BYTES * len(objects))
+class ObjectDecoder:
+    expands, apart = False, True
+
+    def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+        try:
+            names = json.loads(packed.annex)
+            if type(names) is not list or not all(map(_is_name, names)):
+                raise TypeError
+            named = zip(names, packed[:], strict=True)
+            objects = [Object(bucket, key, data) for (bucket, key), data in named]
+        except (ValueError, TypeError, RecursionError):
+            raise CorruptDataError("The names in a reply do not match its objects.") from None
+        return Records(objects, packed.size + len(packed.annex) + _OBJECT_BYTES * len(objects))
 
 
 def _is_name(name: object) -> bool:

@@ -27,7 +27,7 @@ _INSTALLED_CORE = "numpy.core" if np.__version__.startswith("1.") else "numpy._c
 
 @dataclass(frozen=True)
 class Unloaded:
-    """In the place of a record that needs `allow_pickle`, for commands that can do without it."""
+    """Stands for a record that needs `allow_pickle`, for commands that can do without it."""
 
     size: int
     needs: str
@@ -37,6 +37,8 @@ class Unloaded:
 
 
 class PickleDecoder:
+    expands = apart = True
+
     def __init__(
         self, description: Description, allow_pickle: bool, placeholders: bool = False
     ) -> None:
@@ -46,7 +48,6 @@ class PickleDecoder:
         self._placeholders = placeholders
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
-        """The leading records that fit in `max_bytes`, at least one."""
         values: list[Any] = []
         total = 0
         for stored in packed[:]:
@@ -101,11 +102,11 @@ def _outlined(record: bytes) -> tuple[bytes, Outline]:
 
 
 class _MissingError(Exception):
-    """This program lacks a module or a class, which no other replica could mend."""
+    """This program lacks a module or a class, so asking another replica is no use."""
 
 
 class _Trusting(pickle.Unpickler):
-    """Python's own, except that either NumPy reads the other's arrays, and all are writable."""
+    """Python's unpickler, with writable arrays from the pickles of both NumPy 1 and 2."""
 
     def find_class(self, module: str, name: str, /) -> Any:
         installed = _NUMPY_CORE.sub(_INSTALLED_CORE, module)

@@ -5,6 +5,9 @@ array. So a pickle never gets the real thing behind a name, only a stand-in that
 arguments. Nor does it get to set any object's state: each BUILD opcode is rewritten to call
 `_Maker.build`. So are the opcodes that hash keys, once the pickle has made a tuple: Python hashes
 nested tuples with no bound on depth or time. Python's fast unpickler does the rest.
+
+There is no time limit: keys crafted to share a hash take quadratic time, and deeply nested dtypes
+are slow to compare. The checks cost some microseconds a record and some tens an array.
 """
 
 import functools
@@ -204,7 +207,7 @@ class _Maker:
         return dtype
 
     def blank_array(self, kind: Any, shape: Any, code: Any) -> np.ndarray:
-        _expect(getattr(kind, "func", None) is _Maker.ndarray, "an array")
+        _expect(isinstance(kind, functools.partial) and kind.func is _Maker.ndarray, "an array")
         array = np.empty(0, np.int8)
         array.setflags(write=False)
         self._blank[id(array)] = array

@@ -23,11 +23,14 @@ _VALUE_BYTES = 72
 _LIST_ITEM_GROWTH = 5  # a number in a list is an object too
 _BYTES_AND_TEXT = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 _CELLS = (pa.binary(), pa.large_binary(), pa.null())
-_NONSENSE = (pa.ArrowException, OSError, ValueError, TypeError, RecursionError, struct.error)
+_ARROW_ERRORS = (pa.ArrowException, OSError, ValueError, TypeError, RecursionError, struct.error)
 
 
 class TableDecoder:
+    apart = False
+
     def __init__(self, description: Description) -> None:
+        self.expands = bool({"codecs", "unischema"} & description.details.keys())
         self._names = description.shard_map.names
         try:
             self.schema = pa.ipc.read_schema(pa.py_buffer(description.details.get("schema", b"")))
@@ -38,7 +41,7 @@ class TableDecoder:
                 field.name: field for field in self.schema if shaped and has_tensors(field)
             }
             declared = json.loads(description.details.get("codecs") or b"null")
-        except _NONSENSE as error:
+        except _ARROW_ERRORS as error:
             raise CorruptDataError(
                 f"The description of {description.name!r} has no sound schema or codecs "
                 f"({excerpt(error)})."
@@ -64,7 +67,7 @@ class TableDecoder:
             # Arrow reads numbers in place only if they are aligned.
             data = pa.py_buffer(data.to_pybytes()) if data.address % 8 else data
             return arrow_stream.read_batch(data, self.schema, packed.count, self._views)
-        except _NONSENSE as error:
+        except _ARROW_ERRORS as error:
             raise CorruptDataError(
                 f"A reply is not an Arrow batch of the rows asked for ({excerpt(error)})."
             ) from None
@@ -88,7 +91,7 @@ class TableDecoder:
                         f"The column {name!r} in row {indices[at]} of {self._names[shards[at]]} "
                         f"does not decode as {codec.name} ({excerpt(error)})."
                     ) from None
-                total += getattr(value, "nbytes", 0)
+                total += value.nbytes if isinstance(value, np.ndarray | np.generic) else 0
             rows.append(row)
             if total > max_bytes:
                 break

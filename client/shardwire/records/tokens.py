@@ -27,6 +27,8 @@ _ZERO_OR_ONE = bytes([0] + [1] * 255)  # NumPy's bools misbehave with any other 
 
 
 class TokenDecoder:
+    expands = apart = False
+
     def __init__(self, description: Description) -> None:
         _check_details(description)
         self._names = description.shard_map.names

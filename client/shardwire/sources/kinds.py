@@ -1,26 +1,61 @@
-"""Gives each format's sources the class that has its extra methods: one line a format."""
+"""The table of the kinds of record. A description names its kind, and no format matters here."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
+from shardwire.records import DatasetDecoder
+from shardwire.records.objects import ObjectDecoder
+from shardwire.records.pickles import PickleDecoder
+from shardwire.records.plain import BytesDecoder
+from shardwire.records.tokens import TokenDecoder
 from shardwire.sources.objects import ObjectSource
 from shardwire.sources.source import Source
 from shardwire.sources.tokens import TokenSource
+from shardwire.transport import Transport
 from shardwire.views.dataset import DatasetView
+from shardwire_core.errors import ConfigError
+from shardwire_core.extras import require
+from shardwire_protos.description import Description
 
 
-def _table_source(view: DatasetView) -> Source:
+class Kind(NamedTuple):
+    decoder: Callable[[Description, bool], DatasetDecoder]  # also given `allow_pickle`
+    source: Callable[[DatasetView], Source] = Source
+
+
+def _rows() -> Kind:
+    """Imports pyarrow only for a table: it is optional, and slow to load."""
+    require("pyarrow", "tables")
+    from shardwire.records.tables import TableDecoder
     from shardwire.sources.tables import TableSource
 
-    return TableSource(view)
+    return Kind(lambda description, _: TableDecoder(description), TableSource)
 
 
-_SOURCES: dict[str, Callable[[DatasetView], Source]] = {
-    "carbon": _table_source,
-    "objects": ObjectSource,
-    "parquet": _table_source,
-    "tokens": TokenSource,
+KINDS: dict[str, Callable[[], Kind]] = {
+    "bytes": lambda: Kind(lambda description, _: BytesDecoder(description)),
+    "object": lambda: Kind(lambda *_: ObjectDecoder(), ObjectSource),
+    "pickle": lambda: Kind(PickleDecoder),
+    "rows": _rows,
+    "tokens": lambda: Kind(lambda description, _: TokenDecoder(description), TokenSource),
 }
 
 
-def source_for(view: DatasetView) -> Source:
-    return _SOURCES.get(view.description.format, Source)(view)
+def source_for(description: Description, transport: Transport, allow_pickle: bool) -> Source:
+    """Makes the source of a whole dataset."""
+    view = DatasetView(description, transport, partial(decoder_for, allow_pickle=allow_pickle))
+    return _kind_of(description).source(view)
+
+
+def decoder_for(description: Description, allow_pickle: bool) -> DatasetDecoder:
+    return _kind_of(description).decoder(description, allow_pickle)
+
+
+def _kind_of(description: Description) -> Kind:
+    if description.kind not in KINDS:
+        raise ConfigError(
+            f"The dataset {description.name!r} has records of the kind {description.kind!r}, which "
+            "this shardwire does not know; run the same release on the server and here."
+        )
+    return KINDS[description.kind]()

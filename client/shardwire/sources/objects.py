@@ -18,12 +18,14 @@ _RUNS_AT_ONCE = 256  # runs of keys asked for in one fetch; its reply may have o
 
 
 class ObjectSource(Source):
+    """A source of `Object`s. `map` keeps `keys`; slices, `select`, `concat` and `mix` do not."""
+
     def __init__(self, view: DatasetView) -> None:
         super().__init__(view)
-        self._dataset = view
+        self._stored = view.decoded_by(as_stored)
 
     def keys(self) -> list[str]:
-        """The key of each record, in order. They come from the listing: nothing is downloaded."""
+        """The key of each record, in order. No object is downloaded for them."""
         later = (
             (shard, first, min(MAX_KEYS_IN_A_RUN, length - first))
             for shard, length in enumerate(self.shard_map.lengths.tolist())
@@ -33,8 +35,8 @@ class ObjectSource(Source):
         runs: list[tuple[int, int, int]] = []
         while runs := runs or list(itertools.islice(later, _RUNS_AT_ONCE)):
             shards, firsts, counts = np.array(runs, np.int64).T
-            arrived = self._dataset.read_units(
-                shards, firsts, Units("keys", counts), MESSAGE_BYTES, threading.Event(), as_stored
+            arrived = self._stored.read_units(
+                shards, firsts, Units("keys", counts), MESSAGE_BYTES, threading.Event()
             ).values[:]
             for run, count in zip(arrived, counts.tolist(), strict=False):
                 keys += self._keys_in(run, count)

@@ -1,6 +1,5 @@
-"""A dataset that reads like a list, wherever its records are."""
+"""Reads a dataset like a list, wherever its records are."""
 
-import asyncio
 import copy
 import threading
 import time
@@ -8,13 +7,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from reprlib import repr as brief
-from typing import Any, Self, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 
 import numpy as np
 
 from shardwire.order.layout import Layout
-from shardwire.prefetch.coalesce import Merger
-from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, AsyncStream, Stream
+from shardwire.prefetch.coalesce import Coalescer
+from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream
 from shardwire.prefetch.window import MOST_SPAN_RECORDS
 from shardwire.sources.grain_stats import record_read
 from shardwire.transport.stats import summary
@@ -28,6 +27,9 @@ from shardwire_core.per_process import PerProcess
 from shardwire_core.threads import Group, in_turn
 from shardwire_protos.content import joined_content
 from shardwire_protos.shard_map import ShardMap
+
+if TYPE_CHECKING:
+    from shardwire.prefetch.async_stream import AsyncStream
 
 # The batch that is due may exceed max_bytes, so plain iteration keeps its batches small.
 _ITERATION_BATCH = 64
@@ -47,13 +49,18 @@ class _SourceMap(ShardMap):
 class Source:
     """Records by index. Get one from `shardwire.connect` or `shardwire.open`.
 
-    It may be shared among threads, pickled, and used after a fork.
+    Indices are Python or NumPy integers, which may repeat; negative ones count from the end. A
+    message costs as much as a thousand small records, so prefer `stream`, then `get_batch`.
+
+    A source may be shared among threads, pickled, and used after a fork. A pickled one holds its
+    endpoints or paths and any token passed as an argument, and connects on first use. All the
+    sources of a process share 40 threads, and each stream has four of its own.
     """
 
     def __init__(self, view: View) -> None:
         self._view = view
         self._length = view.length
-        self._merger: PerProcess[Merger] = PerProcess()
+        self._coalescer: PerProcess[Coalescer] = PerProcess()
         self._streams: PerProcess[weakref.WeakValueDictionary[int, Stream]] = PerProcess()
 
     def __getstate__(self) -> tuple[list[View], dict[str, Any]]:
@@ -111,7 +118,7 @@ class Source:
         reach = self._view.reach if isinstance(index, np.integer) else 0
         checked = checked_index(index, self._length, self.name, reach)
         started = time.perf_counter()
-        record = self._merger.get(lambda: Merger(self._view)).read(checked)
+        record = self._coalescer.get(lambda: Coalescer(self._view)).read(checked)
         return self._finish(np.array([checked]), [record], started)[0]
 
     def get_batch(self, indices: Indices) -> list[Any]:
@@ -137,10 +144,11 @@ class Source:
 
     async def aget_batch(self, indices: Indices) -> list[Any]:
         """Like `get_batch`, without blocking the event loop."""
+        import asyncio  # which is a tenth of the time to the first batch
+
         checked, cancelled = checked_for(self._view, indices), threading.Event()
         # Grouped by whom they wait for, so that a dead server holds up no other source.
-        transports = (dataset.transport for dataset in self._view.datasets)
-        servers = frozenset(getattr(each, "endpoints", each) for each in transports)
+        servers = frozenset(dataset.waits_for for dataset in self._view.datasets)
         try:
             read = in_turn(Group(servers, _ASYNC_READS), lambda: self._batch(checked, cancelled))
             return await asyncio.wrap_future(read)
@@ -166,15 +174,19 @@ class Source:
                 for batch in batches:
                     ...
 
-        What is in flight or waiting stays within `max_bytes`, but the batch that is due is always
-        let in. `plan` is iterated ahead of the consumer, by another thread.
+        `plan` is any iterable of index sequences, and another thread iterates it ahead of the
+        consumer. Records in flight or waiting, counted after decompression, stay within
+        `max_bytes`. But the batch that is due is always let in, and a run of huge records can
+        exceed it by three of them.
         """
         stream = Stream(self._view, max_bytes)
         self._streams.get(weakref.WeakValueDictionary)[id(stream)] = stream
         return stream._start(plan)
 
-    def astream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> AsyncStream:
+    def astream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> "AsyncStream":
         """Like `stream`, for `async with` and `async for`."""
+        from shardwire.prefetch.async_stream import AsyncStream
+
         return AsyncStream(self.stream(plan, max_bytes))
 
     def map(
@@ -205,7 +217,18 @@ class Source:
         return Source(Selected(self._view, picks))
 
     def stats(self) -> dict[str, Any]:
-        """What this process has fetched and how long it waited, in all and for each endpoint."""
+        """What this process has fetched and how long it waited, in all and for each endpoint.
+
+        | key | counts |
+        |---|---|
+        | `records`, `bytes`, `fetches` | What arrived, as stored, read-ahead included. |
+        | `direct_fetches` | The fetches that took the direct lane. |
+        | `retries`, `checksum_failures` | Failed attempts, and those damaged on their way. |
+        | `hedges` | Late fetches that were also sent to another replica. |
+        | `wait_seconds` | How long callers were blocked, summed over threads. |
+        | `substitutes` | Records that an `on_error` replaced. |
+        | `endpoints` | All but `substitutes` for each server, by its `IP:PORT`. |
+        """
         return summary(dataset.counters for dataset in self._view.datasets)
 
     def close(self) -> None:
@@ -225,7 +248,7 @@ class Source:
 
 
 def check_source(source: object) -> None:
-    """For adapters, whose users may be used to passing a list or a framework's own dataset."""
+    """Refuses what is no source, such as a list or a framework's dataset given to an adapter."""
     if not isinstance(source, Source):
         raise ConfigError(
             f"Expected a source from shardwire.connect or shardwire.open, not {brief(source)}. "

@@ -23,7 +23,7 @@ _CALL_BYTES = 2 * MESSAGE_BYTES
 
 
 class TableSource(Source):
-    """Rows as dicts. Its slices and selections are table sources too."""
+    """Rows as dicts. Slices, `select` and `map` keep its methods; `concat` does not."""
 
     def __init__(self, view: DatasetView) -> None:
         super().__init__(view)
@@ -36,7 +36,7 @@ class TableSource(Source):
 
     @property
     def codecs(self) -> Mapping[str, Codec]:
-        """The columns that a record has in decoded form."""
+        """The codec of each column that records hold in decoded form."""
         return dict(self._decoder.codecs)
 
     def get_table(self, indices: Indices) -> pa.Table:
@@ -70,7 +70,7 @@ class TableSource(Source):
             return Records(list(range(first, first + len(batch))), packed.size)
 
         stored = self._view.locate(indices[:MAX_REQUEST_INDICES])
-        order = self._dataset.read(stored, _CALL_BYTES, threading.Event(), number_rows)
+        order = self._dataset.decoded_by(number_rows).read(stored, _CALL_BYTES, threading.Event())
         with lock:  # a late replica may still be answering
             if len(replies) == 1:
                 return replies[0]

@@ -5,7 +5,6 @@ are cut from it, and are fetched as pieces that each lie within one shard.
 """
 
 import json
-import operator
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from shardwire.sources.source import Source
 from shardwire.views.dataset import DatasetView
 from shardwire.views.view import MESSAGE_BYTES, count_wait
 from shardwire.views.windows import Tokens, Windows, cut_at_shards
-from shardwire_core.arguments import checked_integer
+from shardwire_core.arguments import as_integer, checked_integer
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError
 from shardwire_core.token_checks import UNMARKED, check_marked
@@ -31,7 +30,10 @@ _OFFSETS_BYTES = 16  # of one document
 
 
 class TokenSource(Source):
-    """The documents of token files, each as `{"input_ids": array}`."""
+    """The documents of token files, each as `{"input_ids": array}`, with any `"label_mask"`.
+
+    Positions count the files' own tokens, so ranges and windows hold what `truncate` leaves out.
+    """
 
     def __init__(self, view: DatasetView, *, whole: bool = True) -> None:
         super().__init__(view)
@@ -47,7 +49,10 @@ class TokenSource(Source):
         return self._tokens.count
 
     def get_token_range(self, start: SupportsIndex, end: SupportsIndex) -> TokenRecord:
-        """The tokens from `start` up to `end`. A negative bound counts from the last token."""
+        """The tokens from `start` up to `end`. A negative bound counts from the last token.
+
+        An empty or reversed range is a ValueError, and one outside the data an IndexError.
+        """
         total, asked = self.num_tokens, f"The token range from {start} to {end}"
         first, last = _position(start, total), _position(end, total)
         if last <= first:
@@ -62,15 +67,13 @@ class TokenSource(Source):
     def get_document_offsets(self) -> Iterator[tuple[int, int]]:
         """The token range of each document in turn, fetched a block at a time."""
         starts, cancelled = self.shard_map.starts, threading.Event()
-        done = 0
+        stored, done = self._dataset.decoded_by(as_stored), 0
         while done < len(self):
             pieces = cut_at_shards(
                 starts, np.array([done]), min(_OFFSETS_AT_ONCE, len(self) - done)
             )
             units = Units("offsets", pieces.counts, _OFFSETS_BYTES)
-            runs = self._dataset.read_units(
-                pieces.shards, pieces.firsts, units, MESSAGE_BYTES, cancelled, as_stored
-            )
+            runs = stored.read_units(pieces.shards, pieces.firsts, units, MESSAGE_BYTES, cancelled)
             for shard, run in zip(pieces.shards, runs.values[:], strict=False):
                 offsets = np.frombuffer(run, "<i8") + self._tokens.starts[shard]
                 yield from zip(offsets[::2].tolist(), offsets[1::2].tolist(), strict=True)
@@ -86,7 +89,10 @@ class TokenSource(Source):
         return Source(Windows(self._tokens, checked_integer("A window's length", length, least=1)))
 
     def split_by_source(self, group_size: int = 1) -> list["TokenSource"]:
-        """A token source for each `group_size` files in turn."""
+        """A token source for each `group_size` files in turn.
+
+        Each keeps every option, and has the fingerprint that its files would have if opened alone.
+        """
         size = checked_integer("group_size", group_size, least=1)
         shards, labels = np.arange(len(self.shard_map)), self._labels()
         return [self._part(shards[at : at + size], labels) for at in range(0, len(shards), size)]
@@ -121,7 +127,6 @@ class TokenSource(Source):
 
 
 def _position(bound: SupportsIndex, total: int) -> int:
-    if isinstance(bound, bool) or not hasattr(bound, "__index__"):
+    if (position := as_integer(bound)) is None:
         raise TypeError(f"A token range's bound must be an integer, not {type(bound).__name__}.")
-    position = operator.index(bound)
     return position + total if position < 0 else position

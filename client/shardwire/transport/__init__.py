@@ -25,6 +25,7 @@ class Fetch:
     cancelled: threading.Event
     units: Units | None = None
     expansion: float = 1  # how many times their stored size the records are expected to take
+    apart: bool = False  # whether the decoder can do without one buffer for all the records
 
     @property
     def reply_bytes(self) -> int:

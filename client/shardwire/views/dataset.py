@@ -1,13 +1,14 @@
 """Reads one dataset through its transport, and decodes what arrives."""
 
+import copy
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from shardwire.records import Decoder, decoder_for, expands
+from shardwire.records import DatasetDecoder, Decoder
 from shardwire.transport import Fetch, Transport
 from shardwire.transport.stats import Counters
 from shardwire_core.arrays import Ints
@@ -22,9 +23,18 @@ from shardwire_protos.shard_map import ShardMap
 _FIRST_EXPANSION = 32
 
 
+@runtime_checkable
+class _Remote(Protocol):
+    """A transport that waits for servers."""
+
+    endpoints: Hashable
+
+
 @dataclass
 class _Running:
-    decode: Decoder
+    """What each process has of its own."""
+
+    decode: DatasetDecoder
     counters: Counters
     expansion: float | None  # of the latest reply, or None if records never grow
 
@@ -44,15 +54,22 @@ class DatasetView:
     mixed: tuple[range, ...] = ()
     parents: Sequence[Any] = ()
 
-    def __init__(self, description: Description, transport: Transport, allow_pickle: bool) -> None:
-        self._allow_pickle = allow_pickle
+    def __init__(
+        self,
+        description: Description,
+        transport: Transport,
+        make_decoder: Callable[[Description], DatasetDecoder],
+    ) -> None:
+        self._make_decoder = make_decoder
+        self._other_decoder: Decoder | None = None
         self.description = description
         self.transport = transport
+        self.waits_for = transport.endpoints if isinstance(transport, _Remote) else transport
         self.name = description.name
         self.length = self.reach = description.length
         self.fingerprint = description.fingerprint
         self._per_process: PerProcess[_Running] = PerProcess()
-        self._running()  # so that a format which this client does not know is refused now
+        self._running()  # so that a description which cannot be decoded is refused now
 
     @property
     def datasets(self) -> Sequence["DatasetView"]:
@@ -63,23 +80,25 @@ class DatasetView:
         return self._running().counters
 
     @property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> DatasetDecoder:
         return self._running().decode
 
-    def read(
-        self,
-        indices: Ints,
-        max_bytes: int,
-        cancelled: threading.Event,
-        decoder: Decoder | None = None,
-    ) -> Records:
+    def decoded_by(self, decoder: Decoder) -> Self:
+        """The same dataset, with another decoder than that of its kind."""
+        other = copy.copy(self)
+        other._other_decoder = decoder
+        return other
+
+    def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         running = self._running()
         shards, local = self.description.shard_map.locate(indices)
-        expansion = 1.0
-        if running.expansion and not decoder:
+        decoder, expansion = self._other_decoder or running.decode, 1.0
+        if running.expansion and not self._other_decoder:
             decoder, expansion = running.decode_and_measure, running.expansion
-        decoder, counters = decoder or running.decode, running.counters
-        fetch = Fetch(shards, local, max_bytes, decoder, counters, cancelled, None, expansion)
+        counters, apart = running.counters, running.decode.apart
+        fetch = Fetch(
+            shards, local, max_bytes, decoder, counters, cancelled, None, expansion, apart
+        )
         try:
             return self.transport.fetch(fetch)
         except (CorruptDataError, DatasetChangedError) as error:
@@ -88,17 +107,11 @@ class DatasetView:
             raise
 
     def read_units(
-        self,
-        shards: Ints,
-        firsts: Ints,
-        units: Units,
-        max_bytes: int,
-        cancelled: threading.Event,
-        decoder: Decoder | None = None,
+        self, shards: Ints, firsts: Ints, units: Units, max_bytes: int, cancelled: threading.Event
     ) -> Records:
         """Like `read`, for runs of units, such as tokens, that each lie within a shard."""
         running = self._running()
-        decoder = decoder or running.decode
+        decoder = self._other_decoder or running.decode
         fetch = Fetch(shards, firsts, max_bytes, decoder, running.counters, cancelled, units)
         if len(shards) > MAX_REQUEST_INDICES:
             fetch = fetch.part(np.arange(MAX_REQUEST_INDICES), max_bytes)
@@ -123,14 +136,16 @@ class DatasetView:
             whole.contents[shards],
         )
         description = replace(self.description, shard_map=shard_map, details=details)
-        return DatasetView(description, _Renumbered(self.transport, shards), self._allow_pickle)
+        part = DatasetView(description, _Renumbered(self.transport, shards), self._make_decoder)
+        part.waits_for = self.waits_for
+        return part
 
     def _running(self) -> _Running:
         return self._per_process.get(self._start)
 
     def _start(self) -> _Running:
-        expansion = _FIRST_EXPANSION if expands(self.description) else None
-        return _Running(decoder_for(self.description, self._allow_pickle), Counters(), expansion)
+        decoder = self._make_decoder(self.description)
+        return _Running(decoder, Counters(), _FIRST_EXPANSION if decoder.expands else None)
 
 
 @dataclass(frozen=True)
@@ -139,10 +154,6 @@ class _Renumbered:
 
     whole: Transport
     shards: Ints  # rising
-
-    @property
-    def endpoints(self) -> object:
-        return getattr(self.whole, "endpoints", self.whole)
 
     def fetch(self, fetch: Fetch) -> Records:
         def decode(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:

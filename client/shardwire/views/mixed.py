@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwire.order.feistel import Permutation
 from shardwire.order.layout import MAX_LENGTH
-from shardwire.order.turns import Turns
+from shardwire.order.weight_tree import WeightTree
 from shardwire.views.joined import Joined
 from shardwire.views.view import View
 from shardwire_core.arrays import Ints, groups
@@ -29,8 +29,8 @@ class Mixed(Joined):
         shares = ",".join(str(weight / total) for weight in weights)
         super().__init__(parents, f"mix-1/{shares}/{length}/{seed}/{','.join(map(str, start))}")
         self.length, self.mixed = length, (range(length),) if length else ()
-        self.reach = length and MAX_LENGTH - max(start)  # it goes on while turns can be counted
-        self._turns, self._start = Turns(weights), start
+        self.reach = length and MAX_LENGTH - max(start)  # it goes on while records can be counted
+        self._tree, self._start = WeightTree(weights), start
         # Keyed by what a source is, not where it stands, so that others may come and go.
         self._orders, seen = [], Counter[str]()
         for parent in parents:
@@ -39,7 +39,7 @@ class Mixed(Joined):
             seen[parent.fingerprint] += 1
 
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
-        sources, local = self._turns.at(indices)
+        sources, local = self._tree.sources_at(indices)
         for source, at in groups(sources):
             order = self._orders[source]
             passes, positions = np.divmod(local[at] + self._start[source], order.length)
@@ -47,5 +47,5 @@ class Mixed(Joined):
         return sources, local
 
     def counts(self, position: int) -> list[int]:
-        taken = self._turns.counts(position)
+        taken = self._tree.counts(position)
         return [earlier + count for earlier, count in zip(self._start, taken, strict=True)]

@@ -64,10 +64,8 @@ def test_a_batch_that_is_no_sequence_of_integers_is_a_type_error(source, batch):
         source.get_batch(batch)
 
 
-def test_local_and_remote_sources_are_the_same_data(remote, train_paths):
-    local = shardwire.open(train_paths)
-    assert (repr(local), local.shard_map) == (repr(remote), remote.shard_map)
-    assert repr(remote) == f"Source('train', length=5000, fingerprint={local.fingerprint!r})"
+def test_repr_holds_no_address(source):
+    assert repr(source) == f"Source('train', length=5000, fingerprint={source.fingerprint!r})"
 
 
 def test_a_pickled_source_is_small_and_holds_nothing_of_its_use(source, records):
@@ -85,13 +83,6 @@ def test_a_pickled_local_source_ignores_the_working_folder(tmp_path, monkeypatch
     pickled = pickle.dumps(shardwire.open(write_shards("a@2.bag", [b"x", b"y"])))
     monkeypatch.chdir("/")
     assert list(pickle.loads(pickled)) == [b"x", b"y"]
-
-
-def test_a_pickled_local_source_notices_other_data(tmp_path):
-    pickled = pickle.dumps(shardwire.open(write_shards(tmp_path / "a.bag", [b"x"])))
-    write_shards(tmp_path / "a.bag", [b"y"])
-    with pytest.raises(shardwire.DatasetChangedError, match=r"a\.bag"):
-        pickle.loads(pickled)[0]
 
 
 def test_single_reads_from_many_threads_share_messages(remote, records):

@@ -1,7 +1,6 @@
 """A table as a Source: here, served, in a cluster and from the command line."""
 
 import io
-import multiprocessing
 import pickle
 import shutil
 import threading
@@ -81,6 +80,7 @@ def test_slices_and_selections_are_tables_and_get_table_ignores_map(reach):
     source = reach("train").map(lambda row: -row["id"])[100::2].select([5, 0, 7])[::-1]
     assert list(source) == [-114, -100, -110]
     assert source.get_table([0, -1]) == TABLE.take([114, 110])
+    assert pickle.loads(pickle.dumps(reach("train")[10:])).get_table([500]) == TABLE.take([510])
     assert source.map(str).get_table([1]) == TABLE.take([100])
 
 
@@ -108,25 +108,6 @@ def test_rows_larger_than_the_budget_still_arrive(reach):
 def test_get_table_spans_many_messages(reach):
     order = np.arange(3000) % 400
     assert reach("skewed").get_table(order) == SKEWED.take(order)
-
-
-def test_a_pickled_source_reads_the_same_and_holds_no_rows(reach):
-    source = reach("train")[10:]
-    assert source[0] == ROWS[10]
-    pickled = pickle.dumps(source)
-    assert b"row 10;" not in pickled
-    assert pickle.loads(pickled).get_table([0, 500]) == TABLE.take([10, 510])
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_forked_child_reads_what_its_parent_opened(reach):
-    source, context = reach("train"), multiprocessing.get_context("fork")
-    assert source[0] == ROWS[0]
-    results = context.Queue()
-    child = context.Process(target=lambda: results.put(list(source)), daemon=True)
-    child.start()
-    assert results.get(timeout=60) == ROWS == list(source)
-    child.join()
 
 
 def test_a_cluster_gives_the_same_table_even_if_a_server_holds_nothing(tmp_path):

@@ -63,8 +63,8 @@ def peak_mib():
     return int(re.search(r"VmPeak:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
 
 
-def dataset(format="bagz", details=None, lengths=(9, 9), sizes=(9, 9), **shard_details):
-    description = described(format, details, **shard_details)
+def dataset(kind="bytes", details=None, lengths=(9, 9), sizes=(9, 9), **shard_details):
+    description = described(kind, details, **shard_details)
     shard_map = replace(description.shard_map, lengths=np.array(lengths), sizes=np.array(sizes))
     return replace(description, shard_map=shard_map).to_message()
 
@@ -75,7 +75,7 @@ def tokens(details=None, **changes):
 
 
 def table(schema, **details):
-    return dataset("parquet", {"schema": schema.serialize().to_pybytes(), **details})
+    return dataset("rows", {"schema": schema.serialize().to_pybytes(), **details})
 
 
 def reply(data=b"x", sizes=None, count=1, annex=b""):
@@ -133,7 +133,7 @@ DESCRIPTIONS = {
     "tokens of three bytes": (tokens(token_bytes=3), "tokens of 3 bytes"),
     "labels that are no JSON": (tokens({"labels": b"[" * 100_000}), "one label for each"),
     "too few labels": (tokens({"labels": b'["a"]'}), "one label for each"),
-    "no schema": (dataset("parquet"), "no sound schema"),
+    "no schema": (dataset("rows"), "no sound schema"),
     "damaged schema": (dataset("carbon", {"schema": b"\xff" * 4 + b"\x08\0\0\0junkjunk"}), "sound"),
     "one name twice": (table(pa.schema([("a", pa.binary())] * 2)), "one name"),
     "runs": (table(pa.schema({"a": pa.list_(pa.run_end_encoded("int64", "int8"))})), "no table"),
@@ -201,9 +201,7 @@ def test_the_mock_is_believed_where_it_is_right():
     assert first_record(ZSTD, reply(runs_of_zeros(2))) == bytes(256 << 10)
     assert first_record(dataset("pickle"), reply(pickle.dumps(3))) == 3
     assert first_record(tokens(), reply(b"\1\0"))["input_ids"].tolist() == [1]
-    assert (
-        first_record(dataset("objects"), reply(annex=json.dumps([["", "a"]]).encode())).key == "a"
-    )
+    assert first_record(dataset("object"), reply(annex=json.dumps([["", "a"]]).encode())).key == "a"
     assert first_record(*one_row(views_of_the_same(2))) == {"a": [[0, 0], [0, 0]]}
     assert first_record(*one_row(repeated_text_view(20))) == {"a": ["x" * 20] * 20}
 
@@ -223,7 +221,7 @@ def test_a_wrong_reply_is_refused_quickly_and_allocates_little(case):
 @pytest.mark.parametrize("case", range(len(ANNEXES)))
 @apart
 def test_objects_with_wrong_names_are_refused(case):
-    check_refused(dataset("objects"), reply(annex=ANNEXES[case]), "names in a reply")
+    check_refused(dataset("object"), reply(annex=ANNEXES[case]), "names in a reply")
 
 
 RUNS = {
@@ -231,8 +229,8 @@ RUNS = {
     "too many tokens": (tokens(), bytes(12), lambda source: source.get_token_range(0, 5)),
     "a short window": (tokens(), bytes(2), lambda source: source.windows(4)[0]),
     "no offsets": (tokens(), b"", lambda source: list(source.get_document_offsets())),
-    "keys that are no JSON": (dataset("objects"), b"[", lambda source: source.keys()),
-    "endless keys": (dataset("objects", lengths=(1 << 50, 0)), b"[]", lambda source: source.keys()),
+    "keys that are no JSON": (dataset("object"), b"[", lambda source: source.keys()),
+    "endless keys": (dataset("object", lengths=(1 << 50, 0)), b"[]", lambda source: source.keys()),
 }
 
 

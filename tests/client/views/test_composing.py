@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwire
-from shardwire.order.turns import Turns
+from shardwire.order.weight_tree import WeightTree
 from shardwire.transport.scatter import read_parts
 from shardwire_core.arrays import fitting
 from shardwire_protos.fetch import Records
@@ -115,15 +115,15 @@ weight_lists = st.lists(st.integers(0, 9) | st.integers(0, 10**6), min_size=1, m
 
 @given(weight_lists.filter(any), st.sampled_from([0, 10**12, 2**62]))
 def test_every_prefix_of_a_mix_keeps_its_weights(weights, first):
-    turns = Turns([Fraction(weight) for weight in weights])
-    counts = turns.counts(first)
-    for source, before in zip(*turns.at(np.arange(first, first + 300)), strict=True):
+    tree = WeightTree([Fraction(weight) for weight in weights])
+    counts = tree.counts(first)
+    for source, before in zip(*tree.sources_at(np.arange(first, first + 300)), strict=True):
         assert before == counts[source]
         counts[source] += 1
         share = Fraction(weights[source], sum(weights))
         assert abs(counts[source] - sum(counts) * share) < 2
         assert abs(int(before) - (sum(counts) - 1) * share) < 2
-    assert counts == turns.counts(first + 300)
+    assert counts == tree.counts(first + 300)
 
 
 def test_a_small_source_repeats_in_a_new_order(remote, letters):

@@ -13,7 +13,6 @@ from functools import partial
 
 import numpy as np
 
-from shardwire.records import only_cuts
 from shardwire.transport import Fetch
 from shardwire.transport.cluster.replicas import Replica, Replicas, Route
 from shardwire.transport.cluster.retry import RetryTimer
@@ -78,7 +77,6 @@ class Servers:
         self.endpoints = tuple(endpoints)
         self._link_options = link_options
         self._description = description
-        self._apart = only_cuts(description)
         # As they were at `connect`, so that each worker need not ask every server again.
         self._holdings = {address: np.packbits(held) for address, held in holdings.items()}
         self._timeout = timeout
@@ -248,7 +246,7 @@ class Servers:
         try:
             while not fetch.cancelled.is_set():
                 try:
-                    packed, direct = replica.link.fetch(request, timer.deadline, self._apart, go_on)
+                    packed, direct = replica.link.fetch(request, timer.deadline, fetch.apart, go_on)
                 except NoAnswerError as error:
                     garbled += 1
                     if error.reported:

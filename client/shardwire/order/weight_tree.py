@@ -18,8 +18,8 @@ from shardwire_core.arrays import Hashes, Ints
 _HALF = 1 << 63  # shares are counted in units of 2^-64
 
 
-class Turns:
-    """The tree of a mix. Nodes are numbered after the sources, and each after its children."""
+class WeightTree:
+    """Nodes are numbered after the sources, and each after its children."""
 
     def __init__(self, weights: Sequence[Fraction]) -> None:
         self._sources = len(weights)
@@ -33,8 +33,8 @@ class Turns:
         self._children = np.array([node[:2] for node in nodes], np.int64)
         self._shares = np.array([node[2] for node in nodes], np.uint64)
 
-    def at(self, positions: Ints) -> tuple[Ints, Ints]:
-        """The source of each position, and how many turns that source had before."""
+    def sources_at(self, positions: Ints) -> tuple[Ints, Ints]:
+        """The source of each position, and how many records that source gave before it."""
         nodes, before = np.full(len(positions), self._root), positions.astype(np.uint64)
         while len(inner := np.flatnonzero(nodes >= self._sources)):
             shares, count = self._shares[nodes[inner]], before[inner]
@@ -45,7 +45,7 @@ class Turns:
         return nodes, before.astype(np.int64)
 
     def counts(self, position: int) -> list[int]:
-        """The turns that each source has before `position`."""
+        """How many records each source gives before `position`."""
         counts = [0] * len(self._shares)
         counts[self._root] = position
         for node in reversed(range(self._sources, len(counts))):
