@@ -3,7 +3,7 @@
 The table of kinds is in `sources/kinds.py`.
 """
 
-from typing import Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from shardwire_core.arrays import Ints
 from shardwire_protos.fetch import Packed, Records
@@ -19,6 +19,14 @@ class DatasetDecoder(Decoder, Protocol):
 
     expands: bool  # whether records may take many times their stored size, and so be cut short
     apart: bool  # whether it takes each record's bytes alone, so that they need no common buffer
+
+
+@runtime_checkable
+class Uniform(Protocol):
+    """A decoder whose records all have the same fields and types."""
+
+    def blank(self) -> Any:
+        """An empty record with those fields and types."""
 
 
 def as_stored(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:

@@ -79,6 +79,9 @@ class ObjectDecoder:
             raise CorruptDataError("The names in a reply do not match its objects.") from None
         return Records(objects, packed.size + len(packed.annex) + _OBJECT_BYTES * len(objects))
 
+    def blank(self) -> Object:
+        return Object("", "", b"")
+
 
 def _is_name(name: object) -> bool:
     return type(name) is list and len(name) == 2 and type(name[0]) is type(name[1]) is str

@@ -9,3 +9,6 @@ class BytesDecoder(Decompressor):
         super().__init__(description)
         self.expands = bool(compressed_shards(description).any())
         self.apart = not self.expands
+
+    def blank(self) -> bytes:
+        return b""

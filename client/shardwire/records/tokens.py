@@ -46,7 +46,7 @@ class TokenDecoder:
         equal_bytes = int(packed.sizes[0]) if (packed.sizes == packed.sizes[0]).all() else 0
         return Records(_Uncut(self, packed.buffer, bounds, equal_bytes), packed.size)
 
-    def blank(self, count: int) -> TokenRecord:
+    def blank(self, count: int = 0) -> TokenRecord:
         """A record of `count` tokens, to be filled in."""
         mask = {"label_mask": np.empty(count, _BOOL)} if self.masked else {}
         return {"input_ids": np.empty(count, self.dtype), **mask}

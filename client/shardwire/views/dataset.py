@@ -8,7 +8,7 @@ from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 
-from shardwire.records import DatasetDecoder, Decoder
+from shardwire.records import DatasetDecoder, Decoder, Uniform
 from shardwire.transport import Fetch, Transport
 from shardwire.transport.stats import Counters
 from shardwire_core.arrays import Ints
@@ -82,6 +82,10 @@ class DatasetView:
     @property
     def decoder(self) -> DatasetDecoder:
         return self._running().decode
+
+    def blank(self) -> Any:
+        """An empty record with the fields and types of every record, or None if there is none."""
+        return decoder.blank() if isinstance(decoder := self.decoder, Uniform) else None
 
     def decoded_by(self, decoder: Decoder) -> Self:
         """The same dataset, with another decoder than that of its kind."""

@@ -37,3 +37,12 @@ def test_a_new_kind_is_one_decoder_and_one_line(tmp_path, monkeypatch):
     monkeypatch.setitem(KINDS, "trial", lambda: Kind(lambda *_: Decoder()))
     source = described_as(tmp_path / "b.bag", kind="trial")
     assert list(pickle.loads(pickle.dumps(source))) == source.get_batch(range(3)) == VALUES
+
+
+def test_a_blank_record_has_the_fields_and_types_of_all(tmp_path):
+    (tmp_path / "a.bin").write_bytes(bytes([1, 0, 2, 0]))
+    tokens = shardwire.open(tmp_path / "a.bin", format="tokens", dtype="uint16")
+    others = [described_as(tmp_path / f"{k}.bag", kind=k) for k in ("bytes", "object", "pickle")]
+    ids, *blanks = (source._view.blank() for source in (tokens, *others))
+    assert [(key, len(each), each.dtype) for key, each in ids.items()] == [("input_ids", 0, "u2")]
+    assert blanks == [b"", shardwire.Object("", "", b""), None]
