@@ -11,7 +11,7 @@ from shardwire_core.errors import ConfigError
 
 
 def as_integer(value: Any) -> int | None:
-    """`value` as an int if it is any library's integer, and no bool."""
+    """Returns `value` as an int if it is any library's integer, and no bool."""
     try:
         return None if isinstance(value, bool) else operator.index(value)
     except TypeError:
@@ -34,7 +34,7 @@ def checked_flag(name: str, value: object) -> bool:
 
 
 def is_set(switch: str) -> bool:
-    """Reads a variable as the command line does."""
+    """Says whether an environment variable is on, as the command line reads it."""
     return os.environ.get(switch, "").strip().lower() in ("1", "true", "t", "yes", "y", "on")
 
 

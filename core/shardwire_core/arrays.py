@@ -18,21 +18,21 @@ def any_of(mask: Mask) -> bool:
 
 
 def starts_of(sizes: Ints) -> Ints:
-    """Where each piece starts when they lie back to back, followed by the total."""
+    """Returns where each piece starts when they lie back to back, followed by the total."""
     starts = np.zeros(len(sizes) + 1, np.int64)
     np.add.accumulate(sizes, out=starts[1:])
     return starts
 
 
 def fitting(sizes: Ints, max_bytes: int) -> int:
-    """How many leading pieces fit in `max_bytes`. The first always does."""
+    """Counts the leading pieces that fit in `max_bytes`. The first always does."""
     if int(sizes.sum()) <= max_bytes:
         return len(sizes)
     return max(1, int(np.searchsorted(np.cumsum(sizes), max_bytes, side="right")))
 
 
 def distinct(numbers: Ints, bound: int) -> Ints:
-    """The different values among `numbers`, which lie below `bound`, in rising order."""
+    """Returns the different values among `numbers`, which lie below `bound`, in rising order."""
     if bound == 1 or len(numbers) == 1:
         return numbers[:1]
     seen = np.zeros(bound, np.bool_)  # several times faster than the sort in np.unique
@@ -41,7 +41,7 @@ def distinct(numbers: Ints, bound: int) -> Ints:
 
 
 def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:
-    """Each different part, with the positions at which it occurs, in rising order."""
+    """Yields each different part, with the positions at which it occurs, in rising order."""
     narrow = parts.astype(np.min_scalar_type(parts.max(initial=0)))  # 16 bits get a radix sort
     order = np.argsort(narrow, kind="stable")
     for positions in np.split(order, np.flatnonzero(np.diff(narrow[order])) + 1):

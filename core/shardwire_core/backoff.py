@@ -9,7 +9,7 @@ _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and
 
 
 class Backoff:
-    """Pauses that double, with jitter, so that a thousand workers do not return in step."""
+    """Gives pauses that double, with jitter, so that a thousand workers do not return in step."""
 
     def __init__(self) -> None:
         self.reset()

@@ -24,11 +24,11 @@ class Totals:
     levels: dict[Key, float] = field(default_factory=dict)  # the highest of any process stands
 
     def count(self, name: str) -> int:
-        """The sum over all labels."""
+        """Sums a counter over all labels."""
         return int(sum(amount for key, amount in self.counts.items() if key[0] == name))
 
     def latencies(self, methods: Iterable[str]) -> list[int]:
-        """For each of LATENCY_BOUNDS, the calls that took at most that long."""
+        """Counts, for each of LATENCY_BOUNDS, the calls that took at most that long."""
         below, rising, methods = 0, [], list(methods)
         for bucket in range(len(LATENCY_BOUNDS)):
             below += sum(int(self.counts.get(("calls", each, str(bucket)), 0)) for each in methods)

@@ -10,10 +10,15 @@ from typing import Any, Self
 
 
 class ShardwireError(Exception):
-    """The parent of every error that shardwire defines.
+    """The parent of every error that shardwire defines. All survive pickling.
 
-    `reason` is a short word that code can compare. Where one shard or one record is at fault,
-    `shard` is that shard's name and `index` the record's index in the source that was read.
+    An index out of range is a plain `IndexError`, and one that is no integer a `TypeError`.
+
+    Attributes:
+        reason: A word for code to compare: `config`, `unavailable`, `auth`, `corrupt` or `changed`,
+            or a more exact one such as `timeout`, `credentials` or `closed`.
+        shard: The name of the shard at fault, or `None`.
+        index: For a damaged record, its index in the source that was read; otherwise `None`.
     """
 
     reason = "internal"
@@ -25,7 +30,7 @@ class ShardwireError(Exception):
         self.reason, self.shard, self.index = reason or self.reason, shard, index
 
     def replace(self, message: str | None = None, **fields: Any) -> Self:
-        """A copy, with no traceback, that has another sentence or other fields."""
+        """Returns a copy, with no traceback, that has another sentence or other fields."""
         other = copy.copy(self)
         vars(other).update(fields)
         other.args = self.args if message is None else (message,)
@@ -33,13 +38,13 @@ class ShardwireError(Exception):
 
 
 class ConfigError(ShardwireError, ValueError):
-    """A path, option, name or saved state is wrong. Trying again will not help."""
+    """A path, option, name, port or saved state is wrong. Trying again will not help."""
 
     reason = "config"
 
 
 class UnavailableError(ShardwireError):
-    """No server or disk delivered the records in time. Trying again may help."""
+    """No server or disk delivered the records within `timeout`. The source can be used again."""
 
     reason = "unavailable"
 
@@ -51,7 +56,7 @@ class AuthError(ShardwireError):
 
 
 class CorruptDataError(ShardwireError):
-    """A file or a record is damaged, or is not in the format that was expected."""
+    """A file or a record is damaged, in another format, or over the limit of 1 GiB."""
 
     reason = "corrupt"
 
@@ -85,7 +90,7 @@ def error_named(kind: str, message: str, reason: str = "", shard: str | None = N
 
 
 def unknown_name(what: str, name: object, known: Iterable[str], where: str = "") -> ConfigError:
-    """The error for a misspelt name, with the nearest known one or else all of them."""
+    """Makes the error for a misspelt name, with the nearest known one or else all of them."""
     choices = sorted(known)
     folded = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(str(name).lower(), folded, n=1):

@@ -13,7 +13,7 @@ Indices: TypeAlias = Iterable[SupportsIndex] | NDArray[np.integer[Any]]
 
 
 def checked_index(index: SupportsIndex, length: int, name: str, reach: int = 0) -> int:
-    """Counts a negative index from the end. `name` is the dataset's, for errors.
+    """Checks an index, and counts a negative one from the end. `name` is the dataset's.
 
     A mix goes on past its length, up to its `reach`.
     """
@@ -41,7 +41,7 @@ def checked_indices(indices: Indices, length: int, name: str, reach: int = 0) ->
 
 
 def as_array(indices: Indices, length: int, name: str, reach: int = 0) -> Ints:
-    """A new array of `indices`, which are integers but may still be negative or out of range."""
+    """Copies integers into a new array. They may still be negative or out of range."""
     if type(indices) is np.ndarray and indices.ndim == 1 and indices.dtype.kind == "i":
         return indices.astype(np.int64)
     if isinstance(indices, range) and indices[1:]:

@@ -1,4 +1,4 @@
-"""An attribute that is computed on first use.
+"""Computes an attribute on first use.
 
 Python 3.11's `functools.cached_property` holds one lock for all instances, and a child forked
 at that moment hangs. This one takes no lock: threads that race compute the same value twice.

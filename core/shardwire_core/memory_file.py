@@ -1,4 +1,4 @@
-"""A file that is on no disk, for secrets and for containers that can write nowhere."""
+"""Makes a file that is on no disk, for secrets and for containers that can write nowhere."""
 
 import os
 import tempfile

@@ -1,4 +1,4 @@
-"""How long work reports its progress, and the one bar that shows it."""
+"""Reports the progress of long work, as a bar on a terminal."""
 
 import contextlib
 import sys

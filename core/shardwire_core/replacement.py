@@ -7,9 +7,25 @@ import os
 import shutil
 import uuid
 import weakref
+from collections.abc import Iterable
 from typing import BinaryIO
 
 _log = logging.getLogger(__name__)
+
+
+def replace_with_lines(path: str | os.PathLike[str], lines: Iterable[str], mode: int) -> None:
+    """Writes lines of ASCII to a new file of that mode, and renames it to `path`."""
+    new = os.path.join(os.path.dirname(path), f".shardwire-{uuid.uuid4().hex}.new")
+    descriptor = os.open(new, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
+    try:
+        with open(descriptor, "w", encoding="ascii") as file:
+            file.writelines(f"{line}\n" for line in lines)
+            file.flush()
+            os.fsync(descriptor)
+        os.replace(new, path)
+    except BaseException:
+        os.unlink(new)
+        raise
 
 
 class Replacement:
@@ -34,7 +50,7 @@ class Replacement:
 
 
 class _Files:
-    """The new file is at `_new` until it is shown, and from then on the old one is at `_old`."""
+    """Moves both files. The new one is at `_new` until shown; then the old one is at `_old`."""
 
     def __init__(self, path: str) -> None:
         self._path = os.path.realpath(path)
@@ -88,7 +104,7 @@ class _Files:
             os.unlink(self._new)
 
     def leave(self, owner: int) -> None:
-        """Deletes neither file, since nobody has said whether the new one is complete."""
+        """Keeps both files of an unclosed writer, since the new one may or may not be complete."""
         if os.getpid() != owner:
             return
         self.file.close()

@@ -21,7 +21,7 @@ _COMMENT = re.compile(r"(?:^|[\s\ufeff])#.*")
 
 
 def checked_token(token: object, where: str = "The token") -> str:
-    """The token without the white space around it."""
+    """Checks a token, and returns it without the white space around it."""
     if isinstance(token, bytes):
         token = token.decode("latin-1")
     if not isinstance(token, str):
@@ -36,7 +36,7 @@ def checked_token(token: object, where: str = "The token") -> str:
 
 
 def read_tokens(path: str | os.PathLike[str]) -> tuple[str, ...]:
-    """The tokens of a file, one a line. A `#` that starts a word starts a comment."""
+    """Reads the tokens of a file, one a line. A `#` that starts a word starts a comment."""
     if not isinstance(path, str | os.PathLike):
         raise ConfigError(f"token_file is a path, not {type(path).__name__}.")
     lines = [_COMMENT.sub("", line) for line in _read(path, "token").split("\n")]
@@ -48,7 +48,7 @@ def read_tokens(path: str | os.PathLike[str]) -> tuple[str, ...]:
 def find_tokens(
     token: str | None = None, token_file: str | os.PathLike[str] | None = None
 ) -> tuple[str, ...]:
-    """The token, or those in the file. Given neither, those of the environment, if it has any."""
+    """Returns the token, or those in the file, or else any that the environment gives."""
     if token is not None and token_file is not None:
         raise ConfigError("Give token or token_file, not both.")
     if token is not None:
@@ -63,7 +63,7 @@ def find_tokens(
 
 
 def read_authorities(source: Pem) -> bytes:
-    """The certificates of those who may vouch for the other side."""
+    """Reads and checks CA certificates."""
     pem, name = _read_pem(source, "CA certificate")
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -74,7 +74,7 @@ def read_authorities(source: Pem) -> bytes:
 
 
 def read_identity(cert: Pem | None, key: Pem | None) -> tuple[bytes, bytes]:
-    """A certificate and its key. They are tried here, since gRPC would not say what is wrong."""
+    """Reads a certificate and its key, and tries them, since gRPC would not say what is wrong."""
     if cert is None or key is None:
         raise ConfigError("A TLS certificate and its key go together; give both.")
     (cert_pem, cert_name), (key_pem, key_name) = (
@@ -110,7 +110,7 @@ def _read(path: str | os.PathLike[str], what: str) -> str:
 
 
 def _read_pem(source: Pem, what: str) -> tuple[bytes, str]:
-    """The PEM text, and what errors call it."""
+    """Returns the PEM text, and what errors call it."""
     if not isinstance(source, str | bytes | os.PathLike):
         raise ConfigError(f"A TLS {what} is a path or PEM text, not {type(source).__name__}.")
     text = source.decode("latin-1") if isinstance(source, bytes) else os.fspath(source)

@@ -1,4 +1,4 @@
-"""A temporary folder that a forked worker leaves to its parent."""
+"""Makes a temporary folder that a forked worker leaves to its parent."""
 
 import os
 import shutil
@@ -7,7 +7,7 @@ import weakref
 
 
 def temporary_folder(owner: object) -> str:
-    """It is removed when `owner` is dropped, or else when this process ends."""
+    """Makes a folder that is removed when `owner` is dropped, or else when this process ends."""
     folder = tempfile.mkdtemp(prefix="shardwire-")
     weakref.finalize(owner, _remove, folder, os.getpid())
     return folder

@@ -56,7 +56,7 @@ def if_free(group: Group, call: Callable[[], _T]) -> Future[_T] | None:
 
 
 def to_server(address: str) -> Group:
-    """The group of the small calls that find out about one server, or one name."""
+    """Returns the group of the small calls that find out about one server, or one name."""
     return Group(address, 2, urgent=True)
 
 

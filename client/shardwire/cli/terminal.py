@@ -5,7 +5,7 @@ control characters escaped. Only the progress bar goes through rich.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 
 from shardwire_core.progress import on_terminal
@@ -38,11 +38,11 @@ def rate(records: int, size: int, seconds: float) -> str:
     return f"{records / seconds:,.0f} records/s, {in_units(size / seconds)}/s"
 
 
-def print_table(titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    """Prints columns, to the right if the title starts with ">". rich would cut a fingerprint."""
-    columns = []
-    for at, title in enumerate(titles):
-        cells = [title.lstrip(">"), *(one_line(row[at]) for row in rows)]
+def print_table(rows: Iterable[Mapping[str, str]]) -> None:
+    """Prints cells under their titles, to the right if the title starts with ">"."""
+    table, columns = list(rows), []
+    for title in table[0] if table else ():  # not with rich, which would cut a fingerprint to fit
+        cells = [title.lstrip(">"), *(one_line(row[title]) for row in table)]
         pad, width = str.rjust if title[0] == ">" else str.ljust, max(map(len, cells))
         columns.append([pad(cell, width) for cell in cells])
     for line in zip(*columns, strict=True):

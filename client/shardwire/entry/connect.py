@@ -32,14 +32,35 @@ def connect(
     allow_pickle: bool = False,
     direct: bool | Mapping[str, int] | None = None,
 ) -> Source:
-    """Connects to a dataset. Its name may be left out if the servers have only one.
+    """Connects to a dataset on one server or many.
 
-        source = shardwire.connect("a:7470,b:7470", "train")
+    ```python
+    source = shardwire.connect("a:7470,b:7470", "train")
+    ```
 
-    A call keeps retrying for `timeout` seconds without progress, and this one for the shorter of
-    that and `connect_timeout`. `fingerprint` demands that very data. `token`, `token_file` and
-    `tls` default to the variables SHARDWIRE_TOKEN* and SHARDWIRE_TLS*. Beyond loopback a token
-    needs TLS, or `tls=False`. `direct=False` keeps to gRPC.
+    It asks every server what it holds, and returns once every shard has a holder, after waiting up
+    to 0.5 s more for the others. Servers that were down are used when they are back.
+
+    Args:
+        endpoints: `HOST:PORT`, a comma list of them, or a sequence. The port defaults to 7470. A
+            name with several addresses stands for all of them.
+        dataset: The dataset's name. It may be left out if there is only one.
+        timeout: Seconds that a read keeps retrying without progress.
+        connect_timeout: `connect` itself waits for the shorter of this and `timeout`.
+        fingerprint: Requires that very data.
+        token: The servers' token. By default from `SHARDWIRE_TOKEN_FILE` or `SHARDWIRE_TOKEN`.
+        token_file: A file with the token. A pickled source then holds the path, not the secret.
+        tls: A `Tls`, `True` or `False`. By default from the `SHARDWIRE_TLS*` variables. Beyond
+            loopback, a token needs TLS or an explicit `False`.
+        allow_pickle: Loads pickles of any class, which lets the data and the server run code here.
+        direct: `False` keeps to gRPC. A dict gives, by endpoint, the port that its direct lane was
+            forwarded to.
+
+    Raises:
+        UnavailableError: No server answers, or some shards have no holder.
+        DatasetChangedError: Two servers disagree about the data, or `fingerprint` differs.
+        ConfigError: No server has the dataset, or there are several and none was named.
+        AuthError: A token or a certificate is missing or refused.
     """
     addresses = parse_endpoints(endpoints)
     timeout = checked_seconds("timeout", timeout)
@@ -69,7 +90,7 @@ def connect(
 
 
 def _covers_a_dataset(found: Discovery) -> bool:
-    """Also true where no further answer could mend things."""
+    """Says whether every shard has a holder, or no further answer could help."""
     described = [each for answer in found.answers.values() for each in answer]
     if len({(each.name, len(each.shard_map)) for each in described}) != 1:
         return bool(described)

@@ -1,9 +1,10 @@
 """Reads the file instructions of Grain and TFDS, each of which names a run of a file's records."""
 
 import numbers
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -13,8 +14,10 @@ from shardwire_core.errors import ConfigError
 from shardwire_protos.shard_map import ShardMap
 
 _ALL = -1
+_PATH = (str, os.PathLike)
 
 
+@runtime_checkable
 class FileInstruction(Protocol):
     @property
     def filename(self) -> Any: ...
@@ -34,17 +37,19 @@ class _WholeFile:
 
 
 def instructions_in(paths: Any) -> list[FileInstruction]:
-    """An instruction for each item of `paths`, or none if they are all plain paths."""
-    items = paths if isinstance(paths, list | tuple) and not _is_instruction(paths) else [paths]
-    if not any(map(_is_instruction, items)):
+    """Returns an instruction for each item of `paths`, or none if they are all plain paths."""
+    many = isinstance(paths, list | tuple) and not isinstance(paths, FileInstruction)
+    items = paths if many else [paths]
+    # Checking a protocol is slow, and a list may hold millions of paths.
+    if not any(isinstance(item, FileInstruction) for item in items if not isinstance(item, _PATH)):
         return []
-    return [item if _is_instruction(item) else _WholeFile(item) for item in items]
+    return [item if isinstance(item, FileInstruction) else _WholeFile(item) for item in items]
 
 
 def runs_of(
     instructions: Sequence[FileInstruction], shard_counts: Sequence[int], shard_map: ShardMap
 ) -> Runs:
-    """The records that they name, where each has added that many shards to `shard_map`."""
+    """Finds the records that instructions name. Each added that many shards to `shard_map`."""
     if shard_map.interleaved and len(instructions) > 1:
         raise ConfigError("Several file instructions cannot have the layout 'interleaved'.")
     starts = shard_map.starts[starts_of(np.array(shard_counts))]
@@ -60,7 +65,3 @@ def runs_of(
         firsts.append(start + skip)
         lengths.append(length - skip if take == _ALL else take)
     return Runs(np.array(firsts, np.int64), np.array(lengths, np.int64))
-
-
-def _is_instruction(item: object) -> bool:
-    return all(hasattr(item, name) for name in ("filename", "skip", "take"))

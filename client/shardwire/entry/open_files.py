@@ -15,7 +15,7 @@ def is_open_file(value: object) -> TypeGuard[BinaryIO]:
 
 
 def name_of(file: BinaryIO) -> str:
-    """The path that it was opened by, or nothing."""
+    """Returns the path that a file was opened by, or an empty string."""
     name = getattr(file, "name", None)
     return os.fsdecode(name) if isinstance(name, str | bytes | os.PathLike) else ""
 
@@ -38,7 +38,7 @@ def _can(file: Any, method: str, question: str) -> bool:
 
 
 class OnDisk:
-    """A path with the whole contents of an open file, which is left open and where it was.
+    """Gives a path with the whole contents of an open file, which is left open and where it was.
 
     Other threads and processes cannot share a file object, so one that has no path of its own is
     copied to a temporary `folder`, which lasts as long as this object.

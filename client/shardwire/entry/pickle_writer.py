@@ -12,12 +12,20 @@ _PROTOCOLS = range(6)  # those whose opcodes a server knows
 
 
 def write_pickles(path: str | os.PathLike[str] | BinaryIO, protocol: int = 5) -> "PickleWriter":
-    """Starts a pickle dataset at a path, or goes on with one in an open binary file.
+    """Starts a pickle dataset, in the same bytes as Chainer's writer.
 
+    ```python
     with shardwire.write_pickles("train.pkl") as writer:
         writer.write((image, label))
+    ```
 
-    If the block fails, the file that was at the path is kept.
+    Records go to a hidden `.shardwire-*` file, which `close` renames to `path`. If the block or a
+    write fails, the old file stays. Its permissions carry over and a symbolic link stays a link;
+    other hard links keep the old data. If the writer is never closed, neither file is deleted and
+    a warning names the hidden one; with no old file, the new one takes the path.
+
+    `path` may also be an open binary file that can seek. It is written from its position on, so
+    `"ab"` adds records, and is left open.
     """
     if type(protocol) is not int or not (protocol < 0 or protocol in _PROTOCOLS):
         raise ConfigError(f"protocol must be an integer from 0 to 5, not {protocol!r}.")
@@ -38,7 +46,7 @@ def write_pickles(path: str | os.PathLike[str] | BinaryIO, protocol: int = 5) ->
 
 
 class PickleWriter:
-    """Get one from `shardwire.write_pickles`."""
+    """Writes records as pickles. `write_pickles` returns one, which is a context manager."""
 
     def __init__(
         self, file: BinaryIO, protocol: int, replacement: Replacement | None = None
@@ -59,14 +67,14 @@ class PickleWriter:
             raise
 
     def flush(self) -> None:
-        """Lets readers that open the file from now on see every record so far."""
+        """Shows the records so far at the path. The old file is hidden beside it until `close`."""
         if not self._closed:
             self._file.flush()
             if self._replacement:
                 self._replacement.show()
 
     def close(self) -> None:
-        """Puts the new file in the place of the old one. A file that was passed in stays open."""
+        """Replaces the old file with the new one. A file that was passed in stays open."""
         if self._closed:
             return
         self._closed = True

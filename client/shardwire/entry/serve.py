@@ -41,11 +41,15 @@ def serve(
 ) -> "Server":
     """Starts a server in a child process, on a free port, and returns once it can answer.
 
-        with shardwire.serve({"train": "data/train@8.bagz"}) as server:
-            source = shardwire.connect(server.endpoint, "train")
+    ```python
+    with shardwire.serve({"train": "data/train@8.bagz"}) as server:
+        source = shardwire.connect(server.endpoint, "train")
+    ```
 
-    The other arguments are the flags of `shardwire serve`. Those from `token` to `allow_anonymous`
-    default to its variables, such as SHARDWIRE_TOKEN.
+    `datasets` maps each name to its paths, or to a dict of `paths`, `format` and options. The other
+    arguments are the flags of `shardwire serve`, with `token` for the token itself and
+    `direct=False` for `--no-direct`. Those from `token` to `allow_anonymous` default to that
+    command's variables, such as `SHARDWIRE_TOKEN`.
     """
     if not isinstance(datasets, Mapping) or not datasets:
         raise ConfigError(
@@ -77,7 +81,13 @@ def serve(
 
 
 class Server:
-    """A server in a child process. It runs until `close`, or until this process ends."""
+    """A server in a child process. It runs until `close`, or until this process ends in any way.
+
+    Attributes:
+        endpoint: Its `HOST:PORT`.
+        metrics_endpoint: The `HOST:PORT` of its metrics, or `None` without `metrics_port`.
+        pid: Its process id.
+    """
 
     def __init__(self, child: Child) -> None:
         self.pid = child.process.pid

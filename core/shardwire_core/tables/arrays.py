@@ -18,7 +18,7 @@ def storage_of(array: pa.Array) -> pa.Array:
 
 
 def parts_of(array: pa.Array) -> tuple[Ints | None, list[pa.Array]]:
-    """The borders of each row of a list or map, and an array for each of the type's members."""
+    """Returns the borders of the rows of a list or map, and an array for each member."""
     array = storage_of(array)
     type = array.type
     if pa.types.is_struct(type):
@@ -41,7 +41,7 @@ def parts_of(array: pa.Array) -> tuple[Ints | None, list[pa.Array]]:
 
 
 def leaves_of(array: pa.Array) -> Iterator[pa.Array]:
-    """The arrays inside that are not nested, in the order of Parquet's columns."""
+    """Yields the arrays inside that are not nested, in the order of Parquet's columns."""
     if not (parts := parts_of(array)[1]):
         yield storage_of(array)
     for part in parts:
@@ -49,7 +49,7 @@ def leaves_of(array: pa.Array) -> Iterator[pa.Array]:
 
 
 def with_leaves(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.Array:
-    """The array with `change` applied to each of its leaves, and without extension types."""
+    """Applies `change` to each leaf of an array, and drops its extension types."""
     array = storage_of(array)
     borders, parts = parts_of(array)
     if not parts:
@@ -58,7 +58,7 @@ def with_leaves(array: pa.Array, change: Callable[[pa.Array], pa.Array]) -> pa.A
 
 
 def conformed(array: pa.Array, type: pa.DataType, expand: bool = True) -> pa.Array:
-    """The same values in a type that was united with theirs. Dictionaries stay unless `expand`."""
+    """Converts values to a type that was united with theirs. Dictionaries stay unless `expand`."""
     if array.type == type:
         return array
     array = storage_of(array)
@@ -90,7 +90,7 @@ def conformed_batch(batch: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
 def _joined(
     array: pa.Array, kind: pa.DataType, borders: Ints | None, parts: Sequence[pa.Array]
 ) -> pa.Array:
-    """A struct, list or map like `kind` that holds `parts`, and is null where `array` is."""
+    """Builds a struct, list or map like `kind` that holds `parts`, and is null where `array` is."""
     members = zip(members_of(kind), parts, strict=True)
     type = with_members(kind, [m.with_type(part.type).with_nullable(True) for m, part in members])
     buffers = [array.is_valid().buffers()[1] if array.null_count else None]

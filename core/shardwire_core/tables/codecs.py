@@ -26,7 +26,7 @@ _NAMES = {
 
 
 def listed(option: str, text: str) -> list[str]:
-    """The items of text such as `a, b`. As in CSV, one that has a comma is in double quotes."""
+    """Splits text such as `a, b`. As in CSV, one that has a comma is in double quotes."""
     try:
         rows = list(csv.reader(text.splitlines(), skipinitialspace=True))
     except csv.Error as error:

@@ -26,7 +26,7 @@ _MOST_AXES = 32  # of an array in NumPy 1
 
 @dataclass(frozen=True)
 class Tensor:
-    """`stored` has None for a size that varies. A record's axis i is stored axis `order[i]`."""
+    """A tensor's shape. None is a size that varies. Its axis i is stored axis `order[i]`."""
 
     stored: tuple[int | None, ...]
     order: tuple[int, ...]
@@ -37,7 +37,7 @@ class Tensor:
 
 
 def tensor_of(field: pa.Field) -> Tensor | None:
-    """The tensor that a field of a table holds, if any. Raises ValueError for an unsound mark."""
+    """Returns the tensor that a field holds, if any. Raises ValueError for an unsound mark."""
     if isinstance(field.type, pa.FixedShapeTensorType):
         shape, order = field.type.shape, field.type.permutation
     elif mark := (field.metadata or {}).get(MARK):
@@ -52,7 +52,7 @@ def tensor_of(field: pa.Field) -> Tensor | None:
 
 
 def tensor_mark(field: pa.Field) -> bytes | None:
-    """The mark for a field of a file, if it has a tensor type that not every process knows."""
+    """Returns the mark for a file's field, if not every process knows its tensor type."""
     type, metadata = field.type, field.metadata or {}
     name = metadata.get(b"ARROW:extension:name", b"").decode(errors="replace")
     stored = metadata.get(b"ARROW:extension:metadata", b"")
@@ -83,7 +83,7 @@ def tensor_mark(field: pa.Field) -> bytes | None:
 
 
 def _ray_numbers(stored: bytes) -> list[Any]:
-    """Ray writes JSON, or in some releases a pickle, whose numbers are read without loading it."""
+    """Reads the numbers in Ray's metadata: JSON, or a pickle, which is not loaded."""
     if stored.startswith(b"\x80"):
         steps = pickletools.genops(stored)
         return [int(str(value)) for step, value, _ in steps if step.name.startswith("BININT")]

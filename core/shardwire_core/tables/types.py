@@ -21,7 +21,7 @@ class DifferentTypes(ValueError):
 
 
 def plain(field: pa.Field, tensors: bool = True) -> pa.Field:
-    """The field without dictionaries, views, marks of "required" or foreign metadata.
+    """Returns the field without dictionaries, views, marks of "required" or foreign metadata.
 
     With `tensors`, other libraries' tensor types become their storage type, marked with the shape.
     """
@@ -39,7 +39,7 @@ def plain(field: pa.Field, tensors: bool = True) -> pa.Field:
 
 
 def united(first: pa.Field, second: pa.Field) -> pa.Field:
-    """The field that holds the values of two plain ones. Raises DifferentTypes."""
+    """Returns the field that holds the values of two plain ones. Raises DifferentTypes."""
     one, other = first.type, second.type
     if pa.types.is_null(one) or pa.types.is_null(other):
         return second.with_name(first.name) if pa.types.is_null(one) else first
@@ -83,7 +83,7 @@ def united_schema(first: bytes, second: bytes) -> bytes | None:
 
 
 def members_of(type: pa.DataType) -> list[pa.Field]:
-    """A struct's members, a list's item, or a map's key and item."""
+    """Returns a struct's members, a list's item, or a map's key and item."""
     if pa.types.is_map(type):
         return [type.key_field, type.item_field]
     if isinstance(type, pa.BaseExtensionType):
@@ -92,7 +92,7 @@ def members_of(type: pa.DataType) -> list[pa.Field]:
 
 
 def with_members(type: pa.DataType, members: Sequence[pa.Field]) -> pa.DataType:
-    """The same kind of struct, map or list around other members. A view becomes a list."""
+    """Builds the same kind of struct, map or list around other members. A view becomes a list."""
     if pa.types.is_struct(type):
         return pa.struct(members)
     if pa.types.is_map(type):
@@ -103,7 +103,7 @@ def with_members(type: pa.DataType, members: Sequence[pa.Field]) -> pa.DataType:
 
 
 def fields_in(field: pa.Field) -> Iterator[pa.Field]:
-    """The field and all those inside it."""
+    """Yields the field and all those inside it."""
     yield field
     for member in members_of(field.type):
         yield from fields_in(member)
@@ -120,7 +120,7 @@ def _same_container(one: pa.DataType, other: pa.DataType) -> bool:
 
 
 def _with_storage(type: pa.BaseExtensionType, storage: pa.DataType) -> pa.DataType:
-    """The same extension type over another form of its storage."""
+    """Builds the same extension type over another form of its storage."""
     if isinstance(type, pa.JsonType):
         return pa.json_(storage)
     if isinstance(type, pa.OpaqueType):
@@ -135,5 +135,5 @@ def _with_storage(type: pa.BaseExtensionType, storage: pa.DataType) -> pa.DataTy
 
 
 def _parameters(type: pa.DataType) -> bytes:
-    """What an extension type written in Python stores, which its `==` ignores."""
+    """Returns what an extension type written in Python stores, which its `==` ignores."""
     return bytes(type.__arrow_ext_serialize__()) if isinstance(type, pa.ExtensionType) else b""

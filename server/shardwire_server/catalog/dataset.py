@@ -1,4 +1,4 @@
-"""An open dataset: its description, and the checks between a request and the format's reader."""
+"""Opens a dataset, describes it, and checks each request before the format's reader gets it."""
 
 import itertools
 import time
@@ -83,7 +83,7 @@ class Dataset:
             counters.set_level(("last_read_timestamp_seconds", name), time.time())
 
     def likely_size(self, request: Request) -> int:
-        """Of the reply, going by what a record or a unit takes in its files."""
+        """Estimates the reply's size from what a record or a unit takes in its files."""
         description, units = self.description, request.units
         if units is None or units.unit not in self._units:
             return min(request.max_bytes, description.stored_size(len(request.indices)))

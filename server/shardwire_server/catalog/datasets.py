@@ -1,4 +1,4 @@
-"""The datasets that a server holds, by name. The set may be swapped while calls are running."""
+"""Holds a server's datasets by name. The set may be swapped while calls are running."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -33,14 +33,14 @@ class Catalog:
         return (entry for entry in self._entries.values() if isinstance(entry, Dataset))
 
     def swap(self, entries: Mapping[str, Dataset | ShardwireError]) -> None:
-        """An error says why a dataset is not there. Running reads keep one that is retired open."""
+        """Replaces all entries. An error stands for a dataset that did not open."""
         self._entries = entries
         for dataset in self:
             dataset.count_sent(0, 0)
         counters.set_level(("datasets",), len(list(self)))
 
     def find(self, name: str) -> Dataset:
-        """An empty name means the only dataset."""
+        """Returns a dataset, or raises the reason why not. An empty name means the only one."""
         if name not in self._entries:
             self.catch_up()
         entry = self._entries.get(name)

@@ -37,19 +37,19 @@ class _Slot(Generic[_T]):
         return not isinstance(self.state, ShardwireError)
 
 
-class Follower(Generic[_T]):
-    """Gives `publish` each wanted name, with what `open` made of it or else the reason why not.
+class Reloader(Generic[_T]):
+    """Opens the wanted datasets, and gives `publish` each name with its dataset or its error.
 
-    A worker's follower is `obedient`: its supervisor has already judged what is wanted.
+    With `in_worker` it takes every change as it comes, since the supervisor has already checked it.
     """
 
     def __init__(
         self,
         open: Callable[[str, DatasetSpec, Progress], _T],
         publish: Callable[[dict[str, _T | ShardwireError]], None],
-        obedient: bool = False,
+        in_worker: bool = False,
     ) -> None:
-        self._open, self._publish, self._obedient = open, publish, obedient
+        self._open, self._publish, self._in_worker = open, publish, in_worker
         self._lock = threading.Lock()
         self._wanted: Entries = {}
         self._slots: dict[str, _Slot[_T]] = {}
@@ -60,29 +60,29 @@ class Follower(Generic[_T]):
     def live(self) -> int:
         return sum(slot.live for slot in self._slots.values())
 
-    def start(self, wanted: Entries, spared: Callable[[str], bool], progress: Progress) -> None:
-        """Opens the first datasets here and now. Raises the error of any that is not `spared`."""
+    def start(self, wanted: Entries, may_fail: Callable[[str], bool], progress: Progress) -> None:
+        """Opens the first datasets on this thread. Raises the error of any, unless `may_fail`."""
         failed = []
         for name, spec in wanted.items():
             if isinstance(spec, ShardwireError):
-                if not spared(name):
+                if not may_fail(name):
                     raise spec
                 continue
             try:
                 self._slots[name] = _Slot(spec, self._open(name, spec, progress))
             except Exception as error:
-                if not spared(name):
+                if not may_fail(name):
                     raise
                 self._slots[name] = _Slot(spec, _loading(name))
                 _note_failure(name, self._slots[name], error)
                 failed.append(name)
         with self._lock:
             self._wanted = wanted
-            self._announce()
+            self._publish_states()
             for name in failed:
                 self._load(name, self._slots[name], _FIRST_RETRY_SECONDS)
 
-    def follow(self, read: Callable[[], Entries]) -> None:
+    def watch(self, read: Callable[[], Entries]) -> None:
         """Polls from now on. While `read` raises, everything stays as it is."""
 
         def poll() -> None:
@@ -95,16 +95,17 @@ class Follower(Generic[_T]):
                         self._unreadable = f"{error} The datasets stay as they are."
                         self._report()
 
-        threading.Thread(target=poll, name="shardwire-follow", daemon=True).start()
+        threading.Thread(target=poll, name="shardwire-reload", daemon=True).start()
 
     def update(self, read: Callable[[], Entries]) -> None:
+        """Retires and adds datasets to match `read()`. A live one is never redefined."""
         with self._lock:
             wanted = read()
             if wanted is self._wanted and not self._unreadable:
                 return
             self._wanted, self._unreadable = wanted, None
             for name, slot in list(self._slots.items()):
-                stays = slot.live and name in wanted and not self._obedient
+                stays = slot.live and name in wanted and not self._in_worker
                 if wanted.get(name) != slot.spec and not stays:
                     del self._slots[name]
                     if slot.live:
@@ -114,7 +115,7 @@ class Follower(Generic[_T]):
                     slot = _Slot[_T](spec, _loading(name))
                     self._load(name, slot, 0)
                     self._slots[name] = slot
-            self._announce()
+            self._publish_states()
 
     def _load(self, name: str, slot: _Slot[_T], pause: float) -> None:
         def load(pause: float) -> None:
@@ -129,12 +130,12 @@ class Follower(Generic[_T]):
                 except Exception as error:
                     _note_failure(name, slot, error)
                 with self._lock:
-                    self._announce()
+                    self._publish_states()
                 pause = min(2 * pause or _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
 
         threading.Thread(target=load, args=(pause,), name=_LOADER, daemon=True).start()
 
-    def _announce(self) -> None:
+    def _publish_states(self) -> None:
         states: dict[str, _T | ShardwireError] = {}
         for name, spec in self._wanted.items():
             if name in self._slots:
@@ -147,7 +148,7 @@ class Follower(Generic[_T]):
     def _report(self) -> None:
         """Logs each fault once, for as long as it lasts."""
         faults = {self._unreadable, *(slot.fault for slot in self._slots.values())}
-        if not self._obedient:
+        if not self._in_worker:
             faults |= _faults(self._wanted, self._slots)
         current = {fault for fault in faults if fault}
         for fault in sorted(current - self._reported):

@@ -19,7 +19,7 @@ from shardwire_core.memory_file import memory_file
 from shardwire_core.progress import Progress, silent
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.catalog.datasets import Catalog, open_dataset
-from shardwire_server.catalog.reload import Follower, abandon_additions
+from shardwire_server.catalog.reload import Reloader, abandon_additions
 from shardwire_server.config.file import ConfigFile
 from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.config.spec import DatasetSpec
@@ -51,13 +51,13 @@ def run(
     if not (specs or (config and (config.entries or settings.keep_going))):
         raise ConfigError("There is nothing to serve: give paths, or a config file with datasets.")
 
-    def start(follower: Follower[_T]) -> None:
+    def start(reloader: Reloader[_T]) -> None:
         wanted = config.entries if config else specs
-        follower.start(wanted, lambda name: settings.keep_going and name not in specs, progress)
-        if wanted and not follower.live:  # or a rollout would replace every replica with it
+        reloader.start(wanted, lambda name: settings.keep_going and name not in specs, progress)
+        if wanted and not reloader.live:  # or a rollout would replace every replica with it
             raise ShardwireError("None of the datasets opens; the log says why.")
         if config:
-            follower.follow(config.read_again)
+            reloader.watch(config.read_again)
 
     def check(name: str, spec: DatasetSpec, progress: Progress) -> DatasetSpec:
         _open(settings, name, spec, progress)  # so that a fault is found, and a scan made, once
@@ -78,13 +78,13 @@ def run(
             serve_metrics(ports.listen(addresses, port, False, "metrics_port"), board.totals)
             metrics = connections.address(settings.host, port)
         if settings.workers > 1:
-            start(Follower(check, partial(board.post, slots.DATASETS)))
+            start(Reloader(check, partial(board.post, slots.DATASETS)))
             board.keep_posting()
             uvloop.run(supervise(settings, board, ready))
         else:
             worker.prepare_process()
             catalog = Catalog()
-            start(Follower(partial(_open, settings), catalog.swap))
+            start(Reloader(partial(_open, settings), catalog.swap))
             worker.serve(catalog, board, settings, ready)
     abandon_additions()
 
@@ -96,12 +96,12 @@ def run_worker(
     logs.configure(settings.log_format, settings.log_level)
     worker.prepare_process()
     board, catalog = Board(descriptor, settings.workers, slots.FIRST_WORKER + number), Catalog()
-    follower = Follower(partial(_open, settings), catalog.swap, obedient=True)
+    reloader = Reloader(partial(_open, settings), catalog.swap, in_worker=True)
     posted = partial(board.read, slots.DATASETS)
     # Without a config file the datasets are fixed, and one that does not open fails the start.
-    follower.start(posted(), lambda _: settings.config is not None, silent)
-    follower.follow(posted)
-    catalog.catch_up = lambda: follower.update(posted)
+    reloader.start(posted(), lambda _: settings.config is not None, silent)
+    reloader.watch(posted)
+    catalog.catch_up = lambda: reloader.update(posted)
     board.keep_posting()
     worker.serve(catalog, board, settings, on_ready)
     abandon_additions()

@@ -1,4 +1,4 @@
-"""`shardwire top`: what each server is doing, refreshed until Ctrl-C."""
+"""`shardwire top`: shows what each server is doing, until Ctrl-C."""
 
 import itertools
 import json
@@ -9,10 +9,9 @@ from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
 from shardwire.cli import flags
 from shardwire.cli.access import Access
+from shardwire.cli.flags import flag, positive_seconds
 from shardwire.cli.terminal import in_units, print_table, say
 from shardwire_core.errors import UnavailableError, list_some
 
@@ -24,45 +23,30 @@ if TYPE_CHECKING:
 # A frozen server holds up the others' figures this long.
 _ANSWER_SECONDS = 2.0
 _CLEAR = "\x1b[H\x1b[2J"
-_TITLES = (
-    "SERVER",
-    ">RECORDS/S",
-    ">BYTES/S",
-    ">CALLS/S",
-    ">P50",
-    ">P99",
-    ">CACHE HITS",
-    ">STORE/S",
-    ">ERRORS/S",
-)
 
 
 def top(
     endpoints: flags.Endpoints,
     interval: Annotated[
-        float,
-        typer.Option(
-            envvar="SHARDWIRE_TOP_INTERVAL",
-            metavar="SECONDS",
-            callback=flags.positive_seconds,
-            help="The time between two tables.",
-        ),
+        float, flag("--interval S", "Seconds between tables.", of="top", callback=positive_seconds)
     ] = 1.0,
-    count: Annotated[
-        int | None,
-        typer.Option(
-            envvar="SHARDWIRE_TOP_COUNT",
-            metavar="N",
-            min=1,
-            help="Stop after this many tables. By default never on a terminal, and else after one.",
-        ),
-    ] = None,
+    count: Annotated[int | None, flag("--count N", "Stop after N tables.", of="top", min=1)] = None,
     as_json: flags.Json = False,
     timeout: flags.Timeout = _ANSWER_SECONDS,
     *,
     access: Access,
 ) -> None:
-    """Show live rates, latency and cache hits for each server."""
+    """Show live rates, latency and cache hits for each server.
+
+    Each row covers the last interval, for all of a server's workers, and needs no metrics port.
+    Without --count it runs until Ctrl-C on a terminal, and else prints one table. It fails if no
+    server answers at the start.
+
+    --json prints a line for each table, whose `servers` have `endpoint` and `down` (a reason or
+    null). One that is up also has `records_per_second`, the same for `bytes`, `calls`, `errors` and
+    `store_requests`, and `median_seconds`, `p99_seconds` and `cache_hit_share`, which are null if
+    nothing happened to measure them by.
+    """
     from shardwire.cli.top.rates import rates
     from shardwire.transport.endpoints import parse_endpoints
 
@@ -85,13 +69,16 @@ def top(
             print(json.dumps({"servers": [_fields(*row) for row in rows.items()]}), flush=True)
         else:
             print(_CLEAR if live else "", end="")
-            _show(rows)
+            print_table(_cells(name, row) for name, row in rows.items() if not isinstance(row, str))
+            for server, row in rows.items():
+                if isinstance(row, str):
+                    say(f"{server} is down ({row})")
 
 
 def _ask(
     endpoints: Sequence[str], credentials: "Credentials", timeout: float
 ) -> "dict[str, StatsResponse | str]":
-    """Each server's answer, or why it gave none. Names are looked up anew each time."""
+    """Returns each server's answer, or why it gave none. Names are looked up anew each time."""
     from shardwire.transport.grpc.link import GrpcLink
     from shardwire.transport.lookup import look_up, without_other_families
     from shardwire_core.threads import in_thread
@@ -123,28 +110,18 @@ def _fields(server: str, row: "Rates | str") -> dict[str, object]:
     return {"endpoint": server, "down": None, **asdict(row)}
 
 
-def _show(rows: "Mapping[str, Rates | str]") -> None:
+def _cells(server: str, row: "Rates") -> dict[str, str]:
     def milliseconds(seconds: float | None) -> str:
         return "-" if seconds is None else f"{1000 * seconds:,.1f} ms"
 
-    print_table(
-        _TITLES,
-        [
-            (
-                server,
-                f"{row.records_per_second:,.0f}",
-                in_units(row.bytes_per_second),
-                f"{row.calls_per_second:,.0f}",
-                milliseconds(row.median_seconds),
-                milliseconds(row.p99_seconds),
-                "-" if row.cache_hit_share is None else f"{row.cache_hit_share:.0%}",
-                f"{row.store_requests_per_second:,.0f}",
-                f"{row.errors_per_second:,.1f}",
-            )
-            for server, row in rows.items()
-            if not isinstance(row, str)
-        ],
-    )
-    for server, row in rows.items():
-        if isinstance(row, str):
-            say(f"{server} is down ({row})")
+    return {
+        "SERVER": server,
+        ">RECORDS/S": f"{row.records_per_second:,.0f}",
+        ">BYTES/S": in_units(row.bytes_per_second),
+        ">CALLS/S": f"{row.calls_per_second:,.0f}",
+        ">P50": milliseconds(row.median_seconds),
+        ">P99": milliseconds(row.p99_seconds),
+        ">CACHE HITS": "-" if row.cache_hit_share is None else f"{row.cache_hit_share:.0%}",
+        ">STORE/S": f"{row.store_requests_per_second:,.0f}",
+        ">ERRORS/S": f"{row.errors_per_second:,.1f}",
+    }

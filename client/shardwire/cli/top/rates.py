@@ -8,7 +8,7 @@ from shardwire_protos.v1.shardwire_pb2 import StatsResponse
 
 @dataclass(frozen=True)
 class Rates:
-    """The fields are keys of `top --json`. None means that nothing happened to measure it by."""
+    """One server's row. The fields are keys of `top --json`."""
 
     records_per_second: float
     bytes_per_second: float
@@ -21,7 +21,7 @@ class Rates:
 
 
 def rates(before: StatsResponse | None, after: StatsResponse) -> Rates:
-    """Between the two, or since the server's start if it is new or has been restarted."""
+    """Computes rates between two answers, or since the server's start if it is new or restarted."""
     if (
         before is None
         or before.uptime_seconds >= after.uptime_seconds
@@ -47,7 +47,7 @@ def rates(before: StatsResponse | None, after: StatsResponse) -> Rates:
 
 
 def quantile(buckets: list[tuple[float, int]], share: float) -> float | None:
-    """From bounds and the calls up to each, taking calls to be spread evenly within a bucket."""
+    """Estimates a quantile from bounds and the calls up to each, spread evenly in a bucket."""
     wanted = share * buckets[-1][1] if buckets else 0
     low, below = 0.0, 0
     for bound, count in buckets:

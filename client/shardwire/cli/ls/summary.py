@@ -12,8 +12,15 @@ from shardwire_protos.description import Description
 
 
 @dataclass(frozen=True)
+class Server:
+    endpoint: str
+    health: str
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
 class Shard:
-    """Its records and bytes are None if nobody holds it, or if its copies differ."""
+    """One shard. Its records and bytes are None if nobody holds it, or if its copies differ."""
 
     name: str
     records: int | None
@@ -23,7 +30,7 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Listing:
+class Summary:
     """One dataset. Its records, bytes and fingerprint are None unless it can be read."""
 
     name: str
@@ -40,22 +47,22 @@ class Listing:
     idle_seconds: float | None  # since it was last read, if it has been
 
 
-def listings(
+def summarize(
     answers: Mapping[str, list[Description]],
     replicas: int | None,
     idle_seconds: Mapping[str, float],
-) -> list[Listing]:
-    """Servers do not tell their --replicas, so it defaults to the most holders of any shard."""
+) -> list[Summary]:
+    """Sums up each dataset. `replicas` defaults to the most holders that any of its shards has."""
     by_name: dict[str, dict[str, Description]] = {}
     for server, descriptions in answers.items():
         for description in descriptions:
             by_name.setdefault(description.name, {})[server] = description
-    return [_listing(each, replicas, idle_seconds.get(name)) for name, each in by_name.items()]
+    return [_summary(each, replicas, idle_seconds.get(name)) for name, each in by_name.items()]
 
 
-def _listing(
+def _summary(
     described: Mapping[str, Description], replicas: int | None, idle_seconds: float | None
-) -> Listing:
+) -> Summary:
     first = next(iter(described.values()))
     try:
         whole, disagreement = assemble(described), None
@@ -65,7 +72,7 @@ def _listing(
     if whole and not whole.shard_map.whole:
         whole = None
     replicas = replicas or max(1, *(len(shard.holders) for shard in shards))
-    return Listing(
+    return Summary(
         name=first.name,
         format=first.format,
         records=whole.length if whole else None,
@@ -82,7 +89,7 @@ def _listing(
 
 
 def _shards(described: Mapping[str, Description], agreed: bool) -> list[Shard]:
-    """Servers that agree may call a shard differently. Those that do not are matched by name."""
+    """Matches shards by position if the servers agree, since names may differ; else by name."""
     names: dict[tuple[int, str], str] = {}
     copies: dict[tuple[int, str], dict[str, tuple[int, int, int]]] = {}
     for server, description in described.items():
