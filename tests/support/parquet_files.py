@@ -5,7 +5,7 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwire_server.formats.tables.parquet import ParquetFile
+from shardwire_server.formats.parquet.file import ParquetFile
 
 
 def numbered(start, stop, width=1):

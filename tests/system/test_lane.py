@@ -24,7 +24,7 @@ from shardwire_protos import fetch, lane
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.spec import spec_from_value
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from shardwire_server.lane import send_queue, tickets
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.local.known_hashes import KnownHashes

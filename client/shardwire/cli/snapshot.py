@@ -30,7 +30,7 @@ def snapshot(
     """
     from shardwire_server.config.paths import is_address
     from shardwire_server.config.spec import parse_options, spec_from_value
-    from shardwire_server.formats.freezing import take_snapshot
+    from shardwire_server.formats.snapshot import take_snapshot
     from shardwire_server.storage import snapshots
     from shardwire_server.storage.listing import Listing
 

@@ -15,8 +15,8 @@ from shardwire_core.progress import if_long
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.settings import Settings, parse_size
 from shardwire_server.config.spec import PathLike, Paths, spec_from_value
-from shardwire_server.formats import FORMATS, choose_format
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats import choose_format, format_by_suffix
+from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing
 
 
@@ -54,14 +54,13 @@ def open(
 
     if is_open_file(paths):
         file = OnDisk(paths)
-        suffixes = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)
-        if format is None and not file.path.lower().endswith(suffixes):
+        if format is None and not format_by_suffix(file.path):
             format = "pickle"
         return opened(file.path, file)
     listed = list(paths) if isinstance(paths, Iterator) else paths  # it is looked at twice
     if not (instructions := instructions_in(listed)):
         return opened(listed)
     listings = [listing_of(instruction.filename) for instruction in instructions]
-    shards = [len(FORMATS[choose_format(each)].list_shards(each)) for each in listings]
+    shards = [len(choose_format(each).list_files(each).shards) for each in listings]
     whole = opened([instruction.filename for instruction in instructions])
     return whole._picked(runs_of(instructions, shards, whole.shard_map))

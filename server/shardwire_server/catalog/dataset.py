@@ -1,6 +1,5 @@
 """Opens a dataset, describes it, and checks each request before the format's reader gets it."""
 
-import itertools
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,9 +25,9 @@ from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.config.paths import short_names
-from shardwire_server.formats import FORMATS, choose_format
+from shardwire_server.formats import choose_format
 from shardwire_server.formats.content import content_hashes
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing
 
 _T = TypeVar("_T", bound=np.generic)
@@ -39,10 +38,9 @@ _R = TypeVar("_R")
 class Dataset:
     def __init__(self, name: str, listing: Listing, host: Host) -> None:
         format = choose_format(listing)
-        host.placement.check(listing.paths, listing.folder)
-        paths = FORMATS[format].list_shards(listing)
-        held = host.placement.held(name, paths)
-        opened = FORMATS[format].open(listing, list(itertools.compress(paths, held)), host)
+        files = format.list_files(listing, host.placement)
+        paths, held = files.shards, host.placement.held(name, files.shards)
+        opened = format.open(listing, files, held, host)
 
         def spread(values: NDArray[_T], elsewhere: int = 0) -> NDArray[_T]:
             every = np.full(len(paths), elsewhere, values.dtype)
@@ -59,13 +57,10 @@ class Dataset:
             spread(content_hashes(opened, host)),
         )
         shard_map.check_layout()
-        self.description = Description(
-            name, format, shard_map, opened.details, FORMATS[format].kind
-        )
+        self.description = Description(name, format.name, shard_map, opened.details, format.kind)
         self._paths = paths
         self._reader, self._units = opened.reader, opened.units
-        growing = format == "objects"
-        self._advice = "; `shardwire snapshot` freezes a listing" if growing else ""
+        self._advice = "; `shardwire snapshot` freezes a listing" if format.grows else ""
         self._numbers = np.cumsum(held) - 1  # what the reader calls each shard
 
     @lazy

@@ -7,7 +7,7 @@ from shardwire_core import counters
 from shardwire_core.errors import ConfigError, ShardwireError, list_some, unknown_name
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.spec import DatasetSpec
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing
 
 # A request's text comes back in errors, and gRPC drops details over a few kilobytes.

@@ -5,10 +5,9 @@ Whoever takes options declares them as the fields of a subclass of `Options`. A 
 it is.
 """
 
-import contextlib
 import numbers
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -94,58 +93,3 @@ def _words(wanted: inspect.Type) -> str:
         case inspect.IntType(ge=least):
             return "an integer" if least is None else f"an integer from {least} to 2^62"
     return "a name" if wanted == inspect.type_info(Name) else "a path"
-
-
-def choice(given: Mapping[str, object], key: str, choices: Sequence[str]) -> str:
-    """The option's value. The first choice is the default."""
-    value = given.get(key)
-    if value is None:
-        return choices[0]
-    if str(value).lower() not in choices:
-        raise unknown_name("value", value, choices, f" for the option {key!r}")
-    return str(value).lower()
-
-
-def path(given: Mapping[str, object], key: str) -> str | None:
-    value = given.get(key)
-    if value is None:
-        return None
-    if not isinstance(value, str | os.PathLike):
-        raise ConfigError(f"The option {key!r} must be a path, not {type(value).__name__}.")
-    return os.fspath(value)
-
-
-def paths(given: Mapping[str, object], key: str) -> tuple[str, ...]:
-    """Whatever a dataset's own paths may be, still to be expanded."""
-    value = given.get(key)
-    try:
-        return () if value is None else as_paths(value)
-    except ConfigError as error:
-        raise ConfigError(f"In the option {key!r}: {error}") from None
-
-
-def text(given: Mapping[str, object], key: str) -> str | None:
-    value = given.get(key)
-    if value is not None and not (isinstance(value, str) and value.strip()):
-        raise ConfigError(f"The option {key!r} must be a name, not {value!r}.")
-    return value and value.strip()
-
-
-def integer(given: Mapping[str, object], key: str, least: int | None = None) -> int | None:
-    value = given.get(key)
-    if value is None:
-        return None
-    if isinstance(value, str | numbers.Integral) and not isinstance(value, bool):
-        with contextlib.suppress(ValueError):
-            if least is None or least <= int(value) < 1 << 62:
-                return int(value)
-    bounds = "" if least is None else f" from {least} to 2^62"
-    raise ConfigError(f"The option {key!r} must be an integer{bounds}, not {value!r}.")
-
-
-def flag(given: Mapping[str, object], key: str) -> bool:
-    value = given.get(key)
-    word = str(False if value is None else value).strip().lower()
-    if word not in _FLAGS:
-        raise ConfigError(f"The option {key!r} must be true or false, not {value!r}.")
-    return _FLAGS[word]

@@ -11,7 +11,7 @@ import xxhash
 
 from shardwire_core.arrays import Hashes
 from shardwire_protos.content import FULLY_HASHED_BYTES
-from shardwire_server.formats.reader import Host, Opened
+from shardwire_server.formats.format import Host, Opened
 from shardwire_server.storage.disk_cache import disk_cache, key_for
 from shardwire_server.storage.files import Files
 

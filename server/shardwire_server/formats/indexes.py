@@ -24,7 +24,7 @@ import xxhash
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_core.progress import Advance
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from shardwire_server.storage.cache_folder import INDEXES, cache_folder, wanted_folder
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
@@ -41,9 +41,10 @@ _LOCK_POLL_SECONDS = 0.05
 _TRIES = 3
 
 Notes: TypeAlias = dict[str, Any]
-# Given a file's number, passes its index to the first function, piece by piece, and the bytes that
-# it has read to the second. It returns anything else worth keeping, as JSON values.
-Scan: TypeAlias = Callable[[int, Callable[[Ints], None], Advance], Notes]
+Emit: TypeAlias = Callable[[Ints], None]
+# Scans the file of that number. It emits the index piece by piece, reports the bytes that it has
+# read to `Advance`, and returns anything else worth keeping, as JSON values.
+Scan: TypeAlias = Callable[[int, Emit, Advance], Notes]
 _Stamp: TypeAlias = list[int | str]
 
 
@@ -119,7 +120,7 @@ def _build(
                 raise _Interrupted
             advance(amount)
 
-        def checked_scan(emit: Callable[[Ints], None]) -> Notes:
+        def checked_scan(emit: Emit) -> Notes:
             notes = scan(file, emit, advance_or_stop)
             data.check_unchanged(np.array([file]))
             return notes
@@ -195,7 +196,7 @@ def _write(
     path: Path,
     mode: int,
     stamp: _Stamp,
-    scan: Callable[[Callable[[Ints], None]], Notes],
+    scan: Callable[[Emit], Notes],
 ) -> None:
     digest, seed = xxhash.xxh3_64(), _seed(stamp)
     with _writing(path):

@@ -4,10 +4,12 @@ However many there are, they are dealt in runs into at most 256 shards, so the s
 small. The keys stay on the server, and travel with the records that they name.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -17,9 +19,11 @@ from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN, MAX_RECORD_BYTES
+from shardwire_server.config.options import Options
 from shardwire_server.config.paths import is_address
+from shardwire_server.config.placement import Placement
+from shardwire_server.formats.format import FileSet, Format, Opened, Part, Stored
 from shardwire_server.formats.ranges import select_ranges
-from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.storage.files import Files
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.remote.addresses import Entry, split
@@ -32,55 +36,45 @@ _MOST_MAPPED_FILES = 16_384
 _NAME_BYTES = 128
 
 
-def list_objects(listing: Listing) -> list[Entry]:
-    addresses = [
-        path for path in listing.paths if path.strip()
-    ]  # or it would be the current folder
-    return listing.objects(addresses, listing.spec.listed, _suffixes(listing))
+class ObjectOptions(Options):
+    suffixes: Any = ()  # a list, or text with commas
 
 
-def _suffixes(listing: Listing) -> tuple[str, ...]:
-    value = listing.options.get("suffixes") or ()
+def _list_shards(listing: Listing, options: ObjectOptions, placement: Placement) -> FileSet:
+    if placement.present_only:
+        raise ConfigError("Objects cannot be served as they are present; use a part I/N.")
+    addresses = [path for path in listing.paths if path.strip()]  # "" is the current folder
+    entries = listing.objects(addresses, listing.spec.listed, _suffixes(options.suffixes or ()))
+    count = min(len(entries), _MOST_SHARDS)
+    return FileSet([f"objects-{at:03}-of-{count:03}" for at in range(count)], records=entries)
+
+
+def _suffixes(value: object) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
         raise ConfigError(f"The option 'suffixes' is a list such as '.jpg,.png', not {value!r}.")
     return tuple(item.strip().lower() for item in items if item.strip())
 
 
-def _list_shards(listing: Listing) -> list[str]:
-    return _shard_names(len(list_objects(listing)))
-
-
-def _shard_names(objects: int) -> list[str]:
-    count = min(objects, _MOST_SHARDS)
-    return [f"objects-{shard:03}-of-{count:03}" for shard in range(count)]
-
-
-def _open(listing: Listing, names: Sequence[str], host: Host) -> Opened:
-    if host.placement.present_only:
-        raise ConfigError("Objects cannot be served as they are present; use a part I/N.")
-    entries = list_objects(listing)
-    every = _shard_names(len(entries))
-    borders = [len(entries) * shard // len(every) for shard in range(len(every) + 1)]
-    groups = {name: entries[borders[at] : borders[at + 1]] for at, name in enumerate(every)}
-    fingerprints = {name: _fingerprint(group) for name, group in groups.items()}
-    held = [entry for name in names for entry in groups[name]]
-    files = host.open_files(
-        listing, [entry.path for entry in held], len(held) <= _MOST_MAPPED_FILES
-    )
-    lengths = np.array([len(groups[name]) for name in names], np.int64)
+def _open(part: Part[ObjectOptions]) -> Opened:
+    entries, count = part.files.records, len(part.files.shards)
+    borders = [len(entries) * shard // count for shard in range(count + 1)]
+    groups = [entries[start:end] for start, end in itertools.pairwise(borders)]
+    fingerprints = np.array(list(map(_fingerprint, groups)), "<u8")
+    held = [entry for shard in part.held for entry in groups[shard]]
+    files = part.open([entry.path for entry in held], len(held) <= _MOST_MAPPED_FILES)
+    lengths = np.diff(borders)[part.held]
     firsts = starts_of(lengths)
-    listing = np.array(list(fingerprints.values()), "<u8").tobytes()
     return Opened(
         _Reader(files, held, firsts),
         lengths,
         np.diff(starts_of(files.sizes)[firsts]),
-        np.array([fingerprints[name] for name in names], np.uint64),
+        fingerprints[part.held],
         {"keys": lengths},
         # So that servers which share no shard still notice that they listed different things.
-        {"listing": xxhash.xxh3_128_digest(listing)},
+        {"listing": xxhash.xxh3_128_digest(fingerprints.tobytes())},
         units=("keys",),
-        stored=(Stored(files, np.repeat(np.arange(len(names)), lengths)),),
+        stored=(Stored(files, np.repeat(np.arange(len(lengths)), lengths)),),
     )
 
 
@@ -132,4 +126,4 @@ class _Reader:
         return Selection(len(runs), sizes, lambda out: np.copyto(out, data))
 
 
-FORMAT = Format((), ("suffixes",), _list_shards, _open, "object")
+FORMAT = Format("objects", "object", (), ObjectOptions, _open, _list_shards, grows=True)

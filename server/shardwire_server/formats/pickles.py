@@ -5,24 +5,19 @@ A scan finds where each one ends by walking its opcodes. Nothing is ever unpickl
 
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from shardwire_core.arrays import Ints
 from shardwire_core.errors import CorruptDataError
 from shardwire_core.pickle_opcodes import BETWEEN, walk
 from shardwire_core.pickle_walker import Walker
 from shardwire_core.progress import Advance
-from shardwire_protos.description import shard_fingerprint_of
-from shardwire_server.config import options
-from shardwire_server.formats.indexes import Notes, load_indexes
-from shardwire_server.formats.ranges import RangeReader
-from shardwire_server.formats.reader import Format, Host, Opened, Stored
-from shardwire_server.storage.files import Files, sample
-from shardwire_server.storage.listing import Listing
+from shardwire_server.config.options import Options
+from shardwire_server.formats.format import Format, Opened, Part
+from shardwire_server.formats.indexes import Emit, Notes
+from shardwire_server.formats.ranges import scan_ranges
+from shardwire_server.storage.files import Files
 
-_SUFFIXES = (".pkl", ".pickle")
 _RECIPE = "pickle ends 2"
 # Chunks double from the first size to the second, and start again after a long payload.
 _FIRST_CHUNK_BYTES, _LARGEST_CHUNK_BYTES = 8 << 10, 1 << 20
@@ -33,22 +28,19 @@ _CHILD_FILE_BYTES = 4 << 20
 _log = logging.getLogger(__name__)
 
 
-def _list_shards(listing: Listing) -> list[str]:
-    return listing.expand(listing.paths, _SUFFIXES)
+class PickleOptions(Options):
+    allow_partial: bool = False
+    check_pickles: bool = True
 
 
-def _open(listing: Listing, paths: Sequence[str], host: Host) -> Opened:
-    allow_partial = options.flag(listing.options, "allow_partial")
-    checked = listing.options.get("check_pickles") is None or options.flag(
-        listing.options, "check_pickles"
-    )
-    data = host.open_files(listing, paths)
+def _open(part: Part[PickleOptions]) -> Opened:
+    data, checked = part.open(part.paths), part.options.check_pickles
     large = data.sizes >= _CHILD_FILE_BYTES
 
-    def scan(file: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:
+    def scan(file: int, emit: Emit, advance: Advance) -> Notes:
         return _scan(data, file, emit, advance, in_child=large[file] and large.sum() > 1)
 
-    indexes = load_indexes(data, lambda file: _RECIPE, scan, host)
+    opened, indexes = scan_ranges(data, _RECIPE, scan, part.host, gaps=False)
     for file, notes in enumerate(indexes.notes):
         if not _lie_within(notes, int(data.sizes[file])):
             raise CorruptDataError(
@@ -66,28 +58,16 @@ def _open(listing: Listing, paths: Sequence[str], host: Host) -> Opened:
     ends = np.array([notes["end"] for notes in indexes.notes], np.int64)
     for file in np.flatnonzero(ends < data.sizes).tolist():
         damage = _damage(data, file, int(indexes.counts[file]), indexes.notes[file])
-        if not allow_partial:
+        if not part.options.allow_partial:
             to = "serve those" if indexes.counts[file] else "take it as empty"
             raise CorruptDataError(f"{damage}; set the option allow_partial=true to {to}.")
         _log.warning(
             "%s; its last %s bytes are left out.", damage, f"{(data.sizes - ends)[file]:,}"
         )
-    fingerprints = [
-        shard_fingerprint_of(sample(data, file), end.to_bytes(8, "little"))
-        for file, end in enumerate(ends.tolist())
-    ]
-    return Opened(
-        RangeReader(data, ends, indexes.files, np.zeros_like(ends)),
-        indexes.counts,
-        data.sizes,
-        np.array(fingerprints, np.uint64),
-        stored=(Stored.in_order(data),),
-    )
+    return opened
 
 
-def _scan(
-    data: Files, file: int, emit: Callable[[Ints], None], advance: Advance, in_child: bool
-) -> Notes:
+def _scan(data: Files, file: int, emit: Emit, advance: Advance, in_child: bool) -> Notes:
     """Notes where the last whole record ends, and the first bad opcode and bad reference."""
     size, chunk_bytes = int(data.sizes[file]), _FIRST_CHUNK_BYTES
     at = lines = end = 0
@@ -130,4 +110,4 @@ def _damage(data: Files, file: int, count: int, notes: Notes) -> str:
     return f"{path} holds something other than a pickle from byte {end:,} on{where}, {whole}"
 
 
-FORMAT = Format(_SUFFIXES, ("allow_partial", "check_pickles"), _list_shards, _open, "pickle")
+FORMAT = Format("pickle", "pickle", (".pkl", ".pickle"), PickleOptions, _open)

@@ -1,7 +1,8 @@
-"""Reads records that lie back to back in a file, given a table of where each one ends.
+"""Reads records that are each one range of a file, given a table of where they lie.
 
-A table is little-endian 64-bit offsets. It is read in place like the records themselves, so opening
-a shard takes the same time and memory however many records it has.
+A table is little-endian 64-bit offsets: each record's start and end or, where there are no gaps
+between records, only its end. It is read in place like the records themselves, so opening a shard
+takes the same memory however many records it has.
 """
 
 from dataclasses import dataclass
@@ -11,17 +12,45 @@ import numpy as np
 
 from shardwire_core.arrays import Bytes, Ints, any_of, fitting
 from shardwire_core.errors import CorruptDataError
+from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_server.storage.files import Files
+from shardwire_server.formats.format import Host, Opened, Stored
+from shardwire_server.formats.indexes import Indexes, Scan, load_indexes
+from shardwire_server.storage.files import Files, each_file, sample
 
 OFFSET_BYTES = 8
+
+
+def scan_ranges(
+    data: Files, recipe: str, scan: Scan, host: Host, gaps: bool = True
+) -> tuple[Opened, Indexes]:
+    """Scans each file once, caches its table of ranges, and opens the files as shards.
+
+    `scan` emits arrays with a row of start and end for each record or, without `gaps`, just ends.
+    `recipe` names the scan, with its version and every option that changes its result.
+    """
+    indexes = load_indexes(data, lambda _: recipe, scan, host)
+
+    def fingerprint(file: int) -> int:
+        size = int(indexes.counts[file]) * OFFSET_BYTES
+        last = indexes.files.read(file, [(size - OFFSET_BYTES, OFFSET_BYTES)]) if size else []
+        return shard_fingerprint_of(sample(data, file), *last or [bytes(OFFSET_BYTES)])
+
+    opened = Opened(
+        RangeReader(data, data.sizes, indexes.files, np.zeros_like(data.sizes), gaps),
+        indexes.counts // (2 if gaps else 1),
+        data.sizes,
+        np.array(each_file(data, fingerprint), np.uint64),
+        stored=(Stored.in_order(data),),
+    )
+    return opened, indexes
 
 
 def select_ranges(
     data: Files, files: Ints, starts: Ints, sizes: Ints, annex: bytes = b""
 ) -> Selection:
-    """Records that are one range each."""
+    """Selects records that are one range each."""
 
     def copy_to(out: Bytes) -> None:
         data.gather(files, starts, sizes, out)
@@ -43,6 +72,7 @@ class RangeReader:
     data_sizes: Ints
     tables: Files
     table_starts: Ints
+    gaps: bool = False
 
     def select(self, request: Request) -> Selection:
         shards, indices = request.shards, request.indices
@@ -62,9 +92,11 @@ class RangeReader:
         return select_ranges(self.data, shards, starts, sizes)
 
     def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
-        """Where each record starts and ends. Both are checked to lie within its shard."""
-        places = self.table_starts[shards] + indices * OFFSET_BYTES
-        if not any_of(indices == 0):
+        """Returns where each record starts and ends, and checks that both lie within its shard."""
+        places = self.table_starts[shards] + indices * (OFFSET_BYTES << self.gaps)
+        if self.gaps:
+            starts, ends = self._offsets(shards, places, 2).T
+        elif not any_of(indices == 0):
             starts, ends = self._offsets(shards, places - OFFSET_BYTES, 2).T
         else:  # a shard's first record has no offset before its own
             first, later = np.flatnonzero(indices == 0), np.flatnonzero(indices)
@@ -75,7 +107,8 @@ class RangeReader:
         wrong = (starts < 0) | (starts > ends) | (ends > self.data_sizes[shards])
         if any_of(wrong):
             at = wrong.argmax()
-            self.check_unchanged(shards[at : at + 1])
+            for files in self.data, self.tables:  # a change would explain it
+                files.check_unchanged(shards[at : at + 1])
             raise CorruptDataError(
                 f"Record {indices[at]} of {self.data.paths[shards[at]]} is listed from byte "
                 f"{starts[at]:,} to {ends[at]:,} of {self.data_sizes[shards[at]]:,}, so the "
@@ -85,13 +118,8 @@ class RangeReader:
             )
         return starts, ends
 
-    def check_unchanged(self, shards: Ints) -> None:
-        self.data.check_unchanged(shards)
-        if self.tables is not self.data:
-            self.tables.check_unchanged(shards)
-
     def _offsets(self, shards: Ints, places: Ints, count: int) -> Ints:
-        """A row of `count` offsets from each place."""
+        """Reads a row of `count` offsets from each place."""
         offsets = np.empty(len(places) * count, "<i8")
         sizes = np.full(len(places), count * OFFSET_BYTES)
         self.tables.gather(shards, places, sizes, offsets.view(np.uint8))

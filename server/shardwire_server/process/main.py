@@ -23,7 +23,7 @@ from shardwire_server.catalog.reload import Reloader, abandon_additions
 from shardwire_server.config.file import ConfigFile
 from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.config.spec import DatasetSpec
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from shardwire_server.process import ports, worker
 from shardwire_server.process import shared_state as slots
 from shardwire_server.process.shared_state import Board

@@ -4,7 +4,7 @@ from shardwire import ConfigError
 from shardwire_server.catalog.datasets import open_dataset
 from shardwire_server.config.file import ConfigFile
 from shardwire_server.config.spec import specs_from_arguments
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from support.programs import run_python
 from support.shards import write_shards
 

@@ -16,7 +16,7 @@ from shardwire_server.config.paths import shard_names
 from shardwire_server.config.placement import Placement, place
 from shardwire_server.config.settings import parse_size
 from shardwire_server.config.spec import spec_from_value
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing
 from support.cluster import Node, endpoints, parts, running
 from support.shards import make_records, write_shards

@@ -68,7 +68,7 @@ def test_damage_deep_in_an_index_fails_the_record_and_spares_the_rest(bag, limit
         ({"layout": "interleave"}, "for the option 'layout'; did you mean 'interleaved'"),
         ({"compression": True}, "value True for the option 'compression'"),
         ({"format": "bags"}, "format 'bags'; did you mean 'bagz'"),
-        ({"dictionary": b"words"}, "must be a path, not bytes"),
+        ({"dictionary": b"words"}, "must be a path, not b"),
         ({"dictionary": "gone.txt"}, "gone.txt does not exist"),
         ({"limits": "separate"}, "limits.a.bag does not exist"),
     ],

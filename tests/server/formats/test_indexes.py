@@ -18,7 +18,7 @@ import xxhash
 import shardwire
 from shardwire import CorruptDataError, DatasetChangedError, UnavailableError
 from shardwire_server.formats import indexes
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from shardwire_server.storage import cache_folder
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.local.files import LocalFiles
@@ -28,7 +28,7 @@ from support.modes import mode_of, public_folder
 BUILDER = """
 import select, sys, numpy as np
 from shardwire_server.formats.indexes import load_indexes
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
 from shardwire_server.storage.local.files import LocalFiles
 
 def scan(file, emit, advance):

@@ -4,14 +4,16 @@ import os
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import shardwire
 from shardwire_server.config.spec import spec_from_value
 from shardwire_server.formats import FORMATS
-from shardwire_server.formats.freezing import take_snapshot
-from shardwire_server.formats.reader import Host
+from shardwire_server.formats.format import Host
+from shardwire_server.formats.snapshot import take_snapshot
 from shardwire_server.storage import snapshots
+from shardwire_server.storage.listing import Listing
 from support.shards import write_shards
 
 RECORDS = [b"a", b"b", b"c", b"d"]
@@ -148,11 +150,11 @@ def test_tables_and_their_metadata_obey_the_rule(paths, name):
 
 
 def test_a_file_that_is_swapped_between_listing_and_opening_is_refused():
-    spec = spec_from_value({"paths": "data", "follow_links": False})
-    shards = FORMATS["bagz"].list_shards(spec)
+    listing = Listing(spec_from_value({"paths": "data", "follow_links": False}))
+    files = FORMATS["bagz"].list_files(listing)
     move_out(f"data/{SECOND}")
     with refusal(SECOND):
-        FORMATS["bagz"].open(spec, shards, Host())
+        FORMATS["bagz"].open(listing, files, np.ones(len(files.shards), bool), Host())
 
 
 @pytest.mark.parametrize("mapped", [True, False])

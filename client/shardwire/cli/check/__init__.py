@@ -72,7 +72,7 @@ def check(
     from shardwire_server.config.paths import is_address
     from shardwire_server.config.placement import Placement
     from shardwire_server.config.spec import parse_options, spec_from_value
-    from shardwire_server.formats import FORMATS, choose_format
+    from shardwire_server.formats import choose_format
     from shardwire_server.storage.listing import Listing
 
     parsed = parse_options(options or [])
@@ -87,11 +87,12 @@ def check(
     Placement(present_only=present_only).check(listing.paths, listing.folder)
     format = choose_format(listing)
     if listing.snapshot(paths[0]):  # whose options its files need, to be tried one by one
-        parsed = {**listing.options, "format": format}
-    if digest_files and format != "objects":  # the digests name what a set of shards lacks
+        parsed = {**listing.options, "format": format.name}
+    if digest_files:  # the digests name what a set of shards lacks
         listing = Listing(spec_from_value({**parsed, "paths": paths, "allow_partial": True}))
-    shards = FORMATS[format].list_shards(listing)
-    if (digest_files or write_digests) and (format == "objects" or any(map(is_address, shards))):
+    found_files = format.list_files(listing)
+    shards, are_files = found_files.shards, found_files.shards_are_files
+    if (digest_files or write_digests) and (not are_files or any(map(is_address, shards))):
         raise ConfigError(
             "Digests are for shards on a disk; pin objects with `shardwire snapshot`."
         )
@@ -99,15 +100,12 @@ def check(
     if not here:
         raise ConfigError(f"No shard of {', '.join(paths)} is on this host.")
 
-    masks = digests.masks_of(listing, format)
-
     def try_open(some: list[str] | None) -> "Source | ShardwireError":
         """Those shards, or else the dataset as it was given."""
-        if some and masks:
-            return _try_open(some, {**parsed, "label_mask_paths": [masks[s][0] for s in some]})
-        return _try_open(some or paths, parsed)
+        own = found_files.options_for(some) if some else {}
+        return _try_open(some or paths, {**parsed, **own})
 
-    files = digests.files_of(listing, format, shards) if digest_files or write_digests else {}
+    files = digests.files_of(found_files) if digest_files or write_digests else {}
     owners = {key: files.get(key._replace(role="shard")) for key in files}
     absent = set(shards) - set(here)
     elsewhere = {key for key in files if owners[key] in absent}
@@ -119,7 +117,7 @@ def check(
     report = _Report()
     whole = try_open(here if present_only else None)
     if isinstance(whole, ShardwireError):
-        separable = [] if format == "objects" else here  # shards of objects are no files
+        separable = here if are_files else []
         tried = [path for path in separable if path not in unreadable]
         _check_each(tried, try_open, None if lost else whole, allow_pickle, report)
     else:

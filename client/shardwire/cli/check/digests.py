@@ -18,19 +18,12 @@ from typing import NamedTuple
 from shardwire.cli import signals
 from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
 from shardwire_core.text import read_text
-from shardwire_server.config import options
-from shardwire_server.config.paths import locate, short_names
-from shardwire_server.config.placement import Placement
-from shardwire_server.formats.bagz import has_separate_limits, limits_path
-from shardwire_server.formats.tables import NAMES as TABLE_FORMATS
-from shardwire_server.formats.tokens.listing import find_shards
-from shardwire_server.formats.tokens.sidecars import sidecar_path
-from shardwire_server.storage.listing import Listing
+from shardwire_server.config.paths import short_names
+from shardwire_server.formats.format import FileSet
 from shardwire_server.storage.local.permissions import no_wider_than
 
 VERSION = 2
 _ROLES_OF_VERSION_1 = ("shard", "limits", "dictionary")
-_PARTITIONS_AND_NAME = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*\Z")
 _VERSION_KEY = "shardwire_digests"
 _CHUNK_BYTES = 1 << 20
 
@@ -61,35 +54,21 @@ class Expected:
         return key in self.digests or key.role in _ROLES_OF_VERSION_1 or not self.incomplete
 
 
-def files_of(listing: Listing, format: str, shards: Sequence[str]) -> dict[Key, str]:
-    """The path of every file that the dataset's records depend on."""
-    separate, sidecars = has_separate_limits(listing), options.flag(listing.options, "sidecar")
-    masks = masks_of(listing, format)
-    files: dict[Key, str] = {}
-    for name, path in zip(short_names(shards), shards, strict=True):
+def files_of(found: FileSet) -> dict[Key, str]:
+    """Returns the path of every file that the dataset's records depend on."""
+    names, files = short_names(found.shards), dict[Key, str]()
+    for name, path in zip(names, found.shards, strict=True):
         if files.setdefault(Key("shard", name), path) != path:
             raise ConfigError(f"Two shards are both called {name} in UTF-8; rename one.")
-        if separate:
-            files[Key("limits", name)] = limits_path(path)
-        for number, mask in enumerate(masks.get(path, ()), 1):
-            files[Key("mask" if number == 1 else f"mask {number}", name)] = mask
-        if sidecars:
-            files[Key("sidecar", name)] = sidecar_path(path)
-    if dictionary := options.path(listing.options, "dictionary"):
-        files[Key("dictionary", "")] = locate(dictionary, listing.folder)
-    metadata = _PARTITIONS_AND_NAME.sub("/_common_metadata", shards[0])
-    if format in TABLE_FORMATS and os.path.exists(metadata):
-        files[Key("_common_metadata", "")] = metadata
+    for role, side in found.side_files.items():
+        paths: dict[str, set[str]] = {}  # a shard that is listed twice may have two
+        for name, path in zip([""] if side.shared else names, side.paths, strict=True):
+            if not side.optional or os.path.exists(path):
+                paths.setdefault(name, set()).add(path)
+        for name, distinct in paths.items():
+            for number, path in enumerate(sorted(distinct), 1):
+                files[Key(role if number == 1 else f"{role} {number}", name)] = path
     return files
-
-
-def masks_of(listing: Listing, format: str) -> dict[str, list[str]]:
-    """The label masks of each token file: several, if it is listed with several."""
-    masks: dict[str, set[str]] = {}
-    for shard in find_shards(listing, Placement()) if format == "tokens" else ():
-        if shard.mask:
-            masks.setdefault(shard.path, set()).add(shard.mask)
-    return {path: sorted(each) for path, each in masks.items()}
 
 
 def digest_of(path: str, advance: Callable[[int], None]) -> Digest:

@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import json
-import posixpath
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
-from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.arrays import starts_of
 from shardwire_core.errors import ConfigError, ShardwireError, unknown_name
 from shardwire_core.per_process import PerProcess
 from shardwire_core.progress import Advance
@@ -17,88 +18,82 @@ from shardwire_core.tables.codecs import listed, parse_codecs
 from shardwire_core.tables.tensors import tensor_of
 from shardwire_core.tables.types import DifferentTypes, fields_in, united
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_server.config import options
-from shardwire_server.formats.carbon.file import CarbonFile
-from shardwire_server.formats.indexes import Indexes, Notes, load_indexes
-from shardwire_server.formats.reader import Host, Opened, Stored
-from shardwire_server.formats.tables import int96, where
+from shardwire_server.formats.format import Host, Opened, Part, Stored
+from shardwire_server.formats.indexes import Emit, Indexes, Notes, load_indexes
+from shardwire_server.formats.stream import Stream
+from shardwire_server.formats.tables import COMMON_METADATA, TableOptions, where
+from shardwire_server.formats.tables.faults import naming_faults
 from shardwire_server.formats.tables.filtering import kept_rows
 from shardwire_server.formats.tables.page_cache import PageCache
-from shardwire_server.formats.tables.parquet import ParquetFile
 from shardwire_server.formats.tables.partitions import are_numbers, partitions
-from shardwire_server.formats.tables.rows import RowReader, Shard
+from shardwire_server.formats.tables.rows import RowReader, Shard, TableFile
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
-from shardwire_server.storage.listing import Listing
 
-_UNISCHEMA_FILE, _UNISCHEMA_KEY = "_common_metadata", b"dataset-toolkit.unischema.v1"
+_UNISCHEMA_KEY = b"dataset-toolkit.unischema.v1"
+
+_F = TypeVar("_F", bound=TableFile)
 
 # All the tables of a process share one cache, and so its bound.
 _caches: PerProcess[dict[tuple[object, ...], PageCache]] = PerProcess()
 
 
 def open_table(
-    format: str, listing: Listing, paths: Sequence[str], every: Sequence[str], host: Host
+    part: Part[TableOptions],
+    open_file: Callable[[str, int, Callable[[int, int], bytes]], _F],
+    settings: Mapping[str, object],
+    reconcile: Callable[[list[_F], Sequence[str] | None], None] | None = None,
 ) -> Opened:
-    """`paths` are the files to hold, among `every` file of the table."""
-    files, constants = host.open_files(listing, paths), partitions(every)
-    text, declared = listing.options.get("where"), listing.options.get("codecs")
-    tree = None if text is None else where.parse(text)
+    """Opens the held files with `open_file(path, size, read)`, as one table.
 
-    unit, flat = (
-        options.choice(listing.options, "int96_unit", int96.UNITS),
-        options.flag(listing.options, "flat_tensors"),
-    )
-    as_text, columns = options.flag(listing.options, "text_partitions"), _columns(listing)
+    `settings` are the format's own options that change values, each false at its default.
+    `reconcile(files, columns)` may change the files' schemas before they are compared.
+    """
+    options, host, paths, every = part.options, part.host, part.paths, part.files.shards
+    files, constants, columns = part.open(paths), partitions(every), _columns(options.columns)
+    tree = None if options.where is None else where.parse(options.where)
 
-    def open_shard(path: str, files: Files, at: int) -> tuple[Shard, bytes]:
-        ranges = _ranges_of(files, at)
-        file = CarbonFile(*ranges) if format == "carbon" else ParquetFile(*ranges, unit, not flat)
+    def open_shard(files: Files, at: int) -> tuple[Shard, _F, bytes]:
+        path, sampled = files.paths[at], sample(files, at)
+        file = open_file(path, int(files.sizes[at]), lambda *span: files.read(at, [span])[0])
         added = {k: v for k, v in constants[path].items() if k not in file.schema.names}
-        sampled = sample(files, at)
-        return Shard(file, added, shard_fingerprint_of(sampled)), sampled
+        return Shard(file, added, shard_fingerprint_of(sampled)), file, sampled
 
-    opened = each_file(files, lambda at: open_shard(paths[at], files, at), host.progress)
-    shards = [shard for shard, _ in opened]
-    known = list(zip(paths, shards, strict=True))
+    opened = each_file(files, lambda at: open_shard(files, at), host.progress)
+    shards, seen = [shard for shard, _, _ in opened], list(zip(paths, opened, strict=True))
     if shards and paths[0] != every[0]:
         # The first file decides the order of columns, which fingerprints hold, for every server.
         with contextlib.suppress(ShardwireError):  # its holder says what is wrong with it
-            known.insert(
-                0, (every[0], open_shard(every[0], host.open_files(listing, every[:1]), 0)[0])
-            )
-    if unit == "auto":
+            seen.insert(0, (every[0], open_shard(part.open(every[:1]), 0)))
+    if reconcile:
         read = columns and [*columns, *(where.columns_in(tree) if tree else ())]
-        _choose_units([s.file for _, s in known if isinstance(s.file, ParquetFile)], read)
+        reconcile([file for _, (_, file, _) in seen], read)
+    known = [(path, shard) for path, (shard, _, _) in seen]
     schema = _schema(known, columns)
     details = {"schema": schema.serialize().to_pybytes()}
     # Fingerprints do not hold these options, so clients compare them here.
-    chosen = {
-        "int96_unit": unit != "auto" and unit,
-        "flat_tensors": flat,
-        "text_partitions": as_text,
-    }
+    chosen = {**settings, "text_partitions": options.text_partitions}
     details |= {key: str(value).encode() for key, value in chosen.items() if value}
-    if declared is not None:
+    if options.codecs is not None:
         stored = [*shards[0].file.schema.names, *shards[0].constants] if shards else None
-        codecs = parse_codecs(declared, stored)
+        codecs = parse_codecs(options.codecs, stored)
         details["codecs"] = json.dumps(codecs, sort_keys=True).encode()
-    elif unischema := _unischema(listing, every[0], len(constants[every[0]]), host):
+    elif unischema := _unischema(part):
         details["unischema"] = unischema
     kept = None
     if tree and shards:
-        numbers = [] if as_text else _written_numbers(constants, shards)
+        numbers = [] if options.text_partitions else _written_numbers(constants, shards)
         kept = _filter(files, shards, _schema(known, where.columns_in(tree)), tree, numbers, host)
     lengths = kept.counts if kept else [shard.file.page_rows.sum() for shard in shards]
     # Not the schema's own bytes, which may differ from one pyarrow to the next.
-    settings = [json.dumps([schema.names, tree], default=str).encode()]
-    settings += [details.get("codecs", b""), details.get("unischema", b"")]
+    shared = [json.dumps([schema.names, tree], default=str).encode()]
+    shared += [details.get("codecs", b""), details.get("unischema", b"")]
     fingerprints = [
-        shard_fingerprint_of(sampled, _constants_text(shard).encode(), *settings)
-        for shard, sampled in opened
+        shard_fingerprint_of(sampled, _constants_text(shard).encode(), *shared)
+        for shard, _, sampled in opened
     ]
     cache = functools.partial(_page_cache, host)
-    reader = RowReader(files, shards, schema, kept.files if kept else None, cache, unit)
+    reader = RowReader(files, shards, schema, kept.files if kept else None, cache, str(settings))
     return Opened(
         reader,
         np.array(lengths, np.int64),
@@ -110,16 +105,11 @@ def open_table(
     )
 
 
-def _ranges_of(files: Files, at: int) -> tuple[str, int, Callable[[int, int], bytes]]:
-    return files.paths[at], int(files.sizes[at]), lambda *span: files.read(at, [span])[0]
-
-
 def _constants_text(shard: Shard) -> str:
     return json.dumps({name: value.as_py() for name, value in shard.constants.items()})
 
 
-def _columns(listing: Listing) -> list[str] | None:
-    value = listing.options.get("columns")
+def _columns(value: object) -> list[str] | None:
     if value is None:
         return None
     names = listed("columns", value) if isinstance(value, str) else value
@@ -130,19 +120,6 @@ def _columns(listing: Listing) -> list[str] | None:
     ):
         raise ConfigError(f"The option 'columns' is a list of names, such as 'a,b', not {value!r}.")
     return list(dict.fromkeys(names))
-
-
-def _choose_units(files: Sequence[ParquetFile], read: Sequence[str] | None) -> None:
-    """INT96 is read in microseconds, unless its first rows or another file have nanoseconds."""
-    for name in {name for file in files for name in file.units if not read or name in read}:
-        old = [file for file in files if name in file.units]
-        others = [f.schema.field(name) for f in files if name in set(f.schema.names) - set(f.units)]
-        first = next((file for file in old if len(file.page_rows)), old[0])
-        if first.needs_nanoseconds(name) or any(
-            inner.type == pa.timestamp("ns") for field in others for inner in fields_in(field)
-        ):
-            for file in old:
-                file.use_nanoseconds([name])
 
 
 def _schema(shards: Sequence[tuple[str, Shard]], names: list[str] | None) -> pa.Schema:
@@ -198,16 +175,15 @@ def _written_numbers(
     ]
 
 
-def _unischema(listing: Listing, first: str, depth: int, host: Host) -> bytes | None:
-    """Petastorm's pickle, untouched, from the folder above any partitions. Clients read it."""
-    folder = first
-    for _ in range(depth + 1):
-        folder = posixpath.dirname(folder)
-    path = listing.beside(first, posixpath.join(folder, _UNISCHEMA_FILE))
-    if not listing.exists(path):
+def _unischema(part: Part[TableOptions]) -> bytes | None:
+    """Returns Petastorm's pickle of the codecs, which only clients read."""
+    [path] = part.side_paths(COMMON_METADATA)
+    if not part.listing.exists(path):
         return None
-    file = ParquetFile(*_ranges_of(host.open_files(listing, [path]), 0))
-    pickled: bytes | None = (file.metadata.metadata or {}).get(_UNISCHEMA_KEY)
+    files = part.open([path])
+    with naming_faults(path):
+        stream = Stream(int(files.sizes[0]), lambda *span: files.read(0, [span])[0])
+        pickled: bytes | None = (pq.read_metadata(stream).metadata or {}).get(_UNISCHEMA_KEY)
     return pickled
 
 
@@ -222,7 +198,7 @@ def _filter(
     empty = [pa.nulls(0, type) for type in schema.types]
     kept_rows(tree, pa.RecordBatch.from_arrays(empty, schema=schema), numbers)
 
-    def scan(at: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:
+    def scan(at: int, emit: Emit, advance: Advance) -> Notes:
         shard, page = shards[at], 0
         first_rows = starts_of(shard.file.page_rows)
         while page < len(first_rows) - 1:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +17,6 @@ from shardwire_protos.fetch import Packed, Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.formats.tables import values
 from shardwire_server.formats.tables.page_cache import PageCache, serialized
-from shardwire_server.formats.tables.table_file import TableFile
 from shardwire_server.storage.disk_cache import key_for
 from shardwire_server.storage.files import Files
 
@@ -25,6 +25,19 @@ _DECODERS = 4
 _VERSION = 2  # of a page in the disk cache
 # The size of a row that has broken text, so that a reply ends before it.
 _BROKEN = 1 << 40
+
+
+class TableFile(Protocol):
+    """A file whose rows come in pages, the smallest runs that are worth decoding alone."""
+
+    schema: pa.Schema
+    page_rows: Ints
+
+    def decoded_with(self, page: int) -> range:
+        """Returns the pages that can only be decoded together with this one."""
+
+    def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Decodes what `decoded_with` gave, a page at a time, in any form of the schema's types."""
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_server.formats.tokens.layout import Layout
-from shardwire_server.formats.tokens.rules import UNLESS_UNCHECKED, Rules
+from shardwire_server.formats.tokens.options import UNLESS_UNCHECKED, TokenOptions
 from shardwire_server.formats.tokens.scan import CHUNK_BYTES
 from shardwire_server.storage.files import Files
 
@@ -37,7 +37,7 @@ _TEXT = re.compile(rb"[\t\n\r -~]+")
 _Tokens: TypeAlias = NDArray[Any]
 
 
-def check_samples(files: Files, file: int, layout: Layout, rules: Rules) -> None:
+def check_samples(files: Files, file: int, layout: Layout, options: TokenOptions) -> None:
     if not layout.count:
         return
     path, tokens = files.paths[file], _sample(files, file, layout)
@@ -52,36 +52,36 @@ def check_samples(files: Files, file: int, layout: Layout, rules: Rules) -> None
             + UNLESS_UNCHECKED
         )
     read_as = f"{path} is read as {layout.dtype}"
-    if bare and rules.dtype is None:
+    if bare and options.dtype is None:
         read_as += ", going by vocab_size"
-    if bare and (wider := _wider_type(tokens, rules)):
+    if bare and (wider := _wider_type(tokens, options)):
         raise ConfigError(
             f"{read_as}, but its bytes are those of {wider} numbers; set dtype={wider} if they are "
             f"tokens, and leave the file out if it is an index. {UNLESS_UNCHECKED}"
         )
-    if bare and _are_pairs(tokens, rules):
+    if bare and _are_pairs(tokens, options):
         narrow = _halves(tokens)
-        while _are_pairs(narrow, rules):
+        while _are_pairs(narrow, options):
             narrow = _halves(narrow)
         raise ConfigError(
             f"{read_as}, which gives ids up to {tokens.max():,}, but its bytes are those of "
             f"{narrow.dtype} tokens; set dtype={narrow.dtype}. {UNLESS_UNCHECKED}"
         )
-    if len(beyond := _beyond(tokens, rules)):
+    if len(beyond := _beyond(tokens, options)):
         advice = "Is vocab_size too small, or is this no token file?"
         for width in (1, 2, 4):
             narrower = np.dtype(f"<u{width}")
             fits = bare and width < tokens.itemsize and 2 * len(beyond) >= len(tokens)
-            if fits and not len(_beyond(tokens.view(narrower), rules)):
+            if fits and not len(_beyond(tokens.view(narrower), options)):
                 advice = f"If the file is {narrower}, set dtype={narrower} instead of vocab_size."
         raise ConfigError(
-            f"{read_as}, and holds the id {beyond[0]:,}, but vocab_size is {rules.vocab_size:,}. "
+            f"{read_as}, and holds the id {beyond[0]:,}, but vocab_size is {options.vocab_size:,}. "
             f"{advice} {UNLESS_UNCHECKED}"
         )
 
 
 def check_sidecar(
-    files: Files, file: int, layout: Layout, rules: Rules, first_ends: Ints, last_end: int
+    files: Files, file: int, layout: Layout, options: TokenOptions, first_ends: Ints, last_end: int
 ) -> None:
     """`first_ends` is the start of the file's index, and `last_end` the sidecar's last number."""
     path = files.paths[file]
@@ -91,24 +91,24 @@ def check_sidecar(
             f"type wrong, or is it cut short or the sidecar of another file? {UNLESS_UNCHECKED}"
         )
     lengths, ends = np.diff(first_ends), first_ends[1:]
-    ends = ends[(lengths > 0) & (lengths != rules.fragment_at) & (ends < layout.count)]
-    if rules.eos is None or len(ends) < _TELLING_DOCUMENTS:
+    ends = ends[(lengths > 0) & (lengths != options.fragment_at) & (ends < layout.count)]
+    if options.eos_token_id is None or len(ends) < _TELLING_DOCUMENTS:
         return
     # Some writers put the marker first, and some list parts of documents.
     around = layout.read(files, file, [(end - 1, 2) for end in ends.tolist()]).reshape(-1, 2)
-    marked = int((around == rules.eos).any(axis=1).sum())
-    if 8 * marked < len(ends) and (_sample(files, file, layout) == rules.eos).any():
+    marked = int((around == options.eos_token_id).any(axis=1).sum())
+    if 8 * marked < len(ends) and (_sample(files, file, layout) == options.eos_token_id).any():
         raise CorruptDataError(
             f"Only {marked} of the first {len(ends)} documents in the sidecar of {path} end at an "
-            f"EOS ({rules.eos}). Is it the sidecar of another file? If its documents need no EOS, "
-            "leave out eos_token_id."
+            f"EOS ({options.eos_token_id}). Is it the sidecar of another file? If its documents "
+            "need no EOS, leave out eos_token_id."
         )
 
 
-def is_one_document(files: Files, file: int, layout: Layout, rules: Rules) -> bool:
+def is_one_document(files: Files, file: int, layout: Layout, options: TokenOptions) -> bool:
     """Whether the file starts with the BOS and ends with the EOS."""
     ends = layout.read(files, file, [(0, 1), (layout.count - 1, 1)])
-    return bool(ends.tolist() == [rules.bos, rules.eos])
+    return bool(ends.tolist() == [options.bos_token_id, options.eos_token_id])
 
 
 def _sample(files: Files, file: int, layout: Layout) -> _Tokens:
@@ -139,26 +139,26 @@ def _other_contents(tokens: _Tokens) -> str | None:
     return None
 
 
-def _beyond(tokens: _Tokens, rules: Rules) -> _Tokens:
+def _beyond(tokens: _Tokens, options: TokenOptions) -> _Tokens:
     """The ids outside the vocabulary. The EOS and BOS are often added after its end."""
-    if rules.vocab_size is None:
+    if options.vocab_size is None:
         return tokens[:0]
-    outside: _Tokens = tokens[(tokens < 0) | (tokens > rules.vocab_size - 1)]
-    for marker in (rules.eos, rules.bos):
+    outside: _Tokens = tokens[(tokens < 0) | (tokens > options.vocab_size - 1)]
+    for marker in (options.eos_token_id, options.bos_token_id):
         if marker is not None and marker <= np.iinfo(tokens.dtype).max:
             outside = outside[outside != marker]
     return outside
 
 
-def _wider_type(tokens: _Tokens, rules: Rules) -> np.dtype[Any] | None:
+def _wider_type(tokens: _Tokens, options: TokenOptions) -> np.dtype[Any] | None:
     """The widest type as which the bytes are small numbers, since their upper parts are empty."""
     for width in (8, 4, 2):
         if width <= tokens.itemsize or tokens.nbytes % width:
             continue
         wide = tokens.view(f"<u{width}")
-        if rules.dtype is None and not len(_beyond(wide, rules)):
+        if options.dtype is None and not len(_beyond(wide, options)):
             least = _FEW_IDS
-        elif rules.eos == 0 and wide.all() and width == 2 * tokens.itemsize:
+        elif options.eos_token_id == 0 and wide.all() and width == 2 * tokens.itemsize:
             continue  # documents of one token and the EOS
         elif _are_small(wide):
             least = _MANY_IDS
@@ -177,7 +177,7 @@ def _are_small(wide: _Tokens) -> bool:
     return bool(wide.max() < _LARGEST_ID and 8 * (wide < 1 << 16).sum() >= len(wide))
 
 
-def _are_pairs(tokens: _Tokens, rules: Rules) -> bool:
+def _are_pairs(tokens: _Tokens, options: TokenOptions) -> bool:
     """Whether each id is really two ids of half the width.
 
     Ids that need their upper halves have evenly spread lower halves. Pairs do not. Their two halves
@@ -196,7 +196,7 @@ def _are_pairs(tokens: _Tokens, rules: Rules) -> bool:
         return False
     if len(wide) * gap**2 >= _TELLING_GAP and _gap(np.sort(lower), upper) < _LEAST_GAP:
         return True
-    huge = rules.vocab_size is None and 2 * (ids >= _LARGEST_ID).sum() > len(ids)
+    huge = options.vocab_size is None and 2 * (ids >= _LARGEST_ID).sum() > len(ids)
     return bool(huge and variety >= min(_MANY_IDS, len(ids) // 2))
 
 

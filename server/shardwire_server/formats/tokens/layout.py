@@ -12,7 +12,12 @@ from numpy.lib import format as npy
 from numpy.typing import NDArray
 
 from shardwire_core.errors import ConfigError, CorruptDataError
-from shardwire_server.formats.tokens.rules import UNLESS_UNCHECKED, Dtype, Rules, is_token_type
+from shardwire_server.formats.tokens.options import (
+    UNLESS_UNCHECKED,
+    Dtype,
+    TokenOptions,
+    is_token_type,
+)
 from shardwire_server.formats.tokens.signatures import other_format
 from shardwire_server.storage.files import Files
 
@@ -36,19 +41,21 @@ class Layout:
         return np.frombuffer(b"".join(files.read(file, ranges)), self.dtype)
 
 
-def token_layout(files: Files, file: int, rules: Rules) -> Layout:
+def token_layout(files: Files, file: int, options: TokenOptions) -> Layout:
     path, size = files.paths[file], int(files.sizes[file])
     if not size:
         return Layout(0, 0, np.dtype(np.uint8))
     head = _head(files, file)
     layout = _saved_layout(files, file, head)
     if layout is None:
-        if rules.checked and (found := other_format(head)):
+        if options.check_tokens and (found := other_format(head)):
             raise ConfigError(
                 f"{path} is not a bare array of tokens: it is {found}. Convert it, or leave it out "
                 f"of the paths. {UNLESS_UNCHECKED}"
             )
-        dtype = rules.bare_dtype
+        dtype = options.dtype
+        if dtype is None and options.vocab_size is not None:
+            dtype = np.min_scalar_type(options.vocab_size - 1)
         if dtype is None:
             raise ConfigError(
                 f"{path} has no header that gives its type; set the option dtype or vocab_size."
@@ -63,11 +70,19 @@ def token_layout(files: Files, file: int, rules: Rules) -> Layout:
         return Layout(0, 0, np.dtype(np.uint8))
     elif not is_token_type(layout.dtype):
         raise ConfigError(f"{path} holds {layout.dtype}, but tokens are little-endian integers.")
-    elif rules.dtype is not None and rules.dtype != layout.dtype:
+    elif options.dtype is not None and options.dtype != layout.dtype:
         raise ConfigError(
-            f"The header of {path} says {layout.dtype}, but the option dtype is {rules.dtype}."
+            f"The header of {path} says {layout.dtype}, but the option dtype is {options.dtype}."
         )
-    rules.check_ids_fit(layout.dtype, path)
+    most, (eos, bos) = np.iinfo(layout.dtype).max, options.markers
+    last = options.vocab_size and options.vocab_size - 1
+    ids = {"eos_token_id": eos, "bos_token_id": bos, "the last id of vocab_size": last}
+    for name, value in ids.items():
+        if value is not None and value > most:
+            raise ConfigError(
+                f"The tokens of {path} are {layout.dtype}, which ends at {most:,}, but {name} is "
+                f"{value:,}."
+            )
     return layout
 
 

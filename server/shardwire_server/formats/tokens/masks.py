@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 
 from shardwire_core.errors import ConfigError
-from shardwire_server.formats.tokens.rules import UNLESS_UNCHECKED
+from shardwire_server.formats.tokens.options import UNLESS_UNCHECKED
 
 # Numbers without their leading zeros, and runs of letters.
 _WORD = re.compile(r"0*([0-9]+|[^\W0-9_]+)")

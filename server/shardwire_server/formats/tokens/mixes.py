@@ -6,9 +6,8 @@ import os
 
 from shardwire_core.errors import ConfigError, unknown_name
 from shardwire_core.text import read_text
-from shardwire_server.config import options
 from shardwire_server.config.paths import locate
-from shardwire_server.storage.listing import Listing
+from shardwire_server.formats.tokens.options import TokenOptions
 
 _PLACEHOLDER = "{TOKENIZER}"
 _TOKEN_SUFFIXES = (".npy", ".bin")
@@ -16,23 +15,20 @@ _TOKEN_SUFFIXES = (".npy", ".bin")
 _LARGEST_BYTES = 256 << 20
 
 
-def is_mix(item: str, listing: Listing) -> bool:
+def is_mix(item: str, options: TokenOptions) -> bool:
     name = item.strip().lower()
-    announced = any(listing.options.get(key) is not None for key in ("tokenizer", "mix_base_dir"))
+    announced = options.tokenizer is not None or options.mix_base_dir is not None
     return name.endswith(".txt") or (announced and not name.endswith(_TOKEN_SUFFIXES))
 
 
-def read_mix(item: str, listing: Listing) -> list[tuple[str, str]]:
-    """The label and path of each line of a mix file, or of a built-in mix."""
-    tokenizer, base = (
-        options.text(listing.options, "tokenizer"),
-        options.path(listing.options, "mix_base_dir"),
-    )
+def read_mix(item: str, folder: str, options: TokenOptions) -> list[tuple[str, str]]:
+    """Returns the label and path of each line of a mix file, or of a built-in mix."""
+    tokenizer, base = options.tokenizer, options.mix_base_dir
     if tokenizer is None:
         raise ConfigError(
             f"The mix {item} needs the option `tokenizer`, the name that replaces {_PLACEHOLDER}."
         )
-    path = locate(item, listing.folder)
+    path = locate(item, folder)
     if os.path.isfile(path):
         lines, base = _parse(path, tokenizer), os.path.dirname(path) if base is None else base
     elif "/" in item or "." in item:

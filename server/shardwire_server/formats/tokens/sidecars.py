@@ -2,18 +2,17 @@
 
 import csv
 import gzip
-import io
 import os
 import zlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import CorruptDataError
 from shardwire_core.progress import Advance
-from shardwire_server.formats.tokens.scan import BLOCK_ENDS, CHUNK_BYTES
+from shardwire_server.formats.stream import buffered
+from shardwire_server.formats.tokens.scan import BLOCK_ENDS
 from shardwire_server.storage.files import Files
 
 SIDECAR_SUFFIX = ".csv.gz"
@@ -52,7 +51,7 @@ def listed_ends(files: Files, file: int, num_tokens: int, advance: Advance) -> I
 
 def _rows(files: Files, file: int, advance: Advance) -> Iterator[tuple[int, list[str]]]:
     """Each row, with the number of its last line. Only the first two columns need be text."""
-    stored = io.BufferedReader(_Stream(files, file, advance), CHUNK_BYTES)
+    stored = buffered(files, file, advance)
     try:
         with gzip.open(stored, "rt", encoding="utf-8-sig", errors="replace", newline="") as text:
             rows = csv.reader(iter(lambda: text.readline(_LONGEST_LINE), ""), skipinitialspace=True)
@@ -66,21 +65,3 @@ def _rows(files: Files, file: int, advance: Advance) -> Iterator[tuple[int, list
         raise CorruptDataError(
             f"The sidecar {files.paths[file]} is not gzip, or is damaged or cut short."
         ) from None
-
-
-class _Stream(io.RawIOBase):
-    """One of `files`, read from start to end."""
-
-    def __init__(self, files: Files, file: int, advance: Advance) -> None:
-        self._files, self._file, self._advance = files, file, advance
-        self._at = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        size = min(len(buffer), int(self._files.sizes[self._file]) - self._at)
-        [buffer[:size]] = self._files.read(self._file, [(self._at, size)])
-        self._at += size
-        self._advance(size)
-        return size

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 import shardwire
-from shardwire_server.formats.tables import parquet
+from shardwire_server.formats.parquet import file as parquet
 from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.storage.disk_cache import disk_cache
 from support.parquet_files import (

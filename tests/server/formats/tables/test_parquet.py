@@ -12,7 +12,7 @@ import pytest
 
 import shardwire
 from shardwire import ConfigError, CorruptDataError
-from shardwire_server.formats.tables import parquet
+from shardwire_server.formats.parquet import file as parquet
 from support.parquet_files import damage_column, ids, numbered, write, write_parts
 
 NOON = dt.datetime(2024, 2, 29, 12, 0, 0, 123000)

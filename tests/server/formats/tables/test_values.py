@@ -11,7 +11,7 @@ import pytest
 
 import shardwire
 from shardwire import ConfigError, CorruptDataError
-from shardwire_server.formats.tables import parquet
+from shardwire_server.formats.parquet import file as parquet
 from support.parquet_files import ids, write
 
 INT96 = {"use_deprecated_int96_timestamps": True, "store_schema": False}

@@ -5,7 +5,8 @@ foreign shows only in limits that make no sense.
 """
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 import zstandard
@@ -15,11 +16,12 @@ from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.progress import Advance
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.limits import MAX_DICTIONARY_BYTES
-from shardwire_server.config import options
-from shardwire_server.formats.frames import FrameReader, check_table_start
-from shardwire_server.formats.indexes import Notes, load_indexes
+from shardwire_server.config.options import Options, Path
+from shardwire_server.config.placement import Placement
+from shardwire_server.formats.bagz.frames import FrameReader, check_table_start
+from shardwire_server.formats.format import FileSet, Format, Host, Opened, Part, SideFiles, Stored
+from shardwire_server.formats.indexes import Emit, Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
-from shardwire_server.formats.reader import Format, Host, Opened, Stored
 from shardwire_server.storage.files import Files, each_file, sample
 from shardwire_server.storage.index_files import LARGEST_NUMBER
 from shardwire_server.storage.listing import Listing
@@ -34,29 +36,35 @@ _COPIED_BYTES = 8 << 20
 _FEW_EMPTY_RECORDS, _MOST_EMPTY_RECORDS = 8, 511
 
 
-def _list_shards(listing: Listing) -> list[str]:
-    paths = listing.expand(listing.paths, _SUFFIXES)
-    if not has_separate_limits(listing):
-        return paths
-    tables = {limits_path(path) for path in paths}  # a glob matches these too
-    return [path for path in paths if path not in tables]
+class BagzOptions(Options):
+    layout: Literal["concatenated", "interleaved"] = "concatenated"
+    limits: Literal["tail", "separate"] = "tail"
+    compression: Literal["auto", "zstd", "none"] = "auto"
+    dictionary: Path | None = None
+    allow_partial: bool = False
 
 
-def _open(listing: Listing, paths: Sequence[str], host: Host) -> Opened:
-    interleaved = (
-        options.choice(listing.options, "layout", ("concatenated", "interleaved")) == "interleaved"
-    )
-    separate = has_separate_limits(listing)
-    compression = options.choice(listing.options, "compression", ("auto", "zstd", "none"))
-    dictionary = _read_dictionary(listing, host)
-    compressed = [
-        path.lower().endswith(".bagz") if compression == "auto" else compression == "zstd"
-        for path in paths
-    ]
-    data = host.open_files(listing, paths)
-    tables = data
-    if separate:
-        tables = host.open_files(listing, [listing.beside(p, limits_path(p)) for p in paths])
+def _list_shards(listing: Listing, options: BagzOptions, _: Placement) -> FileSet:
+    paths, sides = listing.expand(listing.paths, _SUFFIXES), {}
+    if options.limits == "separate":
+        tables = set(map(_limits_path, paths))  # a glob matches these too
+        paths = [path for path in paths if path not in tables]
+        sides["limits"] = SideFiles([listing.beside(path, _limits_path(path)) for path in paths])
+    if options.dictionary is not None:
+        path = listing.locate(options.dictionary)
+        sides["dictionary"] = SideFiles([path], shared=True, option="dictionary")
+    return FileSet(paths, sides)
+
+
+def _open(part: Part[BagzOptions]) -> Opened:
+    options, host, separate = part.options, part.host, part.options.limits == "separate"
+    dictionary = b""
+    if options.dictionary is not None:
+        dictionary = _read_dictionary(part.open(part.side_paths("dictionary")))
+    data = part.open(part.paths)
+    tables = part.open(part.side_paths("limits")) if separate else data
+    auto, zstd = options.compression == "auto", options.compression == "zstd"
+    compressed = [path.lower().endswith(".bagz") if auto else zstd for path in data.paths]
     dictionary_hash = shard_fingerprint_of(dictionary).to_bytes(8, "little")
 
     def look_at(shard: int) -> tuple[int, int]:
@@ -73,7 +81,7 @@ def _open(listing: Listing, paths: Sequence[str], host: Host) -> Opened:
     ends = np.array([end for end, _ in seen], np.int64)
     table_starts = np.zeros_like(ends) if separate else ends
     lengths = (tables.sizes - table_starts) // OFFSET_BYTES
-    if not options.flag(listing.options, "allow_partial"):
+    if not options.allow_partial:
         _refuse_zeros(tables.paths, ends, lengths)
     stored = tuple(map(Stored.in_order, (data, tables) if separate else (data,)))
     if tables.remote:  # or every record would cost two round trips
@@ -86,7 +94,7 @@ def _open(listing: Listing, paths: Sequence[str], host: Host) -> Opened:
         np.array([fingerprint for _, fingerprint in seen], np.uint64),
         {"compressed": np.array(compressed, np.int64)},
         {"dictionary": dictionary} if dictionary else {},
-        interleaved,
+        interleaved=options.layout == "interleaved",
         stored=stored,
     )
 
@@ -106,7 +114,7 @@ def _refuse_zeros(paths: Sequence[str], ends: Ints, lengths: Ints) -> None:
 def _copied(tables: Files, starts: Ints, host: Host) -> Files:
     """Each table alone, as an index in the cache folder."""
 
-    def copy(file: int, emit: Callable[[Ints], None], advance: Advance) -> Notes:
+    def copy(file: int, emit: Emit, advance: Advance) -> Notes:
         first, end = int(starts[file]), int(tables.sizes[file])
         advance(first)
         for start in range(first, end, _COPIED_BYTES):
@@ -118,10 +126,6 @@ def _copied(tables: Files, starts: Ints, host: Host) -> Files:
     return load_indexes(tables, lambda file: f"bagz limits from {starts[file]}", copy, host).files
 
 
-def has_separate_limits(listing: Listing) -> bool:
-    return options.choice(listing.options, "limits", ("tail", "separate")) == "separate"
-
-
 def _data_size(data: Files, tables: Files, shard: int) -> int:
     """How many of the shard's bytes are records, once its table has been found sound."""
     path, size = tables.paths[shard], int(tables.sizes[shard])
@@ -129,7 +133,7 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
 
     def damaged(found: str) -> CorruptDataError:
         advice = "Was the copy cut short, or is this not a BagZ file?"
-        table = path if os.path.basename(path).startswith(_LIMITS_PREFIX) else limits_path(path)
+        table = path if os.path.basename(path).startswith(_LIMITS_PREFIX) else _limits_path(path)
         if not separate and os.path.exists(table):
             advice = f"To use {table} as an index, set the option limits=separate."
         return CorruptDataError(
@@ -153,11 +157,7 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
     return end
 
 
-def _read_dictionary(listing: Listing, host: Host) -> bytes:
-    path = options.path(listing.options, "dictionary")
-    if path is None:
-        return b""
-    files = host.open_files(listing, [listing.locate(path)])
+def _read_dictionary(files: Files) -> bytes:
     path, size = files.paths[0], int(files.sizes[0])
     if size > MAX_DICTIONARY_BYTES:
         raise ConfigError(
@@ -172,9 +172,9 @@ def _read_dictionary(listing: Listing, host: Host) -> bytes:
     return dictionary
 
 
-def limits_path(path: str) -> str:
+def _limits_path(path: str) -> str:
     folder, name = os.path.split(path)
     return os.path.join(folder, _LIMITS_PREFIX + name)
 
 
-FORMAT = Format(_SUFFIXES, ("layout", "limits", "dictionary", "compression"), _list_shards, _open)
+FORMAT = Format("bagz", "bytes", _SUFFIXES, BagzOptions, _open, _list_shards)

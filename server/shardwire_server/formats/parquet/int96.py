@@ -9,8 +9,6 @@ import pyarrow as pa
 
 from shardwire_core.tables.arrays import leaves_of
 
-UNITS = ("auto", "us", "ns")
-
 
 def exact_units(micro: pa.Array, nano: pa.Array) -> set[str]:
     """The units that hold every timestamp of a column, which was read in each of the two."""

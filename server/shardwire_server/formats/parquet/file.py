@@ -5,7 +5,6 @@ page, and are written out only for the rows that are picked.
 """
 
 import contextlib
-import io
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -15,10 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwire_core.arrays import starts_of
-from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.tables.arrays import leaves_of, with_leaves
 from shardwire_core.tables.types import fields_in, members_of, plain
-from shardwire_server.formats.tables import int96, values
+from shardwire_server.formats.parquet import int96
+from shardwire_server.formats.stream import Stream
+from shardwire_server.formats.tables import values
+from shardwire_server.formats.tables.faults import naming_faults
 
 # Small enough for the cache to hold many, large enough that a message touches few.
 _PAGE_BYTES = 16 << 20
@@ -49,8 +51,8 @@ class ParquetFile:
     ) -> None:
         self._path, self._size, self._read = path, size, read
         self._exact, self._tensors = int96_unit == "auto", tensors
-        with self._naming_faults():
-            file = pq.ParquetFile(_Ranges(size, read), coerce_int96_timestamp_unit="us")
+        with naming_faults(self._path):
+            file = pq.ParquetFile(Stream(size, read), coerce_int96_timestamp_unit="us")
             self.metadata = file.metadata
             self.schema = pa.schema([plain(field, tensors) for field in file.schema_arrow])
             if len(set(self.schema.names)) < len(self.schema):
@@ -92,7 +94,7 @@ class ParquetFile:
         if not len(self.page_rows):
             return False
         group, rows = self._group_of(0), min(int(self.page_rows[0]), _SAMPLE_ROWS)
-        with contextlib.suppress(ShardwireError), self._naming_faults():  # its reader is told
+        with contextlib.suppress(ShardwireError), naming_faults(self._path):  # its reader is told
             both = (next(self._steps(group, name, rows, unit)) for unit in ("us", "ns"))
             return int96.exact_units(*both) == {"ns"}
         return False
@@ -110,7 +112,7 @@ class ParquetFile:
 
     def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         group, rows = self._group_of(pages.start), int(self.page_rows[pages.start])
-        with self._naming_faults():
+        with naming_faults(self._path):
             # Most columns share one reader, which is costly to make for a wide table.
             apart = {
                 name: self._column(group, name, rows)
@@ -202,7 +204,7 @@ class ParquetFile:
 
     def _reader(self, **options: Any) -> pq.ParquetFile:
         return pq.ParquetFile(
-            _Ranges(self._size, self._read),
+            Stream(self._size, self._read),
             metadata=self.metadata,
             pre_buffer=False,  # which would read from threads of pyarrow's own
             page_checksum_verification=True,
@@ -212,19 +214,21 @@ class ParquetFile:
     def _group_of(self, page: int) -> int:
         return int(np.searchsorted(self._first_pages, page, side="right")) - 1
 
-    @contextlib.contextmanager
-    def _naming_faults(self) -> Iterator[None]:
-        try:
-            yield
-        except ShardwireError:
-            raise
-        except pa.ArrowNotImplementedError as error:
-            raise ConfigError(f"pyarrow cannot read {self._path}: {error}") from None
-        except (pa.ArrowException, OSError, ValueError) as error:
-            found = " ".join(str(error).split())[:300].rstrip(".")
-            raise CorruptDataError(
-                f"{self._path} is cut, damaged or not Parquet: {found}."
-            ) from None
+
+def choose_units(files: Sequence[ParquetFile], read: Sequence[str] | None) -> None:
+    """Gives each INT96 column that is read one unit in all the files.
+
+    That is microseconds, unless the column's first rows or another file have nanoseconds.
+    """
+    for name in {name for file in files for name in file.units if not read or name in read}:
+        old = [file for file in files if name in file.units]
+        others = [f.schema.field(name) for f in files if name in set(f.schema.names) - set(f.units)]
+        first = next((file for file in old if len(file.page_rows)), old[0])
+        if first.needs_nanoseconds(name) or any(
+            inner.type == pa.timestamp("ns") for field in others for inner in fields_in(field)
+        ):
+            for file in old:
+                file.use_nanoseconds([name])
 
 
 def _gathered(steps: Iterator[pa.Array], rows: int) -> Iterator[pa.Array]:
@@ -243,26 +247,3 @@ def _gathered(steps: Iterator[pa.Array], rows: int) -> Iterator[pa.Array]:
             held = [array[len(array) - count :]]
     if count:
         yield pa.concat_arrays(held)
-
-
-class _Ranges(io.RawIOBase):
-    """The file that pyarrow reads."""
-
-    def __init__(self, size: int, read: Callable[[int, int], bytes]) -> None:
-        self._size, self._read, self._at = size, read, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        self._at = max(0, offset + (0, self._at, self._size)[whence])
-        return self._at
-
-    def read(self, size: int = -1, /) -> bytes:
-        start, left = self._at, max(0, self._size - self._at)
-        size = left if size < 0 else min(size, left)
-        self._at += size
-        return self._read(start, size) if size else b""
