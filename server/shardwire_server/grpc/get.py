@@ -12,7 +12,6 @@ from shardwire_protos.fetch import check_count, read_selection, request_for
 from shardwire_protos.limits import MAX_GET_BYTES
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.dataset import Dataset
-from shardwire_server.formats import tables
 
 
 def prepare_get(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable[[], list[bytes]]]:
@@ -41,7 +40,7 @@ def prepare_get(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable
             )
         return records
 
-    if description.format in tables.NAMES:
+    if description.kind == "rows":
         rows = checked(_rows(dataset, shards, indices, max_bytes))
         return sum(map(len, rows)), lambda: rows
     selection = dataset.select(request_for(description, shards, indices, max_bytes))
