@@ -9,6 +9,8 @@ import re
 import tomllib
 from collections.abc import Iterable, Mapping
 
+import msgspec
+
 from shardwire_core.errors import ConfigError, ShardwireError, unknown_name
 from shardwire_core.text import read_text
 from shardwire_server.config.spec import (
@@ -23,6 +25,11 @@ _SOME_SETTING = re.compile(r"^\s*[^\s#]", re.MULTILINE)
 _CONTROL = re.compile(r"[^\s,][\b\t\n\f\r]\S")
 
 
+class _Document(msgspec.Struct):
+    # Each table is checked on its own, so that a bad one does not take the others down.
+    datasets: dict[str, object] = {}
+
+
 class ConfigFile:
     """The datasets of a file, after those that are `fixed` on the command line."""
 
@@ -32,7 +39,7 @@ class ConfigFile:
         self.entries = self._parsed(self._text)
 
     def read_again(self) -> Entries:
-        """A change counts once it has been seen twice, since a writer may be halfway through."""
+        """Returns the datasets. A change counts once seen twice: a writer may be halfway."""
         before, self._seen = self._seen, read_text(self._path)
         if self._seen == before != self._text:
             if not _SOME_SETTING.search(before):  # more likely a full disk or a slip than a wish
@@ -56,9 +63,10 @@ def _entries(text: str, path: PathLike) -> dict[str, DatasetSpec | ShardwireErro
         raise ConfigError(f"{path} is not valid TOML: {error}{hint}.") from None
     for key in document.keys() - {"datasets"}:
         raise unknown_name("key", key, ["datasets"], f" in {path}")
-    tables = document.get("datasets", {})
-    if not isinstance(tables, dict):
-        raise ConfigError(f"{path} must have one [datasets.NAME] table for each dataset.")
+    try:
+        tables = msgspec.convert(document, _Document).datasets
+    except msgspec.ValidationError:
+        raise ConfigError(f"{path} must have one [datasets.NAME] table for each dataset.") from None
     entries: dict[str, DatasetSpec | ShardwireError] = {}
     for name, table in tables.items():
         try:
@@ -87,7 +95,7 @@ def _spec(name: str, table: object, path: PathLike) -> DatasetSpec:
 
 
 def _check_escapes(values: Iterable[object]) -> None:
-    r"""TOML reads the Windows path "data\train.bagz" without complaint, with a tab in it."""
+    r"""Refuses a Windows path such as "data\train.bagz", which TOML reads with a tab in it."""
     for value in values:
         if isinstance(value, str) and _CONTROL.search(value):
             raise ConfigError(

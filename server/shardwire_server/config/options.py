@@ -64,7 +64,9 @@ def _converted(key: str, value: object, annotation: object) -> object:
         if isinstance(wanted, inspect.LiteralType):
             choices = map(str, wanted.values)
             raise unknown_name("value", value, choices, f" for the option {key!r}") from None
-        raise ConfigError(f"The option {key!r} must be {_words(wanted)}, not {value!r}.") from None
+        raise ConfigError(
+            f"The option {key!r} must be {_words(wanted)}, not {value!r:.100}."
+        ) from None
 
 
 def _tidied(value: Any, wanted: inspect.Type) -> object:

@@ -50,7 +50,7 @@ def split(paths: Sequence[str], folder: str) -> list[str]:
 
 
 def searched_folder(item: str, folder: str, stars_only: bool = False) -> str | None:
-    """The folder in which an item's files are found, or None if it names them outright."""
+    """Returns the folder in which an item's files are found, or None if it names them outright."""
     path = locate(item, folder)
     # Whoever can add a link to a folder could also name it like the pattern, which then exists.
     if stars := re.search(r"\*.*", item, re.DOTALL):
@@ -65,7 +65,7 @@ def searched_folder(item: str, folder: str, stars_only: bool = False) -> str | N
 
 
 def open_ended(paths: Sequence[str], folder: str) -> str | None:
-    """An item whose files depend on what is on this disk, if there is one."""
+    """Returns an item whose files depend on what is on this disk, if there is one."""
     for item in split(paths, folder):
         path = locate(item, folder)
         if os.path.isdir(path) or (WILDCARD.search(item) and not os.path.lexists(path)):
@@ -74,8 +74,8 @@ def open_ended(paths: Sequence[str], folder: str) -> str | None:
 
 
 def locate(path: str, folder: str) -> str:
-    """The absolute path of one file. Forgives stray spaces, Windows' backslashes, and accents
-    that are composed otherwise than on disk, as macOS leaves them."""
+    """Returns the absolute path of one file. Forgives stray spaces, Windows' backslashes, and
+    accents that are composed otherwise than on disk, as macOS leaves them."""
     if local := re.match(r"\s*file://(?:localhost)?(/.*)", path, re.DOTALL):
         path = local[1] if os.path.lexists(resolve(local[1], folder)) else unquote(local[1])
     exact = resolve(path, folder)
@@ -109,7 +109,7 @@ def resolve(path: str, folder: str) -> str:
 
 
 def shard_names(name: str) -> list[str]:
-    """The files of `train@8.bagz`, or just `name` if it is not sharded."""
+    """Returns the files of `train@8.bagz`, or just `name` if it is not sharded."""
     match = _SHARDED.fullmatch(name)
     if not match or match["count"] == "*":
         return [name]
@@ -120,7 +120,7 @@ def shard_names(name: str) -> list[str]:
 
 
 def expand_sharded(name: str, starting_with: Callable[[str], Sequence[str]]) -> list[str]:
-    """Like `shard_names`. For `@*`, `starting_with` lists the files that are there."""
+    """Returns the files of a sharded name. For `@*`, `starting_with` lists what is there."""
     if not (match := _SHARDED.fullmatch(name)) or match["count"] != "*":
         return shard_names(name)
     count = _only_count(match, starting_with(match["stem"] + "-"))
@@ -128,7 +128,7 @@ def expand_sharded(name: str, starting_with: Callable[[str], Sequence[str]]) -> 
 
 
 def short_names(files: Sequence[str]) -> tuple[str, ...]:
-    """The files' names without the folders that they all share, as valid Unicode."""
+    """Returns the files' names without their shared folders, as valid Unicode."""
     start = os.path.commonprefix(list(files)).rfind("/") + 1  # noqa: RUF071
     return tuple(os.fsencode(file[start:]).decode(errors="replace") for file in files)
 
@@ -140,7 +140,7 @@ def _existing_folder(path: str) -> str:
 
 
 def _only_count(name: re.Match[str], files: Sequence[str]) -> int:
-    """The N that `name@*` stands for, given the files that start like it."""
+    """Returns the N that `name@*` stands for, given the files that start like it."""
     digits = "[0-9]" * 5
     stem, suffix = name["stem"], name["suffix"]
     shard = re.compile(f"{re.escape(stem)}-{digits}-of-({digits}){re.escape(suffix)}")

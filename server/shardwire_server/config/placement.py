@@ -71,7 +71,7 @@ class Placement:
 
 
 def place(dataset: str, shards: int, servers: int, replicas: int) -> list[list[int]]:
-    """The shards of each server."""
+    """Returns the shards of each server."""
     # Keyed by the dataset, so that those with few shards do not all land on the first servers.
     seeds = itertools.count()
 

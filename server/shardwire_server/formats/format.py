@@ -17,9 +17,8 @@ from shardwire_protos.fetch import Request, Selection
 from shardwire_server.config.options import Options, parse
 from shardwire_server.config.placement import Placement
 from shardwire_server.config.settings import DEFAULT_CACHE_BYTES, DEFAULT_MEMORY_CACHE_BYTES
-from shardwire_server.storage.files import Files
+from shardwire_server.storage.files import Entry, Files
 from shardwire_server.storage.listing import Listing
-from shardwire_server.storage.remote.addresses import Entry
 
 _O = TypeVar("_O", bound=Options, covariant=True)
 _P = TypeVar("_P", bound=Options)

@@ -24,9 +24,9 @@ from shardwire_server.config.paths import is_address
 from shardwire_server.config.placement import Placement
 from shardwire_server.formats.format import FileSet, Format, Opened, Part, Stored
 from shardwire_server.formats.ranges import select_ranges
-from shardwire_server.storage.files import Files
+from shardwire_server.storage.files import Entry, Files
 from shardwire_server.storage.listing import Listing
-from shardwire_server.storage.remote.addresses import Entry, split
+from shardwire_server.storage.remote.addresses import split
 
 # Fingerprints depend on this.
 _MOST_SHARDS = 256

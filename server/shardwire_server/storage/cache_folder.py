@@ -18,13 +18,13 @@ _stand_ins: dict[Path, Path] = {}
 
 
 def wanted_folder(chosen: str | None, part: str) -> Path:
-    """Under the chosen cache folder or else the user's. It may be read-only, or not exist."""
+    """Returns a part of the chosen cache, or else the user's. It may be read-only, or missing."""
     user = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardwire")
     return Path(os.path.expanduser(chosen or os.environ.get("SHARDWIRE_CACHE_DIR") or user), part)
 
 
 def cache_folder(chosen: str | None, part: str) -> Path:
-    """A folder to write in: the wanted one, or else one that lasts as long as this process."""
+    """Returns a folder to write in: the wanted one, or else one that ends with this process."""
     folder = wanted_folder(chosen, part)
     try:
         if folder.parts[0] == "~":  # as in a container that runs under an unlisted user id

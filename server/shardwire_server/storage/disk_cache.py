@@ -53,7 +53,7 @@ _serving = False
 
 
 def act_as_server() -> None:
-    """Has this process's capacity outlast it, in place of that of an earlier server."""
+    """Makes this process's capacity outlast it, and replace that of an earlier server."""
     global _serving
     _serving = True
 
@@ -63,7 +63,7 @@ def key_for(*parts: object) -> int:
 
 
 def disk_cache(cache_dir: str | None, capacity: int) -> "DiskCache":
-    """This process's one cache for a folder. A second would undo the first one's file locks."""
+    """Returns this process's one cache for a folder. A second would undo the first's locks."""
     if not capacity:  # which must not turn it off for the process's other datasets
         return DiskCache(wanted_folder(cache_dir, _FOLDER))
     folder, caches = cache_folder(cache_dir, _FOLDER), _caches.get(dict)
@@ -89,7 +89,7 @@ class DiskCache:
         return self.capacity > 0 and time.monotonic() >= self._paused_until
 
     def resize(self, capacity: int) -> None:
-        """0 turns it off, and leaves its files alone."""
+        """Sets the capacity. 0 turns the cache off, and leaves its files alone."""
         self.capacity = capacity
         if capacity:
             with self._turn() as usage:
@@ -223,7 +223,7 @@ class DiskCache:
                 self._pause(error)
 
     def _show_capacity(self) -> None:
-        """Anew at each turn, since the folder may have been deleted or the capacity changed."""
+        """Locks the capacity's bytes anew: the folder may be gone, or the capacity changed."""
         earlier, self._capacities = self._capacities, None
         if earlier is not None:
             os.close(earlier)
@@ -231,7 +231,7 @@ class DiskCache:
         fcntl.lockf(self._capacities, fcntl.LOCK_SH, min(self.capacity, 1 << _LOCK_BITS))
 
     def _inherit(self, usage: np.ndarray) -> None:
-        """A server replaces the last server's capacity, and any other process respects it."""
+        """Reads the last server's capacity, which a new server first replaces with its own."""
         assert self._capacities is not None
         if self._found is None:
             self._found = int(usage[:-1].sum())
@@ -267,7 +267,7 @@ class DiskCache:
         os.pwrite(self._usage, usage.tobytes() + xxhash.xxh3_64_digest(usage.tobytes()), 0)
 
     def _make_room(self, usage: np.ndarray, cost: int) -> bool:
-        """False if nothing more can be evicted."""
+        """Evicts until `cost` more bytes fit. Returns False if nothing more can be evicted."""
         fruitless = 0
         while not self._allowed(int(usage[:-1].sum()) + cost):
             if fruitless == _COUNTS:
@@ -289,7 +289,7 @@ class DiskCache:
         return sum(cost for _, cost, _ in self._entries(subfolder))
 
     def _entries(self, subfolder: int) -> Iterator[tuple[int, int, str]]:
-        """The age, cost and path of each. Files by any other name are not ours to count."""
+        """Yields each entry's age, cost and path. Files by any other name are not ours."""
         indexes = subfolder == _INDEX_SUBFOLDER
         with (
             contextlib.suppress(FileNotFoundError, PermissionError),  # or another user's indexes
@@ -320,7 +320,7 @@ def _evict(path: str) -> bool:
 
 
 def _evict_index(path: str) -> bool:
-    """False if a process has it open, or is opening any: those lock the file or its folder."""
+    """Deletes an index, unless a process has it open or is opening any, as their locks show."""
     try:
         with contextlib.ExitStack() as locks:
             for locked, flags in ((os.path.dirname(path), os.O_RDONLY), (path, os.O_RDWR)):
@@ -371,7 +371,7 @@ def _read_checked(
 
 
 def _checksums(data: memoryview, key: int, first_page: int) -> bytes:
-    """Seeded with the key and the page's number, so that data in the wrong place is noticed too."""
+    """Hashes each page, seeded with the key and its number, so that misplaced data is noticed."""
     return b"".join(
         xxhash.xxh3_64_digest(data[start : start + PAGE_BYTES], (key + page) % 2**64)
         for page, start in enumerate(range(0, len(data), PAGE_BYTES), first_page)

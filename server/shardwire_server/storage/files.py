@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from shardwire_core.arrays import Bytes, Ints
+import numpy as np
+
+from shardwire_core.arrays import Bytes, Ints, starts_of
 from shardwire_core.progress import Progress, silent
 from shardwire_protos.fetch import InPlace
 
@@ -18,14 +20,29 @@ _REMOTE_THREADS = 32
 _T = TypeVar("_T")
 
 
+class Entry(NamedTuple):
+    """A file as it was listed. A local one has no ETag, but may have a key within its folder.
+
+    `etag` is whatever names an object's version in its store. For an object without one, `key`
+    holds the second in which it was written.
+    """
+
+    path: str
+    size: int
+    etag: str = ""
+    key: str = ""
+
+
 class Files(Protocol):
+    """Reads byte ranges of some files, on a disk or in a store, as they were when opened."""
+
     paths: Sequence[str]
     sizes: Ints
     # Whether a read that is not cached costs a round trip.
     remote: bool
 
     def identity(self, file: int) -> str:
-        """Text that differs whenever the file's bytes may, as it was when opened."""
+        """Returns text that differs whenever the file's bytes may, as it was when opened."""
 
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         """Reads a few (start, size) ranges of one file, to find out what is in it."""
@@ -34,7 +51,7 @@ class Files(Protocol):
         """Copies many ranges, which lie within their files, back to back into `out`."""
 
     def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
-        """The ranges where they lie in memory, if they do and may be touched there."""
+        """Returns the ranges without a copy, if they lie in memory and may be touched there."""
 
     def check_unchanged(self, files: Ints) -> None:
         """Raises DatasetChangedError unless all that was gathered so far is the data opened."""
@@ -79,8 +96,19 @@ def each_file(
     return results
 
 
+def read_by_gathering(
+    gather: Callable[[Ints, Ints, Ints, Bytes], None], file: int, ranges: Sequence[tuple[int, int]]
+) -> list[bytes]:
+    """Does what `Files.read` does, by one call of a `gather`."""
+    starts, sizes = np.array(ranges, np.int64).reshape(-1, 2).T
+    places = starts_of(sizes)
+    out = np.empty(places[-1], np.uint8)
+    gather(np.full(len(sizes), file), starts, sizes, out)
+    return [piece.tobytes() for piece in np.split(out, places[1:])[:-1]]
+
+
 def sample(files: Files, file: int) -> bytes:
-    """The file's size and fixed pieces of it: both ends, and three spread between them."""
+    """Reads the file's size and fixed pieces of it: both ends, and three between them."""
     size = int(files.sizes[file])
     return size.to_bytes(8, "little") + b"".join(files.read(file, sample_ranges(size)))
 

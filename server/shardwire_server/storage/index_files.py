@@ -11,8 +11,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardwire_core.arrays import Bytes, Ints, any_of, starts_of
+from shardwire_core.arrays import Bytes, Ints, any_of
 from shardwire_core.errors import DatasetChangedError
+from shardwire_server.storage.files import read_by_gathering
 from shardwire_server.storage.local.files import LocalFiles
 
 LARGEST_NUMBER = 1 << 46  # which leaves room for the sums of a check
@@ -22,7 +23,7 @@ _NUMBER_BYTES = 8
 
 
 def with_checks(numbers: Ints, seed: int, first: int) -> bytes:
-    """The numbers as they are stored from place `first` on."""
+    """Returns the numbers as they are stored from place `first` on."""
     if any_of((numbers > LARGEST_NUMBER) | (numbers < -LARGEST_NUMBER)):
         raise ValueError("An index holds numbers up to 2^46.")
     shifted = numbers.astype("<i8").ravel() << _CHECK_BITS
@@ -53,14 +54,10 @@ class IndexFiles:
         return self._files.identity(file)
 
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        starts, sizes = np.array(ranges, np.int64).reshape(-1, 2).T
-        places = starts_of(sizes)
-        out = np.empty(places[-1], np.uint8)
-        self.gather(np.full(len(sizes), file), starts, sizes, out)
-        return [piece.tobytes() for piece in np.split(out, places[1:])[:-1]]
+        return read_by_gathering(self.gather, file, ranges)
 
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
-        """The ranges must hold whole numbers."""
+        """Copies and checks ranges, which must hold whole numbers."""
         self._files.gather(files, starts, sizes, out)
         stored, counts = out.view("<i8"), sizes >> 3
         firsts = self._seeds[files] + (starts >> 3) + counts - counts.cumsum()

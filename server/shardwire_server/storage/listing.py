@@ -1,88 +1,55 @@
-"""Finds and opens a dataset's files, on a disk or in a store.
+"""Finds and opens a dataset's files, on a disk or in a store. Formats see storage through this.
 
 It asks about each place once and remembers the answer, so a dataset sees one listing from the
 moment its shards are counted to its last read, also in another process.
 """
 
-import contextlib
 import itertools
 import os
-import pickle
-import zlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
-from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, list_some
-from shardwire_core.extras import require
-from shardwire_core.per_process import PerProcess
-from shardwire_server.config import paths as local_paths
+from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError
 from shardwire_server.config.options import parse
-from shardwire_server.config.paths import is_address
+from shardwire_server.config.paths import is_address, is_pattern, locate, searched_folder, split
 from shardwire_server.config.spec import DatasetSpec
-from shardwire_server.storage import snapshots, splits
+from shardwire_server.storage import splits
 from shardwire_server.storage.disk_cache import disk_cache
-from shardwire_server.storage.files import Files
+from shardwire_server.storage.files import Entry, Files
+from shardwire_server.storage.findings import Findings
 from shardwire_server.storage.local import links
 from shardwire_server.storage.local.files import LocalFiles
-from shardwire_server.storage.local.links import ServedFolder
-from shardwire_server.storage.options import SearchOptions, with_snapshots
-from shardwire_server.storage.remote.addresses import Entry, StoreOptions, split
+from shardwire_server.storage.local.tree import DiskTree
+from shardwire_server.storage.options import search_options, with_snapshots
+from shardwire_server.storage.remote.addresses import names_object, scheme_of
+from shardwire_server.storage.remote.files import RemoteFiles
+from shardwire_server.storage.remote.store import StoreOptions, kind_of
 from shardwire_server.storage.remote.tree import StoreTree
-from shardwire_server.storage.search import Disk, Found, Hidden, Search, find
+from shardwire_server.storage.search import Found, Hidden, Search, find, has_suffix
 from shardwire_server.storage.shard_sets import check_sets
 from shardwire_server.storage.snapshots import Snapshot
 from shardwire_server.storage.table_logs import check_no_log
-
-if TYPE_CHECKING:
-    from shardwire_server.storage.remote.store import Store
-
-_stores: PerProcess[dict[tuple[object, ...], "Store"]] = PerProcess()
-
-
-@dataclass
-class Answers:
-    """What a dataset has found out about its files. It travels with a pickled source."""
-
-    found: dict[tuple[str, Search], Found] = field(default_factory=dict)
-    objects: dict[str, list[Entry]] = field(default_factory=dict)
-    snapshots: dict[str, Snapshot | None] = field(default_factory=dict)
-    # Each file's size and ETag, where they are pinned. None is a file that was absent.
-    known: dict[str, Entry | None] = field(default_factory=dict)
-    checked: bool = False
-
-    def snapshot(self, item: str, folder: str) -> Snapshot | None:
-        if item not in self.snapshots:
-            local = not is_address(item.strip())
-            self.snapshots[item] = (
-                snapshots.read(local_paths.locate(item, folder)) if local else None
-            )
-        return self.snapshots[item]
 
 
 class Listing:
     """The files of a dataset. `options` are the given ones and those that its snapshots hold."""
 
-    def __init__(self, spec: DatasetSpec, answers: Answers | None = None) -> None:
+    def __init__(self, spec: DatasetSpec, findings: Findings | None = None) -> None:
         self.spec, self.paths, self.folder = spec, spec.paths, spec.folder
-        self._answers = answers = answers or Answers()
-        self.options = with_snapshots(spec, lambda item: answers.snapshot(item, spec.folder))
-        self._options = parse(self.options, StoreOptions)
-        self._rules = rules = parse(self.options, SearchOptions)
-        self._hidden = {False: Hidden.NONE, "markers": Hidden.MARKERS, True: Hidden.ALL}[
-            rules.hidden
-        ]
-        self._known = answers.known
-        self._disk = Disk(rules.allow_partial)
-        self._tree = StoreTree(partial(_store, self._options), self._known, self._hidden)
-        self._searched: dict[str, ServedFolder | None] = {}
-        self._within: dict[str, ServedFolder] = {}
+        self._findings = findings or Findings()
+        self._known = self._findings.known
+        self.options = with_snapshots(spec, partial(self._findings.snapshot, folder=spec.folder))
+        self._rules = search_options(self.options)
+        self._hidden = Hidden(self._rules.hidden)
+        self._disk = DiskTree(self._rules.allow_partial)
+        self._store = StoreTree(parse(self.options, StoreOptions), self._known, self._hidden)
+        self._links = links.LinkGuard(self._rules.follow_links, self._hidden is Hidden.ALL)
         self._searches: dict[str, Found] = {}
         self._pinned: set[str] = set()
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _restored, (self.spec, zlib.compress(pickle.dumps(self._answers), 1))
+        return Listing, (self.spec, self._findings)
 
     def expand(
         self,
@@ -91,215 +58,182 @@ class Listing:
         nested: tuple[str, ...] = (),
         stars_only: bool = False,
     ) -> list[str]:
-        """The files that `paths` name, in order. A folder stands for its files with `suffixes`."""
-        search = Search(suffixes, nested, stars_only)
-        items = local_paths.split(paths, self.folder)
-        tables = [a for a in map(str.strip, items) if is_address(a) and a.lower().endswith(nested)]
-        self._tree.look_up([a for a in tables if not local_paths.is_pattern(a)])  # all at once
-        files = []
-        for item in items:
-            self._searches[item] = self._find(item, search)
-            files += self._searches[item].files
-        if self._rules.split in (None, splits.ALL) or not files:
-            return files
-        chosen = splits.chosen(files, splits.of_shards(files), self._rules.split)
-        return list(itertools.compress(files, chosen))
+        """Lists the files that `paths` name, in order. See `Search` for the other arguments."""
+        search, items = Search(suffixes, nested, stars_only), split(paths, self.folder)
+        tables = [a for a in map(str.strip, items) if is_address(a) and has_suffix(a, nested)]
+        self._store.look_up([a for a in tables if not is_pattern(a)])  # all at once
+        searches = [self._find(item, search) for item in items]
+        self._searches.update(zip(items, searches, strict=True))
+        files = [file for found in searches for file in found.files]
+        roots = [found.root for found in searches if found.root]
+        return list(itertools.compress(files, splits.chosen(files, roots, self._rules.split)))
 
     def check_found(self, shards: Sequence[str], of_table: bool) -> None:
         """Refuses shards that a folder or a glob has found, if they are not one whole dataset."""
-        if self._answers.checked:
+        if self._findings.checked:
             return
         rules, kept = self._rules, set(shards)
         searches = {
             item: replace(found, files=[file for file in found.files if file in kept])
             for item, found in self._searches.items()
         }
-        searched = {item: found.files for item, found in searches.items() if found.root}
+        searched = {item: found for item, found in searches.items() if found.root}
         if of_table and not rules.ignore_log:
-            check_no_log(itertools.chain(*searched.values()), self._names_in)
+            files = (file for found in searched.values() for file in found.files)
+            check_no_log(files, self._some_names)
         if rules.split is None:
-            for item, files in searched.items():
-                splits.check_one(item.strip(), splits.of_shards(files))
+            for item, found in searched.items():
+                splits.check_shards(item.strip(), found.files, found.root)
         if not rules.allow_partial:
             check_sets(list(searches.values()))
-        self._answers.checked = True
+        self._findings.checked = True
 
     def objects(
         self, addresses: Sequence[str], listed: bool, suffixes: tuple[str, ...] = ()
     ) -> list[Entry]:
-        """Every object with any `suffixes` that addresses, prefixes, folders and snapshots name.
+        """Lists the objects with any `suffixes` that addresses, folders and snapshots name.
 
         In a list an address names one object, unless it ends in a slash, or is alone and names
         none. Files without the `suffixes` will not be read, so they may be links.
         """
-        exact = [
-            a for a in addresses if listed and is_address(a) and split(a)[1][-1:] not in ("", "/")
-        ]
+        exact = [each for each in addresses if listed and is_address(each) and names_object(each)]
         if len(addresses) == len(exact) == 1 and not self.exists(exact[0]):
             exact = []
-        named = dict(zip(exact, self.entries(exact), strict=True))
+        named = dict(zip(exact, self._store.entries(exact), strict=True))
         entries: list[Entry] = []
+        roots = []
         for address in addresses:
             if address in named:
                 entries.append(named[address])
             elif snapshot := self.snapshot(address):
                 entries += snapshot.entries
             else:
-                entries += self._objects_under(address, suffixes)
+                path = self.locate(address)
+                roots.append(os.path.join(path, "") if _is_folder(path) else path)
+                entries += self._objects_under(address, roots[-1], suffixes)
         entries = _ending(entries, suffixes)
         if not entries:
             raise ConfigError(f"No object under {addresses[0]} ends in {' or '.join(suffixes)}.")
-        if self._rules.split in (None, splits.ALL):
-            return entries
-        files = [entry.path for entry in entries]
-        chosen = splits.chosen(files, splits.of_objects(files), self._rules.split)
+        chosen = splits.chosen(
+            [each.path for each in entries], roots, self._rules.split, objects=True
+        )
         return list(itertools.compress(entries, chosen))
 
     def snapshot(self, item: str) -> Snapshot | None:
-        """The snapshot at this path, if that is what it is. Its files are pinned from now on."""
-        snapshot = self._answers.snapshot(item, self.folder)
+        """Returns the snapshot at this path, if it is one. Its files are pinned from now on."""
+        snapshot = self._findings.snapshot(item, self.folder)
         if snapshot and item not in self._pinned:
             # Whoever can add a file to a folder could name it like the pattern that is served.
-            named_like_one = "*" in item or local_paths.is_pattern(os.path.basename(item))
-            if named_like_one and not self._rules.follow_links:
+            if not self._rules.follow_links and ("*" in item or is_pattern(os.path.basename(item))):
                 raise ConfigError(
                     f"{item} is a snapshot, but is named like a glob or a sharded name; rename it, "
                     f"or set the option {links.OPTION}=true."
                 )
             entries = [*snapshot.entries, *snapshot.beside]
             self._known |= dict.fromkeys(snapshot.absent) | {each.path: each for each in entries}
-            self._confine_below(snapshot.folders, entries)
+            local = (each for each in entries if not is_address(each.path))
+            self._links.add_snapshot(snapshot.folders, local)
             self._pinned.add(item)
         return snapshot
 
     @property
     def searched_folders(self) -> tuple[str, ...]:
-        """The folders in which files were found so far."""
-        return tuple(self._searched)
+        """The local folders in which files were found so far."""
+        return tuple(self._links.searched)
 
     def beside(self, file: str, side_file: str) -> str:
-        """Returns `side_file`, whose name was made from `file`, and holds it to the same rule."""
-        if folder := self._within.get(file):
-            if not side_file.startswith(folder.path):  # above a partition that is served alone
-                folder = ServedFolder(os.path.dirname(side_file))
-            self._within[side_file] = folder
+        """Returns `side_file`, whose name was made from `file`, under the same rule for links."""
+        self._links.add_beside(file, side_file)
         return side_file
 
     def locate(self, path: str) -> str:
-        """The full name of one file."""
-        return path if is_address(path) else local_paths.locate(path, self.folder)
+        """Returns the full name of one file. Refuses a URL of a store that is not known."""
+        return path if is_address(path) and kind_of(path) else locate(path, self.folder)
 
     def exists(self, path: str) -> bool:
+        """Whether there is a file with this full name."""
         if is_address(path):
-            self._tree.look_up([path])
+            self._store.look_up([path])
         elif path not in self._known:
             if os.path.lexists(path):
                 return True
             self._known[path] = None
         return self._known[path] is not None
 
+    def holds(self, item: str, name: str) -> bool:
+        """Whether `item`, as it was typed, is a folder with this file, or this folder `name/`."""
+        path = os.path.join(self._located(item), name)
+        if path not in self._findings.markers:
+            try:
+                held = bool(self._some_names(path)) if name.endswith("/") else self.exists(path)
+            except AuthError:  # S3 says that of a missing key to those who may not list
+                held = False
+            self._findings.markers[path] = held
+        return self._findings.markers[path]
+
     def entries(self, paths: Sequence[str]) -> list[Entry]:
-        """The size and ETag of each file, all of which must exist."""
-        if not paths or not is_address(paths[0]):
-            sizes = self._checked(LocalFiles(paths, mapped=False, within=self._within)).sizes
-            return [Entry(path, size) for path, size in zip(paths, sizes.tolist(), strict=True)]
-        entries = [entry for entry in self._tree.look_up(paths) if entry]
-        if len(entries) < len(paths):
-            missing = [path for path in paths if not self._known[path]]
-            with contextlib.suppress(AuthError):
-                self._tree.under(missing[0])  # only a listing says that the bucket is missing
-            raise ConfigError(f"There is no object {list_some(missing, 3)}.")
-        return entries
+        """Returns the size and ETag of each file, all of which must exist."""
+        if paths and is_address(paths[0]):
+            return self._store.entries(paths)
+        return list(map(Entry, paths, self._open_local(paths, mapped=False).sizes.tolist()))
 
     def open(
         self, paths: Sequence[str], cache_dir: str | None, cache_size: int, mapped: bool = True
     ) -> Files:
-        remote = [path for path in paths if is_address(path)]
-        if not remote:
-            return self._checked(LocalFiles(paths, mapped, self._within))
-        if len(remote) < len(paths):
-            local = next(path for path in paths if not is_address(path))
+        """Opens files that are all on a disk, or all in one store."""
+        examples = {scheme_of(path) if is_address(path) else "": path for path in reversed(paths)}
+        if len(examples) > 1:
+            first, second = (examples[scheme] for scheme in sorted(examples)[:2])
             raise ConfigError(
-                f"{local} is on a disk and {remote[0]} in a store; make a dataset of each, and "
+                f"{first} is {'in one store' if is_address(first) else 'on a disk'} and {second} "
+                f"in {'another' if is_address(first) else 'a store'}; make a dataset of each, and "
                 "join them with shardwire.concat."
             )
-        entries, store = self.entries(paths), partial(_store, self._options)
-        place = store().place
-        from shardwire_server.storage.remote.files import S3Files
+        if not any(examples):
+            return self._open_local(paths, mapped)
+        cache = partial(disk_cache, cache_dir, cache_size)
+        return RemoteFiles(self.entries(paths), partial(self._store.client, paths[0]), cache)
 
-        return S3Files(entries, place, store, partial(disk_cache, cache_dir, cache_size))
+    def _located(self, item: str) -> str:
+        return self.locate(item.strip() if is_address(item.strip()) else item)
+
+    def _some_names(self, folder: str) -> list[str]:
+        return (self._store if is_address(folder) else self._disk).some_names(folder)
 
     def _find(self, item: str, search: Search) -> Found:
         if snapshot := self.snapshot(item):
             return Found([entry.path for entry in snapshot.entries])
         remote = is_address(item.strip())
-        if not (found := self._answers.found.get((item, search))):
-            path = item.strip() if remote else self.locate(item)
-            if remote and not path.startswith("s3://"):
-                raise ConfigError(
-                    f"{item.strip()} is a URL, but only paths and s3:// addresses can be read."
-                )
-            found = find(path, item, self._tree if remote else self._disk, search, self._hidden)
+        if not (found := self._findings.found.get((item, search))):
+            tree = self._store if remote else self._disk
+            found = find(self._located(item), item, tree, search, self._hidden)
             if remote or found.root or "*" in item:  # the others follow from the text
-                self._answers.found[item, search] = found
-        if not remote:
-            searched = local_paths.searched_folder(item, self.folder, search.stars_only)
-            if searched and (folder := self._confining(searched)):
-                for file in found.files:
-                    folder.check(file)
-                    self._within[file] = folder
+                self._findings.found[item, search] = found
+        if not remote and (root := searched_folder(item, self.folder, search.stars_only)):
+            self._links.add_found(root, found.files)
         return found
 
-    def _objects_under(self, address: str, suffixes: tuple[str, ...]) -> list[Entry]:
-        path = self.locate(address)
-        folder = self._confining(path) if not is_address(path) and os.path.isdir(path) else None
-        if (entries := self._answers.objects.get(path)) is None:
+    def _objects_under(self, address: str, path: str, suffixes: tuple[str, ...]) -> list[Entry]:
+        folder = self._links.folder(path) if _is_folder(path) else None
+        if (entries := self._findings.objects.get(address)) is None:
             if is_address(path):
-                entries = self._tree.objects(path)
+                entries = self._store.objects(path)
             else:
                 entries = self._disk.objects(path, self._hidden, folder, suffixes)
             if not entries:
                 raise ConfigError(f"There is no object under {address}.")
             entries = _ending(entries, suffixes)
             if self._rules.split is None:
-                splits.check_one(address, splits.of_objects([entry.path for entry in entries]))
-            self._answers.objects[path] = entries
+                splits.check_objects(address, [entry.path for entry in entries])
+            self._findings.objects[address] = entries
             self._known |= {each.path: each for each in entries if each.path not in self._known}
         if folder:
-            self._within |= {entry.path: folder for entry in entries}
+            self._links.within |= {entry.path: folder for entry in entries}
         return entries
 
-    def _names_in(self, folder: str) -> list[str]:
-        if is_address(folder):
-            return self._tree.some_names(folder)
-        if not os.path.isdir(folder):
-            return []
-        with contextlib.suppress(OSError):
-            return ["", *os.listdir(folder)]
-        return [""]  # which stands for the folder itself
-
-    def _confining(self, path: str) -> ServedFolder | None:
-        """None if the folder's links may lead anywhere."""
-        path = os.path.join(path, "")
-        if path not in self._searched:
-            self._searched[path] = None if self._rules.follow_links else ServedFolder(path)
-        return self._searched[path]
-
-    def _confine_below(self, folders: Iterable[str], entries: Iterable[Entry]) -> None:
-        """Holds each file to the nearest of the folders above it, or else to its own."""
-        served = {os.path.join(each, ""): self._confining(each) for each in folders}
-        for file, _, _, key in () if self._rules.follow_links else entries:
-            if is_address(file):
-                continue
-            end, folder = len(file), None
-            while served and not folder and (end := file.rfind("/", 0, end)) >= 0:
-                folder = served.get(file[: end + 1])
-            own = file.removesuffix(key) if file.endswith(f"/{key}") else os.path.dirname(file)
-            if folder := folder or self._confining(own):
-                self._within[file] = folder
-
-    def _checked(self, files: LocalFiles) -> LocalFiles:
-        for path, size in zip(files.paths, files.sizes.tolist(), strict=True):
+    def _open_local(self, paths: Sequence[str], mapped: bool) -> LocalFiles:
+        files = LocalFiles(paths, mapped, self._links.within)
+        for path, size in zip(paths, files.sizes.tolist(), strict=True):
             if (pinned := self._known.get(path)) and pinned.size != size:
                 source = "snapshot" if self._pinned else "listing"
                 raise DatasetChangedError(
@@ -308,19 +242,9 @@ class Listing:
         return files
 
 
-def _restored(spec: DatasetSpec, answers: bytes) -> Listing:
-    return Listing(spec, pickle.loads(zlib.decompress(answers)))
+def _is_folder(path: str) -> bool:
+    return not is_address(path) and os.path.isdir(path)
 
 
 def _ending(entries: list[Entry], suffixes: tuple[str, ...]) -> list[Entry]:
     return [e for e in entries if e.path.lower().endswith(suffixes)] if suffixes else entries
-
-
-def _store(options: StoreOptions) -> "Store":
-    """Datasets with the same settings share their connections."""
-    require("aiobotocore", "s3")
-    from shardwire_server.storage.remote.store import Store
-
-    variables = sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))
-    stores, key = _stores.get(dict), (options, *variables)
-    return stores.get(key) or stores.setdefault(key, Store(options))

@@ -1,13 +1,13 @@
 """The options that every format takes: which files a search finds, and how to reach a store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal
 
 from shardwire_core.errors import ConfigError
-from shardwire_server.config.options import Name, Options, names
+from shardwire_server.config.options import Name, Options, names, parse
 from shardwire_server.config.paths import split
 from shardwire_server.config.spec import DatasetSpec
-from shardwire_server.storage.remote.addresses import StoreOptions
+from shardwire_server.storage.remote.store import StoreOptions
 from shardwire_server.storage.snapshots import Snapshot
 
 
@@ -24,6 +24,12 @@ class SearchOptions(Options):
 # These choose among files, so a snapshot's list of files stands for them.
 CHOOSING_OPTIONS = ("follow_links", "hidden", "split")
 COMMON_OPTIONS = (*CHOOSING_OPTIONS, "allow_partial", *names(StoreOptions))
+
+
+def search_options(given: Mapping[str, object]) -> SearchOptions:
+    """Parses the options. `follow_links=None` means no, so that it cannot undo a server's no."""
+    unsure = given.get("follow_links", True) is None
+    return parse({**given, "follow_links": False} if unsure else given, SearchOptions)
 
 
 def with_snapshots(

@@ -7,8 +7,7 @@ decided here once for both.
 import enum
 import os
 import re
-import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
@@ -16,8 +15,6 @@ from wcmatch import glob
 
 from shardwire_core.errors import ConfigError
 from shardwire_server.config.paths import WILDCARD, expand_sharded, is_sharded
-from shardwire_server.storage.local.links import ServedFolder
-from shardwire_server.storage.remote.addresses import Entry
 
 Kind: TypeAlias = Literal["file", "folder"] | None
 # Says of a file's or a folder's name, relative to where a search began, whether it is wanted.
@@ -25,6 +22,7 @@ Wanted: TypeAlias = Callable[[str], bool]
 
 _DOTTED = re.compile(r"(^|/)\.(?!\.?(/|\Z))")  # in a key, `.` and `..` are ordinary names
 _APPLE_DOUBLE = re.compile(r"(^|/)\._")
+_SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=[^/]*\Z)")
 _FOLDER_MARKER = "_$folder$"
 _WRITERS_OWN = re.compile(r"(^|/)[_.][^/=]*(/|\Z)")  # such as `_temporary`, but not `_year=2024`
 
@@ -32,7 +30,7 @@ _WRITERS_OWN = re.compile(r"(^|/)[_.][^/=]*(/|\Z)")  # such as `_temporary`, but
 class Hidden(enum.Enum):
     """Which of the files that a search usually leaves out it keeps."""
 
-    NONE, MARKERS, ALL = range(3)
+    NONE, MARKERS, ALL = False, "markers", True  # as the option `hidden` says it
 
     def keeps(self, name: str, dotted: re.Pattern[str] = _DOTTED) -> bool:
         if self is Hidden.ALL:
@@ -66,24 +64,35 @@ class Found:
     pattern: str = "**"
 
     def would_find(self) -> Callable[[str], bool]:
-        """Says of a path whether this search would have found a file there."""
+        """Returns a test of whether this search would have found a file at a path."""
         matches = _matcher([self.pattern], dots=True)
         return lambda path: path.startswith(self.root) and matches(path[len(self.root) :])
 
 
 class Tree(Protocol):
     def kind(self, path: str, search: Search) -> Kind:
-        """What exists under this very text."""
+        """Says what exists under this very text."""
 
     def is_folder(self, path: str) -> bool: ...
 
     def names(self, root: str, start: str, enter: Wanted) -> Iterable[str]:
-        """The files below `root`, which ends in a slash, whose names from there begin with
+        """Lists the files below `root`, which ends in a slash, whose names from there begin with
         `start`. Folders that `enter` does not want may be left out."""
 
 
+def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
+    """Whether a name ends in one of the lower-case `suffixes`, in any case.
+
+    In a suffix, `-i-of-n` stands for any numbers, such as `-00003-of-00008`.
+    """
+    name = name.lower()
+    return name.endswith(suffixes) or (
+        "-of-" in name and _SHARD_NUMBER.sub("-i-of-n", name).endswith(suffixes)
+    )
+
+
 def find(path: str, typed: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
-    """The files of `path`, which is `typed` in full. Those that it names need not exist."""
+    """Finds the files of `path`, the full form of `typed`. Those that it names need not exist."""
     kind = tree.kind(path, search)
     if kind == "folder":
         return _in_folder(os.path.join(path, ""), tree, search, hidden)
@@ -102,15 +111,15 @@ def find(path: str, typed: str, tree: Tree, search: Search, hidden: Hidden) -> F
 def _in_folder(root: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
     def chosen(enter: Wanted) -> list[str]:
         names = tree.names(root, "", enter)
-        return [n for n in names if n.lower().endswith(search.suffixes) and hidden.keeps(n)]
+        return [n for n in names if has_suffix(n, search.suffixes) and hidden.keeps(n)]
 
     def is_data(name: str) -> bool:
         return not _WRITERS_OWN.search(name)
 
     names = [name for name in chosen(lambda _: False) if "/" not in name]
-    if search.nested and all(name.lower().endswith(search.nested) for name in names):
+    if search.nested and all(has_suffix(name, search.nested) for name in names):
         below = chosen(lambda folder: is_data(folder) and hidden.keeps(folder))
-        names = [name for name in below if name.lower().endswith(search.nested) and is_data(name)]
+        names = [name for name in below if has_suffix(name, search.nested) and is_data(name)]
     if not names:
         raise ConfigError(
             f"The folder {root} holds no file that ends in {' or '.join(search.suffixes)}. To make "
@@ -142,70 +151,3 @@ def _matching(path: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
 def _matcher(patterns: list[str], dots: bool) -> Wanted:
     flags = glob.GLOBSTAR | glob.FORCEUNIX | (glob.DOTGLOB if dots else 0)
     return glob.compile(patterns, flags=flags).match
-
-
-@dataclass(frozen=True)
-class Disk:
-    """Links are followed. A `lenient` search passes over folders that it may not read, and goes
-    round a loop of links for as long as the system lets it."""
-
-    lenient: bool = False
-
-    def kind(self, path: str, search: Search) -> Kind:
-        return "folder" if os.path.isdir(path) else "file" if os.path.lexists(path) else None
-
-    def is_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
-
-    def names(self, root: str, start: str, enter: Wanted) -> Iterator[str]:
-        if os.path.isdir(root):
-            yield from (name for name, _ in self._walk(root, enter) if name.startswith(start))
-
-    def objects(
-        self, path: str, hidden: Hidden, within: ServedFolder | None, suffixes: tuple[str, ...]
-    ) -> list[Entry]:
-        """Every file at any depth below a folder, in the byte order of the keys, or just one file.
-
-        Links to folders, and to files with any `suffixes`, must stay `within`.
-        """
-
-        def enter(name: str) -> bool:
-            if hidden.keeps(name) and within and os.path.islink(folder := os.path.join(path, name)):
-                within.check(folder)
-            return hidden.keeps(name)
-
-        found = []
-        try:
-            if not os.path.isdir(path):
-                return [Entry(path, os.stat(path).st_size, key=os.path.basename(path))]
-            for key, entry in self._walk(path, enter):
-                if hidden.keeps(key):
-                    if within and entry.is_symlink() and key.lower().endswith(suffixes or ""):
-                        within.check(entry.path)
-                    if stat.S_ISREG((status := entry.stat()).st_mode):
-                        found.append(Entry(entry.path, status.st_size, key=key))
-        except OSError as error:
-            raise ConfigError(f"Cannot list {error.filename}: {error.strerror}.") from None
-        return sorted(found, key=lambda entry: os.fsencode(entry.key))
-
-    def _walk(self, root: str, enter: Wanted) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        """All but folders. A broken link stays in, to be named when it is opened."""
-        folders: list[tuple[str, str, frozenset[tuple[int, int]]]] = [(root, "", frozenset())]
-        for folder, prefix, parents in folders:
-            try:
-                status = os.stat(folder)
-                with os.scandir(folder) as listed:
-                    entries = list(listed)
-            except OSError as error:
-                if prefix and (self.lenient or prefix.endswith("lost+found/")):
-                    continue
-                advice = " To go without its files, set allow_partial=true." if prefix else ""
-                raise ConfigError(f"Cannot list {folder}: {error.strerror}.{advice}") from None
-            if (inode := (status.st_dev, status.st_ino)) in parents and not self.lenient:
-                raise ConfigError(f"{folder} leads back to a folder above it; remove the link.")
-            for entry in entries:
-                name = prefix + entry.name
-                if not (os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()):
-                    yield name, entry
-                elif enter(name):
-                    folders.append((entry.path, name + "/", parents | {inode}))

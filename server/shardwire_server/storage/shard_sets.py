@@ -30,8 +30,9 @@ class _Shard(NamedTuple):
 
 
 def check_sets(searches: Sequence[Found]) -> None:
-    """A shard is missing only if a search would have found it: a glob may choose some on purpose.
+    """Raises ConfigError for a set of shards that is incomplete or doubled.
 
+    A shard is missing only if a search would have found it: a glob may choose some on purpose.
     A set may be spread over several folders, and be numbered from 0 or from 1.
     """
     sets: dict[tuple[str, str, int], list[_Shard]] = defaultdict(list)

@@ -12,10 +12,13 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+import msgspec
+
 from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_server.config.options import Name, Natural, Positive
 from shardwire_server.config.paths import is_address
+from shardwire_server.storage.files import Entry
 from shardwire_server.storage.local.permissions import no_wider_than
-from shardwire_server.storage.remote.addresses import Entry
 
 VERSION = 2
 _MARK = "shardwire_snapshot"
@@ -27,12 +30,28 @@ _HEADER, _SETTINGS, _ENTRY = (
     "its settings",
     "[path, size, ETag, key]",
 )
-_KINDS: dict[str, type] = {
-    **dict.fromkeys(("options", "path_options"), dict),
-    **dict.fromkeys(("folders", "beside", "absent", "labels"), list),
-}
 
 _Paths: TypeAlias = str | list[str]
+_Line: TypeAlias = tuple[Name, Natural, str, str]
+
+
+class _Version(msgspec.Struct):
+    shardwire_snapshot: Positive
+
+
+class _Header(_Version):
+    format: str
+    count: Positive
+    folders: tuple[str, ...] = ()  # of version 1, which has no settings
+
+
+class _Settings(msgspec.Struct, forbid_unknown_fields=True):
+    options: dict[str, Any] = {}
+    path_options: dict[str, _Paths] = {}
+    folders: tuple[str, ...] = ()
+    beside: tuple[_Line, ...] = ()
+    absent: tuple[str, ...] = ()
+    labels: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -58,7 +77,7 @@ def write(path: str, snapshot: Snapshot) -> None:
     mode = no_wider_than((each.path for each in (*snapshot.entries, *snapshot.beside)), folder)
     header = {_MARK: VERSION, "format": snapshot.format, "count": len(snapshot.entries)}
     snapshot = _with_paths(snapshot, lambda each: _relative(each, folder))
-    settings = {key: getattr(snapshot, key) for key in _KINDS if getattr(snapshot, key)}
+    settings = {k: v for k, v in vars(snapshot).items() if v and k in _Settings.__struct_fields__}
     try:
         descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         with open(descriptor, "w", encoding="ascii") as file:
@@ -97,7 +116,7 @@ def _relative(path: str, folder: str) -> str:
 
 
 def read(path: str) -> Snapshot | None:
-    """None if the file is no snapshot, or cannot be opened at all."""
+    """Reads a snapshot. Returns None if the file is none, or cannot be opened at all."""
     if not os.path.isfile(path):
         return None
     try:
@@ -118,85 +137,53 @@ def read(path: str) -> Snapshot | None:
 
 
 def _parse(path: str, lines: Iterable[str]) -> Snapshot:
-    expected, header, snapshot = _HEADER, dict[str, Any](), None
+    header, snapshot = None, None
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
+        expected = _ENTRY if snapshot else _SETTINGS if header else _HEADER
         try:
             value = json.loads(line)
             if snapshot:
-                snapshot.entries.append(_entry(value))
+                snapshot.entries.append(entry := Entry(*msgspec.convert(value, _Line)))
+                _checked(entry.path)
             elif header:
-                snapshot = _settings(header, value)
-            else:
-                header = _header(path, value)
-                if header[_MARK] == 1:
-                    snapshot = _settings(header, {"folders": header.get("folders", [])})
-        except ConfigError:
-            raise
+                snapshot = _without_entries(header, msgspec.convert(value, _Settings))
+            elif (version := msgspec.convert(value, _Version).shardwire_snapshot) <= VERSION:
+                header = msgspec.convert(value, _Header)
+                if version == 1:
+                    snapshot = _without_entries(header, _Settings(folders=header.folders))
         except (ValueError, RecursionError):
             raise CorruptDataError(
                 f"The snapshot {path} is damaged: line {number:,} should hold {expected} as JSON."
             ) from None
-        expected = _ENTRY if snapshot else _SETTINGS
-    if not snapshot or len(snapshot.entries) != header["count"]:
+        if not header:
+            raise ConfigError(
+                f"{path} is a snapshot of version {version}, but this shardwire reads up to "
+                f"version {VERSION}; upgrade it."
+            )
+    count = header.count if header else 0
+    if not snapshot or len(snapshot.entries) != count:
         raise CorruptDataError(
             f"The snapshot {path} lists {len(snapshot.entries) if snapshot else 0:,} files, but "
-            f"its first line says {header.get('count', 0):,}. Was it edited, or the copy cut short?"
+            f"its first line says {count:,}. Was it edited, or the copy cut short?"
         )
     folder = os.path.dirname(path)
-    return _with_paths(
-        snapshot, lambda each: each if is_address(each) else os.path.join(folder, each)
-    )
+    return _with_paths(snapshot, lambda p: p if is_address(p) else os.path.join(folder, p))
 
 
-def _header(path: str, value: Any) -> dict[str, Any]:
-    _require(isinstance(value, dict) and type(value.get(_MARK)) is int and value[_MARK] > 0)
-    if value[_MARK] > VERSION:
-        raise ConfigError(
-            f"{path} is a snapshot of version {value[_MARK]}, but this shardwire reads up to "
-            f"version {VERSION}; upgrade it."
-        )
-    _require(isinstance(value.get("format"), str))
-    _require(type(value.get("count")) is int and value["count"] > 0)
-    return dict(value)
+def _without_entries(header: _Header, settings: _Settings) -> Snapshot:
+    if len(settings.labels) not in (0, header.count):
+        raise ValueError("Each file has a label, or none has.")
+    beside = tuple(Entry(*line) for line in settings.beside)
+    values = {**msgspec.structs.asdict(settings), "beside": beside}
+    return _with_paths(Snapshot(header.format, [], **values), _checked)
 
 
-def _settings(header: Mapping[str, Any], value: Any) -> Snapshot:
-    """A snapshot that still lacks its entries."""
-    _require(isinstance(value, dict) and all(type(value[key]) is _KINDS.get(key) for key in value))
-    value = {key: value.get(key, kind()) for key, kind in _KINDS.items()}
-    named = [each if isinstance(each, list) else [each] for each in value["path_options"].values()]
-    _require(
-        all(_is_path(p) for paths in (value["folders"], value["absent"], *named) for p in paths)
-    )
-    _require(list(map(type, value["labels"])) == [str] * len(value["labels"]))
-    _require(len(value["labels"]) in (0, header["count"]))
-    return Snapshot(
-        header["format"],
-        [],
-        tuple(value["folders"]),
-        value["options"],
-        value["path_options"],
-        tuple(map(_entry, value["beside"])),
-        tuple(value["absent"]),
-        tuple(value["labels"]),
-    )
-
-
-def _entry(value: Any) -> Entry:
-    _require(isinstance(value, list) and list(map(type, value)) == [str, int, str, str])
-    _require(value[0] and _is_path(value[0]) and 0 <= value[1] < 1 << 62)
-    return Entry(*value)
-
-
-def _is_path(value: object) -> bool:
-    """Raises a ValueError for text that cannot be encoded."""
-    if isinstance(value, str) and is_address(value):
-        return bool(value.encode())
-    return isinstance(value, str) and b"\0" not in os.fsencode(value)
-
-
-def _require(condition: object) -> None:
-    if not condition:
-        raise ValueError
+def _checked(path: str) -> str:
+    """Returns the path, or raises ValueError if no file or object can have it."""
+    if is_address(path):
+        path.encode()
+    elif b"\0" in os.fsencode(path):
+        raise ValueError("A path holds a zero byte.")
+    return path

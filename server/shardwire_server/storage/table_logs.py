@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable
 
 from shardwire_core.errors import ConfigError
 from shardwire_server.config.paths import is_address
-from shardwire_server.storage.remote.addresses import SCHEME
 
 OPTION = "ignore_log"
 
@@ -25,10 +24,10 @@ _LOGS = {
 
 def check_no_log(files: Iterable[str], names_in: Callable[[str], Iterable[str]]) -> None:
     """Looks in every folder above each file. `names_in` gives nothing for a missing folder."""
-    seen = {"", SCHEME.rstrip("/")}
+    seen: set[str] = set()
     for folder in sorted({file.rpartition("/")[0] for file in files}):
         folder = folder if is_address(folder) else os.path.realpath(folder or "/")
-        while folder not in seen:
+        while "/" in folder and folder not in seen:  # up to the root, or the bucket
             seen.add(folder)
             for kind, (log, name) in _LOGS.items():
                 if any(re.match(name, each) for each in names_in(f"{folder}/{log}/")):

@@ -85,60 +85,6 @@ def test_a_gap_is_not_filled_by_another_folders_set():
         shardwire.open("*/*")
 
 
-@pytest.mark.parametrize("paths", ["d", "d/**/*.parquet"])
-@pytest.mark.parametrize(
-    "layout",
-    [
-        "d/data/{}-00000-of-00001.parquet",
-        "d/plain_text/{}-00000-of-00001-0a1b2c3d.parquet",
-        "d/default/{}/0000.parquet",
-        "d/my_{}.parquet",
-    ],
-)
-def test_a_folder_of_splits_gives_the_one_that_is_asked_for(layout, paths):
-    test, train = write(layout.format("test"), layout.format("train"))
-    with pytest.raises(ConfigError, match=r"holds the splits test, train; .*split=all"):
-        shardwire.open(paths)
-    assert read(paths, split="train") == read(train, split="train") == [train]
-    assert read([test, train], split="test") == read(test, split="test") == [test]
-    assert read(paths, split="all") == read([test, train]) == [test, train]
-    for wrong in (paths, "validation"), (test, "train"):
-        with pytest.raises(ConfigError, match="Unknown split"):
-            shardwire.open(wrong[0], split=wrong[1])
-
-
-def test_splits_may_have_other_names():
-    gen, sft = write(*(f"data/train_{n}-00000-of-00001.parquet" for n in ("gen", "sft")))
-    with pytest.raises(ConfigError, match="splits train_gen, train_sft"):
-        shardwire.open("data")
-    assert read(".", split="train_sft") == [sft]
-    _, more, val = write(*(f"d/{n}-00000-of-00001.pkl" for n in ("train", "unlabelled", "val")))
-    assert (read("d", split="unlabelled"), read("d", split="validation")) == ([more], [val])
-    assert read("data/*_gen-*") == [gen]
-
-
-@pytest.mark.parametrize(
-    "names",
-    [
-        ["d/split=test/0.parquet", "d/split=train/0.parquet"],
-        ["d/code_train.pkl", "d/latest.pkl", "d/web_train.pkl"],
-        ["d/en-00000-of-00001.pkl", "d/fr-00000-of-00001.pkl"],
-    ],
-)
-def test_names_that_are_no_splits_open_together(names):
-    assert write(*names) == read("d")
-
-
-def test_objects_are_in_splits_only_where_every_folder_is_one():
-    write("d/README", "d/train/cat/1", "d/val/cat/2")
-    with pytest.raises(ConfigError, match="splits train, validation"):
-        shardwire.open("d", format="objects")
-    assert shardwire.open("d", format="objects", split="val").keys() == ["val/cat/2"]
-    assert len(shardwire.open("d", format="objects", split="all")) == 3
-    write("d/bus/3")
-    assert len(shardwire.open("d", format="objects")) == 4
-
-
 @pytest.mark.parametrize("paths", ["lake", "lake/t", "lake/t/data/y=1", "lake/t/*/*/*", "link"])
 @pytest.mark.parametrize(
     ("log", "kind"),

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 
 from shardwire import ConfigError
 from shardwire_server.config.spec import spec_from_value
-from shardwire_server.storage import listing
-from shardwire_server.storage.remote.addresses import Entry
+from shardwire_server.storage.files import Entry
+from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.remote import tree
+from shardwire_server.storage.remote.client import StoreClient
 
 BUCKET = "s3://bucket/top"
 FOLDERS = ["d", "e", ".h", "._d", "_tmp", "_k=1", ".k=1", "[d]", "a,b", "me@2", "é", "x.pq", "a\nb"]
@@ -34,30 +36,38 @@ trees = st.sets(paths_of(FOLDERS, FILES), min_size=8, max_size=40)
 
 
 class Keys:
-    """Answers as a store does. The tests in `s3` ask real ones."""
+    """A store of one-byte objects, two to a page. The tests in `remote` ask real ones."""
+
+    place = ""
 
     def __init__(self, keys):
-        self.entries = sorted(Entry(f"{BUCKET}/{key}", 1) for key in keys)
+        self.entries = [Entry(f"{BUCKET}/{key}", 1) for key in keys]
 
-    def run(self, answer):
-        return answer
+    async def list(self, prefix, page):
+        found, end = [e for e in self.entries if e.path.startswith(prefix)], int(page or 0) + 2
+        return found[end - 2 : end], str(end) if end < len(found) else ""
 
-    def list(self, prefix, most_pages=None):
-        return [entry for entry in self.entries if entry.path.startswith(prefix)]
+    async def stat(self, address):
+        return next((entry for entry in self.entries if entry.path == address), None)
 
-    def look_up(self, addresses):
-        return [next((e for e in self.entries if e.path == each), None) for each in addresses]
+    async def close(self):
+        pass
+
+
+def put_in_store(patch, keys):
+    client = StoreClient(Keys(keys))
+    patch.setattr(tree, "client_for", lambda options, address: client)
 
 
 def in_both(keys, ask, **options):
-    """What `ask(places, root)` finds on a disk and in a store, or None where it is refused."""
+    """What `ask(listing, root)` finds on a disk and in a store, or None where it is refused."""
     answers = []
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(listing, "_store", lambda _: Keys(keys))
+        put_in_store(patch, keys)
         write(folder, keys)
         for root in folder, BUCKET:
             try:
-                found = ask(listing.Listing(spec_from_value({"paths": root, **options})), root)
+                found = ask(Listing(spec_from_value({"paths": root, **options})), root)
                 answers.append([path.removeprefix(f"{root}/") for path in found])
             except ConfigError:
                 answers.append(None)
@@ -71,7 +81,7 @@ def write(folder, keys):
 
 
 def expanding(pattern, suffixes=(".bag",), nested=(), stars_only=False):
-    return lambda places, root: places.expand([f"{root}/{pattern}"], suffixes, nested, stars_only)
+    return lambda listing, root: listing.expand([f"{root}/{pattern}"], suffixes, nested, stars_only)
 
 
 @settings(max_examples=200)
@@ -88,8 +98,8 @@ def test_a_pattern_finds_in_a_store_what_it_finds_on_a_disk(keys, pattern, stars
 
 @given(trees, st.sampled_from(["", "d", "d/", "x.pq", "[d]", "a,b"]), st.booleans())
 def test_a_folder_holds_the_same_tables_and_objects_in_both(keys, folder, hidden):
-    def objects(places, root):
-        return [entry.path for entry in places.objects([f"{root}/{folder.strip('/')}/"], False)]
+    def objects(listing, root):
+        return [entry.path for entry in listing.objects([f"{root}/{folder.strip('/')}/"], False)]
 
     keys |= {f"{folder.strip('/') or 'd'}/a.pq"}
     tables = [expanding(folder, suffixes, (".pq",)) for suffixes in [(".pq",), (".pq", ".bag")]]
@@ -128,6 +138,21 @@ def test_hidden_files_and_markers_are_kept_only_on_request(stars_only, hidden, e
     [("s3://bucket*/a.bag", "in its bucket"), ("s3://bucket/z*", "No file matches")],
 )
 def test_a_pattern_that_cannot_match_says_why(address, message, monkeypatch):
-    monkeypatch.setattr(listing, "_store", lambda _: Keys([]))
+    put_in_store(monkeypatch, [])
     with pytest.raises(ConfigError, match=message):
-        listing.Listing(spec_from_value(address)).expand([address], (".bag",))
+        Listing(spec_from_value(address)).expand([address], (".bag",))
+
+
+def test_a_suffix_may_hold_the_numbers_of_a_shard():
+    keys = ["a.REC", "b.rec-00001-of-00002", "c.rec-1", "d-0-of-1.rec", "e.txt-0-of-1"]
+    ask = expanding("", (".rec", ".rec-i-of-n"))
+    assert in_both(keys, ask) == [["a.REC", "b.rec-00001-of-00002", "d-0-of-1.rec"]] * 2
+
+
+def test_a_folder_holds_the_same_markers_in_both():
+    def markers(listing, root):
+        items, names = ["t", "t/", "u", "t/index.json"], ["index.json", "_log/", "index.json/", "x"]
+        return [f"{i} {n}" for i in items for n in names if listing.holds(f"{root}/{i}", n)]
+
+    expected = ["t index.json", "t _log/", "t/ index.json", "t/ _log/"]
+    assert in_both(["t/index.json", "t/_log/0"], markers) == [expected] * 2

@@ -44,7 +44,7 @@ def refusal(link):
 
 
 def snapshot_of(paths, output="all.snapshot", **options):
-    snapshots.write(output, take_snapshot(spec_from_value({"paths": paths, **options})))
+    snapshots.write(output, take_snapshot(Listing(spec_from_value({"paths": paths, **options}))))
     return output
 
 
@@ -106,6 +106,20 @@ def test_a_kubernetes_volume_and_a_folder_that_is_a_link_are_followed(paths):
     Path("current").symlink_to("volume")
     assert list(confined(paths)) == RECORDS
     assert len(confined(paths.partition("/")[0], format="objects")) == 2
+
+
+@pytest.mark.parametrize("target", [".env", ".git/config"])
+@pytest.mark.parametrize(
+    ("paths", "options"),
+    [("data", {"format": "objects"}), ("data/x*", {"format": "tokens", "dtype": "uint8"})],
+)
+def test_a_visible_link_does_not_publish_a_hidden_file(paths, options, target):
+    Path("data/.git").mkdir()
+    Path("data", target).write_bytes(b"private")
+    Path("data/x.npy").symlink_to(target)
+    with refusal("data/x.npy"):
+        confined(paths, **options)
+    assert len(confined(paths, hidden=True, **options)) >= len(shardwire.open(paths, **options)) > 0
 
 
 def test_a_link_that_is_no_part_of_the_dataset_does_no_harm():

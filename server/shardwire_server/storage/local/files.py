@@ -29,7 +29,7 @@ from shardwire_server.storage.local.known_hashes import KnownHashes
 from shardwire_server.storage.local.links import ServedFolder
 from shardwire_server.storage.local.mapping import Mappings, guarded
 from shardwire_server.storage.local.readahead import Readahead, bring_in
-from shardwire_server.storage.local.syscall_lock import QuickCalls
+from shardwire_server.storage.local.syscall_lock import SyscallLock
 
 # Unmapped files get handles only up to this many, to leave some for those that are mapped.
 _MOST_UNMAPPED_HANDLES = 16_384
@@ -44,7 +44,7 @@ class _Identity(NamedTuple):
 
 
 class LocalFiles:
-    """A path that is in `within` must not lead out of its folder there."""
+    """The `Files` of a disk. A path that is in `within` must not lead out of its folder there."""
 
     remote = False
 
@@ -62,7 +62,7 @@ class LocalFiles:
         self._sound: list[tuple[int, int, int, int]] = []
         self._samples: dict[int, int] = {}
         self._readahead, self._hashes = Readahead(), KnownHashes()
-        self._stat_calls = QuickCalls()
+        self._stat_calls = SyscallLock()
         # For each file, a moment after which it was last found unchanged.
         self._moments, self._checked = itertools.count(1), np.zeros(len(paths), np.int64)
         self._identities = [
@@ -117,7 +117,7 @@ class LocalFiles:
         if not self._mapped:  # plain reads check for themselves
             return
         files, came = distinct(files, len(self.paths)), next(self._moments)
-        with self._stat_calls.run(len(files)):
+        with self._stat_calls.held_for(len(files)):
             # What another thread has checked since this one came needs no second look.
             files, began = files[self._checked[files] < came], next(self._moments)
             self._check_each(files)
@@ -214,7 +214,7 @@ class LocalFiles:
             ) from None
 
     def _open_again(self, file: int) -> tuple[int, bool]:
-        """A new descriptor, and whether it came from the file's handle."""
+        """Returns a new descriptor, and whether it came from the file's handle."""
         if handle := self._handles.held.get(file):
             with contextlib.suppress(OSError):  # a network or FUSE mount may have dropped the inode
                 return os.open(path_of(handle), _READING), True

@@ -30,7 +30,7 @@ if _process_vm_writev:
 
 
 def gather(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
-    """Returns False if the system could not copy it all."""
+    """Copies the ranges back to back into `out`. Returns False if not all could be copied."""
     count = len(sizes)
     if count < _FEWEST_PIECES or not mapping.guarded():
         return _gather_in_kernel(addresses, sizes, out)
@@ -47,8 +47,8 @@ def gather(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
 
 
 def _gather_on_grid(addresses: Ints, size: int, out: Bytes) -> bool:
-    """Ranges of one size that are whole multiples of it apart, as the records of such a file are,
-    are the items of an ordinary array. NumPy then copies them only once."""
+    """Copies ranges of one size as the items of an ordinary array, if they lie whole multiples of
+    that size apart. NumPy then copies them only once."""
     if len({address % size for address in addresses[:8].tolist()}) > 1:  # the usual way out
         return False
     lowest = int(addresses.min())
@@ -82,8 +82,8 @@ def _gather_in_kernel(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
 
 
 def _gather_in_numpy(addresses: Ints, sizes: Ints, out: Bytes) -> None:
-    """NumPy picks items of one width only. A range from 2^k up to 2^(k+1) bytes is therefore copied
-    as two overlapping pieces of 2^k, its head and its tail."""
+    """Copies a range of 2^k up to 2^(k+1) bytes as two overlapping pieces of 2^k, its head and its
+    tail, since NumPy picks items of one width only."""
     if not len(out):
         return
     if not any_of(sizes != sizes[0]):

@@ -45,12 +45,12 @@ class Handles:
 
 
 def path_of(descriptor: int) -> str:
-    """A path that opens the descriptor's file anew, even after it was deleted."""
+    """Returns a path that opens the descriptor's file anew, even after it was deleted."""
     return f"/proc/self/fd/{descriptor}"
 
 
 def lasting_name(descriptor: int, status: os.stat_result) -> int | str:
-    """What tells a file from others: its inode, or its real path on FUSE, which makes inodes up."""
+    """Identifies a file: by its inode, or by its real path on FUSE, which makes inodes up."""
     return os.readlink(path_of(descriptor)) if _is_on_fuse(descriptor) else status.st_ino
 
 

@@ -18,7 +18,7 @@ _owners = itertools.count(1)
 
 
 class KnownHashes:
-    """Of ranges in one set of mappings. Another set may later lie at the same addresses."""
+    """The hashes of ranges in one set of mappings. Another may later lie at its addresses."""
 
     def __init__(self) -> None:
         self._owner = np.uint64(next(_owners))
@@ -29,7 +29,7 @@ class KnownHashes:
         )
 
     def find(self, keys: Hashes) -> tuple[Hashes, Ints]:
-        """A hash for each key, and the positions at which none is known."""
+        """Returns a hash for each key, and the positions at which none is known."""
         checks, hashes = _table[:, keys >> np.uint64(64 - _SLOT_BITS)]
         return hashes, (checks ^ hashes != keys).nonzero()[0]
 

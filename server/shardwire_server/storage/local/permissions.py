@@ -16,7 +16,7 @@ _READ, _ENTER = 4, 1
 
 
 def no_wider_than(paths: Iterable[str], folder: str | os.PathLike[str] | None = None) -> int:
-    """The mode, after the umask, of a new file that only those may read who can read all `paths`.
+    """Returns a mode, after the umask, that admits only those who can read all `paths`.
 
     `folder` is where the file is created, which decides its group. Without it, the group may read
     only what everyone may.
@@ -41,7 +41,7 @@ def no_wider_than(paths: Iterable[str], folder: str | os.PathLike[str] | None = 
 
 
 def _open_to(path: str, group: int | None, right: int) -> int:
-    """The widest of the three modes whose readers all have that right on `path`."""
+    """Returns the widest of the three modes whose readers all have that right on `path`."""
     try:
         status = os.stat(path)
     except OSError:
@@ -75,6 +75,6 @@ def _has_list(path: str | os.PathLike[str], kind: str) -> bool:
 
 
 def _umask() -> int:
-    """os.umask tells it only by changing it, also for other threads."""
+    """Reads the umask, which os.umask tells only by changing it, also for other threads."""
     found = re.search(rb"^Umask:\s*(\d+)", Path("/proc/self/status").read_bytes(), re.MULTILINE)
     return int(found[1], 8) if found else 0o077

@@ -32,7 +32,7 @@ libc.syscall.restype = ctypes.c_long
 
 
 class Readahead:
-    """Call `before` and `after` around each read, in the thread that reads."""
+    """Announces ranges while reads are cold. The reading thread calls `before` and `after`."""
 
     def __init__(self) -> None:
         self._calm = 0.0
@@ -55,13 +55,13 @@ class Readahead:
 
 
 def disk_reads() -> int:
-    """A count that rises whenever this thread reaches a disk."""
+    """Returns a count that rises whenever this thread reaches a disk."""
     usage = resource.getrusage(resource.RUSAGE_THREAD)
     return usage.ru_inblock + usage.ru_majflt
 
 
 def pages_of(addresses: Ints, sizes: Ints) -> Ints:
-    """Rows of address and size that cover the ranges with whole pages, each page once."""
+    """Returns rows of address and size that cover the ranges with whole pages, each page once."""
     order = np.argsort(addresses)
     order = order[sizes[order] > 0]
     starts = addresses[order] & -mmap.PAGESIZE
@@ -88,7 +88,7 @@ def _advise(vectors: Ints, advice: int) -> None:
 
 
 def _advise_at_once(vectors: Ints, advice: int) -> bool:
-    """Linux allows this to any process from 6.13 on. It takes the GIL once, not for each range."""
+    """Advises on all ranges with one release of the GIL. Linux allows that from 6.13 on."""
     try:
         process = os.pidfd_open(os.getpid())
     except (OSError, AttributeError):

@@ -1,4 +1,4 @@
-"""Has threads take turns at long runs of quick system calls.
+"""A lock that lets one thread at a time make a long run of quick system calls.
 
 Each call lets go of the GIL, so threads that make them side by side spend most of their time
 passing it around. Runs that wait for a disk are still better side by side.
@@ -13,24 +13,25 @@ from shardwire_server.storage.local.readahead import disk_reads
 
 _MANY_CALLS = 32
 # A run that takes longer is waiting after all, perhaps for a network disk.
-_TURN_SECONDS = 0.1
+_WAIT_SECONDS = 0.1
 
 
-class QuickCalls:
+class SyscallLock:
     def __init__(self) -> None:
-        self._turn: PerProcess[threading.Lock] = PerProcess()
+        self._lock: PerProcess[threading.Lock] = PerProcess()
         self._reached_disk = False
 
     @contextlib.contextmanager
-    def run(self, count: int) -> Iterator[None]:
+    def held_for(self, count: int) -> Iterator[None]:
+        """Holds the lock around `count` calls, if they are many and likely to be quick."""
         if count < _MANY_CALLS:
             yield
             return
-        turn = self._turn.get(threading.Lock)
-        ours, mark = not self._reached_disk and turn.acquire(timeout=_TURN_SECONDS), disk_reads()
+        lock = self._lock.get(threading.Lock)
+        ours, mark = not self._reached_disk and lock.acquire(timeout=_WAIT_SECONDS), disk_reads()
         try:
             yield
         finally:
             self._reached_disk = disk_reads() != mark
             if ours:
-                turn.release()
+                lock.release()

@@ -1,37 +1,26 @@
-"""Names a store, and the objects in it."""
-
-from typing import NamedTuple
+"""Takes apart an address, which is written SCHEME://BUCKET/KEY."""
 
 from shardwire_core.errors import ConfigError
-from shardwire_server.config.options import Name, Options
-
-SCHEME = "s3://"
 
 
-class StoreOptions(Options):
-    """Says how to reach a store. What is left out comes from its vendor's variables and files."""
-
-    region: Name | None = None
-    endpoint_url: Name | None = None
-    anonymous: bool = False
-    path_style: bool = False
-
-
-class Entry(NamedTuple):
-    """A file as it was listed. A local one has no ETag, but may have a key within its folder.
-
-    For an object without an ETag, `key` holds the second in which it was written.
-    """
-
-    path: str
-    size: int
-    etag: str = ""
-    key: str = ""
+def scheme_of(address: str) -> str:
+    return address.partition("://")[0]
 
 
 def split(address: str) -> tuple[str, str]:
-    """The bucket and the key. Nothing is decoded or tidied, since any text is a legal key."""
-    bucket, _, key = address.removeprefix(SCHEME).partition("/")
+    """Returns the bucket and the key. Nothing is decoded, since any text is a legal key."""
+    scheme, _, rest = address.partition("://")
+    bucket, _, key = rest.partition("/")
     if not bucket:
-        raise ConfigError(f"{address} names no bucket; write s3://BUCKET/KEY.")
+        raise ConfigError(f"{address} names no bucket; write {scheme}://BUCKET/KEY.")
     return bucket, key
+
+
+def names_object(address: str) -> bool:
+    """Whether the address can be an object's, and is not a bucket's or a folder's."""
+    return split(address)[1][-1:] not in ("", "/")
+
+
+def has_whole_bucket(start: str) -> bool:
+    """Whether the start of an address reaches the slash after its bucket."""
+    return "/" in start.partition("://")[2]

@@ -14,14 +14,15 @@ import numpy as np
 
 from shardwire_core.errors import AuthError, UnavailableError
 from shardwire_server.storage.disk_cache import DiskCache
-from shardwire_server.storage.remote.addresses import Entry
+from shardwire_server.storage.files import Entry
+from shardwire_server.storage.remote.client import StoreClient
 from shardwire_server.storage.remote.pieces import Piece, into_requests
-from shardwire_server.storage.remote.store import CONNECTIONS, Store
+from shardwire_server.storage.remote.store import CONNECTIONS
 
 _CLAIM_POLL_SECONDS = 0.01
 # Another process that takes longer may be frozen.
 _CLAIM_SECONDS = 5.0
-# Downloads under way hold at most about this much, since large ones take several turns.
+# Downloads under way hold at most about this much, since large ones take several of the slots.
 _MOST_BYTES = 128 << 20
 
 Deliver = Callable[[memoryview], None]
@@ -34,16 +35,20 @@ class _Download:
 
 
 class Downloads:
-    """Of one process and one set of objects. Everything here runs on the loop for stores."""
+    """Downloads pieces of one set of objects, on this process's loop for stores."""
 
     def __init__(
-        self, store: Store, cache: DiskCache, entries: Sequence[Entry], key: Callable[[Piece], int]
+        self,
+        store: StoreClient,
+        cache: DiskCache,
+        entries: Sequence[Entry],
+        key: Callable[[Piece], int],
     ) -> None:
         self._store, self._cache, self._entries, self._key = store, cache, entries, key
         self._running: dict[Piece, _Download] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._turns = asyncio.Semaphore(CONNECTIONS)
-        self._taking_turns = asyncio.Lock()
+        self._slots = asyncio.Semaphore(CONNECTIONS)
+        self._taking = asyncio.Lock()
 
     def has(self, piece: Piece) -> bool:
         """Whether it is on its way. Safe to call from any thread."""
@@ -72,12 +77,12 @@ class Downloads:
                 download.receivers.remove(deliver)
 
     async def _download(self, pieces: list[Piece], outage: list[Exception]) -> None:
-        """`outage` is shared by the requests of one read, so that they all give up together."""
+        """Fetches pieces. The requests of one read share `outage`, to give up together."""
         left = {piece: self._key(piece) for piece in pieces}
-        turns = 1 + sum(piece.size for piece in pieces) * CONNECTIONS // _MOST_BYTES
-        async with self._taking_turns:
-            for _ in range(turns):
-                await self._turns.acquire()
+        slots = 1 + sum(piece.size for piece in pieces) * CONNECTIONS // _MOST_BYTES
+        async with self._taking:
+            for _ in range(slots):
+                await self._slots.acquire()
         try:
             if outage:
                 raise outage[0]
@@ -98,8 +103,8 @@ class Downloads:
             for piece in left:
                 self._running.pop(piece).done.set_result(error)
         finally:
-            for _ in range(turns):
-                self._turns.release()
+            for _ in range(slots):
+                self._slots.release()
 
     async def _bring(self, ours: dict[Piece, int], left: dict[Piece, int]) -> None:
         def finish(piece: Piece, data: memoryview) -> None:

@@ -7,55 +7,51 @@ from functools import partial
 import numpy as np
 
 from shardwire_core import counters
-from shardwire_core.arrays import Bytes, Ints, starts_of
+from shardwire_core.arrays import Bytes, Ints
 from shardwire_core.per_process import PerProcess
 from shardwire_server.storage.disk_cache import DiskCache, key_for
-from shardwire_server.storage.local.syscall_lock import QuickCalls
-from shardwire_server.storage.remote.addresses import Entry
+from shardwire_server.storage.files import Entry, read_by_gathering
+from shardwire_server.storage.local.syscall_lock import SyscallLock
+from shardwire_server.storage.remote.client import StoreClient, run
 from shardwire_server.storage.remote.downloads import Deliver, Downloads
 from shardwire_server.storage.remote.pieces import BLOCK_BYTES, Credit, Piece, Wanted, by_block
-from shardwire_server.storage.remote.store import Store
 
 _Ranges = list[tuple[int, memoryview]]
 
 
 @dataclass(frozen=True)
 class _Running:
-    store: Store
     cache: DiskCache
     downloads: Downloads
     credit: Credit
 
 
-class S3Files:
-    """`place` tells the store from others, whose objects may have the same names and ETags."""
+class RemoteFiles:
+    """The `Files` of one store. Each process calls `store` and `cache` for its own."""
 
     remote = True
 
     def __init__(
         self,
         entries: Sequence[Entry],
-        place: str,
-        store: Callable[[], Store],
+        store: Callable[[], StoreClient],
         cache: Callable[[], DiskCache],
     ) -> None:
         self.paths: Sequence[str] = [entry.path for entry in entries]
         self.sizes = np.array([entry.size for entry in entries], np.int64)
-        self._entries, self._place, self._store, self._cache = entries, place, store, cache
+        self._entries, self._store, self._cache = entries, store, cache
+        self._place = store().place
         self._per_process: PerProcess[_Running] = PerProcess()
-        self._cache_reads = QuickCalls()
+        self._cache_reads = SyscallLock()
 
     def identity(self, file: int) -> str:
         entry = self._entries[file]
         return f"{self._place}/{entry.size}/{entry.etag or entry.key}"
 
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        starts, sizes = np.array(ranges, np.int64).reshape(-1, 2).T
-        places = starts_of(sizes)
-        out = np.empty(places[-1], np.uint8)
-        scanning = len(out) >= BLOCK_BYTES // 4  # then the rest of its blocks is wanted next
-        self._gather(np.full(len(sizes), file), starts, sizes, out, on_credit=scanning)
-        return [piece.tobytes() for piece in np.split(out, places[1:])[:-1]]
+        # After a large read, the rest of its blocks is likely to be wanted next.
+        scanning = sum(size for _, size in ranges) >= BLOCK_BYTES // 4
+        return read_by_gathering(partial(self._gather, on_credit=scanning), file, ranges)
 
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
         self._gather(files, starts, sizes, out, on_credit=True)
@@ -69,13 +65,13 @@ class S3Files:
     def _gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes, on_credit: bool) -> None:
         running = self._per_process.get(self._start)
         blocks = by_block(files, starts, sizes, self.sizes)
-        with self._cache_reads.run(len(sizes)):
+        with self._cache_reads.held_for(len(sizes)):
             missing = self._from_cache(running, blocks, out, on_credit)
         if missing:
             receivers: dict[Piece, Deliver] = {
                 piece: partial(_copy, ranges) for piece, ranges in missing.items()
             }
-            running.store.run(running.downloads.fetch(receivers))
+            run(running.downloads.fetch(receivers))
         running.credit.earn(len(out), missing)
 
     def _from_cache(
@@ -114,7 +110,7 @@ class S3Files:
     def _start(self) -> _Running:
         cache, store = self._cache(), self._store()
         downloads = Downloads(store, cache, self._entries, self._key)
-        return _Running(store, cache, downloads, Credit(int(self.sizes.sum()), cache.capacity))
+        return _Running(cache, downloads, Credit(int(self.sizes.sum()), cache.capacity))
 
 
 def _copy(ranges: _Ranges, data: memoryview) -> None:

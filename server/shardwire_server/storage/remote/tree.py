@@ -2,31 +2,33 @@
 
 import bisect
 import contextlib
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Sequence
+from functools import partial
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
-from shardwire_core.errors import AuthError, ConfigError
+from shardwire_core.errors import AuthError, ConfigError, list_some
 from shardwire_server.config.paths import WILDCARD, is_sharded
-from shardwire_server.storage.remote.addresses import SCHEME, Entry, split
-from shardwire_server.storage.search import Hidden, Kind, Search, Wanted
-
-if TYPE_CHECKING:
-    from shardwire_server.storage.remote.store import Store
+from shardwire_server.storage.files import Entry
+from shardwire_server.storage.remote.addresses import has_whole_bucket, scheme_of, split
+from shardwire_server.storage.remote.client import client_for, run
+from shardwire_server.storage.remote.store import StoreOptions
+from shardwire_server.storage.search import Hidden, Kind, Search, Wanted, has_suffix
 
 
 class StoreTree:
-    """`known` holds each object as it was first seen, or None if it was absent."""
+    """The `Tree` of a store. `known` holds each object as first seen, or None if it was absent."""
 
     def __init__(
-        self, store: Callable[[], "Store"], known: dict[str, Entry | None], hidden: Hidden
+        self, options: StoreOptions, known: dict[str, Entry | None], hidden: Hidden
     ) -> None:
-        self._store, self._known, self._hidden = store, known, hidden
+        self.client = partial(client_for, options)
+        self._known, self._hidden = known, hidden
         self._listings: dict[str, list[Entry]] = {}
 
     def kind(self, path: str, search: Search) -> Kind:
-        """An address with one of the suffixes is taken for a file unasked, but for a table's."""
-        if self._known.get(path, False) and not path.lower().endswith(search.nested):
+        """Takes an address with a suffix for a file without asking, unless it may be a table."""
+        if self._known.get(path, False) and not has_suffix(path, search.nested):
             return "file"
         if is_sharded(path):
             with contextlib.suppress(AuthError, ConfigError):  # a store may read but not list
@@ -34,14 +36,14 @@ class StoreTree:
             return None
         if search.is_glob(path):
             start = WILDCARD.split(path)[0]
-            if "/" not in start.removeprefix(SCHEME):
+            if not has_whole_bucket(start):
                 raise ConfigError(f"{path} has a wildcard in its bucket; only a key may have one.")
             self.under(start)  # which answers all that follows
             return self._listed_kind(path)
         if path.endswith("/") or not split(path)[1]:
             return "folder"
-        if path.lower().endswith(search.suffixes):
-            if not path.lower().endswith(search.nested):
+        if has_suffix(path, search.suffixes):
+            if not has_suffix(path, search.nested):
                 return "file"
             if (entry := self.look_up([path])[0]) and entry.size:
                 return "file"
@@ -54,8 +56,8 @@ class StoreTree:
         return [entry.path[len(root) :] for entry in self._files(root + start)]
 
     def objects(self, prefix: str) -> list[Entry]:
-        """Those whose address starts with this text. A dot within the text hides nothing."""
-        prefix = prefix if "/" in prefix.removeprefix(SCHEME) else prefix + "/"
+        """Lists the objects whose address starts with this text. A dot in it hides nothing."""
+        prefix = prefix if has_whole_bucket(prefix) else prefix + "/"
         keeps, last = self._hidden.keeps, "/" if prefix.endswith("/") else "-"
         return [
             entry
@@ -64,12 +66,21 @@ class StoreTree:
         ]
 
     def some_names(self, folder: str) -> list[str]:
-        """The first page of what is below a folder, or nothing if it may not be listed."""
-        entries, store = self._remembered(folder), self._store()
-        if entries is None:
+        """Lists the first page of what is below a folder, or nothing if that is not allowed."""
+        if (entries := self._remembered(folder)) is None:
             with contextlib.suppress(AuthError):
-                entries = store.run(store.list(folder, most_pages=1))
+                entries = run(self.client(folder).under(folder, most_pages=1))
         return [entry.path[len(folder) :] for entry in entries or ()]
+
+    def entries(self, addresses: Sequence[str]) -> list[Entry]:
+        """Returns the size and version of each object, all of which must exist."""
+        entries = [entry for entry in self.look_up(addresses) if entry]
+        if len(entries) < len(addresses):
+            missing = [address for address in addresses if not self._known[address]]
+            with contextlib.suppress(AuthError):
+                self.under(missing[0])  # only a listing says that the bucket is missing
+            raise ConfigError(f"There is no object {list_some(missing, 3)}.")
+        return entries
 
     def look_up(self, addresses: Sequence[str]) -> list[Entry | None]:
         unknown = []
@@ -80,19 +91,18 @@ class StoreTree:
                 else:
                     exact = listed and listed[0].path == address
                     self._known[address] = listed[0] if exact else None
-        if unknown:
-            store = self._store()
-            self._known.update(zip(unknown, store.run(store.look_up(unknown)), strict=True))
+        for _, group in itertools.groupby(unknown, scheme_of):
+            some = list(group)
+            self._known.update(zip(some, run(self.client(some[0]).look_up(some)), strict=True))
         return [self._known[address] for address in addresses]
 
     def under(self, prefix: str) -> list[Entry]:
         if (entries := self._remembered(prefix)) is None:
-            store = self._store()
-            entries = self._listings[prefix] = store.run(store.list(prefix))
+            entries = self._listings[prefix] = run(self.client(prefix).under(prefix))
         return entries
 
     def _files(self, prefix: str) -> list[Entry]:
-        """Leaves out the empty objects that some tools name like a folder, to stand for it."""
+        """Lists a prefix, without the empty objects that some tools write to mark a folder."""
         entries = self.under(prefix)
         if self._hidden is not Hidden.NONE:
             return entries
@@ -105,7 +115,7 @@ class StoreTree:
         return "file" if entries and entries[0].path == path else None
 
     def _remembered(self, prefix: str) -> list[Entry] | None:
-        for end in range(len(prefix), len(SCHEME), -1):
+        for end in range(len(prefix), 0, -1):
             if (entries := self._listings.get(prefix[:end])) is not None:
                 return _starting(entries, prefix)
         return None

@@ -6,7 +6,7 @@ import pytest
 
 import shardwire
 from shardwire import AuthError, ConfigError, DatasetChangedError, UnavailableError
-from shardwire_server.storage.remote import store as requests
+from shardwire_server.storage.remote import client as requests
 from support.shards import make_records
 from support.store_proxy import NO_LENGTH, RESET, SHORT_BODY, Proxy, Refusal
 from support.uploads import epoch, plain, upload

@@ -1,0 +1,154 @@
+"""Sends requests to any store: it retries them, joins pages, and looks up many objects at once.
+
+Requests run on an event loop in a thread of their own, which each process starts for itself, so
+that they work after a fork and never hold up a server's loop.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import importlib
+import logging
+import math
+import os
+import random
+import selectors
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from shardwire_core import counters
+from shardwire_core.errors import AuthError, UnavailableError
+from shardwire_core.extras import require
+from shardwire_core.per_process import PerProcess
+from shardwire_server.storage.files import Entry
+from shardwire_server.storage.remote.addresses import has_whole_bucket
+from shardwire_server.storage.remote.store import (
+    CONNECTIONS,
+    Store,
+    StoreOptions,
+    TransientError,
+    changed,
+    kind_of,
+)
+
+# A page of a listing costs about as much as looking up this many keys one by one.
+_KEYS_WORTH_A_PAGE = 50
+# Pauses between the seven tries, before jitter. After the last, the reader's `timeout` takes over.
+_PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+_CLOSE_SECONDS = 1.0
+
+_log = logging.getLogger(__name__)
+_jitter = random.SystemRandom()
+_loop: PerProcess[asyncio.AbstractEventLoop] = PerProcess()
+_clients: PerProcess[dict[tuple[object, ...], "StoreClient"]] = PerProcess()
+_T = TypeVar("_T")
+
+
+def client_for(options: StoreOptions, address: str) -> "StoreClient":
+    """Returns this process's client for an address. Datasets with equal settings share one."""
+    kind = kind_of(address)
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(kind.variables))
+    clients, key = _clients.get(dict), (kind, options, *variables)
+    if key not in clients:
+        require(kind.package, kind.extra)
+        module = importlib.import_module(f"{__package__}.{kind.module}")
+        clients.setdefault(key, StoreClient(module.connect(options)))
+    return clients[key]
+
+
+def run(coroutine: Coroutine[Any, Any, _T]) -> _T:
+    """Runs a coroutine on this process's loop for stores, and waits for it."""
+    call = asyncio.run_coroutine_threadsafe(coroutine, _loop.get(_start_loop))
+    try:
+        return call.result()
+    finally:
+        call.cancel()  # after Ctrl-C
+
+
+class StoreClient:
+    """Belongs to one process. Its coroutines go through `run`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self.place = store, store.place
+        _loop.get(_start_loop)  # now, since no thread can start at exit
+        atexit.register(self._close, os.getpid())
+
+    async def under(self, prefix: str, most_pages: float = math.inf) -> list[Entry]:
+        """Lists the objects whose address starts with this text, in byte order."""
+        found: list[Entry] = []
+        page = ""
+        while True:
+            entries, page = await _retried(prefix, partial(self._store.list, prefix, page))
+            found += (entry for entry in entries if not entry.path.endswith("/"))  # no folders
+            if not page or (most_pages := most_pages - 1) <= 0:
+                return sorted(found)  # code points sort as their UTF-8 does; stores differ
+
+    async def look_up(self, addresses: Sequence[str]) -> list[Entry | None]:
+        """Returns each object, or None for one that does not exist."""
+        listed: dict[str, Entry] = {}
+        shared = os.path.commonprefix(addresses)  # noqa: RUF071
+        if len(addresses) > _KEYS_WORTH_A_PAGE and has_whole_bucket(shared):
+            with contextlib.suppress(AuthError):  # reading may be allowed where listing is not
+                entries = await self.under(shared, len(addresses) // _KEYS_WORTH_A_PAGE)
+                listed = {entry.path: entry for entry in entries}
+        found = [listed.get(address) for address in addresses]
+        queue = ((at, address) for at, address in enumerate(addresses) if not found[at])
+
+        async def work() -> None:
+            for at, address in queue:
+                found[at] = await _retried(address, partial(self._store.stat, address))
+
+        workers = [asyncio.create_task(work()) for _ in range(min(CONNECTIONS, len(addresses)))]
+        try:
+            await asyncio.gather(*workers)
+        finally:
+            for worker in workers:
+                worker.cancel()
+        return found
+
+    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+        """Reads a range of the object as it was listed, or raises DatasetChangedError."""
+
+        async def whole_range() -> bytes:
+            data = await self._store.read(entry, start, size)
+            counters.add(("store_bytes",), len(data))
+            if len(data) > size:  # which only a reply without a length can be
+                raise changed(entry.path)
+            if len(data) < size:
+                raise TransientError(f"{len(data):,} of {size:,} bytes arrived")
+            return data
+
+        return await _retried(entry.path, whole_range)
+
+    def _close(self, owner: int) -> None:
+        if os.getpid() == owner:  # a forked child leaves its parent's connections
+            closing = asyncio.run_coroutine_threadsafe(self._store.close(), _loop.get(_start_loop))
+            with contextlib.suppress(TimeoutError):
+                closing.result(_CLOSE_SECONDS)
+
+
+async def _retried(address: str, send: Callable[[], Awaitable[_T]]) -> _T:
+    pauses = iter(_PAUSE_SECONDS)
+    while True:
+        try:
+            counters.add(("store_requests",))
+            return await send()
+        except TransientError as error:
+            reason = str(error).rstrip(".")
+        if (pause := next(pauses, None)) is None:
+            raise UnavailableError(
+                f"The store does not deliver {address}: {reason}.", shard=address
+            )
+        _log.info("Trying %s again: %s", address, reason)
+        await asyncio.sleep(_jitter.uniform(pause / 2, pause))
+
+
+def _start_loop() -> asyncio.AbstractEventLoop:
+    # Not epoll, whose set of sockets a forked child shares, and would empty as it exits.
+    loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+    # Readers get every failure. What comes here is about connections that an exit left behind.
+    loop.set_exception_handler(lambda _, context: _log.debug("%s", context["message"]))
+    threading.Thread(target=loop.run_forever, name="shardwire-stores", daemon=True).start()
+    return loop
