@@ -15,6 +15,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_core.replacement import replace_with_lines
 from shardwire_server.config.options import Name, Natural, Positive
 from shardwire_server.config.paths import is_address
 from shardwire_server.storage.files import Entry
@@ -73,24 +74,14 @@ class Snapshot:
 def write(path: str, snapshot: Snapshot) -> None:
     """Replaces `path` in one step. Only those who may read every listed file may read it."""
     folder = os.path.join(os.path.dirname(os.path.abspath(path)), "")
-    partial = f"{path}.{os.getpid()}.partial"
     mode = no_wider_than((each.path for each in (*snapshot.entries, *snapshot.beside)), folder)
     header = {_MARK: VERSION, "format": snapshot.format, "count": len(snapshot.entries)}
     snapshot = _with_paths(snapshot, lambda each: _relative(each, folder))
     settings = {k: v for k, v in vars(snapshot).items() if v and k in _Settings.__struct_fields__}
     try:
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
-        with open(descriptor, "w", encoding="ascii") as file:
-            for line in header, settings, *snapshot.entries:
-                print(json.dumps(line), file=file)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, path)
+        replace_with_lines(path, map(json.dumps, (header, settings, *snapshot.entries)), mode)
     except OSError as error:
         raise ConfigError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        if os.path.lexists(partial):
-            os.unlink(partial)
 
 
 def _with_paths(snapshot: Snapshot, change: Callable[[str], str]) -> Snapshot:

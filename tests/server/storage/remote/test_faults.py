@@ -162,14 +162,6 @@ def test_a_renewed_credentials_file_is_read(moto, tmp_path, monkeypatch, code):
             source[0]
 
 
-def test_reopening_an_overwritten_object_gives_the_new_bytes(seaweed, tmp_path):
-    bucket = seaweed.bucket()
-    for number in (1, 2):
-        seaweed.put(bucket, {"a.pkl": b"K%c." % number})
-        source = shardwire.open(f"s3://{bucket}/a.pkl", cache_dir=tmp_path, **seaweed.options)
-        assert list(source) == [number]
-
-
 @pytest.mark.parametrize("fault", PASSING, ids=lambda fault: getattr(fault, "code", fault))
 def test_a_passing_fault_is_retried(bags, proxy, fault, tmp_path):
     proxy.faults += [fault] * 3

@@ -1,6 +1,5 @@
-"""Every format reads from a store as it does from a disk."""
+"""What formats do in a store, beyond the contract that all of them keep."""
 
-import multiprocessing
 import subprocess
 import sys
 
@@ -10,28 +9,14 @@ import pytest
 import shardwire
 from support.shards import make_records
 from support.store_proxy import Proxy
-from support.uploads import copy, epoch, plain, upload
+from support.uploads import copy, epoch, upload
 
 RECORDS = make_records(400, 8, 16_000)
-
-
-@pytest.fixture(params=["moto", "seaweed"])
-def store(request):
-    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="module")
 def bags(seaweed, tmp_path_factory):
     return upload(seaweed, tmp_path_factory.mktemp("bags"), "bagz", RECORDS)
-
-
-@pytest.mark.parametrize("format", ["bagz", "tokens", "pickle"])
-def test_records_and_fingerprint_are_those_of_the_local_files(store, format, tmp_path_factory):
-    data = upload(store, tmp_path_factory.mktemp("data"), format, RECORDS)
-    local, remote = data.local(), data.open(store, tmp_path_factory.mktemp("cache"))
-    assert len(remote) == len(RECORDS)
-    assert remote.fingerprint == local.fingerprint
-    assert epoch(remote) == epoch(local)
 
 
 @pytest.mark.parametrize("sidecar", [False, True])
@@ -78,29 +63,6 @@ def test_a_token_file_is_scanned_only_once(seaweed, tmp_path):
         proxy.forget()
         assert data.open(proxy, tmp_path / "cache", cache_size=0).fingerprint == first.fingerprint
         assert proxy.fetched < scanned / 10
-
-
-def read_all(source, results):
-    results.put(plain(source))
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_workers_read_while_their_parent_streams(seaweed, bags, method, tmp_path):
-    context = multiprocessing.get_context(method)
-    source, results = bags.open(seaweed, tmp_path, cache_size=0), context.Queue()
-    with source.stream([index] for index in range(100)) as batches:
-        first = next(batches)
-        workers = [
-            context.Process(target=read_all, args=(source, results), daemon=True) for _ in range(2)
-        ]
-        for worker in workers:
-            worker.start()
-        assert first + [record for [record] in batches] == RECORDS[:100]
-    for _ in workers:
-        assert results.get(timeout=60) == RECORDS
-    for worker in workers:
-        worker.join()
 
 
 def test_a_program_and_its_forks_exit_in_silence(seaweed, bags, tmp_path):
