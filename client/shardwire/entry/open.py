@@ -31,9 +31,29 @@ def open(
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
     **options: object,
 ) -> Source:
-    """Reads files in this process, as the same Source that `connect` gives.
+    """Opens files in this process, as the same `Source` that `connect` gives.
 
+    ```python
     source = shardwire.open("data/train@8.bagz")
+    ```
+
+    An open binary file is read whole, whatever its position, and is left open. It holds pickles
+    unless `format` or its suffix says otherwise. One without a path of its own, such as a
+    `BytesIO` or a `gzip.open`, is copied to a temporary folder that lasts as long as the source,
+    so keep the source while workers use pickled copies of it.
+
+    Args:
+        paths: A file, a folder, a glob, a sharded name, a snapshot or a list of these, on a disk or
+            in a store. Or one open binary file that can seek. Or file instructions, as Grain and
+            TFDS make them: objects with `filename`, `skip` and `take` (-1 for all the rest).
+        format: The format's name, where the files' suffixes do not tell it.
+        allow_pickle: Loads pickles of any class, which lets the data run code here.
+        cache_dir: Where indexes and data from stores are kept. By default `SHARDWIRE_CACHE_DIR`,
+            or `~/.cache/shardwire`.
+        cache_size: The most that the cache may take on disk, in bytes or as in `"10GiB"`.
+        memory_cache_size: The most that decoded pages of tables may take in memory.
+        timeout: Seconds that a read keeps retrying a store or a disk that is down.
+        **options: The options of the format and of the store.
     """
 
     def listing_of(paths: object) -> Listing:

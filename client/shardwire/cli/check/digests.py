@@ -1,24 +1,25 @@
-"""Full digests of a dataset's files, for `shardwire check`: taking, storing and comparing them.
+"""Takes, stores and compares the digests of a dataset's files.
 
 A file is known by its role and its shard's name without the folders that all shards share, so one
 list of digests fits every copy of the dataset.
 """
 
-import contextlib
 import hashlib
 import json
 import os
-import re
-import secrets
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
+
+import msgspec
 
 from shardwire.cli import signals
+from shardwire.cli.terminal import progress
 from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_core.replacement import replace_with_lines
 from shardwire_core.text import read_text
-from shardwire_server.config.paths import short_names
+from shardwire_server.config.paths import is_address, short_names
 from shardwire_server.formats.format import FileSet
 from shardwire_server.storage.local.permissions import no_wider_than
 
@@ -29,8 +30,8 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Key(NamedTuple):
-    role: str  # "shard", "limits", "mask", "sidecar", "dictionary" or "_common_metadata"
-    shard: str  # empty for the last two, which belong to all shards
+    role: str  # "shard", or the role of one of the format's side files
+    shard: str  # empty for a file that belongs to all shards
 
     def __str__(self) -> str:
         if self.role == "shard":
@@ -42,6 +43,13 @@ class Key(NamedTuple):
 class Digest:
     size: int
     sha256: str
+
+
+class _Entry(msgspec.Struct):
+    role: str
+    shard: str
+    size: int
+    sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,10 @@ class Expected:
 
 def files_of(found: FileSet) -> dict[Key, str]:
     """Returns the path of every file that the dataset's records depend on."""
+    if not found.shards_are_files or any(map(is_address, found.shards)):
+        raise ConfigError(
+            "Digests are for shards on a disk; pin objects with `shardwire snapshot`."
+        )
     names, files = short_names(found.shards), dict[Key, str]()
     for name, path in zip(names, found.shards, strict=True):
         if files.setdefault(Key("shard", name), path) != path:
@@ -71,7 +83,19 @@ def files_of(found: FileSet) -> dict[Key, str]:
     return files
 
 
-def digest_of(path: str, advance: Callable[[int], None]) -> Digest:
+def take(files: Mapping[Key, str], report: Callable[[object], None]) -> dict[Key, Digest]:
+    """Hashes the files, and reports those that cannot be read."""
+    found = {}
+    with progress("Hashing", sum(map(os.path.getsize, files.values()))) as advance:
+        for key, path in files.items():
+            try:
+                found[key] = _digest_of(path, advance)
+            except CorruptDataError as error:
+                report(error)
+    return found
+
+
+def _digest_of(path: str, advance: Callable[[int], None]) -> Digest:
     hashed, size = hashlib.sha256(), 0
     try:
         with open(path, "rb", buffering=0) as file:
@@ -91,7 +115,7 @@ def digest_of(path: str, advance: Callable[[int], None]) -> Digest:
 def differences(
     expected: Mapping[Key, Digest], found: Mapping[Key, Digest], excused: Collection[Key]
 ) -> Iterator[str]:
-    """A sentence for each file that is changed, missing or extra."""
+    """Yields a sentence for each file that is changed, missing or extra."""
     lost = {key: digest for key, digest in expected.items() if key not in found}
     former_names = {digest: key for key, digest in lost.items()}
     for key, digest in found.items():
@@ -109,7 +133,7 @@ def differences(
 
 
 def load(paths: Sequence[Path]) -> Expected:
-    """The digests of several files together, such as one from each host."""
+    """Reads the digests of several files together, such as one from each host."""
     digests: dict[Key, Digest] = {}
     incomplete = False
     for path in paths:
@@ -122,7 +146,7 @@ def load(paths: Sequence[Path]) -> Expected:
 
 
 def check_writable(path: Path) -> None:
-    """Called before hours of reading. A slip of the hand must not replace a shard."""
+    """Refuses an output that has no folder, or is another kind of file."""
     if not path.parent.is_dir():
         raise ConfigError(f"Cannot write {path}: there is no folder {path.parent}.")
     if path.exists():
@@ -137,42 +161,24 @@ def check_writable(path: Path) -> None:
 def save(path: Path, digests: Mapping[Key, Digest], sources: Collection[str]) -> None:
     """Replaces the file in one step. Each digest has a line of its own, for `diff`."""
     lines = ",\n".join(json.dumps(key._asdict() | vars(each)) for key, each in digests.items())
-    draft = path.with_name(f".shardwire-digests-{secrets.token_hex(8)}")
-    with signals.deferred():
-        try:
-            flags, mode = os.O_WRONLY | os.O_CREAT | os.O_EXCL, no_wider_than(sources, path.parent)
-            with open(os.open(draft, flags, mode), "w", encoding="ascii") as file:
-                file.write(f'{{"{_VERSION_KEY}": {VERSION}, "files": [\n{lines}\n]}}\n')
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(path)
-        except OSError as error:
-            with contextlib.suppress(OSError):
-                draft.unlink()
-            raise ShardwireError(f"Cannot write {path}: {error.strerror}.") from None
+    document = f'{{"{_VERSION_KEY}": {VERSION}, "files": [', lines, "]}"
+    try:
+        with signals.deferred():
+            replace_with_lines(path, document, no_wider_than(sources, path.parent))
+    except OSError as error:
+        raise ShardwireError(f"Cannot write {path}: {error.strerror}.") from None
 
 
 def _parse(path: Path) -> tuple[int, list[tuple[Key, Digest]]]:
-    foreign = ConfigError(f"{path} is not a file of digests as --write-digests makes them.")
     try:
         document = json.loads(read_text(path))
         if (version := document[_VERSION_KEY]) not in (1, VERSION):
             raise ConfigError(
                 f"{path} has version {version!r}, but this release reads only up to {VERSION}."
             )
-        entries = list(document["files"])
-    except (json.JSONDecodeError, KeyError, TypeError, RecursionError):
-        raise foreign from None
-    digests = []
-    for entry in entries:
-        match entry:
-            case {
-                "role": str(role),
-                "shard": str(shard),
-                "size": int(size),
-                "sha256": str(sha),
-            } if re.fullmatch("[0-9a-f]{64}", sha):
-                digests.append((Key(role, shard), Digest(size, sha)))
-            case _:
-                raise foreign
-    return version, digests
+        entries = msgspec.convert(document["files"], list[_Entry])
+    except (json.JSONDecodeError, msgspec.ValidationError, KeyError, TypeError, RecursionError):
+        raise ConfigError(f"{path} is not a file of digests from --write-digests.") from None
+    return version, [
+        (Key(each.role, each.shard), Digest(each.size, each.sha256)) for each in entries
+    ]
