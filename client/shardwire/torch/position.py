@@ -7,8 +7,8 @@ import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Final, Literal, TypeAlias
 
+from shardwire.order.cut import Tail
 from shardwire.order.plan import Plan
-from shardwire.order.steps import Tail
 from shardwire.torch.ranks import Ranks
 from shardwire_core.errors import ConfigError
 
