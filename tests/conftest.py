@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 import shardwire
+from support import preloaded
 from support.lanes import settled_on_transport
 from support.ports import held_port
 from support.shards import make_records, write_shards
@@ -17,6 +18,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 for variable in list(os.environ):  # servers and clients would both take the user's credentials
     if variable.startswith(("SHARDWIRE_TOKEN", "SHARDWIRE_TLS", "SHARDWIRE_ALLOW_ANONYMOUS")):
         del os.environ[variable]
+# For the processes that tests start. Each would otherwise compile the source again, and spend a
+# tenth of its start on spinning threads for linear algebra that it never does.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -26,6 +31,12 @@ def cache_dir(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SHARDWIRE_CACHE_DIR", str(folder))
         yield folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_starts():
+    with preloaded.running():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -4,8 +4,8 @@ import contextlib
 import os
 import signal
 import subprocess
-import sys
 
+from support import preloaded
 from support.ports import held_port
 
 
@@ -20,17 +20,18 @@ class Node:
     def launch(self, *arguments):
         """Starts it without waiting, with other arguments if any are given."""
         self.arguments = arguments or self.arguments
-        command = [sys.executable, "-m", "shardwire", "serve", *map(str, self.arguments)]
-        address = ["--host", self.host, "--port", str(self.port)]
+        words = ["serve", *map(str, self.arguments), "--host", self.host, "--port", str(self.port)]
         env = {**os.environ, "SHARDWIRE_NO_DIRECT": ""}  # a test sets that for its clients only
-        self.process = subprocess.Popen(
-            [*self.prefix, *command, *address], stdout=subprocess.PIPE, text=True, env=env
-        )
+        if self.prefix:
+            command = [*self.prefix, *preloaded.COMMAND, *words]
+            self.process = subprocess.Popen(command, env=env, stdout=subprocess.PIPE)
+        else:
+            self.process = preloaded.start(words, env, preloaded.SERVER, stdout=subprocess.PIPE)
         return self
 
     def await_ready(self):
         with self.process.stdout as output:
-            line = output.readline()
+            line = output.readline().decode()
         assert line.startswith("listening on "), f"the server ended with {self.process.wait()}"
         self.endpoint = line.split()[-1]
         return self

@@ -3,12 +3,13 @@
 import os
 import pty
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-COMMAND = [sys.executable, "-m", "shardwire"]
+from support import preloaded
+
+COMMAND = preloaded.COMMAND
 
 
 def environment(extra: dict[str, str] | None = None) -> dict[str, str]:
@@ -20,11 +21,10 @@ def environment(extra: dict[str, str] | None = None) -> dict[str, str]:
     return inherited | (extra or {})
 
 
-def run(*arguments, env=None, input=b"", **popen) -> subprocess.CompletedProcess[bytes]:
-    popen = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | popen
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)], env=environment(env), input=input, **popen
-    )
+def run(*arguments, input=b"", timeout=None, **options) -> subprocess.CompletedProcess[bytes]:
+    with started(*arguments, **options) as process:
+        outputs = process.communicate(input, timeout)
+    return subprocess.CompletedProcess(process.args, process.returncode, *outputs)
 
 
 def succeeds(*arguments, **options) -> str:
@@ -47,8 +47,7 @@ def fails(status: int, *arguments, **options) -> str:
 @contextmanager
 def started(*arguments, env=None, **popen) -> Iterator[subprocess.Popen[bytes]]:
     popen = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE) | popen
-    command = [*COMMAND, *map(str, arguments)]
-    with subprocess.Popen(command, env=environment(env), **popen) as process:
+    with preloaded.start(arguments, environment(env), **popen) as process:
         try:
             yield process
         finally:

@@ -55,6 +55,7 @@ class Container:
     def start(self) -> subprocess.Popen[str]:
         env = {key: self.outside(value) for key, value in (image_env() | self.env).items()}
         env["PATH"] = f"{Path(sys.executable).parent}:{os.defpath}"
+        env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")  # where the code under test may be
         env["SHARDWIRE_HOST"] = "127.0.0.1"
         command = [self.outside(word) for word in self.command]
         return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True)

@@ -5,6 +5,7 @@ Rotten records lie outside the samples, where the server would notice the write 
 
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,6 +14,7 @@ from shardwire_server.config.paths import shard_names
 from support.cluster import Node, endpoints, running
 from support.lanes import settled_on_transport
 from support.reading import Reading, counted, rotten
+from support.waiting import eventually
 
 pytestmark = pytest.mark.usefixtures("transport")
 
@@ -105,11 +107,14 @@ def test_replicas_with_different_bad_records_make_up_for_each_other(both, record
 
 def test_a_bad_record_waits_for_a_good_replica_that_is_restarting(both, records):
     source, first, second = both
-    with rotten(first.files[0], 107):
+    with rotten(first.files[0], 107), ThreadPoolExecutor() as threads:
         second.kill()
-        second.launch()
-        assert source[107] == records[107]
-        second.await_ready()
+        read = threads.submit(source.get_batch, [107])
+        try:
+            eventually(lambda: read.done() or counted(source, "retries", first))
+        finally:
+            second.start()
+        assert read.result(60) == [records[107]]
 
 
 def test_a_bad_record_is_named_when_the_good_replica_stays_away(_copies):

@@ -54,13 +54,17 @@ def test_a_frozen_replica_is_hedged_and_then_avoided(trio, records):
 
 
 def test_a_stream_goes_on_when_the_only_server_restarts(pair, records):
-    with shardwire.connect(pair[0].endpoint) as source, Reading(source, records) as reading:
+    with (
+        ThreadPoolExecutor() as threads,
+        shardwire.connect(pair[0].endpoint) as source,
+        Reading(source, records) as reading,
+    ):
         reading.take()
         pair[0].kill()
-        pair[0].launch()
-        reading.take(100)
-        pair[0].await_ready()
-        assert source.stats()["retries"] > 0
+        taking = threads.submit(reading.take, 100)
+        eventually(lambda: source.stats()["retries"])
+        pair[0].start()
+        taking.result(60)
 
 
 def test_a_server_that_stays_away_is_named_and_the_source_works_later(pair, records):
