@@ -1,7 +1,7 @@
 """Starts `python -m shardwire` by forking a process that has already done its imports.
 
 They are most of what a start costs, and the tests make hundreds. A fork is a process of its own,
-which runs to the interpreter's exit. Where it could differ from a new interpreter, `start` uses one.
+which runs to the interpreter's exit. Where it could differ from a new interpreter, one is started.
 """
 
 import contextlib

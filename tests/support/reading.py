@@ -30,10 +30,12 @@ class Reading:
             self.taken += 1
 
     def until(self, condition, seconds=30):
-        deadline = time.monotonic() + seconds
+        start = time.monotonic()
         while not condition():
-            assert time.monotonic() < deadline, f"it never happened: {self.source.stats()}"
+            waited = time.monotonic() - start
+            assert waited < seconds, f"it never happened: {self.source.stats()}"
             self.take(1)
+            time.sleep(min(waited / 100, 0.02))  # a long wait is for a timer, and needs no haste
 
     def until_more(self, key, server):
         """Reads until that counter of that server has grown."""

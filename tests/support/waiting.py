@@ -4,10 +4,12 @@ import time
 
 
 def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
+    """The first true value of `condition`. It is asked less often as the wait grows."""
+    start = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
+        waited = time.monotonic() - start
+        assert waited < seconds, "it never happened"
+        time.sleep(min(0.005 + waited / 10, 0.1))
     return result
 
 
