@@ -2,7 +2,6 @@
 
 import os
 import re
-import ssl
 from typing import NoReturn, TypeAlias
 
 from shardwire_core.errors import ConfigError
@@ -64,6 +63,8 @@ def find_tokens(
 
 def read_authorities(source: Pem) -> bytes:
     """Reads and checks CA certificates."""
+    import ssl  # slow to load, and most programs have no certificates
+
     pem, name = _read_pem(source, "CA certificate")
     try:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -75,6 +76,8 @@ def read_authorities(source: Pem) -> bytes:
 
 def read_identity(cert: Pem | None, key: Pem | None) -> tuple[bytes, bytes]:
     """Reads a certificate and its key, and tries them, since gRPC would not say what is wrong."""
+    import ssl
+
     if cert is None or key is None:
         raise ConfigError("A TLS certificate and its key go together; give both.")
     (cert_pem, cert_name), (key_pem, key_name) = (

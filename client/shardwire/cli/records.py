@@ -11,7 +11,7 @@ from shardwire_protos.fetch import Records
 def connect(
     endpoints: str, dataset: str | None, timeout: float, credentials: Credentials
 ) -> Source:
-    """As the flags say. One timeout serves for connecting and for reading."""
+    """Connects with a command's flags, whose one timeout serves for connecting and reading."""
     return shardwire.connect(
         endpoints,
         dataset,
@@ -23,20 +23,20 @@ def connect(
 
 
 def for_inspection(source: Source, allow_pickle: bool) -> Source:
-    """The same dataset, with an `Unloaded` for each pickle that may not be loaded."""
+    """Returns the dataset with an `Unloaded` for each pickle that may not be loaded."""
     [dataset] = source._view.datasets
-    if dataset.description.format != "pickle":
+    if dataset.description.kind != "pickle":
         return source
     decoder = PickleDecoder(dataset.description, allow_pickle, placeholders=True)
     return Source(dataset.decoded_by(decoder))
 
 
 def as_bytes(source: Source) -> Source:
-    """The same dataset, with the bytes of each record. Only BagZ's compression is undone."""
+    """Returns the dataset with each record as bytes, which are decompressed but not decoded."""
     [dataset] = source._view.datasets
-    if dataset.description.format == "bagz":
+    if dataset.description.kind == "bytes":
         return source
-    if dataset.description.format in ("carbon", "parquet"):
+    if dataset.description.kind == "rows":
         from shardwire_server.formats.tables.rows import row_streams
 
         return Source(dataset.decoded_by(lambda p, *_: Records([*row_streams(p)], p.size)))

@@ -43,6 +43,12 @@ def test_help_adds_no_heavy_library_to_those_of_the_package():
     assert not added & {"grpc", "numpy", "bagz", "uvloop", "rich", "shardwire_server"}
 
 
+def test_each_command_explains_itself_and_all_its_flags():
+    for name, command in COMMANDS.items():
+        assert "\n\n" in command.help, name
+        assert all(parameter.help for parameter in command.params), name
+
+
 def test_every_flag_has_a_variable_named_after_it():
     for name, command in COMMANDS.items():
         for parameter in command.params:

@@ -179,6 +179,4 @@ def _parse(path: Path) -> tuple[int, list[tuple[Key, Digest]]]:
         entries = msgspec.convert(document["files"], list[_Entry])
     except (json.JSONDecodeError, msgspec.ValidationError, KeyError, TypeError, RecursionError):
         raise ConfigError(f"{path} is not a file of digests from --write-digests.") from None
-    return version, [
-        (Key(each.role, each.shard), Digest(each.size, each.sha256)) for each in entries
-    ]
+    return version, [(Key(e.role, e.shard), Digest(e.size, e.sha256)) for e in entries]
