@@ -19,8 +19,8 @@ import shardwire
 from benchmarks import datasets, harness
 from benchmarks.report import TIMES, Row, spread
 from shardwire.transport.credentials import Credentials
+from shardwire.transport.endpoints import Address
 from shardwire.transport.grpc.link import GrpcLink
-from shardwire.transport.lookup import Address
 from shardwire_protos import methods
 from shardwire_protos.fetch import pack_request, request_for
 from shardwire_protos.limits import MAX_REQUEST_INDICES

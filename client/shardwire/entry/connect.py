@@ -12,9 +12,8 @@ from shardwire.transport.cluster.discover import Discovery, discover
 from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
 from shardwire.transport.cluster.servers import Servers
 from shardwire.transport.credentials import Credentials, Tls
-from shardwire.transport.endpoints import parse_endpoints
+from shardwire.transport.endpoints import Address, is_name, parse_endpoints
 from shardwire.transport.link import LinkOptions
-from shardwire.transport.lookup import Address, is_name
 from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_protos.description import Description
 

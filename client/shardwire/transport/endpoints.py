@@ -1,7 +1,9 @@
 """Reads endpoints as people write them."""
 
+import ipaddress
 import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from shardwire_core.errors import ConfigError
 from shardwire_protos.limits import DEFAULT_PORT
@@ -9,8 +11,39 @@ from shardwire_protos.limits import DEFAULT_PORT
 _ENDPOINT = re.compile(r"(?:grpc://)?(?P<host>\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(?P<port>\d+))?/?")
 
 
+@dataclass(frozen=True, order=True)
+class Address:
+    """`numeric` is the IP:PORT that is dialled, and `endpoint` what the user wrote."""
+
+    numeric: str
+    endpoint: str
+
+    def __str__(self) -> str:
+        return (
+            self.numeric if self.numeric == self.endpoint else f"{self.endpoint} at {self.numeric}"
+        )
+
+    @property
+    def ipv6(self) -> bool:
+        return self.numeric.startswith("[")
+
+
+def is_name(endpoint: str) -> bool:
+    try:
+        ipaddress.ip_address(split(endpoint)[0])
+    except ValueError:
+        return True
+    return False
+
+
+def split(endpoint: str) -> tuple[str, int]:
+    """Splits HOST:PORT, and drops the brackets of an IPv6 address."""
+    host, _, port = endpoint.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def parse_endpoints(endpoints: str | Iterable[str]) -> tuple[str, ...]:
-    """Each different HOST:PORT of a comma list, or of a sequence of them."""
+    """Returns each different HOST:PORT of a comma list, or of a sequence of them."""
     many = isinstance(endpoints, Iterable) and not isinstance(endpoints, str)
     parsed = []
     for text in endpoints if many else [endpoints]:

@@ -9,11 +9,10 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 
 
 class NoAnswerError(UnavailableError):
-    """The server gave no intact answer, or has none to give now. Its text is the bare cause."""
+    """The server gave no answer, or has none to give now. Its text is the bare cause."""
 
-    def __init__(self, cause: str, garbled: bool = False, reported: bool = False) -> None:
+    def __init__(self, cause: str, reported: bool = False) -> None:
         super().__init__(cause)
-        self.garbled = garbled
         self.reported = reported  # by the server itself, which is therefore up
 
 
@@ -24,7 +23,7 @@ class CredentialsError(AuthError):
 
 
 def reported_error(message: bytes, seed: int, server: str) -> Exception:
-    """The error in a serialized Error. Raises GarbledError."""
+    """Rebuilds the error that a serialized Error reports. Raises GarbledError."""
     check_seal(message, seed)
     try:
         reported = pb.Error.FromString(message)

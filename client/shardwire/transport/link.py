@@ -1,14 +1,14 @@
-"""All the ways to one server: gRPC, which can do everything, and the lane, which is faster."""
+"""Fetches from one server: over the lane, which is faster, or else over gRPC."""
 
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
+from shardwire.transport.call import Call
 from shardwire.transport.credentials import Credentials
-from shardwire.transport.endpoints import parse_endpoints
+from shardwire.transport.endpoints import Address, parse_endpoints
 from shardwire.transport.grpc.link import GrpcLink
 from shardwire.transport.lane.link import LaneLink
-from shardwire.transport.lookup import Address
 from shardwire_core.arguments import is_set
 from shardwire_core.errors import ConfigError
 from shardwire_core.per_process import PerProcess
@@ -42,33 +42,25 @@ class LinkOptions:
 
 
 class Link:
-    def __init__(self, address: Address, link_options: LinkOptions) -> None:
-        credentials = link_options.credentials
+    def __init__(self, address: Address, options: LinkOptions) -> None:
+        credentials = options.credentials
         self.grpc = GrpcLink(address, credentials)
         self._lane = None
-        if link_options.direct and not credentials.tls:
-            port = link_options.lane_ports.get(address.endpoint)
+        if options.direct and not credentials.tls:
+            port = options.lane_ports.get(address.endpoint)
             self._lane = _lanes.get(weakref.WeakValueDictionary).setdefault(
                 (address.numeric, credentials.token, type(credentials.token), port),
                 LaneLink(self.grpc, address.numeric, port),
             )
 
     def fetch(
-        self, request: Request, timeout: float, apart: bool, go_on: Callable[[], bool]
+        self, request: Request, timeout: float, apart: bool, keep_waiting: Callable[[], bool]
     ) -> tuple[Packed, bool]:
-        """The reply, and whether it took the lane. With `apart`, records need not share a buffer.
-
-        `go_on` is called each second while they are still loading. If it says no, there are none.
-        """
-        message, asked = pack_request(request), len(request.indices)
-        packed = self._lane.fetch(message, asked, timeout, apart, go_on) if self._lane else None
-        if packed is not None:
+        """Returns the reply, and whether it took the lane. `Call` explains the arguments."""
+        call = Call(pack_request(request), len(request.indices), timeout, apart, keep_waiting)
+        if self._lane and (packed := self._lane.fetch(call)) is not None:
             return packed, True
-        # A read that is still loading is kept for gRPC, where it also has its place in the queue.
-        while True:
-            packed = self.grpc.fetch(message, asked, timeout)
-            if packed.count or not go_on():
-                return packed, False
+        return self.grpc.fetch(call), False
 
     def close(self) -> None:
         if self._lane:

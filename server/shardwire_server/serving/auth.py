@@ -9,8 +9,8 @@ from dataclasses import replace
 from shardwire_core import counters
 from shardwire_core.errors import AuthError, ConfigError
 from shardwire_protos.methods import TOKEN_SCHEME
-from shardwire_server.config import peers
 from shardwire_server.config.access import Guard, token_hash
+from shardwire_server.serving import peers
 
 _log = logging.getLogger(__name__)
 

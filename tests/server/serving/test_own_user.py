@@ -8,7 +8,7 @@ import struct
 import pytest
 
 import shardwire
-from shardwire_server.config import peers
+from shardwire_server.serving import peers
 from support.lanes import offer
 from support.processes import SERVE, running
 from support.programs import run_python
@@ -111,7 +111,7 @@ def test_neither_a_closed_socket_nor_a_listener_passes_for_a_peer():
 
 
 def test_a_system_that_cannot_name_users_is_served_with_a_warning(train_paths, records):
-    sandbox = "from shardwire_server.config import peers\npeers._NETLINK_SOCK_DIAG = 99\n"
+    sandbox = "from shardwire_server.serving import peers\npeers._NETLINK_SOCK_DIAG = 99\n"
     with running(sandbox + SERVE, train_paths) as (process, endpoint):
         assert shardwire.connect(endpoint)[2] == records[2] and offer(endpoint).port
         assert "every user of this host can read" in process.stderr.readline()

@@ -10,7 +10,7 @@ import typer
 import yaml
 
 from shardwire.cli import app
-from shardwire.transport.cluster import replicas
+from shardwire.transport.cluster import status
 from shardwire_protos.limits import DEFAULT_PORT
 from shardwire_server.config.settings import parse_size
 from system.deploy import files
@@ -117,7 +117,7 @@ def test_the_numbers_of_the_stateful_set_agree(name):
 def test_a_pod_serves_on_until_clients_have_looked_the_name_up_again(name):
     (servers,) = files.resources(name, "StatefulSet")
     program, seconds = files.containers_of(servers)[-1]["lifecycle"]["preStop"]["exec"]["command"]
-    assert program == "sleep" and int(seconds) > replicas._CALM_SECONDS
+    assert program == "sleep" and int(seconds) > status.CALM_SECONDS
     assert servers["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] >= int(seconds) + 15
 
 

@@ -8,8 +8,8 @@ from functools import partial
 from shardwire.cli.ls.summary import Server
 from shardwire.transport.cluster.discover import SILENT, Discovery
 from shardwire.transport.credentials import Credentials
+from shardwire.transport.endpoints import Address
 from shardwire.transport.grpc.link import GrpcLink
-from shardwire.transport.lookup import Address
 from shardwire_core.errors import UnavailableError
 from shardwire_core.threads import in_thread
 

@@ -9,9 +9,10 @@ from typing import Any
 
 from shardwire.transport.cluster.retry import RetryTimer
 from shardwire.transport.credentials import Credentials
+from shardwire.transport.endpoints import Address, is_name
 from shardwire.transport.failures import CredentialsError
 from shardwire.transport.grpc.link import GrpcLink
-from shardwire.transport.lookup import Address, is_name, look_up, without_other_families
+from shardwire.transport.lookup import look_up, without_other_families
 from shardwire_core.backoff import Backoff
 from shardwire_core.errors import AuthError, ConfigError, UnavailableError, list_some
 from shardwire_core.threads import in_turn, to_server

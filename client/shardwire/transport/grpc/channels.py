@@ -1,4 +1,4 @@
-"""This process's gRPC channels, kept so that it can fork at any moment.
+"""Keeps this process's gRPC channels in such a way that it can fork at any moment.
 
 gRPC survives a fork only if no call is running, and if the library is not shutting down. So every
 call is a blocking unary one that passes a gate here, a fork first shuts the gate and closes every
@@ -18,6 +18,7 @@ from typing import NamedTuple
 import grpc
 
 from shardwire.transport.credentials import ClearTextToken, Tls
+from shardwire.transport.endpoints import split
 from shardwire.transport.failures import CredentialsError
 from shardwire_core.errors import ConfigError
 from shardwire_protos.limits import MAX_FETCH_BYTES
@@ -71,7 +72,7 @@ def call(target: Target, method: str, request: bytes, timeout: float, token: str
             "tls=False, --no-tls or SHARDWIRE_TLS=0.",
             reason="clear_text",
         )
-    # Not call credentials, which start a thread for each call and demand TLS.
+    # Not call credentials, which start a thread for each call and require TLS.
     metadata = ((TOKEN_METADATA, f"{TOKEN_SCHEME} {token}"),) if token else None
     refusals = 0
     while True:
@@ -116,9 +117,10 @@ def between_forks() -> Iterator[None]:
 
 
 def _is_local(address: str) -> bool:
-    """Whether what is sent to an IP:PORT stays on loopback, as it also does for a wildcard."""
-    ip = ipaddress.ip_address(address.rpartition(":")[0].strip("[]"))
-    ip = getattr(ip, "ipv4_mapped", None) or ip
+    """Says whether what is sent to an IP:PORT stays on loopback, as it does for a wildcard."""
+    ip = ipaddress.ip_address(split(address)[0])
+    if isinstance(ip, ipaddress.IPv6Address):
+        ip = ip.ipv4_mapped or ip
     return ip.is_loopback or ip.is_unspecified
 
 
@@ -155,7 +157,9 @@ def _prepare_for_forks() -> None:
     if _anchor is None:
         _anchor, _anchor_process = grpc.insecure_channel(_NOWHERE), os.getpid()
         # Only now: registered before gRPC's own hook, this one would deadlock with it.
-        os.register_at_fork(before=_quieten, after_in_parent=_gate.release, after_in_child=_reopen)
+        os.register_at_fork(
+            before=_close_before_fork, after_in_parent=_gate.release, after_in_child=_reset_in_child
+        )
     check_usable()
 
 
@@ -172,7 +176,7 @@ def _fork_support_is_off() -> bool:
     return os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "f", "false", "n", "no")
 
 
-def _quieten() -> None:
+def _close_before_fork() -> None:
     _gate.acquire()
     while _channels:
         _channels.popitem()[1].close()
@@ -182,7 +186,7 @@ def _quieten() -> None:
         _calls_ended.wait_for(lambda: not _calls, _QUIET_SECONDS)
 
 
-def _reopen() -> None:
+def _reset_in_child() -> None:
     global _calls_ended
     _calls_ended = threading.Condition()
     _calls.clear()

@@ -10,13 +10,14 @@ import socket
 import ssl
 from typing import Literal
 
+from shardwire.transport.endpoints import split
 from shardwire.transport.grpc import channels
 
 _SECONDS = 2.0
 
 
-def objection(details: str, server_name: str) -> str | None:
-    """What this side held against the server, going by gRPC's account of a failure."""
+def client_refusal(details: str, server_name: str) -> str | None:
+    """Says why this client refused the server, going by gRPC's account of a failure."""
     if found := re.search(r"CERTIFICATE_VERIFY_FAILED(?:: ([\w ,-]+))?", details):
         reason = found[1] or "no known authority signed it"
         return f"The server's certificate is not trusted ({reason}); check it and the CA."
@@ -30,8 +31,8 @@ def objection(details: str, server_name: str) -> str | None:
     return None
 
 
-def demands(address: str) -> Literal["tls", "certificate"] | None:
-    """What the server at an IP:PORT wants of its clients, if it is up and speaks TLS."""
+def required(address: str) -> Literal["tls", "certificate"] | None:
+    """Finds what the server at an IP:PORT requires of clients, if it is up and speaks TLS."""
     with channels.between_forks():  # a child would inherit OpenSSL's locks
         if not (connection := _shake_hands(address, ssl.TLSVersion.MAXIMUM_SUPPORTED)):
             return None
@@ -49,13 +50,12 @@ def demands(address: str) -> Literal["tls", "certificate"] | None:
 
 
 def _shake_hands(address: str, version: ssl.TLSVersion) -> ssl.SSLSocket | None:
-    host, _, port = address.rpartition(":")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
     context.maximum_version = version
     context.set_alpn_protocols(["h2"])
     try:
-        with socket.create_connection((host.strip("[]"), int(port)), _SECONDS) as plain:
+        with socket.create_connection(split(address), _SECONDS) as plain:
             return context.wrap_socket(plain)
     except OSError:
         return None

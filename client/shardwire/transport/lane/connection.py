@@ -9,8 +9,9 @@ import os
 import socket
 import time
 import weakref
-from collections.abc import Callable
 
+from shardwire.transport.call import Call
+from shardwire.transport.failures import NoAnswerError
 from shardwire_core.buffers import blanks
 from shardwire_protos import lane
 from shardwire_protos.checksum import (
@@ -21,7 +22,13 @@ from shardwire_protos.checksum import (
     seal_by_record,
     seed_for,
 )
-from shardwire_protos.fetch import Packed, unpack_head, unpack_reply, unpack_tail
+from shardwire_protos.fetch import (
+    STILL_LOADING,
+    Packed,
+    read_selection,
+    unpack_head,
+    unpack_tail,
+)
 from shardwire_protos.limits import MAX_REPLY_BYTES, MOST_VECTORS
 
 # A server that is reading says so every second. This is as long as gRPC's pings take to notice.
@@ -41,16 +48,8 @@ def silence_allowed(timeout: float) -> float:
     return min(SILENT_SECONDS, 0.8 * timeout)
 
 
-class SilentError(Exception):
-    """Not TimeoutError, which a user's signal handler may raise in the middle of a call."""
-
-
-class GivenUpError(Exception):
-    """The caller no longer waits for the reply."""
-
-
 class LaneSocket:
-    """Raises SilentError, GarbledError on damage, and OSError with a number if it is closed."""
+    """Raises NoAnswerError, GarbledError, or an OSError with a number if it is closed."""
 
     def __init__(self, host: str, port: int, ticket: bytes) -> None:
         self._socket = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -70,10 +69,9 @@ class LaneSocket:
             self.close()
             raise
 
-    def fetch(
-        self, request: bytes, asked: int, timeout: float, apart: bool, go_on: Callable[[], bool]
-    ) -> Packed | None:
-        """None if the server declines. Raises GivenUpError if `go_on` ends a wait."""
+    def fetch(self, call: Call) -> Packed | None:
+        """Sends one request and returns its reply, or None if the server declines."""
+        request, asked, timeout, apart, keep_waiting = call
         self._deadline = time.monotonic() + timeout
         try:
             if (silence := silence_allowed(timeout)) != self._silence:
@@ -85,8 +83,8 @@ class LaneSocket:
                 kind, size, head_size = lane.read_header(self._receive(lane.HEADER_BYTES))
                 if kind != lane.Kind.WAIT:
                     break
-                if not go_on():
-                    raise GivenUpError
+                if not keep_waiting():
+                    return read_selection(STILL_LOADING)
                 self._deadline = time.monotonic() + timeout
             if size > MAX_REPLY_BYTES:
                 raise GarbledError("its reply is too large")
@@ -98,15 +96,17 @@ class LaneSocket:
                 return self._receive_apart(size, head_size, asked, seed_for(request))
             if kind != lane.Kind.REPLY:
                 raise GarbledError("its reply is of an unknown kind")
-            reply = self._receive(size)
-            check_seal(reply, seed_for(request))
-            if not (packed := unpack_reply(reply, asked)).count:
+            if not (packed := call.unpack(self._receive(size))).count:
                 raise GarbledError("its reply has no record")
             return packed
         except BlockingIOError:  # how the kernel's time limit shows
-            raise SilentError from None
+            raise self._silent() from None
         finally:
             self.used_at = time.monotonic()
+
+    def _silent(self) -> NoAnswerError:
+        """Not TimeoutError, which a user's signal handler may raise in the middle of a call."""
+        return NoAnswerError(f"no answer in {self._silence:.3g} s")
 
     def _receive_apart(self, size: int, head_size: int, asked: int, seed: int) -> Packed:
         head = self._receive(head_size)
@@ -142,7 +142,7 @@ class LaneSocket:
         return whole
 
     def _receive_into(self, views: list[memoryview], following: int = 0) -> None:
-        """`following` more bytes must be on their way, or the last would not wake this thread."""
+        """Fills the views. `following` more bytes must be due, or the last would not wake us."""
         wake_bytes = max(1, min(_WAKE_BYTES, following))
         if wake_bytes != self._wake_bytes:
             self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_bytes)
@@ -150,7 +150,7 @@ class LaneSocket:
         left = sum(map(len, views))
         while left:
             if time.monotonic() > self._deadline:
-                raise SilentError
+                raise self._silent()
             size = self._socket.recvmsg_into(views[:MOST_VECTORS], 0, socket.MSG_WAITALL)[0]
             if not size and any(views[:MOST_VECTORS]):
                 raise ConnectionError(errno.ECONNRESET, "the connection was closed")
@@ -159,7 +159,7 @@ class LaneSocket:
 
 
 def _close_inherited() -> None:
-    """A child that kept them would hide their end from the server."""
+    """Closes a forked child's copies, which would hide a connection's end from the server."""
     for each in list(_open):
         each.close()
 

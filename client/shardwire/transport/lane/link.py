@@ -6,21 +6,17 @@ dialled in the background. So a lane that a firewall hides costs nothing.
 
 import threading
 import time
-from collections.abc import Callable
 
+from shardwire.transport.call import Call
+from shardwire.transport.endpoints import split
 from shardwire.transport.failures import NoAnswerError
 from shardwire.transport.grpc.link import GrpcLink
-from shardwire.transport.lane.connection import (
-    GivenUpError,
-    LaneSocket,
-    SilentError,
-    silence_allowed,
-)
+from shardwire.transport.lane.connection import LaneSocket
 from shardwire_core.errors import ShardwireError
 from shardwire_core.threads import in_turn, to_server
 from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError
-from shardwire_protos.fetch import STILL_LOADING, Packed, read_selection
+from shardwire_protos.fetch import Packed
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 # Enough for ten streams. Further fetches at the same time take gRPC.
@@ -38,9 +34,8 @@ class LaneLink:
     """`port` is where the lane is for this client, if a proxy or a port mapping has moved it."""
 
     def __init__(self, grpc: GrpcLink, address: str, port: int | None) -> None:
-        host, _, dialled = address.rpartition(":")
-        self._grpc, self._host = grpc, host.strip("[]")
-        self._dialled, self._port = int(dialled), port
+        self._grpc, self._port = grpc, port
+        self._host, self._grpc_port = split(address)
         self._group = to_server(address)
         self._lock = threading.Lock()
         self._idle: list[LaneSocket] = []
@@ -51,39 +46,25 @@ class LaneLink:
         self._closings = 0
         self._offer, self._offer_until = pb.Lane(), 0.0
 
-    def fetch(
-        self, request: bytes, asked: int, timeout: float, apart: bool, go_on: Callable[[], bool]
-    ) -> Packed | None:
-        """None if gRPC is to be asked instead. Raises NoAnswerError on silence or damage.
-
-        `go_on` is called each second while the server says that it is still loading.
-        """
-        if len(request) > lane.MAX_REQUEST_BYTES or not (connection := self._take()):
+    def fetch(self, call: Call) -> Packed | None:
+        """Returns the reply, or None if gRPC is to be asked instead."""
+        if len(call.message) > lane.MAX_REQUEST_BYTES or not (connection := self._take()):
             return None
         reusable = False
         try:
-            packed = connection.fetch(request, asked, timeout, apart, go_on)
-            reusable = True
+            packed = connection.fetch(call)
+            reusable = packed is None or packed.count > 0  # or its reply is still to come
             return packed
-        except GivenUpError:
-            return read_selection(STILL_LOADING)
-        except SilentError:
-            failure = NoAnswerError(f"no answer in {silence_allowed(timeout):.3g} s")
-        except GarbledError as error:
-            failure = NoAnswerError(str(error), garbled=True)
+        except (NoAnswerError, GarbledError):
+            self._fail()
+            raise
         except OSError as error:
             if error.errno is None:  # not the socket's, but a signal handler's
                 raise
-            failure = None
+            self._fail()
+            return None
         finally:
             self._give_back(connection, reusable)
-        self.close()  # the others have most likely met the same fate
-        with self._lock:
-            if time.monotonic() >= self._dial_from:  # or another fetch has just done so
-                self._back_off()
-        if failure:
-            raise failure
-        return None
 
     def close(self) -> None:
         """Drops the connections, each once its call has ended."""
@@ -119,13 +100,13 @@ class LaneLink:
             self._busy.discard(connection)
 
     def _dial_missing(self) -> None:
-        """One after another, so that a lane which does not answer is tried only once."""
+        """Dials one after another, so that a lane which does not answer is tried only once."""
         missing = True
         while missing:
             closings, connection = self._closings, None
             try:
                 connection = self._dial()
-            except (ShardwireError, GarbledError, SilentError, OSError):
+            except (ShardwireError, GarbledError, OSError):
                 pass
             finally:
                 with self._lock:
@@ -144,10 +125,16 @@ class LaneLink:
             self._offer, self._offer_until = self._grpc.lane(_OFFER_SECONDS), now + _FRESH_SECONDS
         offer = self._offer
         # A proxy is there for a reason, and another port of its host may be anybody's.
-        port = self._port or (offer.port if offer.grpc_port == self._dialled else 0)
+        port = self._port or (offer.port if offer.grpc_port == self._grpc_port else 0)
         if len(offer.ticket) == lane.TICKET_BYTES and 0 < port < 1 << 16:
             return LaneSocket(self._host, port, offer.ticket)
         return None
+
+    def _fail(self) -> None:
+        self.close()  # the other connections have most likely met the same fate
+        with self._lock:
+            if time.monotonic() >= self._dial_from:  # or another fetch has just backed off
+                self._back_off()
 
     def _back_off(self) -> None:
         self._offer_until = 0.0  # a server that has restarted has other tickets
