@@ -76,31 +76,27 @@ def plan_state(state: Mapping[str, Any]) -> dict[str, Any]:
 class _Batches(grain.IterDataset):  # type: ignore[misc]
     def __init__(self, source: Source, plan: Plan, max_bytes: int) -> None:
         super().__init__()
-        self._source, self._plan, self._max_bytes = source, plan, max_bytes
-        self._worker, self._workers = 0, 1
+        self.source, self.plan, self.max_bytes = source, plan, max_bytes
+        self.worker, self.workers = 0, 1
 
     def set_slice(self, sl: slice, sequential_slice: bool = False) -> None:
         """Takes a worker's share, always round robin: a sequential one would lose the order."""
-        self._worker, self._workers = sl.start or 0, sl.step or 1
+        self.worker, self.workers = sl.start or 0, sl.step or 1
 
     def __iter__(self) -> "_BatchIterator":
-        return _BatchIterator(
-            self._source, self._plan, self._max_bytes, self._worker, self._workers
-        )
+        return _BatchIterator(self)
 
     def __str__(self) -> str:
-        return f"shardwire.grain.dataset({self._source.name})"
+        return f"shardwire.grain.dataset({self.source.name})"
 
 
 class _BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
-    def __init__(
-        self, source: Source, plan: Plan, max_bytes: int, worker: int, workers: int
-    ) -> None:
+    def __init__(self, batches: _Batches) -> None:
         super().__init__()
-        self._source, self._plan, self._max_bytes = source, plan, max_bytes
-        self._worker, self._workers = worker, workers
+        self._source, self._plan, self._max_bytes = batches.source, batches.plan, batches.max_bytes
+        self._worker, self._workers = batches.worker, batches.workers
         self._stream: Stream | None = None
-        self._begin(plan, follows_own_batch=False)
+        self._begin(self._plan, follows_own_batch=False)
 
     def __next__(self) -> list[Any]:
         started = time.perf_counter()

@@ -4,6 +4,7 @@ Spark asks for the schema, plans and reads in different processes, and pickles t
 one to the next. The Source travels with it, so every task reads the very data that was planned.
 """
 
+# ruff: noqa: E402
 import inspect
 import json
 from collections.abc import Iterator, Mapping
@@ -18,18 +19,17 @@ from shardwire_core.extras import require
 require("pyspark", "spark")
 require("pyarrow", "spark")
 
-import pyarrow as pa  # noqa: E402
-from pyarrow.compute import CastOptions  # noqa: E402
-from pyspark.sql import SparkSession  # noqa: E402
-from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition  # noqa: E402
-from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema  # noqa: E402
-from pyspark.sql.types import StructType  # noqa: E402
+import pyarrow as pa
+from pyarrow.compute import CastOptions
+from pyspark.sql import SparkSession
+from pyspark.sql.datasource import DataSource, DataSourceReader, InputPartition
+from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
+from pyspark.sql.types import StructType
 
-from shardwire.records.tensors import has_tensors, item_type, shaped_values  # noqa: E402
-from shardwire.records.tokens import TokenDecoder  # noqa: E402
-from shardwire.sources.tables import TableSource  # noqa: E402
-from shardwire_core.tables.tensors import tensor_of  # noqa: E402
-from shardwire_core.tables.types import members_of, with_members  # noqa: E402
+from shardwire.records.tensors import has_tensors, item_type, shaped_values
+from shardwire.sources.tables import TableSource
+from shardwire_core.tables.tensors import tensor_of
+from shardwire_core.tables.types import members_of, with_members
 
 __all__ = ["register"]
 
@@ -145,7 +145,7 @@ def _tables(source: Source, indices: range) -> Iterator[pa.Table]:
 
 
 def _nested(table: pa.Table, tensors: Mapping[str, pa.Field]) -> pa.Table:
-    """Spark has no tensors, so each of their axes becomes an array."""
+    """Turns each axis of a tensor into an array, since Spark has no tensors."""
     for name, field in tensors.items():
         cells = [cell for part in table[name].chunks for cell in shaped_values(field, part, True)]
         column = pa.array(cells, _nested_field(field).type)
@@ -167,38 +167,31 @@ def _nested_field(field: pa.Field) -> pa.Field:
 
 
 def _schema_of(source: Source) -> pa.Schema:
-    description = source._view.datasets[0].description
+    dataset = source._view.datasets[0]
     if isinstance(source, TableSource):
         types = {field.name: field.type for field in source.schema}
         types |= {name: _nested_field(each).type for name, each in source._decoder.tensors.items()}
-    elif description.format == "bagz":
-        types = {"data": pa.binary()}
-    elif description.format == "objects":
-        types = {"bucket": pa.string(), "key": pa.string(), "data": pa.binary()}
-    elif description.format == "tokens":
-        blank = TokenDecoder(description).blank(0)
-        types = {name: pa.list_(pa.from_numpy_dtype(each.dtype)) for name, each in blank.items()}
+    elif (blank := dataset.blank()) is not None:
+        types = {name: pa.array([value]).type for name, value in scan._row(blank).items()}
     else:
         raise ConfigError(
-            f"Spark needs columns, but {source.name!r} has the format {description.format}, "
-            "whose records have none."
+            f"Spark needs columns, but {source.name!r} has the format "
+            f"{dataset.description.format}, whose records have none."
         )
     return pa.schema({name: _spark_type(type) for name, type in types.items()})
 
 
 def _spark_type(type: pa.DataType) -> pa.DataType:
-    """The nearest type that Spark has."""
+    """Returns the nearest type that Spark has."""
     kinds = pa.types
     if isinstance(type, pa.BaseExtensionType):
         return _spark_type(type.storage_type)
     if kinds.is_dictionary(type):
         return _spark_type(type.value_type)
-    if kinds.is_map(type):
-        return pa.map_(_spark_type(type.key_type), _spark_type(type.item_type))
-    if kinds.is_list(type) or kinds.is_large_list(type) or kinds.is_fixed_size_list(type):
-        return pa.list_(_spark_type(type.value_type))
-    if kinds.is_struct(type):
-        return pa.struct([(field.name, _spark_type(field.type)) for field in type])
+    if kinds.is_nested(type):
+        members = [pa.field(each.name, _spark_type(each.type)) for each in members_of(type)]
+        is_list = not (kinds.is_map(type) or kinds.is_struct(type))
+        return pa.list_(members[0].type) if is_list else with_members(type, members)
     if kinds.is_decimal(type):
         fits = type.precision <= _MOST_DIGITS
         return pa.decimal128(type.precision, type.scale) if fits else pa.string()

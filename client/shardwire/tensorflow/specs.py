@@ -1,11 +1,11 @@
-"""Works out a source's element spec: from its format, a table's schema, or a few records."""
+"""Works out a source's element spec: from a blank record, a table's schema, or a few records."""
 
 import contextlib
 import datetime
 import decimal
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import tensorflow as tf
@@ -21,7 +21,6 @@ from shardwire_core.errors import ConfigError
 from shardwire_core.tables import codecs
 
 _SAMPLE_RECORDS = 32  # enough to notice most shapes that vary, and still one fetch
-_OBJECT_FIELDS = ("bucket", "key", "data")
 # The first match counts: a bool is an int, and a datetime is a date.
 _PYTHON_TYPES = (
     (bool, tf.bool),
@@ -35,39 +34,45 @@ _PYTHON_TYPES = (
 Shape = Sequence[int | None]
 
 
+@runtime_checkable
+class _Tabular(Protocol):
+    """A decoder of rows. Naming its class would import pyarrow, which is optional."""
+
+    schema: Any
+    codecs: Mapping[str, Any]
+    tensors: Mapping[str, Any]
+
+
 def spec_of(source: Source) -> Any:
-    stored = _stored(source._view)
-    formats = {view.description.format for view in stored or ()}
-    if formats == {"bagz"}:
-        return _leaf([], tf.string)
-    if formats == {"objects"}:
-        return {name: _leaf([], tf.string) for name in _OBJECT_FIELDS}
+    """Returns the spec of a batch of the source's records."""
     path = (source.name,)
-    if stored and formats <= {"carbon", "parquet"}:
-        return _table_spec(source, [view.decoder for view in stored])
-    spec = _inferred(_sample(source), path)
-    if formats == {"tokens"}:  # documents, even if those of the sample are equally long
-        return {name: _leaf([None], leaf.dtype) for name, leaf in spec.items()}
-    return spec
+    if stored := _stored(source._view):
+        tables = [view.decoder for view in stored if isinstance(view.decoder, _Tabular)]
+        if len(tables) == len(stored):
+            return _table_spec(source, tables)
+        blanks = [view.blank() for view in stored]
+        if all(isinstance(blank, Mapping) for blank in blanks):  # of arrays of any length
+            names = dict.fromkeys(itertools.chain(*blanks))
+            arrays = {name: np.concatenate(field_of(blanks, name, path)) for name in names}
+            return {name: _leaf([None], _dtype_of(each, path)) for name, each in arrays.items()}
+        if blanks[0] is not None and len(set(map(type, blanks))) == 1:
+            return _inferred(blanks, path)
+    return _inferred(_sample(source), path)
 
 
-def _stored(view: View) -> list[DatasetView] | None:
-    """The datasets that a view reads, if it hands their records on as they are."""
+def _stored(view: View) -> list[DatasetView]:
+    """Lists the datasets that a view reads, or none unless it hands their records on unchanged."""
     if isinstance(view, DatasetView):
         return [view]
-    if isinstance(view, Selected):
-        return _stored(view._parent)
-    if isinstance(view, Joined):
-        parts = [_stored(part) for part in view.parents]
-        return [each for part in parts for each in part or ()] if all(parts) else None
-    return None
+    parts = list(map(_stored, view.parents)) if isinstance(view, Selected | Joined) else []
+    return list(itertools.chain(*parts)) if all(parts) else []
 
 
 def _sample(source: Source) -> list[Any]:
     return source.get_batch(range(min(len(source), _SAMPLE_RECORDS)))
 
 
-def _table_spec(source: Source, decoders: list[Any]) -> dict[str, Any]:
+def _table_spec(source: Source, decoders: Sequence[_Tabular]) -> dict[str, Any]:
     decoder = decoders[0]
     spec, sample = {}, _sample(source) if decoder.codecs else []
     for name in decoder.schema.names:
@@ -83,7 +88,7 @@ def _table_spec(source: Source, decoders: list[Any]) -> dict[str, Any]:
 
 
 def _common_field(fields: list[Any]) -> Any:
-    """A column's type in a concat or a mix. Where there is none, a batch is the error."""
+    """Unites a column's types in a concat or a mix. If none holds them all, a batch will fail."""
     import pyarrow as pa
 
     from shardwire_core.tables.types import DifferentTypes, united
@@ -142,7 +147,7 @@ def _inferred(values: list[Any], path: FieldPath, shape: Shape = ()) -> Any:
         )
     first = values[0]
     if isinstance(first, Object):
-        return {name: _leaf(shape, tf.string) for name in _OBJECT_FIELDS}
+        return {name: _leaf(shape, tf.string) for name in ("bucket", "key", "data")}
     if isinstance(first, Mapping):
         return {key: _inferred(field_of(values, key, path), (*path, key), shape) for key in first}
     if isinstance(first, tuple):

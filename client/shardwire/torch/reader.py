@@ -50,26 +50,18 @@ class _Cursor:
         return (self.start, self.batch) == ticket
 
 
+@dataclass(eq=False)
 class Reader(torch.utils.data.Dataset[Any]):
     """Makes the batch for each ticket. `across_epochs` is for a reader that outlives its pass."""
 
-    def __init__(
-        self,
-        source: Source,
-        make_plan: Callable[..., Plan],
-        assemble: Assembly,
-        max_bytes: int,
-        stride: int,
-        across_epochs: bool,
-    ) -> None:
-        self.source = source
-        self._make_plan = make_plan
-        self._assemble = assemble
-        self._max_bytes = max_bytes
-        self._stride = stride
-        self._across_epochs = across_epochs
-        self._current: _Cursor | None = None
-        self._ahead: _Cursor | None = None
+    source: Source
+    make_plan: Callable[..., Plan]
+    assemble: Assembly
+    max_bytes: int
+    stride: int
+    across_epochs: bool
+    _current: _Cursor | None = None
+    _ahead: _Cursor | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_current": None, "_ahead": None}
@@ -84,16 +76,16 @@ class Reader(torch.utils.data.Dataset[Any]):
                 cursor.stream.close()
             cursor, records = self._seek(ticket)
         plan = cursor.plan
-        cursor.batch += self._stride
+        cursor.batch += self.stride
         left = len(plan) - cursor.batch
         if left > 0:
             self._current = cursor
         else:
             cursor.stream.close()
-        if self._across_epochs and not self._ahead and left <= _LEAD_BATCHES * self._stride:
+        if self.across_epochs and not self._ahead and left <= _LEAD_BATCHES * self.stride:
             following = replace(ticket.start, state=plan.state(len(plan)))
-            self._ahead = self._open(Ticket(following, ticket.batch % self._stride))
-        return self._assemble(records, plan, ticket.batch)
+            self._ahead = self._open(Ticket(following, ticket.batch % self.stride))
+        return self.assemble(records, plan, ticket.batch)
 
     def close(self) -> None:
         for cursor in self._current, self._ahead:
@@ -117,8 +109,8 @@ class Reader(torch.utils.data.Dataset[Any]):
 
     def _open(self, ticket: Ticket) -> _Cursor:
         start, batch = ticket
-        plan = self._make_plan(**vars(start)).rest_of_epoch()
-        stream = self.source.stream(plan[batch :: self._stride], self._max_bytes)
+        plan = self.make_plan(**vars(start)).rest_of_epoch()
+        stream = self.source.stream(plan[batch :: self.stride], self.max_bytes)
         return _Cursor(start, batch, plan, stream)
 
 

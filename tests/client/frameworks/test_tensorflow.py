@@ -96,6 +96,22 @@ def test_documents_are_ragged_and_windows_are_dense(tmp_path):
 
 
 @apart
+def test_joined_token_files_get_the_wider_type_and_lose_no_mask(tmp_path):
+    def tokens(name, dtype, **options):
+        np.array([5, np.iinfo(dtype).max], dtype).tofile(tmp_path / name)
+        return shardwire.open(tmp_path / name, format="tokens", dtype=dtype, **options)
+
+    narrow = shardwire.concat([tokens("a.npy", "uint16")] * 40)  # more than a sample
+    spec, batch = whole(shardwire.concat([narrow, tokens("b.npy", "uint32")]))
+    assert described(spec["input_ids"]) == ("uint32", [None, None])
+    assert batch["input_ids"].to_list()[-2:] == [[5, 2**16 - 1], [5, 2**32 - 1]]
+    np.array([False, True]).tofile(tmp_path / "mask.npy")
+    masked = tokens("c.npy", "uint16", label_mask_paths=str(tmp_path / "mask.npy"))
+    with pytest.raises(shardwire.ConfigError, match=r"lacks .*label_mask"):
+        whole(shardwire.concat([narrow, masked]))
+
+
+@apart
 def test_a_tables_schema_gives_the_spec(tmp_path):
     second = datetime.datetime(1970, 1, 1, 0, 0, 1)
     cases = {
