@@ -3,6 +3,8 @@
 
 PYTHON ?= python3
 ARGS ?=
+# Processes for `test`; 0 runs it in one. Many tests wait, so it pays to have more than cores.
+JOBS ?= 4
 # The release that the tests are known to pass with.
 TORCH ?= torch==2.13.0
 
@@ -14,6 +16,7 @@ PROTOC := .venvs/protos/bin/python -m grpc_tools.protoc -Iprotos
 install.demo := --editable .
 install.test := --editable '.[test]'
 install.all := --editable '.[test-all,lint,bench]' $(TORCH)
+install.docs := --editable '.[docs]'
 install.fuzz := --editable '.[fuzz]'
 # OLMo-core's dependencies hold rich and huggingface-hub below what `all` needs.
 install.olmo := --editable '.[olmo,test]' psutil $(TORCH)
@@ -25,6 +28,7 @@ install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
 .PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
 .PHONY: test-frameworks test-olmo seaweedfs fuzz check-python deploy-test deploy-tools image-test
+.PHONY: docs
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -33,12 +37,13 @@ demo: .venvs/demo/ready ## Pack real files, serve them and read them from severa
 	.venvs/demo/bin/shardwire demo $(ARGS)
 
 test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
-	.venvs/test/bin/python -m pytest $(ARGS)
+	.venvs/test/bin/python -m pytest -n $(JOBS) --dist worksteal $(ARGS)
 
 test-all: test test-frameworks test-olmo ## Run those, and the tests against the heavy frameworks
 
 test-frameworks: .venvs/all/ready seaweedfs ## Run only the tests against the frameworks and S3
-	.venvs/all/bin/python -m pytest tests/client/frameworks tests/server/storage/remote $(ARGS)
+	.venvs/all/bin/python -m pytest tests/client/frameworks tests/server/storage/remote \
+		tests/contract/remote tests/docs/test_tutorial.py $(ARGS)
 
 test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core
 	.venvs/olmo/bin/python -m pytest tests/client/olmo $(ARGS)
@@ -80,6 +85,9 @@ deploy-tools: ## Install docker-compose and kubectl for those checks, if microma
 
 image-test: .venvs/deploy/ready ## Build the image and read from it; BASE is an image or debootstrap
 	BASE="$(BASE)" .venvs/deploy/bin/python -m pytest -s tests/system/deploy/check_image.py $(ARGS)
+
+docs: .venvs/docs/ready ## Build the site in build/site; a broken link or anchor fails it
+	PATH=".venvs/docs/bin:$$PATH" mkdocs build --strict $(ARGS)
 
 lint: .venvs/all/ready ## Check style, types and the direction of imports
 	.venvs/all/bin/ruff check .

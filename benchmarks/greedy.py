@@ -30,7 +30,7 @@ MIB = 1 << 20
 MEMORIES = (256 * MIB, 1024 * MIB)
 SECONDS = 12.0  # long enough for stalled clients to be dropped
 SAMPLE_SECONDS = 0.002
-# The bound in docs/clusters.md, without its allowance for connections.
+# The bound in docs/operating.md, without its allowance for connections.
 BOUND_TIMES, BOUND_BYTES = 1.5, 200 * MIB
 OPTIONS = (
     ("grpc.use_local_subchannel_pool", 1),

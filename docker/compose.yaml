@@ -1,4 +1,4 @@
-# Three servers that hold each shard twice, and a trainer. docs/deploy.md has the steps.
+# Three servers that hold each shard twice, and a trainer. docs/operating.md has the steps.
 name: shardwire
 
 x-container: &container

@@ -4,7 +4,7 @@ A position is a cell in a nearly square grid. Each round of a Feistel network sh
 its row by a hash of the row, or along its column by a hash of the column, which can always be
 undone and so is a permutation. The few cells that land past `length` go through again.
 
-Checkpoints rely on every constant and step here. docs/order.md is the specification: a different
+Checkpoints rely on every constant and step here. docs/specification.md defines them: a different
 shuffle needs a new name beside this one.
 """
 

@@ -4,7 +4,7 @@ The sources are the leaves of a Huffman tree over their weights. Of the first n 
 a node, n times its left share, rounded, go left. A rounding error shrinks with each level below it,
 so every prefix keeps every weight to within two records.
 
-Checkpoints rely on every step here; docs/composing.md is the specification.
+Checkpoints rely on every step here; docs/specification.md defines them.
 """
 
 import heapq

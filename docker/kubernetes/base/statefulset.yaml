@@ -86,7 +86,7 @@ spec:
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
-          # docs/clusters.md bounds a worker's memory. What is left over caches mapped files.
+          # docs/operating.md bounds a worker's memory. What is left over caches mapped files.
           resources:
             requests: {cpu: "1", memory: 4Gi}
             limits: {cpu: "4", memory: 4Gi}

@@ -1,6 +1,6 @@
 """Makes each shard's content hash from its own files alone, so that all its holders agree.
 
-Saved plan states depend on every number and step here; docs/formats.md is the specification.
+Saved plan states depend on every number and step here; docs/specification.md defines them.
 """
 
 from collections.abc import Iterator, Sequence

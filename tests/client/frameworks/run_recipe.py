@@ -1,4 +1,4 @@
-"""One rank of a recipe from docs/trainers.md, with a model that notes what it is trained on.
+"""One rank of a recipe from docs/training.md, with a model that notes what it is trained on.
 
 Usage: run_recipe.py HEADING ENDPOINT LENGTH CHECKPOINTS TRACE [STEPS_BEFORE_SIGKILL]
 """
@@ -15,7 +15,7 @@ import torch
 import shardwire
 from support.shards import index_of
 
-PAGE = Path(__file__).parents[3] / "docs" / "trainers.md"
+PAGE = Path(__file__).parents[3] / "docs" / "training.md"
 
 
 def decode(record):

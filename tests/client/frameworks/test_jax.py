@@ -1,4 +1,4 @@
-"""Runs the recipe in docs/grain.md, as it is printed there, in real JAX processes."""
+"""Runs the recipe in docs/training.md, as it is printed there, in real JAX processes."""
 
 import contextlib
 import json
@@ -9,7 +9,7 @@ import shardwire
 from support.ports import free_ports
 from support.programs import start_python
 
-DOCS = Path(__file__).parents[3] / "docs" / "grain.md"
+DOCS = Path(__file__).parents[3] / "docs" / "training.md"
 
 # The model counts how often each record was trained on, summed over the processes.
 PROGRAM = """

@@ -15,7 +15,7 @@ from shardwire_core.errors import ConfigError
 @pytest.fixture(scope="module")
 def index_at():
     """The definition of the order that the manual gives."""
-    manual = (Path(__file__).parents[3] / "docs" / "order.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parents[3] / "docs" / "specification.md").read_text(encoding="utf-8")
     names = {}
     exec(re.search(r"```python\n(import hashlib.*?)```", manual, re.DOTALL)[1], names)
     return names["index_at"]

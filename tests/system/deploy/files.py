@@ -17,7 +17,7 @@ from shardwire_server.config.settings import parse_size
 from system.deploy.loopback import DOCKER, Container, image_env, instruction
 
 KUSTOMIZATIONS = ("base", "example", "example-tls", "documented")
-GUIDE = DOCKER.parent / "docs" / "deploy.md"
+GUIDE = DOCKER.parent / "docs" / "operating.md"
 
 
 def tool(name: str, *arguments) -> str:
@@ -61,7 +61,7 @@ def containers_of(workload: dict) -> list[dict]:
 
 
 def most_memory(env: dict[str, str]) -> float:
-    """The bound of docs/clusters.md, for a server with tables and one dataset in S3."""
+    """The bound of docs/operating.md, for a server with tables and one dataset in S3."""
     worker = 1.5 * parse_size(env["SHARDWIRE_MEMORY"]) + parse_size("328MiB")
     worker += parse_size(env["SHARDWIRE_MEMORY_CACHE_SIZE"])
     return worker * int(env.get("SHARDWIRE_WORKERS", 1))
