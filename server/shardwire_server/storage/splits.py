@@ -36,7 +36,7 @@ _WORDS = {
     for spelling in spellings
 }
 _WORD = re.compile(rf"(?<![^\W\d_])({'|'.join(_WORDS)})(?:set|data|split)?(?![^\W\d_])")
-_LITTLE_ELSE = re.compile(r"(?:[-._ \d*]|set|data|split|part|shard)*")
+_LITTLE_ELSE = re.compile(r"(?:[-._ \d*]|set|data|split|part|shard|parquet)*")
 _NUMBERED = re.compile(r"(?<!\d)[-._]?\d+[-_]of[-_]\d.*", re.DOTALL)
 _ENDING = re.compile(r"(\.\w+(\.gz|\.zst)?|/)\Z")
 _PUSHED = re.compile(r"[\w.]+-\d{5}-of-\d{5}.*\.parquet")
@@ -67,8 +67,10 @@ class _Name(NamedTuple):
 
 def check_shards(where: str, files: Sequence[str], root: str) -> None:
     """Refuses the shards that were found below `root`, if they belong to several splits."""
-    top, paths = _below(files, [root], objects=False)
-    _check_one(where, _splits(top, paths, objects=False).values())
+    names = "\n".join(file[len(root) :] for file in files).lower()
+    if any(sign in names for sign in (*_WORDS, "-of-")):  # which spares most large tables the rest
+        top, paths = _below(files, [root], objects=False)
+        _check_one(where, _splits(top, paths, objects=False).values())
 
 
 def check_objects(where: str, files: Sequence[str]) -> None:

@@ -69,7 +69,7 @@ def check_numpy_gather():
 
 
 def test_numpy_gathers_any_ranges():
-    calls = run_python("from server.test_storage import *; check_numpy_gather()")
+    calls = run_python("from server.storage.test_local import *; check_numpy_gather()")
     assert int(calls) >= 10
 
 

@@ -28,7 +28,7 @@ STORES = {
 }
 
 
-class StoreOptions(Options):
+class StoreOptions(Options, frozen=True):
     """Says how to reach a store. What is left out comes from its vendor's variables and files."""
 
     region: Name | None = None
