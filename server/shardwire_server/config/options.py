@@ -34,7 +34,7 @@ _FLAGS = {
 _S = TypeVar("_S", bound=msgspec.Struct)
 
 
-class Options(msgspec.Struct, frozen=True):
+class Options(msgspec.Struct):
     """The parent of each set of options. Every field has a default."""
 
 

@@ -23,7 +23,6 @@ from shardwire_server.storage.local.files import LocalFiles
 from shardwire_server.storage.local.tree import DiskTree
 from shardwire_server.storage.options import search_options, with_snapshots
 from shardwire_server.storage.remote.addresses import names_object, scheme_of
-from shardwire_server.storage.remote.files import RemoteFiles
 from shardwire_server.storage.remote.store import StoreOptions, kind_of
 from shardwire_server.storage.remote.tree import StoreTree
 from shardwire_server.storage.search import Found, Hidden, Search, find, has_suffix
@@ -191,6 +190,8 @@ class Listing:
             )
         if not any(examples):
             return self._open_local(paths, mapped)
+        from shardwire_server.storage.remote.files import RemoteFiles  # which imports asyncio
+
         cache = partial(disk_cache, cache_dir, cache_size)
         return RemoteFiles(self.entries(paths), partial(self._store.client, paths[0]), cache)
 

@@ -11,7 +11,7 @@ from shardwire_server.storage.remote.store import StoreOptions
 from shardwire_server.storage.snapshots import Snapshot
 
 
-class SearchOptions(Options, frozen=True):
+class SearchOptions(Options):
     """Decides which files are found, and which findings are refused."""
 
     follow_links: bool = True  # a server's catalog says no unless the user said yes

@@ -35,7 +35,6 @@ def folder(tmp_path, monkeypatch):
         ("data", TRAIN),
         ("data/train-*", TRAIN),
         ("data/train-0000[02]-of-?????.bagz", [b"t0", b"t2"]),
-        ("**/*.bagz", [b"b", *TRAIN]),
         ("*/more/*", [b"a", b"b"]),
         ("data/more/b.bagz,data/more/a.bag", [b"b", b"a"]),
         (",data/more/b.bagz, data/train@3.bagz,,", [b"b", *TRAIN]),
@@ -45,6 +44,10 @@ def folder(tmp_path, monkeypatch):
 )
 def test_every_form_of_paths_gives_its_files_in_order(paths, expected):
     assert list(shardwire.open(paths)) == expected
+
+
+def test_two_stars_find_files_at_any_depth():
+    assert list(shardwire.open("**/*.bagz", split="all")) == [b"b", *TRAIN]
 
 
 @pytest.mark.parametrize("name", ODD_NAMES, ids=ascii)

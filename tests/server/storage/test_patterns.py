@@ -13,7 +13,6 @@ from shardwire import ConfigError
 from shardwire_server.config.spec import spec_from_value
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.listing import Listing
-from shardwire_server.storage.remote import tree
 from shardwire_server.storage.remote.client import StoreClient
 
 BUCKET = "s3://bucket/top"
@@ -36,7 +35,7 @@ trees = st.sets(paths_of(FOLDERS, FILES), min_size=8, max_size=40)
 
 
 class Keys:
-    """A store of one-byte objects, two to a page. The tests in `remote` ask real ones."""
+    """A store of one-byte objects, ten to a page. The tests in `remote` ask real ones."""
 
     place = ""
 
@@ -44,8 +43,8 @@ class Keys:
         self.entries = [Entry(f"{BUCKET}/{key}", 1) for key in keys]
 
     async def list(self, prefix, page):
-        found, end = [e for e in self.entries if e.path.startswith(prefix)], int(page or 0) + 2
-        return found[end - 2 : end], str(end) if end < len(found) else ""
+        found, end = [e for e in self.entries if e.path.startswith(prefix)], int(page or 0) + 10
+        return found[end - 10 : end], str(end) if end < len(found) else ""
 
     async def stat(self, address):
         return next((entry for entry in self.entries if entry.path == address), None)
@@ -56,7 +55,9 @@ class Keys:
 
 def put_in_store(patch, keys):
     client = StoreClient(Keys(keys))
-    patch.setattr(tree, "client_for", lambda options, address: client)
+    patch.setattr(
+        "shardwire_server.storage.remote.client.client_for", lambda options, address: client
+    )
 
 
 def in_both(keys, ask, **options):

@@ -68,15 +68,22 @@ def run(coroutine: Coroutine[Any, Any, _T]) -> _T:
 
 
 class StoreClient:
-    """Belongs to one process. Its coroutines go through `run`."""
+    """Belongs to one process. `read` is for coroutines on the loop for stores."""
 
     def __init__(self, store: Store) -> None:
         self._store, self.place = store, store.place
         _loop.get(_start_loop)  # now, since no thread can start at exit
         atexit.register(self._close, os.getpid())
 
-    async def under(self, prefix: str, most_pages: float = math.inf) -> list[Entry]:
+    def under(self, prefix: str, most_pages: float = math.inf) -> list[Entry]:
         """Lists the objects whose address starts with this text, in byte order."""
+        return run(self._under(prefix, most_pages))
+
+    def look_up(self, addresses: Sequence[str]) -> list[Entry | None]:
+        """Returns each object, or None for one that does not exist."""
+        return run(self._look_up(addresses))
+
+    async def _under(self, prefix: str, most_pages: float) -> list[Entry]:
         found: list[Entry] = []
         page = ""
         while True:
@@ -85,13 +92,12 @@ class StoreClient:
             if not page or (most_pages := most_pages - 1) <= 0:
                 return sorted(found)  # code points sort as their UTF-8 does; stores differ
 
-    async def look_up(self, addresses: Sequence[str]) -> list[Entry | None]:
-        """Returns each object, or None for one that does not exist."""
+    async def _look_up(self, addresses: Sequence[str]) -> list[Entry | None]:
         listed: dict[str, Entry] = {}
         shared = os.path.commonprefix(addresses)  # noqa: RUF071
         if len(addresses) > _KEYS_WORTH_A_PAGE and has_whole_bucket(shared):
             with contextlib.suppress(AuthError):  # reading may be allowed where listing is not
-                entries = await self.under(shared, len(addresses) // _KEYS_WORTH_A_PAGE)
+                entries = await self._under(shared, len(addresses) // _KEYS_WORTH_A_PAGE)
                 listed = {entry.path: entry for entry in entries}
         found = [listed.get(address) for address in addresses]
         queue = ((at, address) for at, address in enumerate(addresses) if not found[at])

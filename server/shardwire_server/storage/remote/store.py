@@ -7,8 +7,10 @@ returns a `Store`, and give it a line in `STORES`.
 
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from shardwire_core.errors import ConfigError, DatasetChangedError
-from shardwire_server.config.options import Name, Options
+from shardwire_server.config.options import Name
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.addresses import scheme_of
 
@@ -28,7 +30,7 @@ STORES = {
 }
 
 
-class StoreOptions(Options, frozen=True):
+class StoreOptions(msgspec.Struct, frozen=True):
     """Says how to reach a store. What is left out comes from its vendor's variables and files."""
 
     region: Name | None = None

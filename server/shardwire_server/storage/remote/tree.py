@@ -4,16 +4,18 @@ import bisect
 import contextlib
 import itertools
 from collections.abc import Sequence
-from functools import partial
 from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from shardwire_core.errors import AuthError, ConfigError, list_some
 from shardwire_server.config.paths import WILDCARD, is_sharded
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.addresses import has_whole_bucket, scheme_of, split
-from shardwire_server.storage.remote.client import client_for, run
 from shardwire_server.storage.remote.store import StoreOptions
 from shardwire_server.storage.search import Hidden, Kind, Search, Wanted, has_suffix
+
+if TYPE_CHECKING:
+    from shardwire_server.storage.remote.client import StoreClient
 
 
 class StoreTree:
@@ -22,9 +24,13 @@ class StoreTree:
     def __init__(
         self, options: StoreOptions, known: dict[str, Entry | None], hidden: Hidden
     ) -> None:
-        self.client = partial(client_for, options)
-        self._known, self._hidden = known, hidden
+        self._options, self._known, self._hidden = options, known, hidden
         self._listings: dict[str, list[Entry]] = {}
+
+    def client(self, address: str) -> "StoreClient":
+        from shardwire_server.storage.remote.client import client_for  # which imports asyncio
+
+        return client_for(self._options, address)
 
     def kind(self, path: str, search: Search) -> Kind:
         """Takes an address with a suffix for a file without asking, unless it may be a table."""
@@ -69,7 +75,7 @@ class StoreTree:
         """Lists the first page of what is below a folder, or nothing if that is not allowed."""
         if (entries := self._remembered(folder)) is None:
             with contextlib.suppress(AuthError):
-                entries = run(self.client(folder).under(folder, most_pages=1))
+                entries = self.client(folder).under(folder, most_pages=1)
         return [entry.path[len(folder) :] for entry in entries or ()]
 
     def entries(self, addresses: Sequence[str]) -> list[Entry]:
@@ -93,12 +99,12 @@ class StoreTree:
                     self._known[address] = listed[0] if exact else None
         for _, group in itertools.groupby(unknown, scheme_of):
             some = list(group)
-            self._known.update(zip(some, run(self.client(some[0]).look_up(some)), strict=True))
+            self._known.update(zip(some, self.client(some[0]).look_up(some), strict=True))
         return [self._known[address] for address in addresses]
 
     def under(self, prefix: str) -> list[Entry]:
         if (entries := self._remembered(prefix)) is None:
-            entries = self._listings[prefix] = run(self.client(prefix).under(prefix))
+            entries = self._listings[prefix] = self.client(prefix).under(prefix)
         return entries
 
     def _files(self, prefix: str) -> list[Entry]:
