@@ -7,10 +7,10 @@ the blob once more on each side. The records are gathered straight into the fina
 import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import numpy as np
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from shardwire_core.arrays import Bytes, Hashes, Ints, any_of, distinct, starts_of
 from shardwire_core.buffers import blank
@@ -24,6 +24,8 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 _COUNT_TAG, _SIZES_TAG, _DATA_TAG, _ANNEX_TAG = 0x08, 0x12, 0x1A, 0x22
 # Enough to repay a few calls into NumPy.
 _MANY_RECORDS = 256
+
+_M = TypeVar("_M", bound=Message)
 
 
 class Units(NamedTuple):
@@ -59,7 +61,7 @@ class InPlace(NamedTuple):
 
 @dataclass(frozen=True)
 class Selection:
-    """Records that have been found but not yet read, so that the reader can make room first."""
+    """Records that have been found but not yet read, so that the reader can take memory first."""
 
     count: int
     sizes: Ints
@@ -173,11 +175,15 @@ def pack_request(request: Request) -> bytes:
     ).SerializeToString()
 
 
-def unpack_request(message: bytes) -> Request:
+def parse_request(kind: type[_M], message: bytes) -> _M:
     try:
-        fields = pb.FetchRequest.FromString(message)
+        return kind.FromString(message)
     except DecodeError:
-        raise ConfigError("The request is not a FetchRequest.") from None
+        raise ConfigError(f"The request is not a {kind.__name__}.") from None
+
+
+def unpack_request(message: bytes) -> Request:
+    fields = parse_request(pb.FetchRequest, message)
     shards, indices, fingerprints = fields.shards, fields.indices, fields.fingerprints
     if len(shards) % 4 or len(indices) != 2 * len(shards) or len(fingerprints) % 8:
         raise ConfigError(

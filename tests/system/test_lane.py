@@ -279,17 +279,17 @@ def test_a_turn_is_weighed_by_the_tokens_asked_for_and_not_by_their_documents(tm
 
 def test_turns_come_in_order_as_soon_as_others_end(monkeypatch):
     monkeypatch.setattr(send_queue, "pause", lambda size, starts, now: 3600 * len(starts))
-    queue, served = send_queue.Turns(), []
+    queue, served = send_queue.SendQueue(), []
 
     def reply(number):
-        with queue.one(10**7):
+        with queue.slot(10**7):
             served.append(number)
 
-    with ThreadPoolExecutor(20) as threads, queue.one(10**7):
+    with ThreadPoolExecutor(20) as threads, queue.slot(10**7):
         for number in range(20):
             threads.submit(reply, number)
             eventually(lambda number=number: len(queue._queue) > number)
-        with queue.one(100):  # a small one passes them all
+        with queue.slot(100):  # a small one passes them all
             assert served == []
     assert served == list(range(20))
 

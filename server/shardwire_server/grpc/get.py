@@ -7,15 +7,34 @@ import numpy as np
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError, DatasetChangedError
 from shardwire_core.indices import checked_indices
+from shardwire_protos.checksum import sealed, seed_for
 from shardwire_protos.compression import MOST_EXPANSION, Decompressor, compressed_shards
-from shardwire_protos.fetch import check_count, read_selection, request_for
+from shardwire_protos.fetch import check_count, parse_request, read_selection, request_for
 from shardwire_protos.limits import MAX_GET_BYTES
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.dataset import Dataset
+from shardwire_server.catalog.datasets import Catalog
+
+# Get copies its records twice as often as Fetch, and makes an object of each.
+_GET_COPIES, _OBJECT_BYTES = 2, 32
 
 
-def prepare_get(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable[[], list[bytes]]]:
-    """The size to make room for, and a function that reads the records."""
+def prepare_get(catalog: Catalog, message: bytes) -> tuple[int, Callable[[], bytes]]:
+    """Finds the records, and returns the memory that the reply takes and a call that makes it."""
+    request = parse_request(pb.GetRequest, message)
+    dataset = catalog.find(request.dataset)
+    size, read = _select(dataset, request)
+
+    def reply() -> bytes:
+        records = read()
+        dataset.count_sent(len(records), sum(map(len, records)))
+        return sealed(pb.GetResponse(records=records).SerializeToString(), seed_for(message))
+
+    return _GET_COPIES * size + _OBJECT_BYTES * len(request.indices), reply
+
+
+def _select(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable[[], list[bytes]]]:
+    """Returns the most bytes that the records can take, and a call that reads them."""
     description = dataset.description
     name = description.name
     check_count(len(request.indices))
@@ -58,7 +77,7 @@ def prepare_get(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable
 
 
 def _rows(dataset: Dataset, shards: Ints, indices: Ints, max_bytes: int) -> list[bytes]:
-    """The leading rows of a table that fit, each as an Arrow stream."""
+    """Reads the leading rows of a table that fit, each as an Arrow stream."""
     from shardwire_server.formats.tables.rows import row_streams  # needs the extra `tables`
 
     rows: list[bytes] = []

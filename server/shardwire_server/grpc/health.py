@@ -1,6 +1,6 @@
-"""The standard health service, which says "serving" until the server begins to stop.
+"""Answers the standard health service, which says "serving" until the server begins to stop.
 
-Not the library's servicer, whose Watch streams never end by themselves.
+The library's servicer would not do: its Watch streams never end by themselves.
 """
 
 import asyncio
@@ -39,7 +39,7 @@ class Health:
     async def _watch(
         self, request: HealthCheckRequest, context: object
     ) -> AsyncIterator[HealthCheckResponse]:
-        """Ends with the last news, since an open stream would hold up the stop."""
+        """Ends with the last status, since an open stream would hold up the stop."""
         if not self.leaving.is_set():
             yield self._status(request)
             await self.leaving.wait()

@@ -1,14 +1,14 @@
-"""The gRPC calls. The event loop only passes messages on: every read runs in a thread."""
+"""Answers the gRPC calls. The event loop only passes messages on: every read runs in a thread."""
 
 import asyncio
 import logging
 import time
 import weakref
 from collections.abc import Awaitable, Callable
-from typing import TypeAlias, TypeVar
+from functools import partial
+from typing import TypeAlias
 
 import grpc
-from google.protobuf.message import DecodeError, Message
 
 from shardwire_core import counters
 from shardwire_core.errors import (
@@ -20,18 +20,16 @@ from shardwire_core.errors import (
     UnavailableError,
 )
 from shardwire_protos.checksum import sealed, seed_for
-from shardwire_protos.fetch import STILL_LOADING, pack_reply, unpack_request
+from shardwire_protos.fetch import STILL_LOADING, pack_reply, parse_request
 from shardwire_protos.methods import ERROR_METADATA, SERVICE
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.datasets import Catalog
 from shardwire_server.grpc.get import prepare_get
-from shardwire_server.lane.listener import Lane
 from shardwire_server.serving import metrics
-from shardwire_server.serving.memory import Hold
-from shardwire_server.serving.reads import PATIENCE_SECONDS, Reads, Reply
+from shardwire_server.serving.fetch import Fetch
+from shardwire_server.serving.memory import COPIES, Hold
+from shardwire_server.serving.reads import LOADING_SECONDS, Reads, Reply
 
-# Get copies its records twice as often as Fetch, and makes an object of each.
-_GET_COPIES, _OBJECT_BYTES = 2, 32
 # gRPC drops a call whose metadata exceeds 8 KiB, and the text is in it twice, escaped.
 _LONGEST_ERROR_BYTES = 1500
 
@@ -46,7 +44,6 @@ _STATUS: dict[type[Exception], grpc.StatusCode] = {
 
 _log = logging.getLogger(__name__)
 _Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
-_M = TypeVar("_M", bound=Message)
 
 
 class Service:
@@ -55,16 +52,14 @@ class Service:
         catalog: Catalog,
         reads: Reads,
         totals: Callable[[], counters.Totals],
-        lane: Lane | None,
+        lane_offer: Callable[[], bytes] | None,
     ) -> None:
-        self._catalog = catalog
-        self._reads = reads
-        self._totals = totals
-        self._lane = lane
-        self._doors = weakref.WeakValueDictionary[str, asyncio.Lock]()
+        self._catalog, self._reads = catalog, reads
+        self._totals, self._lane_offer = totals, lane_offer
+        self._intake = weakref.WeakValueDictionary[str, asyncio.Lock]()
 
     def handler(self) -> grpc.GenericRpcHandler:
-        """Messages stay serialized on their way through gRPC, for checksums and fewer copies."""
+        """Routes the calls. Messages stay serialized, for checksums and fewer copies."""
         calls = {
             "Describe": self._describe,
             "Get": self._get,
@@ -76,47 +71,27 @@ class Service:
         )
 
     async def _describe(self, message: bytes, peer: str) -> Reply:
-        request = _parse(pb.DescribeRequest, message)
+        request = parse_request(pb.DescribeRequest, message)
         datasets = [self._catalog.find(request.dataset)] if request.dataset else list(self._catalog)
         # Serialized messages laid end to end parse as one, with their lists joined.
         parts = [] if request.lane_only else [dataset.described for dataset in datasets]
-        if self._lane:
-            parts.append(self._lane.offer())
-        while not (hold := await self._reads.room(peer, sum(map(len, parts)))):
+        if self._lane_offer:
+            parts.append(self._lane_offer())
+        cost = COPIES * sum(map(len, parts))
+        while not (hold := await self._reads.replies.take(peer, cost, LOADING_SECONDS)):
             pass
         return Reply(sealed(b"".join(parts), seed_for(message)), hold)
 
     async def _get(self, message: bytes, peer: str) -> Reply:
-        def prepare() -> tuple[int, Callable[[], bytes]]:
-            request = _parse(pb.GetRequest, message)
-            dataset = self._catalog.find(request.dataset)
-            size, read = prepare_get(dataset, request)
-
-            def produce() -> bytes:
-                records = read()
-                dataset.count_sent(len(records), sum(map(len, records)))
-                return sealed(
-                    pb.GetResponse(records=records).SerializeToString(), seed_for(message)
-                )
-
-            return _GET_COPIES * size + _OBJECT_BYTES * len(request.indices), produce
-
+        prepare = partial(prepare_get, self._catalog, message)
         while not (reply := await self._reads.answer(("Get", message), peer, prepare)):
             pass
         return reply
 
     async def _fetch(self, message: bytes, peer: str) -> Reply | bytes:
         def prepare() -> tuple[int, Callable[[], bytes]]:
-            request = unpack_request(message)
-            dataset = self._catalog.find(request.dataset)
-            selection = dataset.select(request)
-
-            def produce() -> bytes:
-                reply = pack_reply(selection, seed_for(message))
-                dataset.count_sent(selection.count, selection.size)
-                return reply
-
-            return selection.size + 4 * selection.count, produce
+            fetch = Fetch(self._catalog, message)
+            return fetch.select(), fetch.read
 
         reply = await self._reads.answer(("Fetch", message), peer, prepare)
         return reply or pack_reply(STILL_LOADING, seed_for(message))
@@ -127,34 +102,35 @@ class Service:
     def _handler(
         self, name: str, call: Callable[[bytes, str], Awaitable[Reply | bytes]]
     ) -> "grpc.RpcMethodHandler[bytes, bytes]":
-        """The same on the wire as a unary handler, which would take in every request at once.
+        """Wraps a call so that a connection's requests are taken in one by one.
 
-        Here a connection's requests pass a door one by one, and flow control holds back the rest.
+        Flow control holds back the rest. A unary handler looks the same on the wire, but would
+        take in every request at once.
         """
 
         async def answer(_: object, context: _Context) -> bytes:
             peer, started = context.peer(), time.monotonic()
             message = b""
-            leave: Callable[[], None] | None = None
+            release: Callable[[], None] | None = None
             hold: Hold | None = None
 
             def sent(_: object) -> None:
                 self._reads.calls -= 1
-                if leave:
-                    leave()
+                if release:
+                    release()
                 if hold:
                     self._reads.replies.release(hold)
 
             self._reads.calls += 1
             context.add_done_callback(sent)  # type: ignore[arg-type]
             try:
-                async with self._doors.setdefault(peer, asyncio.Lock()):
+                async with self._intake.setdefault(peer, asyncio.Lock()):
                     message = await _request(context)
-                    seconds = started + PATIENCE_SECONDS - time.monotonic()
-                    while not (leave := await self._reads.admit((name, message), peer, seconds)):
+                    seconds = started + LOADING_SECONDS - time.monotonic()
+                    while not (release := await self._reads.admit((name, message), peer, seconds)):
                         if name == "Fetch":
                             return pack_reply(STILL_LOADING, seed_for(message))
-                        seconds = PATIENCE_SECONDS
+                        seconds = LOADING_SECONDS
                 reply = await call(message, peer)
             except Exception as error:
                 _report(error, message, context)
@@ -178,7 +154,7 @@ async def _request(context: _Context) -> bytes:
 
 
 def _report(error: Exception, request: bytes, context: _Context) -> None:
-    """The one place where errors become gRPC statuses."""
+    """Turns an error into the call's gRPC status. This is the one place that does."""
     kind, text = type(error), str(error)
     if kind not in _STATUS:
         _log.exception("A call failed unexpectedly")
@@ -194,10 +170,3 @@ def _report(error: Exception, request: bytes, context: _Context) -> None:
     context.set_code(_STATUS.get(kind, grpc.StatusCode.INTERNAL))
     context.set_details(text)
     context.set_trailing_metadata([(ERROR_METADATA, sealed(body, seed_for(request)))])
-
-
-def _parse(kind: type[_M], message: bytes) -> _M:
-    try:
-        return kind.FromString(message)
-    except DecodeError:
-        raise ConfigError(f"The request is not a {kind.__name__}.") from None

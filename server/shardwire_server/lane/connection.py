@@ -4,7 +4,6 @@ It shares the memory limits of gRPC's calls, but never queues for memory: it dec
 """
 
 import contextlib
-import itertools
 import logging
 import socket
 import threading
@@ -14,13 +13,11 @@ from shardwire_core import counters
 from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError, sealed, seed_for
-from shardwire_protos.fetch import Request, Selection, unpack_request
 from shardwire_protos.limits import MOST_VECTORS
-from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.catalog.datasets import Catalog
-from shardwire_server.lane.replies import outgoing
-from shardwire_server.lane.send_queue import Turns
-from shardwire_server.serving.reads import PATIENCE_SECONDS, STUCK_SECONDS, Reads, request_cost
+from shardwire_server.lane.send_queue import SendQueue
+from shardwire_server.serving.fetch import Fetch
+from shardwire_server.serving.reads import LOADING_SECONDS, STUCK_SECONDS, Reads, request_cost
 
 # The kernel takes only this much that it cannot send yet, so that it stays in the CPU's cache.
 _UNSENT_BYTES = 256 << 10
@@ -33,10 +30,10 @@ _log = logging.getLogger(__name__)
 
 class Connection:
     def __init__(
-        self, client: socket.socket, peer: str, catalog: Catalog, reads: Reads, turns: Turns
+        self, client: socket.socket, peer: str, catalog: Catalog, reads: Reads, queue: SendQueue
     ) -> None:
         self._socket, self._peer = client, peer
-        self._catalog, self._reads, self._turns = catalog, reads, turns
+        self._catalog, self._reads, self._queue = catalog, reads, queue
         self._lock = threading.Lock()  # so that no WAIT lands within a reply
         self._reading_since: float | None = None
         self._waits = 0
@@ -61,27 +58,27 @@ class Connection:
                 self._socket.close()
                 self._reading_since, self.busy, self.ended = None, False, True
 
-    def keep_waiting(self) -> None:
+    def send_wait_if_due(self) -> None:
         """Tells the client each second that its records are still being read. It never blocks."""
         with self._lock, contextlib.suppress(OSError):
             if self._reading_since is None:
                 return
             seconds = time.monotonic() - self._reading_since
-            if seconds > (self._waits + 1) * PATIENCE_SECONDS:
+            if seconds > (self._waits + 1) * LOADING_SECONDS:
                 self._waits += 1
                 stuck = seconds > STUCK_SECONDS
                 if stuck or self._socket.send(_WAIT, socket.MSG_DONTWAIT) < len(_WAIT):
                     self._socket.shutdown(socket.SHUT_RDWR)
 
     def finish(self) -> None:
-        """Ends it after the call that is running, if there is one."""
+        """Ends the connection after the call that is running, if there is one."""
         self._finishing = True
         with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 
     def _answer(self, size: int, apart: bool) -> None:
         started, requests = time.monotonic(), self._reads.requests
-        if not (hold := requests.ledger.take(self._peer, request_cost(size))):
+        if not (hold := requests.budget.take(self._peer, request_cost(size))):
             while size:
                 size -= len(self._receive(min(size, 1 << 14)))
             self._socket.sendall(_DECLINED)
@@ -99,38 +96,37 @@ class Connection:
             requests.release_from_thread(hold)
 
     def _fetch(self, message: bytes, apart: bool) -> bool:
-        """False if nothing was sent. gRPC will meet the same obstacle, and report or await it."""
+        """Returns False if nothing was sent. gRPC then meets the same obstacle, and handles it."""
         replies = self._reads.replies
         with contextlib.ExitStack() as stack:
             try:
-                request = unpack_request(message)
-                dataset = self._catalog.find(request.dataset)
-                stack.enter_context(self._turns.one(dataset.likely_size(request)))
-                selection = self._select(dataset, request)
-                memory, writes = outgoing(selection, seed_for(message), apart)
-                if replies.ledger.oversized(memory):  # these go one at a time, so they must queue
+                fetch = Fetch(self._catalog, message, direct=True)
+                stack.enter_context(self._queue.slot(fetch.dataset.likely_size(fetch.request)))
+                memory = self._select(fetch, apart)
+                if replies.budget.oversized(memory):  # these go one at a time, so they must queue
                     return False
-                if not (hold := replies.ledger.take(self._peer, memory)):
+                if not (hold := replies.budget.take(self._peer, memory)):
                     return False
                 stack.callback(replies.release_from_thread, hold)
-                first = next(writes)
+                body = fetch.read_in_place() if fetch.in_place else [memoryview(fetch.read())]
             except Exception:
                 return False
             self._stop_waiting()
-            dataset.count_sent(selection.count, selection.size, direct=True)
-            if memory >= selection.size:  # or dropping its client would free next to nothing
-                replies.ledger.send(hold, self._peer, memory, time.monotonic(), copies=1)
-            for buffers in itertools.chain([first], writes):
-                self._send(buffers)
+            if memory >= fetch.selection.size:  # or dropping its client would free next to nothing
+                replies.budget.send(hold, self._peer, memory, time.monotonic(), copies=1)
+            kind = lane.Kind.REPLY_APART if fetch.in_place else lane.Kind.REPLY
+            self._send([memoryview(lane.header(kind, *fetch.sizes())), *body])
+            if fetch.in_place:  # hashed last, while the client is already busy with the records
+                self._socket.sendall(fetch.seal_in_place())
             return True
 
-    def _select(self, dataset: Dataset, request: Request) -> Selection:
-        if not self._reads.lane_searches.acquire(timeout=PATIENCE_SECONDS):
+    def _select(self, fetch: Fetch, apart: bool) -> int:
+        if not self._reads.lane_selects.acquire(timeout=LOADING_SECONDS):
             raise UnavailableError("Too many reads are under way.")
         try:
-            return dataset.select(request)
+            return fetch.select(apart)
         finally:
-            self._reads.lane_searches.release()
+            self._reads.lane_selects.release()
 
     def _stop_waiting(self) -> None:
         with self._lock:

@@ -16,14 +16,13 @@ from shardwire_server.catalog.datasets import Catalog
 from shardwire_server.config.settings import Settings
 from shardwire_server.lane import tickets
 from shardwire_server.lane.connection import Connection
-from shardwire_server.lane.send_queue import Turns
-from shardwire_server.process import ports
+from shardwire_server.lane.send_queue import SendQueue
 from shardwire_server.serving import auth, connections
 from shardwire_server.serving.reads import Reads
 
 _MOST_CONNECTIONS = 512
 # Of connections that have yet to show a ticket. The oldest makes way, so they block nobody.
-_MOST_STRANGERS = 64
+_MOST_GREETINGS = 64
 _HELLO_SECONDS = 5.0
 _WATCH_SECONDS = 0.25
 
@@ -31,17 +30,16 @@ _HELLO = lane.header(lane.Kind.HELLO, lane.TICKET_BYTES)
 
 
 class Lane:
-    def __init__(self, catalog: Catalog, reads: Reads, settings: Settings) -> None:
-        self._catalog, self._reads, self._settings = catalog, reads, settings
-        self._secret, shared = settings.lane_secret, settings.workers > 1
-        self._sockets = ports.listen(
-            settings.addresses, settings.direct_port, shared, "direct_port"
-        )
-        self._turns = Turns()
+    def __init__(
+        self, sockets: list[socket.socket], catalog: Catalog, reads: Reads, settings: Settings
+    ) -> None:
+        self._sockets, self._catalog, self._reads = sockets, catalog, reads
+        self._settings, self._secret = settings, settings.lane_secret
+        self._queue = SendQueue()
         self._connections: set[Connection] = set()
-        self._strangers: dict[asyncio.Task[None], None] = {}
+        self._greetings: dict[asyncio.Task[None], None] = {}
         # gRPC, which can do everything, must not run out of descriptors for the lane's sake.
-        self._room = min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
+        self._limit = min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4)
         self._accepting = [asyncio.create_task(self._accept(each)) for each in self._sockets]
         self._watching = asyncio.create_task(self._watch())
 
@@ -50,14 +48,14 @@ class Lane:
         return sum(connection.busy for connection in self._connections)
 
     def offer(self) -> bytes:
-        """A serialized DescribeResponse with a new ticket."""
+        """Returns a serialized DescribeResponse with a new ticket."""
         settings, ticket = self._settings, tickets.issue(self._secret)
         offer = pb.Lane(port=settings.direct_port, ticket=ticket, grpc_port=settings.port)
         return pb.DescribeResponse(lane=offer).SerializeToString()
 
     async def close(self) -> None:
         """Takes no more connections or requests. Running calls go on."""
-        for task in (tasks := [*self._accepting, *self._strangers]):
+        for task in (tasks := [*self._accepting, *self._greetings]):
             task.cancel()
         await asyncio.wait(tasks)
         for listener in self._sockets:
@@ -73,13 +71,13 @@ class Lane:
             except OSError:  # out of descriptors, or the client has already left
                 await asyncio.sleep(_WATCH_SECONDS)
                 continue
-            if len(self._strangers) >= _MOST_STRANGERS:
-                del self._strangers[oldest := next(iter(self._strangers))]
+            if len(self._greetings) >= _MOST_GREETINGS:
+                del self._greetings[oldest := next(iter(self._greetings))]
                 oldest.cancel()
             peer = connections.address(address[0].removeprefix("::ffff:"), address[1])
             greeting = asyncio.create_task(self._greet(client, f"lane:{peer}"))
-            greeting.add_done_callback(lambda task: self._strangers.pop(task, None))
-            self._strangers[greeting] = None
+            greeting.add_done_callback(lambda task: self._greetings.pop(task, None))
+            self._greetings[greeting] = None
             await asyncio.sleep(0)  # so that it owns its socket before it can be cancelled
 
     async def _greet(self, client: socket.socket, peer: str) -> None:
@@ -92,8 +90,8 @@ class Lane:
                         return
             if refusal := self._refusal(client, hello[len(_HELLO) :]):
                 auth.note_refusal(peer, refusal)
-            elif len(self._connections) < self._room:
-                connection = Connection(client.dup(), peer, self._catalog, self._reads, self._turns)
+            elif len(self._connections) < self._limit:
+                connection = Connection(client.dup(), peer, self._catalog, self._reads, self._queue)
                 threading.Thread(
                     target=connection.serve, name="shardwire-lane", daemon=True
                 ).start()
@@ -110,4 +108,4 @@ class Lane:
             await asyncio.sleep(_WATCH_SECONDS)
             self._connections = {each for each in self._connections if not each.ended}
             for connection in self._connections:
-                connection.keep_waiting()
+                connection.send_wait_if_due()

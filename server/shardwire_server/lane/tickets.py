@@ -1,4 +1,4 @@
-"""Tickets to the lane: an expiry and its signature, so that any worker can check any other's."""
+"""Issues and checks the lane's tickets: a signed expiry, so any worker can check any other's."""
 
 import hmac
 import time

@@ -1,4 +1,4 @@
-"""A server that another process starts, and that ends with it.
+"""Starts a server in a child process, which ends with its parent.
 
 The parent pickles its id, the datasets and the settings to standard input. It gets back, pickled on
 standard output, where it listens or the error that stopped the start.
@@ -15,22 +15,23 @@ from shardwire_core.errors import ShardwireError
 from shardwire_protos.methods import QUIET_GRPC
 from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.config.spec import DatasetSpec
+from shardwire_server.process.shared_state import Worker
 
 # Longer than a server's own grace for running calls.
 _STOP_SECONDS = 15.0
 
 
 class Child:
-    """A `worker` shares its parent's ports. It is given a board's descriptor and its number."""
+    """A whole server, or a `worker` that shares its parent's ports and datasets."""
 
     def __init__(
         self,
         specs: Mapping[str, DatasetSpec],
         settings: Settings,
-        worker: tuple[int, int] | None = None,
+        worker: Worker | None = None,
     ) -> None:
         self._parent = os.getpid()
-        self._order = pickle.dumps((self._parent, specs, settings, worker))
+        self._arguments = pickle.dumps((self._parent, specs, settings, worker))
         # Not multiprocessing, which would fork or import the user's script again. Its own process
         # group leaves Ctrl-C to the parent. -P keeps the user's folder off the module path.
         self.process = subprocess.Popen(
@@ -39,7 +40,7 @@ class Child:
             stdout=subprocess.PIPE,
             env={**QUIET_GRPC, **os.environ},
             start_new_session=True,
-            pass_fds=worker[:1] if worker else (),
+            pass_fds=[worker.descriptor] if worker else (),
         )
 
     def listening(self) -> Listening:
@@ -47,7 +48,7 @@ class Child:
         process = self.process
         assert process.stdin is not None and process.stdout is not None
         with contextlib.suppress(BrokenPipeError), process.stdin:
-            process.stdin.write(self._order)
+            process.stdin.write(self._arguments)
         with process.stdout:
             try:
                 outcome: Listening | ShardwireError = pickle.load(process.stdout)

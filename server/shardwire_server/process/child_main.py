@@ -27,7 +27,7 @@ def main() -> None:
     threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
     try:
         if worker:
-            run_worker(settings, worker[0], worker[1], report)
+            run_worker(settings, worker, report)
         else:
             run(specs, settings, report, if_long)
     except ShardwireError as error:

@@ -15,7 +15,6 @@ import uvloop
 
 from shardwire_core import counters
 from shardwire_core.errors import ConfigError, ShardwireError
-from shardwire_core.memory_file import memory_file
 from shardwire_core.progress import Progress, silent
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.catalog.datasets import Catalog, open_dataset
@@ -24,10 +23,10 @@ from shardwire_server.config.file import ConfigFile
 from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.format import Host
-from shardwire_server.process import ports, worker
-from shardwire_server.process import shared_state as slots
-from shardwire_server.process.shared_state import Board
+from shardwire_server.process import ports
+from shardwire_server.process.shared_state import DATASETS, SharedState, Worker
 from shardwire_server.process.supervisor import supervise
+from shardwire_server.process.worker import prepare_process, serve
 from shardwire_server.serving import auth, connections, logs
 from shardwire_server.serving.metrics import serve_metrics
 
@@ -46,7 +45,7 @@ def run(
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     logs.configure(settings.log_format, settings.log_level)
     counters.set_level(("start_timestamp_seconds",), time.time())
-    board = Board(_board_file(), settings.workers, slots.SUPERVISOR)
+    state = SharedState(settings.workers)
     config = None if settings.config is None else ConfigFile(settings.config, specs)
     if not (specs or (config and (config.entries or settings.keep_going))):
         raise ConfigError("There is nothing to serve: give paths, or a config file with datasets.")
@@ -75,47 +74,39 @@ def run(
         settings = _reserve(settings, reservations)
         metrics = None
         if (port := settings.metrics_port) is not None:
-            serve_metrics(ports.listen(addresses, port, False, "metrics_port"), board.totals)
+            serve_metrics(ports.listen(addresses, port, False, "metrics_port"), state.totals)
             metrics = connections.address(settings.host, port)
         if settings.workers > 1:
-            start(Reloader(check, partial(board.post, slots.DATASETS)))
-            board.keep_posting()
-            uvloop.run(supervise(settings, board, ready))
+            start(Reloader(check, partial(state.write, DATASETS)))
+            state.keep_writing_counts()
+            uvloop.run(supervise(settings, state, ready))
         else:
-            worker.prepare_process()
+            prepare_process()
             catalog = Catalog()
             start(Reloader(partial(_open, settings), catalog.swap))
-            worker.serve(catalog, board, settings, ready)
+            uvloop.run(serve(catalog, state, settings, ready))
     abandon_additions()
 
 
-def run_worker(
-    settings: Settings, descriptor: int, number: int, on_ready: Callable[[Listening], None]
-) -> None:
-    """Serves the datasets that a supervisor posts on the board with that descriptor."""
+def run_worker(settings: Settings, worker: Worker, on_ready: Callable[[Listening], None]) -> None:
+    """Serves the datasets that its supervisor writes to the shared state."""
     logs.configure(settings.log_format, settings.log_level)
-    worker.prepare_process()
-    board, catalog = Board(descriptor, settings.workers, slots.FIRST_WORKER + number), Catalog()
+    prepare_process()
+    state, catalog = SharedState(settings.workers, worker), Catalog()
     reloader = Reloader(partial(_open, settings), catalog.swap, in_worker=True)
-    posted = partial(board.read, slots.DATASETS)
+    wanted = partial(state.read, DATASETS)
     # Without a config file the datasets are fixed, and one that does not open fails the start.
-    reloader.start(posted(), lambda _: settings.config is not None, silent)
-    reloader.watch(posted)
-    catalog.catch_up = lambda: reloader.update(posted)
-    board.keep_posting()
-    worker.serve(catalog, board, settings, on_ready)
+    reloader.start(wanted(), lambda _: settings.config is not None, silent)
+    reloader.watch(wanted)
+    catalog.catch_up = lambda: reloader.update(wanted)
+    state.keep_writing_counts()
+    uvloop.run(serve(catalog, state, settings, on_ready))
     abandon_additions()
 
 
 def _open(settings: Settings, name: str, spec: DatasetSpec, progress: Progress) -> Dataset:
     caches = settings.cache_dir, settings.cache_size, settings.memory_cache_size
     return open_dataset(name, spec, Host(progress, settings.placement, *caches))
-
-
-def _board_file() -> int:
-    """A descriptor that stays open for good, since threads use it until the process ends."""
-    with memory_file() as file:
-        return os.dup(file.fileno())
 
 
 def _reserve(settings: Settings, reservations: contextlib.ExitStack) -> Settings:

@@ -1,4 +1,4 @@
-"""A server's own hand on sockets: ports before gRPC binds them, the lane's, and connections."""
+"""Resolves a server's host, reserves its ports before gRPC binds them, and listens on them."""
 
 import contextlib
 import errno
@@ -14,7 +14,7 @@ _DRAWS = 16
 
 
 def resolve(host: str) -> tuple[str, ...]:
-    """The IP addresses to listen on. As to gRPC, either wildcard means both IPv4 and IPv6."""
+    """Returns the IP addresses to listen on. Either wildcard means both IPv4 and IPv6."""
     with _explained(host):
         found = socket.getaddrinfo(host.strip("[]"), 0, type=socket.SOCK_STREAM)
         numeric = (socket.getnameinfo(each[4], socket.NI_NUMERICHOST)[0] for each in found)

@@ -1,6 +1,6 @@
-"""What a server's processes tell each other: a file in memory, with a slot for each writer.
+"""Shares datasets and counts among a server's processes: a file in memory, a slot a writer.
 
-There are no locks, which a frozen worker could hold for ever. A note carries a checksum instead,
+There are no locks, which a frozen worker could hold for ever. An entry carries a checksum instead,
 and a reader that finds it half written goes by the one before.
 """
 
@@ -9,66 +9,77 @@ import os
 import pickle
 import threading
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwire_core import counters
+from shardwire_core.memory_file import memory_file
 from shardwire_protos.checksum import GarbledError, check_seal, sealed
 
-# The supervisor's slots. Worker n has the slot FIRST_WORKER + n.
-DATASETS, SUPERVISOR, FIRST_WORKER = 0, 1, 2
+# The supervisor's slots. Worker n has the slot _FIRST_WORKER + n.
+DATASETS, _SUPERVISOR, _FIRST_WORKER = 0, 1, 2
 
 # The file is sparse, so a slot takes only what is written in it.
 _SLOT_BYTES = 1 << 32
 _SIZE_BYTES = 4
-_POST_SECONDS = 0.25
+_WRITE_SECONDS = 0.25
 
 
-class Board:
-    """One process's view of the file. Its own counts go in `slot`."""
+class Worker(NamedTuple):
+    """How a worker joins its supervisor: the file's descriptor, and the worker's number."""
 
-    def __init__(self, descriptor: int, workers: int, slot: int) -> None:
-        self.descriptor = descriptor
-        self._slot = slot
-        self._slots = range(SUPERVISOR, FIRST_WORKER + workers)
-        self._notes: dict[int, tuple[bytes, Any]] = {}
-        self._posting = threading.Lock()
-        if earlier := self.read(slot):  # a restarted worker counts on, so that no total ever falls
+    descriptor: int
+    number: int
+
+
+class SharedState:
+    """One process's view of the file. The supervisor, which is no `worker`, makes the file."""
+
+    def __init__(self, workers: int, worker: Worker | None = None) -> None:
+        if worker:
+            self.descriptor, self._slot = worker.descriptor, _FIRST_WORKER + worker.number
+        else:
+            with memory_file() as file:  # never closed: threads use it until the process ends
+                self.descriptor, self._slot = os.dup(file.fileno()), _SUPERVISOR
+        self._slots = range(_SUPERVISOR, _FIRST_WORKER + workers)
+        self._entries: dict[int, tuple[bytes, Any]] = {}
+        self._lock = threading.Lock()
+        if earlier := self.read(self._slot):  # a restarted worker counts on, so no total falls
             for key, amount in earlier.counts.items():
                 counters.add(key, amount)
             for key, level in earlier.levels.items():
                 counters.set_level(key, level)
 
-    def post(self, slot: int, value: object) -> None:
-        note = sealed(pickle.dumps(value), slot)
-        size = len(note).to_bytes(_SIZE_BYTES, "little")
-        os.pwrite(self.descriptor, size + note, slot * _SLOT_BYTES)
+    def write(self, slot: int, value: object) -> None:
+        entry = sealed(pickle.dumps(value), slot)
+        size = len(entry).to_bytes(_SIZE_BYTES, "little")
+        os.pwrite(self.descriptor, size + entry, slot * _SLOT_BYTES)
 
     def read(self, slot: int) -> Any:
-        """The value last posted there, or None."""
+        """Returns the value last written there, or None."""
         start = slot * _SLOT_BYTES
         size = int.from_bytes(os.pread(self.descriptor, _SIZE_BYTES, start), "little")
-        note = os.pread(self.descriptor, size, start + _SIZE_BYTES)
-        known, value = self._notes.get(slot, (b"", None))
-        if note != known:
+        entry = os.pread(self.descriptor, size, start + _SIZE_BYTES)
+        known, value = self._entries.get(slot, (b"", None))
+        if entry != known:
             with contextlib.suppress(GarbledError):
-                check_seal(note, slot)
-                value = pickle.loads(note)  # only this server's own processes have the file
-                self._notes[slot] = note, value
+                check_seal(entry, slot)
+                value = pickle.loads(entry)  # only this server's own processes have the file
+                self._entries[slot] = entry, value
         return value
 
     def totals(self) -> counters.Totals:
-        """The counts of all the server's processes."""
-        self._post_counts()
+        """Sums the counts of all the server's processes."""
+        self._write_counts()
         return counters.summed(filter(None, map(self.read, self._slots)))
 
-    def keep_posting(self) -> None:
-        def post() -> None:
+    def keep_writing_counts(self) -> None:
+        def write() -> None:
             while True:
-                self._post_counts()
-                time.sleep(_POST_SECONDS)
+                self._write_counts()
+                time.sleep(_WRITE_SECONDS)
 
-        threading.Thread(target=post, name="shardwire-board", daemon=True).start()
+        threading.Thread(target=write, name="shardwire-counts", daemon=True).start()
 
-    def _post_counts(self) -> None:
-        with self._posting:
-            self.post(self._slot, counters.own())
+    def _write_counts(self) -> None:
+        with self._lock:
+            self.write(self._slot, counters.own())

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from shardwire_core.errors import ShardwireError
 from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.process.child import Child
-from shardwire_server.process.shared_state import Board
+from shardwire_server.process.shared_state import SharedState, Worker
+from shardwire_server.process.worker import stop_signals
 
 _POLL_SECONDS = 0.05
 _FIRST_RESTART_SECONDS, _LONGEST_RESTART_SECONDS = 0.5, 10.0
@@ -17,39 +18,36 @@ _log = logging.getLogger(__name__)
 
 
 async def supervise(
-    settings: Settings, board: Board, on_ready: Callable[[Listening], None]
+    settings: Settings, state: SharedState, on_ready: Callable[[Listening], None]
 ) -> None:
     """Runs until SIGTERM or SIGINT, which it passes on. The ports are reserved for the workers."""
-    loop = asyncio.get_running_loop()
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(number, signals.put_nowait, number)
+    signals = stop_signals()
     children: dict[int, Child] = {}
 
-    async def start(slot: int) -> Listening:
-        children[slot] = Child({}, settings, worker=(board.descriptor, slot))
-        return await asyncio.to_thread(children[slot].listening)
+    async def start(number: int) -> Listening:
+        children[number] = Child({}, settings, Worker(state.descriptor, number))
+        return await asyncio.to_thread(children[number].listening)
 
-    async def keep(slot: int) -> None:
+    async def keep(number: int) -> None:
         while True:
-            process = children[slot].process
+            process = children[number].process
             while process.poll() is None:
                 await asyncio.sleep(_POLL_SECONDS)
-            _log.warning("Worker %d ended with status %d; restarting.", slot, process.returncode)
+            _log.warning("Worker %d ended with status %d; restarting.", number, process.returncode)
             pause = _FIRST_RESTART_SECONDS
             while True:
                 try:
-                    await start(slot)
+                    await start(number)
                     break
                 except (ShardwireError, OSError) as error:
-                    _log.error("Worker %d cannot start: %s", slot, error)
+                    _log.error("Worker %d cannot start: %s", number, error)
                     await asyncio.sleep(pause)
                     pause = min(2 * pause, _LONGEST_RESTART_SECONDS)
 
     async def run() -> None:
-        slots = range(settings.workers)
-        on_ready((await asyncio.gather(*map(start, slots)))[0])
-        await asyncio.gather(*map(keep, slots))
+        numbers = range(settings.workers)
+        on_ready((await asyncio.gather(*map(start, numbers)))[0])
+        await asyncio.gather(*map(keep, numbers))
 
     running, stopping = asyncio.create_task(run()), asyncio.create_task(signals.get())
     await asyncio.wait([running, stopping], return_when=asyncio.FIRST_COMPLETED)

@@ -12,7 +12,7 @@ def address(host: str, port: int) -> str:
 
 
 def grpc_peer(peer: str) -> tuple[str, int]:
-    """The address and the port in gRPC's name for a peer, such as `ipv6:%5B::1%5D:5678`."""
+    """Returns the address and port in gRPC's name for a peer, such as `ipv6:%5B::1%5D:5678`."""
     host, _, port = unquote(peer).partition(":")[2].rpartition(":")
     return host.strip("[]"), int(port)
 

@@ -1,4 +1,4 @@
-"""A server's log: one line for each event on standard error, whatever text the event quotes."""
+"""Writes a server's log: one line an event on standard error, whatever text it quotes."""
 
 import json
 import logging

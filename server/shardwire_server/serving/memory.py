@@ -1,7 +1,7 @@
 """Decides who may have memory. Numbers only: no waiting and no I/O.
 
-Half the limit is kept for connections that hold nothing, so however greedy some clients are, any
-other can always get one reply at a time.
+Half the limit is reserved for connections with no reply in progress, so however greedy some
+clients are, any other can always get one reply at a time.
 """
 
 import threading
@@ -26,7 +26,7 @@ class Hold:
     unread: int = 0
 
 
-class Ledger:
+class MemoryBudget:
     """A connection's holds stop at its `share` of the limit. Safe to call from any thread."""
 
     def __init__(self, limit: int, share: float = 1 / 8) -> None:
@@ -46,14 +46,14 @@ class Ledger:
     def oversized(self, cost: int) -> bool:
         return cost > self._limit // 2
 
-    def take(self, peer: str, cost: int, in_turn: bool = False) -> Hold | None:
-        """That many bytes, if there are any for this connection now."""
+    def take(self, peer: str, cost: int, first_in_line: bool = False) -> Hold | None:
+        """Takes that many bytes, or returns None if this connection cannot have them now."""
         cost = max(1, cost)
         with self._lock:
             oversized = self.oversized(cost)
-            if oversized:  # it would never find room, so it gets in alone, on top of the limit
+            if oversized:  # it would never fit, so it gets in alone, on top of the limit
                 fits = not self._has_oversized
-            elif self.saving and not in_turn and cost > _SMALL_BYTES:
+            elif self.saving and not first_in_line and cost > _SMALL_BYTES:
                 fits = False
             elif peer in self._by_peer:
                 fits = (
@@ -83,7 +83,7 @@ class Ledger:
             self._count(hold, -1)
 
     def in_the_way(self, peer: str, cost: int, now: float) -> set[str]:
-        """The connections that leave their replies unread, and so keep `peer` waiting."""
+        """Finds the connections that leave their replies unread, and so keep `peer` waiting."""
         with self._lock:
             oversized = self.oversized(cost)
             if not oversized and peer in self._by_peer and self._by_peer[peer] + cost > self._share:

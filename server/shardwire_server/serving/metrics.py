@@ -19,7 +19,7 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 _READS = ("Fetch", "Get")
 _METHODS = (*_READS, "Describe", "Stats")
 
-# By their names in the tally: the label if there is one, and what they count.
+# By their names in `counters`: the label if there is one, and what they count.
 _COUNTERS = {
     "records": ("dataset", "Records sent."),
     "bytes": ("dataset", "Bytes of records sent."),

@@ -1,7 +1,7 @@
 """Runs the reads behind calls: in threads, within the memory limit, and never in silence for long.
 
 A read first finds its records, which tells how large the reply will be, then takes that much from
-the ledger, and only then copies. The memory is given back when gRPC has sent the reply.
+the budget, and only then copies. The memory is given back when gRPC has sent the reply.
 """
 
 import asyncio
@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
 from shardwire_core.errors import UnavailableError
-from shardwire_server.serving.admission import Room
-from shardwire_server.serving.memory import COPIES, Hold, Ledger
+from shardwire_server.serving.admission import Admission
+from shardwire_server.serving.memory import COPIES, Hold, MemoryBudget
 
 # A fetch that takes longer is answered "still loading", so clients can tell slow from dead.
-PATIENCE_SECONDS = 1.0
+LOADING_SECONDS = 1.0
 # How long the records of such a fetch then wait for their client to ask again.
 _UNCLAIMED_SECONDS = 5.0
 # A read that waits for memory keeps its place this long while nobody asks for it.
@@ -65,11 +65,11 @@ class _Read:
 
 class Reads:
     def __init__(self, memory: int) -> None:
-        self.replies = Room(Ledger(memory))
-        self.requests = Room(Ledger(int(memory * _REQUEST_SHARE), share=1 / 2))
+        self.replies = Admission(MemoryBudget(memory))
+        self.requests = Admission(MemoryBudget(int(memory * _REQUEST_SHARE), share=1 / 2))
         self._threads = ThreadPoolExecutor(_THREADS, "shardwire-read")
-        # The lane reads on its own threads. Finding records takes memory that no ledger sees.
-        self.lane_searches = threading.Semaphore(_THREADS)
+        # The lane reads on its own threads. Finding records takes memory that no budget sees.
+        self.lane_selects = threading.Semaphore(_THREADS)
         self._parked: dict[Key, list[_Read]] = {}  # many clients may ask for the very same
         self.running = 0  # in threads
         self.calls = 0  # of gRPC, until their replies are sent
@@ -82,24 +82,24 @@ class Reads:
         if not hold:
             return None
 
-        def leave() -> None:
+        def release() -> None:
             if self._parked and (parked := self._parked.get(key)):
                 # Reads that a stuck disk leaves behind must go on counting.
                 parked[-1].task.add_done_callback(lambda _: self.requests.release(hold))
             else:
                 self.requests.release(hold)
 
-        return leave
+        return release
 
     async def answer(self, key: Key, peer: str, prepare: Prepare) -> Reply | None:
-        """The reply, or None after about a second. Asking again with the same key waits on."""
+        """Returns the reply, or None after about a second. Asking again waits on."""
         if self._parked and key in self._parked:
             self._unpark(read := self._parked[key][0])
         else:
             read = _Read(key)
             read.task = asyncio.create_task(self._read(peer, prepare, read))
         try:
-            await asyncio.wait([read.task], timeout=PATIENCE_SECONDS)
+            await asyncio.wait([read.task], timeout=LOADING_SECONDS)
         except asyncio.CancelledError:  # the client hung up, perhaps only to fork
             self._park(read)
             raise
@@ -110,10 +110,6 @@ class Reads:
             raise UnavailableError(f"A read has been stuck for over {STUCK_SECONDS:g} s.")
         return None
 
-    async def room(self, peer: str, size: int) -> Hold | None:
-        """Waits about a second at most for the memory of a reply."""
-        return await self.replies.take(peer, COPIES * size, PATIENCE_SECONDS)
-
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -121,16 +117,16 @@ class Reads:
         hold = None
 
         def at_once() -> bytes | tuple[int, Callable[[], bytes]]:
-            """Where there is room, as nearly always, one visit to a thread does it all."""
+            """Does it all in one visit to a thread, unless it must wait for memory."""
             nonlocal hold
             size, produce = prepare()
-            hold = self.replies.ledger.take(peer, COPIES * size)
+            hold = self.replies.budget.take(peer, COPIES * size)
             return produce() if hold else (size, produce)
 
         try:
             outcome = await self._in_thread(at_once)
             if not isinstance(outcome, bytes):
-                if not (hold := await self._room_while_wanted(peer, outcome[0], read)):
+                if not (hold := await self._hold_while_wanted(peer, outcome[0], read)):
                     return None
                 outcome = await self._in_thread(outcome[1])
             assert hold is not None
@@ -147,10 +143,10 @@ class Reads:
         finally:
             self.running -= 1
 
-    async def _room_while_wanted(self, peer: str, size: int, read: _Read) -> Hold | None:
-        """Memory that others wait for is not spent on a reply that nobody may come for."""
+    async def _hold_while_wanted(self, peer: str, size: int, read: _Read) -> Hold | None:
+        """Waits for a reply's memory, but gives up once nobody asks for the reply any more."""
         hold = await self.replies.take(
-            peer, COPIES * size, PATIENCE_SECONDS, wanted=lambda: not read.abandoned
+            peer, COPIES * size, LOADING_SECONDS, wanted=lambda: not read.abandoned
         )
         while hold and read.parked_since is not None:
             if read.abandoned:

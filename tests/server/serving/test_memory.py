@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 import shardwire
 from shardwire_protos.methods import FETCH
 from shardwire_server.serving import reads as reads_module
-from shardwire_server.serving.admission import Room
-from shardwire_server.serving.memory import Ledger
+from shardwire_server.serving.admission import Admission
+from shardwire_server.serving.memory import MemoryBudget
 from shardwire_server.serving.reads import Reads
 from support.processes import SERVE, running
 from support.shards import make_records, write_shards
@@ -41,89 +41,89 @@ time.sleep(600)
 
 @given(st.lists(st.tuples(st.sampled_from("abcdef"), st.integers(1, 1200)) | st.integers(0, 99)))
 def test_holds_stay_within_the_limit_but_for_one_that_could_never_fit(steps):
-    ledger, holds = Ledger(1000), []
+    budget, holds = MemoryBudget(1000), []
     for step in steps:
         if isinstance(step, tuple):
-            holds += filter(None, [ledger.take(*step)])
+            holds += filter(None, [budget.take(*step)])
         elif holds:
-            ledger.release(holds.pop(step % len(holds)))
+            budget.release(holds.pop(step % len(holds)))
         assert sum(hold.cost for hold in holds if hold.cost <= 500) <= 1000
         assert sum(hold.cost > 500 for hold in holds) <= 1
     for hold in holds:
-        ledger.release(hold)
-    assert all(ledger.take(peer, cost) for peer, cost in [("a", 500), ("b", 500), ("c", 501)])
+        budget.release(hold)
+    assert all(budget.take(peer, cost) for peer, cost in [("a", 500), ("b", 500), ("c", 501)])
 
 
 def test_greedy_connections_stop_at_their_share_and_leave_half_to_the_others():
-    ledger = Ledger(800)
-    taken = [sum(bool(ledger.take(peer, 10)) for _ in range(99)) for peer in "abcde"]
+    budget = MemoryBudget(800)
+    taken = [sum(bool(budget.take(peer, 10)) for _ in range(99)) for peer in "abcde"]
     assert taken == [10, 10, 10, 10, 1]
-    assert ledger.take("normal", 390)
+    assert budget.take("normal", 390)
 
 
 def test_only_who_leaves_a_reply_unread_for_long_is_in_the_way():
-    ledger = Ledger(1024 * MIB)
-    ledger.take("loading", MIB)
-    ledger.send(ledger.take("asked first", 99 * MIB), "stalled", MIB, now=0)
+    budget = MemoryBudget(1024 * MIB)
+    budget.take("loading", MIB)
+    budget.send(budget.take("asked first", 99 * MIB), "stalled", MIB, now=0)
     for _ in range(10):
-        ledger.send(ledger.take("slow link", 8 * MIB), "slow link", 4 * MIB, now=0)
-    assert not ledger.holds_any("asked first")
-    assert ledger.in_the_way("normal", MIB, now=3) == set()
-    assert ledger.in_the_way("normal", MIB, now=5) == {"stalled"}
-    assert ledger.in_the_way("normal", MIB, now=14) == {"stalled", "slow link"}
-    assert ledger.in_the_way("slow link", 100 * MIB, now=14) == set()  # its own share stops it
+        budget.send(budget.take("slow link", 8 * MIB), "slow link", 4 * MIB, now=0)
+    assert not budget.holds_any("asked first")
+    assert budget.in_the_way("normal", MIB, now=3) == set()
+    assert budget.in_the_way("normal", MIB, now=5) == {"stalled"}
+    assert budget.in_the_way("normal", MIB, now=14) == {"stalled", "slow link"}
+    assert budget.in_the_way("slow link", 100 * MIB, now=14) == set()  # its own share stops it
 
 
 async def test_connections_take_turns_however_many_calls_they_have_and_whenever_those_came():
-    room, order = Room(Ledger(100)), []
+    admission, order = Admission(MemoryBudget(100)), []
 
     async def call(peer):
-        hold = await room.take(peer, 60, seconds=60)
+        hold = await admission.take(peer, 60, seconds=60)
         order.append(peer)
-        room.release(hold)
+        admission.release(hold)
 
-    first = room.ledger.take("first", 60)
+    first = admission.budget.take("first", 60)
     calls = [asyncio.create_task(call(peer)) for peer in "aaabbbc"]
     await asyncio.sleep(0)
-    room.release(first)
+    admission.release(first)
     await asyncio.gather(*calls)
     assert "".join(order) == "abcabab"
 
 
 async def test_a_large_reply_is_not_starved_by_smaller_ones():
-    room = Room(Ledger(100 * MIB))
-    holds = [room.ledger.take(peer, 20 * MIB) for peer in "abcde"]
-    large = asyncio.create_task(room.take("large", 40 * MIB, seconds=60))
+    admission = Admission(MemoryBudget(100 * MIB))
+    holds = [admission.budget.take(peer, 20 * MIB) for peer in "abcde"]
+    large = asyncio.create_task(admission.take("large", 40 * MIB, seconds=60))
     await asyncio.sleep(0)
-    room.release(holds[0])
-    assert not await room.take("a", 20 * MIB, seconds=0)
-    room.release(await room.take("tiny", 100, seconds=0))
-    room.release(holds[1])
+    admission.release(holds[0])
+    assert not await admission.take("a", 20 * MIB, seconds=0)
+    admission.release(await admission.take("tiny", 100, seconds=0))
+    admission.release(holds[1])
     assert await large
 
 
 @pytest.mark.parametrize("granted", [False, True])
 async def test_a_cancelled_wait_keeps_no_memory(granted):
-    room = Room(Ledger(100))
-    first = room.ledger.take("first", 60)
-    waiting = asyncio.create_task(room.take("a", 60, seconds=60))
+    admission = Admission(MemoryBudget(100))
+    first = admission.budget.take("first", 60)
+    waiting = asyncio.create_task(admission.take("a", 60, seconds=60))
     await asyncio.sleep(0)
     waiting.cancel()
     if not granted:
         await asyncio.wait([waiting])
-    room.release(first)
+    admission.release(first)
     await asyncio.wait([waiting])
-    assert room.ledger.take("b", 60)
+    assert admission.budget.take("b", 60)
 
 
 async def test_reads_behind_a_stuck_disk_count_until_they_end(monkeypatch):
-    monkeypatch.setattr(reads_module, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(reads_module, "LOADING_SECONDS", 0.01)
     reads, disk = Reads(64 * MIB), threading.Event()
     stuck, other = ("Fetch", bytes(2 * MIB)), ("Fetch", bytes(2 * MIB + 1))
     try:
-        leave = await reads.admit(stuck, "a", 0)
+        release = await reads.admit(stuck, "a", 0)
         assert await reads.answer(stuck, "a", lambda: (disk.wait(60), bytes)) is None
-        leave()
+        release()
         assert not await reads.admit(other, "a", 0)
         assert await reads.admit(stuck, "a", 0), "asking again must stay possible"
     finally:
@@ -133,7 +133,7 @@ async def test_reads_behind_a_stuck_disk_count_until_they_end(monkeypatch):
 
 
 async def test_twin_requests_each_get_their_slow_read_back(monkeypatch):
-    monkeypatch.setattr(reads_module, "PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr(reads_module, "LOADING_SECONDS", 0.01)
     reads, disk, replies = Reads(64 * MIB), threading.Event(), iter([b"1", b"2"])
 
     def both():
@@ -142,7 +142,7 @@ async def test_twin_requests_each_get_their_slow_read_back(monkeypatch):
 
     assert await both() == [None, None]
     disk.set()
-    monkeypatch.setattr(reads_module, "PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(reads_module, "LOADING_SECONDS", 60)
     assert {reply.message for reply in await both()} == {b"1", b"2"}
     reads.close()
 
