@@ -1,0 +1,28 @@
+"""Keeps the guides' tables as complete as the tables in the code."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from shardwire.order.table import ORDERS
+from shardwire_server.config.options import names
+from shardwire_server.formats import FORMATS
+from shardwire_server.storage.options import COMMON_OPTIONS
+
+DOCS = Path(__file__).parents[2] / "docs"
+
+
+def quoted_words(*pages):
+    text = "".join((DOCS / page).read_text("utf-8") for page in pages)
+    return set(re.findall(r"`([\w.-]+)[`=]", text))
+
+
+@pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
+def test_every_format_suffix_and_option_is_in_a_guide(format):
+    wanted = {format.name, *format.suffixes, *names(format.options), *COMMON_OPTIONS}
+    assert wanted - quoted_words("formats.md", "stores.md") == set()
+
+
+def test_every_order_is_specified():
+    assert set(ORDERS) <= quoted_words("specification.md")
