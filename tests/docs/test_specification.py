@@ -1,4 +1,4 @@
-"""Computes fingerprints and placements as the specification words them, with none of shardwire's code."""
+"""Computes fingerprints and placements from the words of the specification alone."""
 
 import itertools
 import json
