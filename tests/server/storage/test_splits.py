@@ -10,6 +10,7 @@ import shardwire
 from server.storage.test_file_sets import read, write
 from shardwire import ConfigError
 from shardwire_server.storage import splits
+from support.commands import run
 
 
 @pytest.fixture(autouse=True)
@@ -163,6 +164,13 @@ def test_clear_splits_within_a_splits_folder_stay_apart():
     with pytest.raises(ConfigError, match="splits eval/dev, eval/test;"):
         shardwire.open("d")
     assert (read("d", split="eval/dev"), read("d/eval", split="test")) == ([dev], [test])
+
+
+def test_check_reads_the_sound_shards_of_a_damaged_split():
+    write("d/train/en/0.parquet", "d/train/en/1.parquet", "d/test/en/0.parquet")
+    Path("d/train/en/1.parquet").write_bytes(b"PAR1 and no more")
+    checked = run("check", Path("d").absolute(), "--option", "split=train")
+    assert b"1 problem; 1 record could be read" in checked.stderr
 
 
 def test_objects_are_refused_where_two_topmost_folders_are_splits():

@@ -63,7 +63,8 @@ class Checker:
             say(self._last)
 
     def try_open(self, paths: list[str], some_shards: bool = True) -> Source | ShardwireError:
-        own = self.files.options_for(paths) if some_shards else {}
+        # The split has been chosen, and the name of one shard need not show it.
+        own = {"split": None, **self.files.options_for(paths)} if some_shards else {}
         # With no cache, since it is the data that is to be checked and not a copy of it.
         options: dict[str, Any] = {"cache_size": 0, **self.options, **own}
         try:
