@@ -19,16 +19,16 @@ _new_bytes = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize
 )
 
 
-def blank(size: int) -> tuple[bytes, Bytes]:
-    """A new `bytes`, and an array through which to fill every byte of it."""
+def empty_bytes(size: int) -> tuple[bytes, Bytes]:
+    """Makes a `bytes` with undefined contents, and an array through which to fill it."""
     made: bytes = _new_bytes(None, size)
     memory = _Memory.from_address(id(made) + _DATA_OFFSET)
     memory.owner = made  # type: ignore[attr-defined]
     return made, np.frombuffer(memoryview(memory), np.uint8, size)
 
 
-def blanks(sizes: Iterable[int]) -> tuple[list[bytes], list[memoryview]]:
-    """Like `blank`, for many. These views do not keep their `bytes` alive."""
+def many_empty_bytes(sizes: Iterable[int]) -> tuple[list[bytes], list[memoryview]]:
+    """Like `empty_bytes`, for many. These views do not keep their `bytes` alive."""
     made: list[bytes] = list(map(_new_bytes, repeat(None), sizes))
     first = _DATA_OFFSET - 1
     return made, [_EVERYWHERE[id(each) + first : id(each) + first + len(each)] for each in made]

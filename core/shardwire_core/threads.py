@@ -42,14 +42,14 @@ def in_thread(call: Callable[[], _T]) -> Future[_T]:
     return future
 
 
-def in_turn(group: Group, call: Callable[[], _T]) -> Future[_T]:
+def submit(group: Group, call: Callable[[], _T]) -> Future[_T]:
     """Queues `call` for a shared thread."""
     future: Future[_T] = Future()
     _pool.get(_Pool).submit(group, (call, future), may_wait=True)
     return future
 
 
-def if_free(group: Group, call: Callable[[], _T]) -> Future[_T] | None:
+def try_submit(group: Group, call: Callable[[], _T]) -> Future[_T] | None:
     """Starts `call` on a shared thread, unless it would have to wait for one."""
     future: Future[_T] = Future()
     return future if _pool.get(_Pool).submit(group, (call, future), may_wait=False) else None

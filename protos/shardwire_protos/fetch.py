@@ -13,7 +13,7 @@ import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from shardwire_core.arrays import Bytes, Hashes, Ints, any_of, distinct, starts_of
-from shardwire_core.buffers import blank
+from shardwire_core.buffers import empty_bytes
 from shardwire_core.errors import ConfigError
 from shardwire_core.lazy import lazy
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
@@ -224,7 +224,7 @@ def pack_reply(selection: Selection, seed: int) -> bytes:
     """Reads the selected records into a serialized FetchResponse."""
     (head, annex), size = selection.frame, selection.size
     end = len(head) + size + len(annex)
-    message, array = blank(end + SEAL_BYTES)
+    message, array = empty_bytes(end + SEAL_BYTES)
     array.data[: len(head)] = head
     selection.copy_to(array[len(head) : len(head) + size])
     array.data[end - len(annex) : end] = annex
@@ -234,7 +234,7 @@ def pack_reply(selection: Selection, seed: int) -> bytes:
 
 def read_selection(selection: Selection) -> Packed:
     """Reads the selected records for use in this process."""
-    buffer, array = blank(selection.size)
+    buffer, array = empty_bytes(selection.size)
     selection.copy_to(array)
     return Packed(selection.count, selection.sizes, buffer, annex=selection.annex)
 

@@ -24,7 +24,7 @@ from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError
 from shardwire_core.indices import Indices, checked_index, checked_indices
 from shardwire_core.per_process import PerProcess
-from shardwire_core.threads import Group, in_turn
+from shardwire_core.threads import Group, submit
 from shardwire_protos.content import joined_content
 from shardwire_protos.shard_map import ShardMap
 
@@ -150,7 +150,7 @@ class Source:
         # Grouped by whom they wait for, so that a dead server holds up no other source.
         servers = frozenset(dataset.waits_for for dataset in self._view.datasets)
         try:
-            read = in_turn(Group(servers, _ASYNC_READS), lambda: self._batch(checked, cancelled))
+            read = submit(Group(servers, _ASYNC_READS), lambda: self._batch(checked, cancelled))
             return await asyncio.wrap_future(read)
         finally:
             cancelled.set()

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from shardwire_core.arrays import Ints, groups
-from shardwire_core.threads import Group, if_free
+from shardwire_core.threads import Group, try_submit
 from shardwire_protos.fetch import Records
 
 # Given a part, positions in the batch and a byte budget, returns the leading records that fit.
@@ -59,7 +59,7 @@ def _side_by_side(calls: Sequence[Callable[[], Records]]) -> list[Records]:
                 raise
 
     others: list[Future[None]] = []
-    while len(others) < len(calls) - 1 and (other := if_free(_PARTS, work)):
+    while len(others) < len(calls) - 1 and (other := try_submit(_PARTS, work)):
         others.append(other)
     try:
         work()

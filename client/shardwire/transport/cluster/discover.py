@@ -15,7 +15,7 @@ from shardwire.transport.grpc.link import GrpcLink
 from shardwire.transport.lookup import look_up, without_other_families
 from shardwire_core.backoff import Backoff
 from shardwire_core.errors import AuthError, ConfigError, UnavailableError, list_some
-from shardwire_core.threads import in_turn, to_server
+from shardwire_core.threads import submit, to_server
 from shardwire_protos.description import Description
 
 # Once the answers suffice, a server that is frozen or cut off delays the rest by only this much.
@@ -65,7 +65,7 @@ def discover(
         if address not in found.answers and address not in running.values():
             link = GrpcLink(address, credentials)
             describe = partial(link.describe, dataset, timer.deadline)
-            running[in_turn(to_server(address.numeric), describe)] = address
+            running[submit(to_server(address.numeric), describe)] = address
             if address not in found.refusals:
                 found.failures.setdefault(address, SILENT)
 
@@ -95,7 +95,7 @@ def discover(
                 if not is_name(endpoint):
                     ask(Address(endpoint, endpoint))
                 elif endpoint not in running.values():
-                    running[in_turn(to_server(endpoint), partial(look_up, endpoint))] = endpoint
+                    running[submit(to_server(endpoint), partial(look_up, endpoint))] = endpoint
                     if not next_round:
                         found.failures[Address(endpoint, endpoint)] = SILENT
             next_round = now + backoff.next()

@@ -12,7 +12,7 @@ from shardwire.transport.cluster.attempt import Attempt, TryElsewhere
 from shardwire.transport.cluster.probes import Replica
 from shardwire.transport.cluster.replicas import Route
 from shardwire.transport.scatter import read_parts
-from shardwire_core.threads import Group, if_free
+from shardwire_core.threads import Group, try_submit
 from shardwire_protos.fetch import Records
 
 _FIRST_CALLS = Group("calls that may be hedged", 20)
@@ -48,7 +48,7 @@ def _hedged(attempt: Attempt, replica: Replica, fetch: Fetch) -> Records:
     if (delay := replicas.late_after(replica, fetch.shards, size)) is None:
         return attempt.ask(replica, fetch)
     racing = replace(fetch, cancelled=threading.Event())
-    if not (first := if_free(_FIRST_CALLS, partial(attempt.ask, replica, racing))):
+    if not (first := try_submit(_FIRST_CALLS, partial(attempt.ask, replica, racing))):
         return attempt.ask(replica, fetch)
     calls: dict[Future[Records], set[Replica]] = {first: {replica}}
     overdue = False
@@ -67,7 +67,11 @@ def _hedged(attempt: Attempt, replica: Replica, fetch: Fetch) -> Records:
                 first.add_done_callback(lambda _: replicas.count(replica, overdue=-1))
             route = replicas.route(fetch.shards, set(attempt.refusals).union(*calls.values()))
             ask_others = partial(_ask_each, attempt.ask, route, racing)
-            if route.complete and replicas.may_hedge() and (hedge := if_free(_HEDGES, ask_others)):
+            if (
+                route.complete
+                and replicas.may_hedge()
+                and (hedge := try_submit(_HEDGES, ask_others))
+            ):
                 calls[hedge] = route.asked
                 fetch.counters.add(replica.address.numeric, hedges=1)
         raise TryElsewhere

@@ -21,7 +21,7 @@ from shardwire.transport.link import Link, LinkOptions
 from shardwire.transport.lookup import look_up
 from shardwire_core.arrays import Mask
 from shardwire_core.errors import ConfigError, ShardwireError
-from shardwire_core.threads import in_turn, to_server
+from shardwire_core.threads import submit, to_server
 from shardwire_protos.description import Description
 
 _PROBE_DEADLINE_SECONDS = 5.0
@@ -101,7 +101,7 @@ class Prober:
 
         if key not in self._running:
             self._running.add(key)
-            in_turn(to_server(key if isinstance(key, str) else key.address.numeric), run)
+            submit(to_server(key if isinstance(key, str) else key.address.numeric), run)
 
     def _probe(self, replica: Replica) -> None:
         ours, started = self.description, time.monotonic()
@@ -137,4 +137,4 @@ class Prober:
                 # Until it is replaced it stays, so that errors can say who is missing.
                 if gone and is_replaced(replica, self.replicas.values()):
                     del self.replicas[numeric]
-                    in_turn(to_server(numeric), replica.link.close)
+                    submit(to_server(numeric), replica.link.close)

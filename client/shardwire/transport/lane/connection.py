@@ -12,7 +12,7 @@ import weakref
 
 from shardwire.transport.call import Call
 from shardwire.transport.failures import NoAnswerError
-from shardwire_core.buffers import blanks
+from shardwire_core.buffers import many_empty_bytes
 from shardwire_protos import lane
 from shardwire_protos.checksum import (
     SEAL_BYTES,
@@ -113,7 +113,7 @@ class LaneSocket:
         count, sizes, start, data_size = unpack_head(head, asked)
         if not count or start != head_size or start + data_size + SEAL_BYTES > size:
             raise GarbledError("the parts of its reply do not add up")
-        made, views = blanks([*sizes.tolist(), size - start - data_size])
+        made, views = many_empty_bytes([*sizes.tolist(), size - start - data_size])
         tail, hashes = made[-1], list[int]()
         step = max(1, _PORTION_BYTES * count // size)
         following = size - start
@@ -132,7 +132,7 @@ class LaneSocket:
         data = b"" if quietly else self._socket.recv(size, socket.MSG_WAITALL)
         if len(data) == size:
             return data
-        [whole], [view] = blanks([size])
+        [whole], [view] = many_empty_bytes([size])
         if quietly:
             self._receive_into([view[:-_WAKE_BYTES]], following=_WAKE_BYTES)
             self._receive_into([view[-_WAKE_BYTES:]])

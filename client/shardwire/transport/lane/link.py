@@ -13,7 +13,7 @@ from shardwire.transport.failures import NoAnswerError
 from shardwire.transport.grpc.link import GrpcLink
 from shardwire.transport.lane.connection import LaneSocket
 from shardwire_core.errors import ShardwireError
-from shardwire_core.threads import in_turn, to_server
+from shardwire_core.threads import submit, to_server
 from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError
 from shardwire_protos.fetch import Packed
@@ -87,7 +87,7 @@ class LaneLink:
             self._missing += 1
             if self._missing > 1:
                 return None
-        in_turn(self._group, self._dial_missing)
+        submit(self._group, self._dial_missing)
         return None
 
     def _give_back(self, connection: LaneSocket, reusable: bool) -> None:
