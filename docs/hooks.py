@@ -1,7 +1,5 @@
 """Gives the site what is written elsewhere: the README, the changelog and the commands' help."""
 
-import inspect
-import re
 from pathlib import Path
 
 import typer
@@ -27,14 +25,15 @@ def on_page_markdown(markdown, **_):
 
 
 def commands():
-    """A section for each command, with the text that its `--help` prints."""
+    """The program's own help, and then a section with that of each command."""
     root = typer.main.get_command(app)
-    sections = []
+    sections = [help_of(root, "shardwire")]
     for name, command in root.commands.items():
-        context = command.make_context(
-            f"shardwire {name}", [], resilient_parsing=True, **app.info.context_settings
-        )
-        context.terminal_width = 90
-        summary = re.split(r"\n\s*\n", inspect.cleandoc(command.help))[0]
-        sections.append(f"## {name}\n\n{summary}\n\n```text\n{command.get_help(context)}\n```")
+        sections += [f"## {name}", help_of(command, f"shardwire {name}")]
     return "\n\n".join(sections)
+
+
+def help_of(command, name):
+    settings = {**app.info.context_settings, "terminal_width": 90}
+    context = command.make_context(name, [], resilient_parsing=True, **settings)
+    return f"```text\n{command.get_help(context)}\n```"
