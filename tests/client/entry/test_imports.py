@@ -21,7 +21,7 @@ def test_the_package_alone_loads_no_library():
 
 def test_open_loads_nothing_for_servers_terminals_or_tables(train_paths):
     loaded = loaded_by(f"source = shardwire.open({str(train_paths)!r}){FIRST_BATCH}")
-    assert not loaded & SLOW
+    assert not loaded & {*SLOW, "asyncio", "ssl"}
 
 
 def test_connect_loads_only_grpc(server):
