@@ -1,1 +1,1 @@
-"""What client and server must agree on: messages, packing, limits and errors."""
+"""Defines the protocol: messages, frames, checksums, descriptions and limits."""

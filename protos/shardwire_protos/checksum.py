@@ -33,7 +33,7 @@ def sealed(body: bytes, seed: int) -> bytes:
 
 
 def record_hash(record: memoryview) -> int:
-    """The hash of each block is the seed of the next."""
+    """Hashes a record in blocks, each seeded with the hash of the one before."""
     running = 0
     for at in range(0, len(record), _BLOCK_BYTES):
         running = xxhash.xxh3_64_intdigest(record[at : at + _BLOCK_BYTES], running)
@@ -41,7 +41,7 @@ def record_hash(record: memoryview) -> int:
 
 
 def seal_by_record(head: bytes, hashes: Sequence[int], annex: bytes, seed: int) -> bytes:
-    """The seal of a message in which each record is replaced by its hash, which can be kept."""
+    """Seals a message in which each record is replaced by its hash, which can be kept."""
     return seal_for(head + struct.pack(f"<{len(hashes)}Q", *hashes) + annex, seed)
 
 

@@ -11,6 +11,7 @@ import zstandard
 
 from shardwire_core.arrays import Bytes, Ints, Mask, fitting, starts_of
 from shardwire_core.errors import CorruptDataError
+from shardwire_core.lazy import lazy
 from shardwire_protos.description import Description
 from shardwire_protos.fetch import Packed, Records
 from shardwire_protos.limits import MAX_RECORD_BYTES
@@ -32,6 +33,18 @@ def compressed_shards(description: Description) -> Mask:
     return shard_map.details.get("compressed", np.zeros(len(shard_map))).astype(np.bool_)
 
 
+class _Contexts(threading.local):
+    """Gives each thread a context of its own, since a context serves one call at a time."""
+
+    def __init__(self, dictionary: bytes | None) -> None:
+        self._dictionary = dictionary
+
+    @lazy
+    def context(self) -> zstandard.ZstdDecompressor:
+        words = zstandard.ZstdCompressionDict(self._dictionary) if self._dictionary else None
+        return zstandard.ZstdDecompressor(dict_data=words)
+
+
 class Decompressor:
     """Gives the records of one dataset as `bytes`, whichever of its shards are compressed."""
 
@@ -40,10 +53,10 @@ class Decompressor:
         self._compressed = compressed_shards(description)
         self._none_compressed = not self._compressed.any()
         self._dictionary = description.details.get("dictionary")
-        self._contexts = threading.local()
+        self._contexts = _Contexts(self._dictionary)
 
     def __call__(self, packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
-        """The leading records that fit in `max_bytes`, at least one."""
+        """Returns the leading records that fit in `max_bytes`, at least one."""
         if self._none_compressed:
             return Records(packed, packed.size)
         frames: Mask = self._compressed[shards] & (packed.sizes > 0)
@@ -73,7 +86,7 @@ class Decompressor:
         if not len(chosen):
             return packed[: len(frames)]
         segments = np.stack([starts[chosen] + packed.start, packed.sizes[chosen]], axis=1)
-        pieces = self._context().multi_decompress_to_buffer(
+        pieces = self._contexts.context.multi_decompress_to_buffer(
             zstandard.BufferWithSegments(packed.buffer, segments.tobytes()),
             decompressed_sizes=sizes[chosen].tobytes(),
         )
@@ -91,7 +104,7 @@ class Decompressor:
         pieces: list[bytes] = []
         size = 0
         try:
-            stream = self._context().decompressobj()
+            stream = self._contexts.context.decompressobj()
             stated = zstandard.frame_content_size(frame)
             if stated > MAX_RECORD_BYTES:
                 raise too_large
@@ -107,7 +120,7 @@ class Decompressor:
             if not stream.eof or stream.unused_data:
                 raise zstandard.ZstdError("the frame and the record end at different bytes")
             if size > _UNMEASURED_BYTES:
-                return self._context().decompress(frame, max_output_size=size)
+                return self._contexts.context.decompress(frame, max_output_size=size)
         except zstandard.ZstdError as error:
             if not frame.startswith(ZSTD_MAGIC):
                 hint = "if the file is not compressed, set the option compression=none"
@@ -118,17 +131,9 @@ class Decompressor:
             raise CorruptDataError(f"{where} does not decompress ({error}); {hint}.") from None
         return b"".join(pieces)
 
-    def _context(self) -> zstandard.ZstdDecompressor:
-        """This thread's own, since a context serves one call at a time."""
-        context: zstandard.ZstdDecompressor | None = getattr(self._contexts, "context", None)
-        if context is None:
-            words = zstandard.ZstdCompressionDict(self._dictionary) if self._dictionary else None
-            context = self._contexts.context = zstandard.ZstdDecompressor(dict_data=words)
-        return context
-
 
 def _content_sizes(data: Bytes, starts: Ints, sizes: Ints, frames: Mask) -> Ints:
-    """The content size in each frame's header (RFC 8878, 3.1.1.1), or _UNKNOWN.
+    """Reads the content size in each frame's header (RFC 8878, 3.1.1.1), or _UNKNOWN.
 
     It is unknown too where a record goes on after its frame: the fast call would drop the rest.
     """

@@ -20,7 +20,7 @@ _HALVES = (np.uint64(0xFFFFFFFF << 32), np.uint64(0xFFFFFFFF))
 
 
 def differing(ours: Hashes, theirs: Hashes) -> Mask:
-    """Which shards are known to hold other bytes."""
+    """Marks the shards that are known to hold other bytes."""
     differs = np.zeros(len(ours), np.bool_)
     for half in _HALVES:
         one, other = ours & half, theirs & half
@@ -29,7 +29,7 @@ def differing(ours: Hashes, theirs: Hashes) -> Mask:
 
 
 def dataset_content(shards: Hashes, size: int) -> str | None:
-    """The content hash of a dataset of `size` bytes, or None unless every shard has one."""
+    """Returns the content hash of a dataset of `size` bytes, if every shard has one."""
     sampled, full = ((shards & half).astype("<u8") for half in _HALVES)
     if not sampled.all():
         return None
@@ -38,7 +38,7 @@ def dataset_content(shards: Hashes, size: int) -> str | None:
 
 
 def joined_content(datasets: Iterable[str | None]) -> str | None:
-    """The content hash of a source that reads those datasets, however often each was opened."""
+    """Joins the content hashes of a source's datasets, however often each was opened."""
     every = list(datasets)
     hashes = [each.split("-")[1:] for each in every if each]
     if len(hashes) < len(every):
@@ -49,7 +49,7 @@ def joined_content(datasets: Iterable[str | None]) -> str | None:
 
 
 def same_content(one: str | None, other: str | None) -> bool:
-    """False only if both are known, by the same rule, and differ."""
+    """Returns False only if both are known, by the same rule, and differ."""
     if not one or not other:
         return True
     version, *parts = zip(one.split("-"), other.split("-"), strict=False)

@@ -32,7 +32,7 @@ class Description:
         return self.shard_map.size
 
     def stored_size(self, records: int) -> int:
-        """What that many records take, on average."""
+        """Returns the bytes that this many records take, on average."""
         return records * self.size // max(1, self.length)
 
     @lazy
@@ -100,12 +100,12 @@ class Description:
 
 
 def fingerprint_of(*parts: bytes) -> str:
-    """The fingerprint of a dataset that `parts` define."""
+    """Hashes `parts` into a dataset's fingerprint."""
     return f"{FINGERPRINT_VERSION}-{xxhash.xxh3_128_hexdigest(_framed(parts))}"
 
 
 def shard_fingerprint_of(*parts: bytes) -> int:
-    """The fingerprint of a shard that `parts` define."""
+    """Hashes `parts` into a shard's fingerprint."""
     return xxhash.xxh3_64_intdigest(_framed(parts))
 
 

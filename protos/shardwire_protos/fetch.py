@@ -155,7 +155,7 @@ def request_for(
     max_bytes: int,
     units: Units | None = None,
 ) -> Request:
-    """A request that expects the data of `description`."""
+    """Makes a request that expects the data of `description`."""
     shard_map = description.shard_map
     named = distinct(shards, len(shard_map))
     fingerprints, contents = shard_map.fingerprints[named], shard_map.contents[named].tobytes()
@@ -246,7 +246,7 @@ def unpack_reply(message: bytes, asked: int) -> Packed:
 
 
 def unpack_head(message: bytes, asked: int) -> tuple[int, Ints, int, int]:
-    """From the start of a reply: its count and sizes, and the start and size of its records."""
+    """Reads a reply's count and sizes, and the start and size of its records."""
     count, at = _read_field(message, 0, _COUNT_TAG)
     sizes_bytes, sizes_at = _read_field(message, at, _SIZES_TAG)
     size, start = _read_field(message, sizes_at + sizes_bytes, _DATA_TAG)
@@ -259,7 +259,7 @@ def unpack_head(message: bytes, asked: int) -> tuple[int, Ints, int, int]:
 
 
 def unpack_tail(tail: bytes) -> bytes:
-    """The annex, from all that follows a reply's records."""
+    """Reads the annex from all that follows a reply's records."""
     size, start = _read_field(tail, 0, _ANNEX_TAG)
     if start + size + SEAL_BYTES != len(tail):
         raise GarbledError("the parts of its reply do not add up")
@@ -267,7 +267,7 @@ def unpack_tail(tail: bytes) -> bytes:
 
 
 def _field(tag: int, number: int) -> bytes:
-    """A tag and a varint: a number's whole field, or the start of a field of that many bytes."""
+    """Encodes a tag and a varint: a number's field, or the start of one of that many bytes."""
     encoded = [tag]
     while number > 0x7F:
         encoded.append(number & 0x7F | 0x80)
@@ -276,7 +276,7 @@ def _field(tag: int, number: int) -> bytes:
 
 
 def _read_field(message: bytes, at: int, tag: int) -> tuple[int, int]:
-    """The inverse of `_field`: the number, and where it ends. An absent field is 0."""
+    """Decodes what `_field` made: the number, and where it ends. An absent field is 0."""
     if at >= len(message) or message[at] != tag:
         return 0, at
     number = 0

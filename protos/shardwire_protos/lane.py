@@ -1,4 +1,4 @@
-"""The frames of the direct lane, which carries Fetch messages over a plain socket. No I/O.
+"""Defines the frames of the direct lane, which carries Fetch messages over a plain socket.
 
 A client sends HELLO with its ticket and gets HELLO back. From then on each REQUEST is answered by
 any number of WAIT frames, and then by a REPLY or by DECLINED. The lane has no errors of its own:
@@ -37,7 +37,7 @@ IDLE_SECONDS = 30.0
 
 
 def header(kind: Kind, size: int = 0, head_size: int = 0) -> bytes:
-    """It has a checksum of its own, so that nobody waits for a size that was damaged."""
+    """Makes a frame's header. Its own checksum keeps a reader from waiting for a damaged size."""
     fields = _FIELDS.pack(_MAGIC, kind, size, head_size)
     return fields + xxhash.xxh3_64_digest(fields)[:4]
 
@@ -60,7 +60,7 @@ def tune(connection: socket.socket, seconds: float) -> None:
 
 
 def after(buffers: list[memoryview], size: int) -> list[memoryview]:
-    """What is left of `buffers` once a system call has got through `size` bytes of them."""
+    """Returns what is left of `buffers` once a system call has got through `size` bytes of them."""
     for at, buffer in enumerate(buffers):
         if size < len(buffer):
             return [buffer[size:], *buffers[at + 1 :]]

@@ -11,11 +11,11 @@ TOKEN_METADATA, TOKEN_SCHEME = "authorization", "Bearer"
 QUIET_GRPC = {"GRPC_VERBOSITY": "NONE"}
 
 
-def keepalive_options(patience_ms: int) -> tuple[tuple[str, int], ...]:
-    """Each side pings the other, and gives up on a peer that takes longer than this to answer."""
+def keepalive_options(timeout_ms: int) -> tuple[tuple[str, int], ...]:
+    """Returns the options that ping a peer, and give up if it takes this long to answer."""
     return (
         ("grpc.keepalive_time_ms", 2000),
-        ("grpc.keepalive_timeout_ms", patience_ms),
-        ("grpc.http2.ping_timeout_ms", patience_ms),  # without it the one above takes a minute
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),  # without it the one above takes a minute
         ("grpc.http2.max_pings_without_data", 0),
     )

@@ -1,7 +1,7 @@
 """Maps a dataset's global indices to shards.
 
 Shard i owns the indices from starts[i] up to starts[i + 1], so a whole batch is located with one
-searchsorted call. Interleaved shards take turns instead, one record each.
+searchsorted call. Interleaved shards alternate instead, one record each.
 """
 
 from collections.abc import Mapping
@@ -83,7 +83,7 @@ class ShardMap:
         return starts_of(self.lengths)
 
     def check_layout(self) -> None:
-        """Raises ConfigError if the shards that are held are too large, or cannot take turns."""
+        """Raises ConfigError if the shards that are held are too large, or do not interleave."""
         for what, counts in self._counts().items():
             if counts.sum(dtype=np.float64) > MOST_TOTAL:
                 raise ConfigError(
@@ -112,7 +112,7 @@ class ShardMap:
         return {"records": self.lengths, "bytes": self.sizes, **units}
 
     def locate(self, indices: Ints) -> tuple[Ints, Ints]:
-        """The shard of each index, which must be in range, and its index within that shard."""
+        """Returns the shard of each index, which must be in range, and its index in that shard."""
         if len(self.names) == 1:
             return np.zeros(len(indices), np.int64), indices
         if self.interleaved:
@@ -122,8 +122,7 @@ class ShardMap:
         return shards, indices - self.starts[shards]
 
     def _search(self, indices: Ints) -> Ints:
-        """Like searchsorted, whose mispredicted branches cost 20 to 80 ns an index, but a table
-        gives most answers at once."""
+        """Finds shards by a table: the mispredicted branches of a search cost 20 to 80 ns each."""
         if len(indices) < _FEW_INDICES:
             return self.starts[1:].searchsorted(indices, side="right")
         shift, first_shards = self._buckets

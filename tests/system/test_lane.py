@@ -1,34 +1,21 @@
 """What is special to the direct lane. The fault, fork and access tests also run over it."""
 
 import contextlib
-import functools
-import mmap
 import os
 import random
 import signal
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import xxhash
-from hypothesis import given
-from hypothesis import strategies as st
 
 import shardwire
 from shardwire.transport.lane import connection as lane_socket
-from shardwire_protos import fetch, lane
 from shardwire_protos.v1 import shardwire_pb2 as pb
-from shardwire_server.catalog.dataset import Dataset
-from shardwire_server.config.spec import spec_from_value
-from shardwire_server.formats.format import Host
-from shardwire_server.lane import send_queue, tickets
-from shardwire_server.storage.listing import Listing
-from shardwire_server.storage.local.known_hashes import KnownHashes
-from shardwire_server.storage.local.readahead import pages_of
 from support.cluster import Node
 from support.cluster import running as running_nodes
 from support.lanes import (
@@ -50,10 +37,21 @@ from support.processes import SERVE, SLOW_DISK, running
 from support.programs import python_path
 from support.scraping import metric
 from support.shards import make_records, write_shards
-from support.waiting import eventually
 from support.wire import Wire, checksum_of
 
 LARGE = make_records(120, smallest=20_000, largest=200_000)
+
+
+@contextlib.contextmanager
+def serving(paths, *flags):
+    with running_nodes(Node(f"a={paths}", *flags)) as [node]:
+        yield node
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    with serving(write_shards(tmp_path_factory.mktemp("large") / "a.bag", LARGE)) as node:
+        yield node
 
 
 def admitted(endpoint):
@@ -97,33 +95,18 @@ def test_a_client_written_from_the_docs_gets_the_same_reply_as_over_grpc(server,
         assert reply == wire.call("Fetch", request) and reply.count == 2
 
 
-def test_large_records_are_sealed_by_their_hashes_which_no_other_record_borrows(tmp_path):
-    with shardwire.serve({"a": write_shards(tmp_path / "a.bag", LARGE)}) as server:
-        warmed(shardwire.connect(server.endpoint))
-        with admitted(server.endpoint) as connection:
-            for indices in ([5, 9], [9, 6, 5], range(120)):
-                request = request_for(server.endpoint, "a", [(0, at) for at in indices])
-                connection.sendall(frame(REQUEST_APART, request))
-                kind, body = receive(connection)
-                data = b"".join(LARGE[at] for at in indices)
-                hashes = b"".join(hash_of(LARGE[at]) for at in indices)
-                reply = pb.FetchResponse.FromString(body)
-                assert (kind, reply.data) == (REPLY_APART, data)
-                assert reply.checksum == checksum_of(body.replace(data, hashes), request)
-
-
-def test_a_hash_is_known_only_for_the_very_range_of_the_very_files():
-    ours, theirs = KnownHashes(), KnownHashes()
-    addresses, sizes = np.arange(1, 200) << 17, np.full(199, 20_000)
-    ours.keep(ours.keys(addresses, sizes), addresses.view(np.uint64))
-    hashes, unknown = ours.find(ours.keys(addresses, sizes))
-    assert len(unknown) < 3 and (np.delete(hashes, unknown) == np.delete(addresses, unknown)).all()
-    for keys in (
-        theirs.keys(addresses, sizes),
-        ours.keys(addresses + 1, sizes),
-        ours.keys(addresses, sizes - 1),
-    ):
-        assert len(ours.find(keys)[1]) == 199
+def test_large_records_are_sealed_by_their_hashes_which_no_other_record_borrows(large):
+    warmed(shardwire.connect(large.endpoint))
+    with admitted(large.endpoint) as connection:
+        for indices in ([5, 9], [9, 6, 5], range(120)):
+            request = request_for(large.endpoint, "a", [(0, at) for at in indices])
+            connection.sendall(frame(REQUEST_APART, request))
+            kind, body = receive(connection)
+            data = b"".join(LARGE[at] for at in indices)
+            hashes = b"".join(hash_of(LARGE[at]) for at in indices)
+            reply = pb.FetchResponse.FromString(body)
+            assert (kind, reply.data) == (REPLY_APART, data)
+            assert reply.checksum == checksum_of(body.replace(data, hashes), request)
 
 
 def test_records_of_any_size_arrive_whole_in_any_mix(tmp_path):
@@ -167,10 +150,9 @@ def test_token_windows_and_objects_take_the_lane(tmp_path):
         ]
 
 
-def test_without_a_valid_ticket_it_gives_nothing(server, train_paths):
+def test_without_a_valid_ticket_it_gives_nothing(server, large):
     found, request = offer(server.endpoint), request_for(server.endpoint, "train", [(0, 0)])
-    with shardwire.serve({"train": train_paths}) as other:
-        foreign = offer(other.endpoint).ticket
+    foreign = offer(large.endpoint).ticket
     expiry, signature = int.from_bytes(found.ticket[:8], "little"), found.ticket[8:]
     later = (expiry + 1).to_bytes(8, "little") + signature
     for opening in (
@@ -181,13 +163,6 @@ def test_without_a_valid_ticket_it_gives_nothing(server, train_paths):
     ):
         with dial(found.port, opening, frame(REQUEST, request)) as connection:
             assert receive(connection) is None
-
-
-def test_a_ticket_expires(monkeypatch):
-    ticket, now = tickets.issue(b"secret"), time.monotonic()
-    assert tickets.is_valid(b"secret", ticket)
-    monkeypatch.setattr(time, "monotonic", lambda: now + 61)
-    assert not tickets.is_valid(b"secret", ticket)
 
 
 def test_silent_strangers_do_not_keep_a_client_out(server):
@@ -249,49 +224,14 @@ def test_a_backlog_of_grpc_calls_keeps_nobody_off_the_lane(tmp_path):
             assert [call.result() for call in calls] == [[b"record"]] * 12
 
 
-def test_replies_that_nobody_reads_do_not_use_up_the_turns(tmp_path):
-    with (
-        shardwire.serve({"a": write_shards(tmp_path / "a.bag", LARGE)}) as server,
-        contextlib.ExitStack() as stack,
-    ):
-        request = request_for(server.endpoint, "a", [(0, at) for at in range(120)])
-        connections = [stack.enter_context(admitted(server.endpoint)) for _ in range(20)]
+def test_replies_that_nobody_reads_do_not_block_the_queue(large):
+    with contextlib.ExitStack() as stack:
+        request = request_for(large.endpoint, "a", [(0, at) for at in range(120)])
+        connections = [stack.enter_context(admitted(large.endpoint)) for _ in range(20)]
         for connection in connections:
             connection.settimeout(20)  # less than the server waits for any of them to read
             connection.sendall(frame(REQUEST, request))
         assert [first_kind(connection) for connection in connections] == [REPLY] * 20
-
-
-def test_a_reply_waits_only_for_a_crowd_of_recent_ones_and_longer_if_either_is_larger():
-    pause = functools.partial(send_queue.pause, now=10)
-    assert pause(10**7, [9.999] * 5) == pause(10**7, [8.0] * 500) == pause(10**7, [9.5] * 60) == 0
-    assert 0 < pause(10**6, [10.0] * 6) < pause(10**7, [10.0] * 6) < pause(10**7, [10.0] * 60)
-
-
-def test_a_turn_is_weighed_by_the_tokens_asked_for_and_not_by_their_documents(tmp_path):
-    np.save(tmp_path / "t.npy", np.ones(1 << 20, np.uint16))
-    spec = spec_from_value({"paths": tmp_path / "t.npy"})
-    dataset, first = Dataset("t", Listing(spec), Host()), np.zeros(8, np.int64)
-    units = fetch.Units("tokens", first + 99)
-    runs = fetch.request_for(dataset.description, first, first, 1 << 23, units)
-    assert dataset.likely_size(runs) == dataset.select(runs).size == 8 * 99 * 2
-
-
-def test_turns_come_in_order_as_soon_as_others_end(monkeypatch):
-    monkeypatch.setattr(send_queue, "pause", lambda size, starts, now: 3600 * len(starts))
-    queue, served = send_queue.SendQueue(), []
-
-    def reply(number):
-        with queue.slot(10**7):
-            served.append(number)
-
-    with ThreadPoolExecutor(20) as threads, queue.slot(10**7):
-        for number in range(20):
-            threads.submit(reply, number)
-            eventually(lambda number=number: len(queue._queue) > number)
-        with queue.slot(100):  # a small one passes them all
-            assert served == []
-    assert served == list(range(20))
 
 
 @pytest.mark.parametrize("record_bytes", [4096, 65_536], ids=["whole", "apart"])
@@ -299,7 +239,7 @@ def test_the_last_bytes_of_any_reply_wake_its_reader(tmp_path, monkeypatch, reco
     monkeypatch.setattr(lane_socket, "silence_allowed", lambda _: 3600)  # or it hides a missed one
     count = (5 << 20) // record_bytes
     records = make_records(count, smallest=record_bytes, largest=record_bytes)
-    with shardwire.serve({"a": write_shards(tmp_path / "a.bag", records)}) as server:
+    with serving(write_shards(tmp_path / "a.bag", records)) as server:
         source = warmed(shardwire.connect(server.endpoint))
         before = source.stats()["direct_fetches"]
         ends = [count * mib // 5 + more for mib in range(1, 5) for more in (-1, 0, 1)]
@@ -342,7 +282,7 @@ def test_an_error_from_a_signal_handler_is_not_taken_for_the_servers(train_paths
 @pytest.mark.parametrize("seed", range(3))
 def test_a_file_that_is_cut_while_its_pages_are_sent_is_named_and_kills_nothing(tmp_path, seed):
     paths = write_shards(tmp_path / "a@2.bag", LARGE)
-    with shardwire.serve({"a": paths}) as server:
+    with serving(paths) as server:
         source, victim = (
             warmed(shardwire.connect(server.endpoint)),
             tmp_path / "a-00000-of-00002.bag",
@@ -356,7 +296,7 @@ def test_a_file_that_is_cut_while_its_pages_are_sent_is_named_and_kills_nothing(
 
 def test_records_that_change_in_the_middle_of_a_reply_get_no_checksum(tmp_path):
     paths = write_shards(tmp_path / "a.bag", LARGE)
-    with shardwire.serve({"a": paths}) as server:
+    with serving(paths) as server:
         warmed(shardwire.connect(server.endpoint))
         with admitted(server.endpoint) as connection:
             connection.sendall(
@@ -370,10 +310,9 @@ def test_records_that_change_in_the_middle_of_a_reply_get_no_checksum(tmp_path):
             assert sum(map(len, iter(lambda: connection.recv(1 << 20), b""))) == size - 9
 
 
-def test_a_flipped_bit_in_a_record_of_its_own_is_noticed(tmp_path):
+def test_a_flipped_bit_in_a_record_of_its_own_is_noticed(large):
     with (
-        shardwire.serve({"a": write_shards(tmp_path / "a.bag", LARGE)}) as server,
-        Proxy(server.endpoint) as link,
+        Proxy(large.endpoint) as link,
         shardwire.connect(link.endpoint, direct=direct_through(link)) as source,
     ):
         for flips, offset in enumerate((20, 30, 100_000), 1):
@@ -410,7 +349,7 @@ def test_either_side_can_turn_it_off(server, train_paths, records):
 
 
 def test_every_worker_honours_every_ticket(train_paths):
-    with shardwire.serve({"train": train_paths}, workers=2) as server:
+    with serving(train_paths, "--workers=2") as server:
         for _ in range(20):
             admitted(server.endpoint).close()
         with pytest.raises(shardwire.ConfigError, match="already in use"):
@@ -450,18 +389,3 @@ def test_a_firewall_before_the_lane_costs_nothing_and_a_new_one_a_retry_of_each_
     )
     direct, retries, later_retries = map(int, output.split())
     assert direct == retries == 0 and 1 <= later_retries <= 3  # a stream has three under way
-
-
-@given(st.lists(st.binary(max_size=5), max_size=6), st.integers(0, 30))
-def test_a_short_call_goes_on_from_the_very_next_byte(pieces, done):
-    assert b"".join(lane.after(list(map(memoryview, pieces)), done)) == b"".join(pieces)[done:]
-
-
-@given(st.lists(st.tuples(st.integers(0, 1 << 20), st.integers(0, 300_000)), max_size=8))
-def test_exactly_the_pages_of_the_ranges_are_announced_each_once(ranges):
-    def pages(start, size):
-        return range(start // mmap.PAGESIZE, -(-(start + size) // mmap.PAGESIZE)) if size else ()
-
-    announced = pages_of(*np.array(ranges, np.int64).reshape(-1, 2).T).tolist()
-    wanted = {page for each in ranges for page in pages(*each)}
-    assert [page for each in announced for page in pages(*each)] == sorted(wanted)

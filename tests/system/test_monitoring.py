@@ -43,23 +43,28 @@ def test_metrics_are_summed_over_workers_and_outlive_them(train_paths, records):
         eventually(lambda: sent() == 5060)
 
 
-def test_a_request_makes_no_label(train_paths):
-    with shardwire.serve({"train": train_paths}, metrics_port=0) as server:
-        with Wire(server.endpoint) as wire:
-            wire.refusal("Get", pb.GetRequest(dataset="made-up", indices=[0]))
-            wire.refusal("Get", pb.GetRequest(indices=[10**9]))
-        assert "made-up" not in metrics_text(server.metrics_endpoint)
-        for kind in ("ConfigError", "IndexError"):
-            assert metric(server.metrics_endpoint, "errors_total", kind=kind) == 1
+@pytest.fixture(scope="module")
+def watched(tmp_path_factory):
+    table = tmp_path_factory.mktemp("watched") / "a.parquet"
+    pq.write_table(pa.table({"n": range(100)}), table)
+    with shardwire.serve({"a": table}, metrics_port=0) as server:
+        yield server
 
 
-def test_pages_that_are_read_again_are_cache_hits(tmp_path):
-    pq.write_table(pa.table({"n": range(100)}), tmp_path / "a.parquet")
-    with shardwire.serve({"a": tmp_path / "a.parquet"}, metrics_port=0) as server:
-        source = shardwire.connect(server.endpoint)
-        assert [source[at] for at in range(3)] == [{"n": 0}, {"n": 1}, {"n": 2}]
-        for name, count in (("cache_misses_total", 1), ("cache_hits_total", 2)):
-            assert metric(server.metrics_endpoint, name, cache="pages") == count
+def test_a_request_makes_no_label(watched):
+    with Wire(watched.endpoint) as wire:
+        wire.refusal("Get", pb.GetRequest(dataset="made-up", indices=[0]))
+        wire.refusal("Get", pb.GetRequest(indices=[10**9]))
+    assert "made-up" not in metrics_text(watched.metrics_endpoint)
+    for kind in ("ConfigError", "IndexError"):
+        assert metric(watched.metrics_endpoint, "errors_total", kind=kind) == 1
+
+
+def test_pages_that_are_read_again_are_cache_hits(watched):
+    source = shardwire.connect(watched.endpoint)
+    assert [source[at] for at in range(3)] == [{"n": 0}, {"n": 1}, {"n": 2}]
+    for name, count in (("cache_misses_total", 1), ("cache_hits_total", 2)):
+        assert metric(watched.metrics_endpoint, name, cache="pages") == count
 
 
 def test_a_metrics_port_that_is_taken_is_named(train_paths):

@@ -1,4 +1,4 @@
-"""How a fetch travels. Sockets and retries live only in this package."""
+"""Carries fetches to a dataset and back. Sockets and retries live only in this package."""
 
 import threading
 from dataclasses import dataclass, replace
@@ -57,7 +57,7 @@ class Transport(Protocol):
     """Pickles with nothing open, and opens what it needs on first use."""
 
     def fetch(self, fetch: Fetch) -> Records:
-        """The leading records that fit the budget, at least one."""
+        """Returns the leading records that fit the budget, at least one."""
 
     def close(self) -> None:
-        """Lets go of what is open in this process."""
+        """Closes what is open in this process."""

@@ -1,4 +1,4 @@
-"""What a client proves itself with, and how it knows its servers.
+"""Holds a client's token and certificates.
 
 What was passed as an argument travels with a pickled source, a token file as its path. What came
 from the environment does not: each process reads its own.
@@ -20,12 +20,18 @@ _TLS_VARIABLES = tuple(
 
 @dataclass(frozen=True, init=False, repr=False)
 class Tls:
-    """How to reach servers over TLS. Each file is a path or PEM text, and is read at once.
+    """Says how to reach servers over TLS. A client that uses it never falls back to clear text.
 
         shardwire.connect("data:7470", tls=shardwire.Tls("ca.pem", "client.pem", "client.key"))
 
-    `ca` vouches for the servers; by default the public authorities do. `cert` and `key` are for
-    mutual TLS. A server's certificate must name `server_name`, or else the endpoint's host.
+    Each file is a path or PEM text, is read at once, and travels with a pickled source.
+
+    Args:
+        ca: Who vouches for the servers. By default the public authorities, as with `tls=True`.
+        cert: The client's certificate, for mutual TLS.
+        key: The key of `cert`, without a passphrase.
+        server_name: What the servers' certificates must name. By default the endpoint's host,
+            even if that stands for many servers.
     """
 
     ca: bytes | None
@@ -59,7 +65,7 @@ class ClearTextToken(str):
 
 
 def tls_switch() -> bool | None:
-    """What SHARDWIRE_TLS says, if it is set."""
+    """Reads SHARDWIRE_TLS, or returns None if it is not set."""
     if not (value := os.environ.get("SHARDWIRE_TLS", "").strip()):
         return None
     if not is_set("SHARDWIRE_TLS") and value.lower() not in ("0", "false", "f", "no", "n", "off"):

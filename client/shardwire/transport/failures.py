@@ -1,4 +1,4 @@
-"""The ways in which a call fails that the layers above a link must tell apart."""
+"""Defines the failures of a call that the code above a link must tell apart."""
 
 from google.protobuf.message import DecodeError
 

@@ -17,7 +17,7 @@ _PARTS = Group("parts", 16)
 
 
 def read_parts(parts: Ints, read: ReadPart, max_bytes: int) -> Records:
-    """The leading records that fit. `parts` says where each record of the batch is."""
+    """Returns the leading records that fit. `parts` says where each record of the batch is."""
     if (parts == parts[0]).all():
         return read(int(parts[0]), np.arange(len(parts)), max_bytes)
     values, sizes = np.empty(len(parts), object), np.zeros(len(parts))
@@ -43,7 +43,7 @@ def read_parts(parts: Ints, read: ReadPart, max_bytes: int) -> Records:
 
 
 def _side_by_side(calls: Sequence[Callable[[], Records]]) -> list[Records]:
-    """The caller works through the calls, and whatever threads are free help it."""
+    """Runs the calls on this thread, and on whichever shared threads are free."""
     waiting, results = deque(enumerate(calls)), {}
 
     def work() -> None:

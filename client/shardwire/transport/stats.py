@@ -44,7 +44,7 @@ class Counters:
             self._calls.append((endpoint, started, time.perf_counter()))
 
     def longest_call(self, since: float) -> tuple[float, str | None]:
-        """Of the calls that have ended since then, the one that ran longest in that time."""
+        """Returns the seconds and the endpoint of the call that has run longest since then."""
         longest: tuple[float, str | None] = 0.0, None
         with self._lock:
             for endpoint, started, ended in reversed(self._calls):
@@ -60,7 +60,7 @@ class Counters:
 
 
 def add_wait(counters: Sequence[Counters], seconds: float) -> None:
-    """Puts a wait that has just ended down to the endpoint that took up most of it."""
+    """Charges a wait that has just ended to the endpoint that took up most of it."""
     since = time.perf_counter() - seconds
     calls = [(each, *each.longest_call(since)) for each in counters]
     counter, _, endpoint = max(calls, key=lambda call: call[1])
@@ -68,7 +68,7 @@ def add_wait(counters: Sequence[Counters], seconds: float) -> None:
 
 
 def summary(counters: Iterable[Counters]) -> dict[str, Any]:
-    """The totals, and under "endpoints" each one's share of them."""
+    """Returns the totals, and under "endpoints" each one's share of them."""
     totals: dict[str, float] = dict.fromkeys(_TOTALS + _OVERALL_ONLY, 0)
     endpoints: dict[str, dict[str, float]] = {}
     for counter in counters:

@@ -12,7 +12,7 @@ from shardwire_server.config.settings import Settings
 from shardwire_server.grpc.auth import AuthInterceptor
 
 _OPTIONS = (
-    *keepalive_options(patience_ms=20_000),  # its pings queue behind its replies on a slow link
+    *keepalive_options(timeout_ms=20_000),  # its pings queue behind its replies on a slow link
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),  # or clients' pings get them dropped
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),

@@ -26,13 +26,13 @@ _NO_USER = -1
 
 
 def is_own_user_or_root(peer: End, listeners: Iterable[End]) -> bool:
-    """Whether `peer` is connected to any of `listeners`, and only by this user or root."""
+    """Says whether `peer` is connected to any of `listeners`, and only by this user or root."""
     users = {_user(peer, listener) for listener in listeners} - {None}
     return bool(users) and users <= {os.geteuid(), 0}
 
 
 def can_name_users(address: str) -> bool:
-    """Tries it on a connection of its own. Sandboxes such as gVisor cannot."""
+    """Tests whether the kernel names a connection's user. Sandboxes such as gVisor do not."""
     with (
         contextlib.suppress(OSError),
         socket.create_server((address, 0), family=_family(address)) as listener,
@@ -43,7 +43,7 @@ def can_name_users(address: str) -> bool:
 
 
 def _user(peer: End, listener: End) -> int | None:
-    """None if there is no such connection."""
+    """Returns the user at the peer's end, or None if there is no such connection."""
     addresses = [address.removeprefix("::ffff:") for address, _ in (peer, listener)]
     if (family := _family(addresses[0])) != _family(addresses[1]):
         return None
@@ -65,7 +65,7 @@ def _user(peer: End, listener: End) -> int | None:
 
 @functools.cache
 def _kernel() -> socket.socket:
-    """Kept open, for a server that has run out of descriptors. Only one thread may use it."""
+    """Opens the socket once, so that it works when descriptors have run out. For one thread."""
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
 
 

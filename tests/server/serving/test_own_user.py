@@ -9,6 +9,8 @@ import pytest
 
 import shardwire
 from shardwire_server.serving import peers
+from support.cluster import Node
+from support.cluster import running as running_nodes
 from support.lanes import offer
 from support.processes import SERVE, running
 from support.programs import run_python
@@ -70,13 +72,13 @@ def test_another_user_gets_only_health(server):
 
 @as_root
 def test_allow_anonymous_admits_another_user(train_paths):
-    with shardwire.serve({"train": train_paths}, allow_anonymous=True) as server:
+    with running_nodes(Node(train_paths, "--allow-anonymous")) as [server]:
         assert read_as(NOBODY, server.endpoint) == ADMITTED
 
 
 @as_root
 def test_workers_refuse_another_user_too(train_paths):
-    with shardwire.serve({"train": train_paths}, workers=2) as server:
+    with running_nodes(Node(train_paths, "--workers=2")) as [server]:
         assert read_as(NOBODY, server.endpoint) == REFUSED
 
 

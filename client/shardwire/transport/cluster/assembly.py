@@ -13,7 +13,7 @@ from shardwire_protos.description import Description
 
 
 def assemble(described: Mapping[str, Description]) -> Description:
-    """All that some named servers hold together. Raises DatasetChangedError if they disagree."""
+    """Joins the descriptions of named servers. Raises DatasetChangedError if they disagree."""
     servers = sorted(described, key=lambda server: -described[server].shard_map.held.sum())
     whole = described[servers[0]]
     for number, server in enumerate(servers[1:], 1):
@@ -35,7 +35,7 @@ def assemble(described: Mapping[str, Description]) -> Description:
 
 
 def compare(ours: Description, theirs: Description) -> tuple[Mask, Mask]:
-    """Which of our shards a server holds, and which it would only answer for with other data."""
+    """Returns which of our shards a server holds, and for which it has other data."""
     mine, other = ours.shard_map, theirs.shard_map
     common = min(len(mine), len(other))
     same, changed = np.zeros(len(mine), np.bool_), np.ones(len(mine), np.bool_)
@@ -95,7 +95,7 @@ def _united(first: Description, second: Description) -> Description:
 
 
 def _schema(first: Description, second: Description) -> bytes | None:
-    """The schema that holds the rows of two servers, each of which has its own files' types."""
+    """Finds a schema for the rows of two servers, each of which has its own files' types."""
     require("pyarrow", "tables")
     from shardwire_core.tables.types import united_schema
 

@@ -36,31 +36,31 @@ class Pace:
         sample = max(seconds, 1e-6) / (size + _MESSAGE_COST_BYTES) / max(1, self.running)
         # A geometric mean, so that one hiccup does not outweigh a hundred good answers.
         earlier = self.seconds_per_byte or sample
-        share = 1 - (1 - _NEW_SAMPLE_SHARE) * self.memory(now)
+        share = 1 - (1 - _NEW_SAMPLE_SHARE) * self.weight(now)
         self.seconds_per_byte = earlier * (sample / earlier) ** share
         self.measured_at = now
 
-    def memory(self, now: float) -> float:
-        """How much the measurement still counts, from 1 down to 0."""
+    def weight(self, now: float) -> float:
+        """Returns how much the measurement still counts, from 1 down to 0."""
         return math.pow(0.5, (now - self.measured_at) / _HALF_LIFE_SECONDS)
 
 
 def preference(paces: Sequence[Pace], now: float, rng: random.Random) -> list[int]:
-    """A random order, in which a replica that is k times slower comes first 1/k³ as often.
+    """Ranks replicas at random, so that one that is k times slower comes first 1/k³ as often.
 
     That is far less than it could carry, because a stream waits for its slowest fetch.
     """
     fastest = min((pace.seconds_per_byte for pace in paces if pace.seconds_per_byte), default=1.0)
 
     def rank(pace: Pace) -> tuple[bool, float]:
-        slowness = ((pace.seconds_per_byte or fastest) / fastest) ** pace.memory(now)
+        slowness = ((pace.seconds_per_byte or fastest) / fastest) ** pace.weight(now)
         return pace.overdue > 0, rng.expovariate(1.0) * (slowness * (1 + pace.running)) ** 3
 
     return sorted(range(len(paces)), key=lambda at: rank(paces[at]))
 
 
 def assign(shards: Ints, holdings: Sequence[Mask]) -> Ints:
-    """For each shard the first of `holdings` that has it, which makes few messages, or else -1."""
+    """Gives each shard to the first of `holdings` that has it, for few messages, or else to -1."""
     owners = np.full(len(shards), -1)
     left = np.arange(len(shards))
     for number, held in enumerate(holdings):
@@ -72,7 +72,7 @@ def assign(shards: Ints, holdings: Sequence[Mask]) -> Ints:
 
 
 def late_after(paces: Sequence[Pace], size: int) -> float:
-    """Seconds after which a fetch of about `size` bytes is worth sending to another replica too."""
+    """Returns the seconds after which a fetch of about `size` bytes is worth hedging."""
     usual = min((pace.seconds_per_byte for pace in paces if pace.seconds_per_byte), default=1.0)
     expected = usual * (size + _MESSAGE_COST_BYTES) * (1 + max(pace.running for pace in paces))
     return min(max(_LATE_FACTOR * expected, _LATE_SECONDS[0]), _LATE_SECONDS[1])

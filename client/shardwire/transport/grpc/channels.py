@@ -25,7 +25,7 @@ from shardwire_protos.limits import MAX_FETCH_BYTES
 from shardwire_protos.methods import TOKEN_METADATA, TOKEN_SCHEME, keepalive_options
 
 _OPTIONS = (
-    *keepalive_options(patience_ms=3000),
+    *keepalive_options(timeout_ms=3000),
     ("grpc.use_local_subchannel_pool", 1),  # or a child finds its parent's connections
     ("grpc.enable_http_proxy", 0),  # `http_proxy` would capture even loopback
     ("grpc.enable_retries", 0),

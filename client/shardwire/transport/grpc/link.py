@@ -60,7 +60,7 @@ class GrpcLink:
         return self._first_call(methods.STATS, pb.StatsRequest(), pb.StatsResponse, timeout)
 
     def fetch(self, call: Call) -> Packed:
-        """The server keeps a read that is still loading, so asking again only waits on."""
+        """Asks until the records have loaded. The server keeps its read going meanwhile."""
         while True:
             packed = call.unpack(self._call(methods.FETCH, call.message, call.timeout))
             if packed.count or not call.keep_waiting():

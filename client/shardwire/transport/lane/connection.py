@@ -44,7 +44,7 @@ _open: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
 
 
 def silence_allowed(timeout: float) -> float:
-    """Seconds without a byte after which a call fails. A short `timeout` keeps time for gRPC."""
+    """Returns how long a call may hear nothing. A short `timeout` keeps time for gRPC."""
     return min(SILENT_SECONDS, 0.8 * timeout)
 
 
@@ -105,7 +105,7 @@ class LaneSocket:
             self.used_at = time.monotonic()
 
     def _silent(self) -> NoAnswerError:
-        """Not TimeoutError, which a user's signal handler may raise in the middle of a call."""
+        """Makes the error for silence. A TimeoutError could also be a user's signal handler's."""
         return NoAnswerError(f"no answer in {self._silence:.3g} s")
 
     def _receive_apart(self, size: int, head_size: int, asked: int, seed: int) -> Packed:
