@@ -62,18 +62,18 @@ __all__ = [
 # connects never loads the server.
 _ADAPTERS = ("grain", "lightning", "olmo", "ray", "spark", "tensorflow", "torch", "transformers")
 _HOMES = {
-    "shardwire.sources.combine": ("Mix", "concat", "mix"),
-    "shardwire.transport.credentials": ("Tls",),
-    "shardwire.records.objects": ("Object",),
-    "shardwire.entry.open": ("open",),
-    "shardwire.entry.serve": ("Server", "serve"),
-    "shardwire.entry.pickle_writer": ("PickleWriter", "write_pickles"),
-    "shardwire.order.plan": ("Plan",),
     "shardwire.entry.connect": ("connect",),
-    "shardwire.sources.source": ("Source",),
+    "shardwire.entry.open": ("open",),
+    "shardwire.entry.pickle_writer": ("PickleWriter", "write_pickles"),
+    "shardwire.entry.serve": ("Server", "serve"),
+    "shardwire.order.plan": ("Plan",),
     "shardwire.prefetch.async_stream": ("AsyncStream",),
     "shardwire.prefetch.stream": ("Stream",),
+    "shardwire.records.objects": ("Object",),
+    "shardwire.sources.combine": ("Mix", "concat", "mix"),
+    "shardwire.sources.source": ("Source",),
     "shardwire.sources.tokens": ("TokenSource",),
+    "shardwire.transport.credentials": ("Tls",),
     "shardwire_core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     "shardwire_protos.shard_map": ("ShardMap",),
 }

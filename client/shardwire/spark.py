@@ -172,7 +172,7 @@ def _schema_of(source: Source) -> pa.Schema:
         types = {field.name: field.type for field in source.schema}
         types |= {name: _nested_field(each).type for name, each in source._decoder.tensors.items()}
     elif (blank := dataset.blank()) is not None:
-        types = {name: pa.array([value]).type for name, value in scan._row(blank).items()}
+        types = {name: pa.array([value]).type for name, value in scan.as_row(blank).items()}
     else:
         raise ConfigError(
             f"Spark needs columns, but {source.name!r} has the format "

@@ -108,17 +108,13 @@ def _check_data(state: Mapping[str, Any], layout: Layout, check_data: bool) -> N
             f"The state was saved for a dataset of {length:,} records, but this one has "
             f"{layout.length:,}; resume on the same data, or start without a state."
         )
-    fingerprint = _field(state, "fingerprint")
-    if not isinstance(fingerprint, str | None):
-        raise _damaged("fingerprint", fingerprint)
+    fingerprint = _text("fingerprint", _field(state, "fingerprint"))
     if check_data and fingerprint and layout.fingerprint and fingerprint != layout.fingerprint:
         raise ConfigError(
             f"The state was saved for the dataset with fingerprint {fingerprint}, but this one "
             f"has {layout.fingerprint}; pass check_data=False to go on with other data."
         )
-    content = state.get("content")
-    if not isinstance(content, str | None):
-        raise _damaged("content", content)
+    content = _text("content", state.get("content"))
     if check_data and not same_content(content, layout.content):
         raise ConfigError(
             f"The state was saved for data with the content hash {content}, but these files, of "
@@ -138,6 +134,12 @@ def _count(state: Mapping[str, Any], key: str) -> int:
     if number is None or number < 0:
         raise _damaged(key, state[key])
     return number
+
+
+def _text(key: str, value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise _damaged(key, value)
+    return value
 
 
 def _damaged(key: str, value: object) -> ConfigError:

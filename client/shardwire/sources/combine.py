@@ -9,6 +9,7 @@ from shardwire.sources.source import Source
 from shardwire.views.joined import Concatenated
 from shardwire.views.mixed import Mixed
 from shardwire.views.view import View
+from shardwire_core.arguments import checked_integer
 from shardwire_core.errors import ConfigError
 
 
@@ -80,9 +81,7 @@ def mix(
         _integer("An entry of start", count, MAX_LENGTH - length)
         for count in _one_each("start", start, 0, len(views))
     ]
-    if not isinstance(seed, numbers.Integral):
-        raise ConfigError(f"seed must be an integer, not {seed!r}.")
-    return Mix(Mixed(views, shares, length, int(seed), taken))
+    return Mix(Mixed(views, shares, length, checked_integer("seed", seed), taken))
 
 
 def _views(sources: Iterable[Source]) -> list[View]:

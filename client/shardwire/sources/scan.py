@@ -25,12 +25,13 @@ def columns(source: Source, indices: range) -> Iterator[dict[str, list[Any]]]:
     """The records of each chunk, by column, fetched ahead."""
     with source.stream(chunks(source, indices)) as batches:
         for batch in batches:
-            rows = [_row(record) for record in batch]
+            rows = [as_row(record) for record in batch]
             names = dict.fromkeys(name for row in rows for name in row)
             yield {name: [row.get(name) for row in rows] for name in names}
 
 
-def _row(record: Any) -> Mapping[str, Any]:
+def as_row(record: Any) -> Mapping[str, Any]:
+    """Names the columns of any record."""
     if isinstance(record, Mapping):
         return record
     if isinstance(record, Object):

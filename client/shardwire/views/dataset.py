@@ -96,13 +96,11 @@ class DatasetView:
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         running = self._running()
         shards, local = self.description.shard_map.locate(indices)
-        decoder, expansion = self._other_decoder or running.decode, 1.0
+        decoder, growth = self._other_decoder or running.decode, 1.0
         if running.expansion and not self._other_decoder:
-            decoder, expansion = running.decode_and_measure, running.expansion
+            decoder, growth = running.decode_and_measure, running.expansion
         counters, apart = running.counters, running.decode.apart
-        fetch = Fetch(
-            shards, local, max_bytes, decoder, counters, cancelled, None, expansion, apart
-        )
+        fetch = Fetch(shards, local, max_bytes, decoder, counters, cancelled, None, growth, apart)
         try:
             return self.transport.fetch(fetch)
         except (CorruptDataError, DatasetChangedError) as error:

@@ -77,8 +77,8 @@ def test_any_chain_of_resumes_skips_no_record_and_counts_them_all(mixed, endless
     for batch_size, world_size, tail, steps in runs:
         layout = {"world_size": world_size, "tail": tail, "epochs": 10, "state": state}
         plans = [Plan(mixed, batch_size, rank=r, **layout)[:steps] for r in range(world_size)]
-        for k in range(len(plans[0])):
-            read += flat(mixed.get_batch(plan[k][plan.valid(k)]) for plan in plans)
+        steps = range(len(plans[0]))
+        read += mixed.get_batch(flat(plan[k][plan.valid(k)] for k in steps for plan in plans))
         state = plans[0].state(len(plans[0]))
         assert state["order"] == "mixture-1"
         assert read == endless[: len(read)]

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import shardwire
+from support.cluster import Node, running
 from support.programs import run_python, start_python
 from support.shards import make_records, write_shards
 from support.waiting import eventually, settled
@@ -68,7 +69,7 @@ def test_a_stalled_stream_reads_ahead_but_only_within_max_bytes(tmp_path, suffix
 
 def test_a_batch_larger_than_max_bytes_is_let_in(tmp_path):
     records = [*make_records(3, 9 << 20, 9 << 20), b""]
-    with shardwire.serve({"a": write_shards(tmp_path / "a.bag", records)}) as server:
+    with running(Node(write_shards(tmp_path / "a.bag", records))) as [server]:
         source = shardwire.connect(server.endpoint)
         assert list(source.stream([range(4), [1]], max_bytes=1)) == [records, [records[1]]]
 
@@ -138,6 +139,7 @@ def test_streams_that_the_garbage_collector_ends_do_not_hang_it(train_paths):
     program = """
         import gc, sys, shardwire
         source = shardwire.open(sys.argv[1])
+        gc.freeze()  # or each collection would walk every module
         gc.set_threshold(20, 1, 1)
         for _ in range(200):
             cycle = [source.stream([[1]] * 50)]
@@ -174,7 +176,7 @@ def test_a_process_with_abandoned_streams_exits(server):
 @pytest.mark.parametrize("wait", ["for _ in batches: pass", "source[0]", "source.get_batch([0])"])
 def test_ctrl_c_ends_a_process_that_waits_for_a_lost_server(train_paths, wait):
     program = ABANDON + f"    input()\n    print(flush=True)\n    {wait}"
-    with shardwire.serve({"train": train_paths}) as server:
+    with running(Node(f"train={train_paths}")) as [server]:
         process = start_python(program, server.endpoint, stdin=-1)
         process.stdout.readline()
     with process:

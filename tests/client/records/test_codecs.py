@@ -17,6 +17,7 @@ from PIL import Image
 import shardwire
 from shardwire import ConfigError, CorruptDataError
 from shardwire.records.unischema import codecs_of
+from support.cluster import Node, running
 from support.small_datasets import npy
 
 RNG = np.random.default_rng(0)
@@ -102,7 +103,7 @@ def test_jpeg_is_in_rgb_order(tmp_path):
 @pytest.mark.parametrize("case", ["w154_mnist_like", "w232_mnist_like"])
 def test_common_metadata_of_carbon_files_gives_the_codecs_to_a_client(samples, case):
     with (
-        shardwire.serve({"digits": str(samples / "carbon" / case)}) as server,
+        running(Node(f"digits={samples / 'carbon' / case}")) as [server],
         shardwire.connect(server.endpoint) as source,
     ):
         stored = source.get_table(range(len(source))).to_pylist()

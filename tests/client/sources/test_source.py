@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import shardwire
+from support.cluster import Node, running
 from support.ports import held_port
 from support.programs import run_python
 from support.shards import make_records, write_shards
@@ -73,7 +74,7 @@ def test_a_pickled_source_is_small_and_holds_nothing_of_its_use(source, records)
     with source.stream([[1], [2]]) as batches:
         next(batches), source[0]
         assert pickle.dumps(source) == fresh
-    assert len(fresh) < 2000
+    assert len(fresh) < len(records) // 2
     copy = pickle.loads(fresh)
     assert (copy.stats()["records"], copy[17]) == (0, records[17])
 
@@ -96,7 +97,7 @@ def test_a_damaged_record_fails_only_the_thread_that_asked(tmp_path):
     path = tmp_path / "a.bagz"
     write_shards(path, records)
     path.write_bytes(b"\0" + path.read_bytes()[1:])
-    with shardwire.serve({"a": path}) as server, ThreadPoolExecutor(16) as threads:
+    with running(Node(f"a={path}")) as [server], ThreadPoolExecutor(16) as threads:
         source = shardwire.connect(server.endpoint)
         reads = [threads.submit(source.__getitem__, at % 64) for at in range(640)]
         for at, read in enumerate(reads):
@@ -143,7 +144,7 @@ def test_connect_suggests_the_nearest_dataset(server):
 
 def test_connect_lists_the_datasets_to_choose_from(train_paths):
     with (
-        shardwire.serve({"a": train_paths, "b": train_paths}) as server,
+        running(Node(f"a={train_paths}", f"b={train_paths}")) as [server],
         pytest.raises(shardwire.ConfigError, match=r"Name one.*a, b"),
     ):
         shardwire.connect(server.endpoint)

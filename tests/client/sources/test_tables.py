@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import shardwire
-from support.cluster import endpoints, parts, running
+from support.cluster import Node, endpoints, parts, running
 from support.commands import run, succeeds
 from support.parquet_files import damage_column, ids, numbered, write, write_parts
 from support.wire import Wire
@@ -53,7 +53,7 @@ def paths(tmp_path_factory, folder):
 
 @pytest.fixture(scope="module")
 def endpoint(paths):
-    with shardwire.serve(paths) as server:
+    with running(Node(*(f"{name}={path}" for name, path in paths.items()))) as [server]:
         yield server.endpoint
 
 
@@ -137,7 +137,7 @@ def test_get_table_is_unchanged_when_a_replica_dies(folder):
 def test_a_file_that_changes_while_served_never_gives_its_new_rows(tmp_path):
     write_parts(tmp_path, TABLE, 3, row_group_size=100)
     with (
-        shardwire.serve({"train": tmp_path}) as server,
+        running(Node(f"train={tmp_path}")) as [server],
         shardwire.connect(server.endpoint) as source,
     ):
         assert source[0] == ROWS[0]

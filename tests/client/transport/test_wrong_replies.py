@@ -134,7 +134,7 @@ DESCRIPTIONS = {
     "labels that are no JSON": (tokens({"labels": b"[" * 100_000}), "one label for each"),
     "too few labels": (tokens({"labels": b'["a"]'}), "one label for each"),
     "no schema": (dataset("rows"), "no sound schema"),
-    "damaged schema": (dataset("carbon", {"schema": b"\xff" * 4 + b"\x08\0\0\0junkjunk"}), "sound"),
+    "damaged schema": (dataset("rows", {"schema": b"\xff" * 4 + b"\x08\0\0\0junkjunk"}), "sound"),
     "one name twice": (table(pa.schema([("a", pa.binary())] * 2)), "one name"),
     "runs": (table(pa.schema({"a": pa.list_(pa.run_end_encoded("int64", "int8"))})), "no table"),
     "codecs that are no JSON": (table(NUMBERS, codecs=b"{"), "no sound schema or codecs"),

@@ -16,6 +16,7 @@ from shardwire.transport.scatter import read_parts
 from shardwire_core.arrays import fitting
 from shardwire_protos.fetch import Records
 from shardwire_server.config.paths import shard_names
+from support.cluster import Node, running
 from support.shards import index_of, make_records, write_shards
 
 LETTERS = [bytes([letter]) for letter in b"abcdefghij"]
@@ -25,7 +26,7 @@ LETTERS = [bytes([letter]) for letter in b"abcdefghij"]
 def letters(tmp_path_factory):
     """A source on a second server."""
     paths = write_shards(tmp_path_factory.mktemp("letters") / "letters@2.bag", LETTERS)
-    with shardwire.serve({"letters": paths}) as server:
+    with running(Node(f"letters={paths}")) as [server]:
         yield shardwire.connect(server.endpoint)
 
 
