@@ -9,6 +9,7 @@ from shardwire_server.formats import bagz, carbon, objects, parquet, pickles, to
 from shardwire_server.formats.format import Format
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.options import COMMON_OPTIONS
+from shardwire_server.storage.search import has_suffix
 
 _TABLE: tuple[Format[Any], ...] = (
     bagz.FORMAT,
@@ -34,14 +35,17 @@ def choose_format(listing: Listing) -> Format[Any]:
 
 
 def format_by_suffix(path: str) -> Format[Any] | None:
-    return next((each for each in FORMATS.values() if path.lower().endswith(each.suffixes)), None)
+    return next((each for each in FORMATS.values() if has_suffix(path, each.suffixes)), None)
 
 
 def _detected(listing: Listing) -> str:
-    if snapshot := listing.snapshot(listing.paths[0]):
+    if snapshot := listing.snapshot(first := listing.paths[0]):
         return snapshot.format
+    for each in () if format_by_suffix(first) else FORMATS.values():
+        if each.marker and listing.holds(first, each.marker):
+            return each.name
     suffixes = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)
-    nested = tuple(s for each in FORMATS.values() if each.partitioned for s in each.suffixes)
+    nested = tuple(s for each in FORMATS.values() if each.is_table for s in each.suffixes)
     examples: dict[str, str] = {}
     for file in without_markers(listing.expand(listing.paths, suffixes, nested)):
         if not (format := format_by_suffix(file)):

@@ -26,7 +26,7 @@ _File = tuple[Files, int]
 
 
 def content_hashes(opened: Opened, host: Host) -> Hashes:
-    """0 for files in a store, where every sample would cost a request."""
+    """Returns each shard's hash, or 0 in a store, where every sample would cost a request."""
     if not opened.stored or any(stored.files.remote for stored in opened.stored):
         return np.zeros(len(opened.lengths), np.uint64)
     shards: list[list[_File]] = [[] for _ in opened.lengths]
@@ -77,7 +77,7 @@ def _spread(shard: list[_File]) -> list[_File]:
 
 
 def _samples(files: Files, file: int) -> list[bytes]:
-    """The middle of each of equal parts of the file, which is not where a fingerprint looks."""
+    """Reads the middles of equal parts of the file, where a fingerprint does not look."""
     size = int(files.sizes[file])
     if size <= 2 * _SAMPLES * _SAMPLE_BYTES:
         return files.read(file, [(0, size)])

@@ -146,8 +146,8 @@ class Format(Generic[_P]):
     list_shards: Callable[[Listing, _P, Placement], FileSet] | None = None
     # A folder that holds this file, or this folder if it ends in a slash, has this format.
     marker: str | None = None
-    # Whether it is a table: its files may lie in partition folders, but not below a table's log.
-    partitioned: bool = False
+    # A table's files may lie in partition folders, but not below a log such as Delta Lake's.
+    is_table: bool = False
     # Whether files are expected to be added while it is served, which calls for a snapshot.
     grows: bool = False
     # Its options that only choose files, so that a snapshot's list stands for them.
@@ -161,7 +161,7 @@ class Format(Generic[_P]):
             files = self.list_shards(listing, options, placement)
         else:
             files = FileSet(listing.expand(listing.paths, self.suffixes))
-        listing.check_found(files.shards, self.partitioned)
+        listing.check_found(files.shards, self.is_table)
         return files
 
     def open(self, listing: Listing, files: FileSet, held: Mask, host: Host) -> Opened:

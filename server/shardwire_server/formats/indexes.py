@@ -3,6 +3,9 @@
 An index is numbers as `index_files` stores them, then a JSON trailer, the trailer's length, and the
 XXH3-64 of all before it. The trailer names the version and what was scanned. One that does not
 match, for any reason, is simply built again, so an index never needs a migration.
+
+Of several processes that need one index, one scans while the others wait. Where the cache folder is
+read-only, its indexes are used, and those that it lacks go to a temporary folder.
 """
 
 import contextlib
@@ -62,7 +65,7 @@ class _Interrupted(Exception):
 
 
 def load_indexes(data: Files, recipe: Callable[[int], str], scan: Scan, host: Host) -> Indexes:
-    """The index of each file. `recipe` names all else that a file's scan depends on."""
+    """Returns each file's index, from the cache or a scan. `recipe` names what else it needs."""
     files = range(len(data.paths))
     keys = [json.dumps([data.paths[file], recipe(file)]) for file in files]
     # The sample catches a new file that has the old one's inode, size and time.
@@ -125,8 +128,8 @@ def _build(
             data.check_unchanged(np.array([file]))
             return notes
 
-        with _turn(paths[file], lambda: advance_or_stop(0)) as partial:
-            if _is_current(paths[file], stamps[file]):  # another process had its turn first
+        with _build_lock(paths[file], lambda: advance_or_stop(0)) as partial:
+            if _is_current(paths[file], stamps[file]):  # another process has built it meanwhile
                 advance(int(data.sizes[file]))
             else:
                 mode = no_wider_than([data.paths[file]], partial.parent) & ~0o022
@@ -144,7 +147,7 @@ def _build(
 
 
 def _is_current(path: Path, stamp: _Stamp) -> bool:
-    """Whether the index is there, whole, and of the file as it is now."""
+    """Tells whether the index is there, whole, and of the file as it is now."""
     try:
         index = LocalFiles([str(path)], mapped=False)
         end, digest = int(index.sizes[0]) - 8, xxhash.xxh3_64()
@@ -177,7 +180,7 @@ def _seed(stamp: _Stamp) -> int:
 
 
 def _trailer(indexes: Files, file: int, stamp: _Stamp) -> Notes | None:
-    """None unless it has that stamp, and counts the numbers that lie before it."""
+    """Reads the trailer, if it has that stamp and counts the numbers that lie before it."""
     end = int(indexes.sizes[file]) - 16
     length = int.from_bytes(indexes.read(file, [(end, 8)])[0], "little") if end > 0 else 0
     if not 0 < length <= end:
@@ -234,7 +237,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _turn(path: Path, between_tries: Callable[[], None]) -> Iterator[Path]:
+def _build_lock(path: Path, between_tries: Callable[[], None]) -> Iterator[Path]:
     """Waits for other builders of an index, and gives the name to write it under.
 
     A lock ends with its process, so a killed one leaves nothing in the way. It only saves work:

@@ -36,7 +36,7 @@ _MOST_MAPPED_FILES = 16_384
 _NAME_BYTES = 128
 
 
-class ObjectOptions(Options):
+class ObjectOptions(Options, frozen=True):
     suffixes: Any = ()  # a list, or text with commas
 
 
@@ -111,7 +111,7 @@ class _Reader:
         return select_ranges(self.files, numbers, np.zeros_like(sizes), sizes, names)
 
     def _keys(self, firsts: Ints, counts: Ints, max_bytes: int) -> Selection:
-        """Each run is a JSON list."""
+        """Selects runs of keys, each as a JSON list."""
         if counts.max() > MAX_KEYS_IN_A_RUN:
             raise ConfigError(f"A run may have {MAX_KEYS_IN_A_RUN:,} keys at most.")
         runs: list[bytes] = []

@@ -14,7 +14,7 @@ from shardwire_core.pickle_walker import Walker
 from shardwire_core.progress import Advance
 from shardwire_server.config.options import Options
 from shardwire_server.formats.format import Format, Opened, Part
-from shardwire_server.formats.indexes import Emit, Notes
+from shardwire_server.formats.indexes import Emit, Indexes, Notes
 from shardwire_server.formats.ranges import scan_ranges
 from shardwire_server.storage.files import Files
 
@@ -28,42 +28,21 @@ _CHILD_FILE_BYTES = 4 << 20
 _log = logging.getLogger(__name__)
 
 
-class PickleOptions(Options):
+class PickleOptions(Options, frozen=True):
     allow_partial: bool = False
     check_pickles: bool = True
 
 
 def _open(part: Part[PickleOptions]) -> Opened:
-    data, checked = part.open(part.paths), part.options.check_pickles
+    data = part.open(part.paths)
     large = data.sizes >= _CHILD_FILE_BYTES
 
     def scan(file: int, emit: Emit, advance: Advance) -> Notes:
         return _scan(data, file, emit, advance, in_child=large[file] and large.sum() > 1)
 
     opened, indexes = scan_ranges(data, _RECIPE, scan, part.host, gaps=False)
-    for file, notes in enumerate(indexes.notes):
-        if not _lie_within(notes, int(data.sizes[file])):
-            raise CorruptDataError(
-                f"The index of {data.paths[file]} does not fit it; delete "
-                f"{indexes.files.paths[file]} to have it built again."
-            )
-        # Its other records may refer to one another too, and those would load as wrong values.
-        if checked and notes["dangling"] is not None and notes["dangling"] < notes["end"]:
-            raise CorruptDataError(
-                f"At byte {notes['dangling']:,} of {data.paths[file]} a record refers to a value "
-                "outside itself, so one pickle.Pickler wrote several records without clear_memo(), "
-                "or the file is damaged. Read it with one pickle.Unpickler and write it with "
-                "shardwire.write_pickles; check_pickles=false serves it, perhaps with wrong values."
-            )
-    ends = np.array([notes["end"] for notes in indexes.notes], np.int64)
-    for file in np.flatnonzero(ends < data.sizes).tolist():
-        damage = _damage(data, file, int(indexes.counts[file]), indexes.notes[file])
-        if not part.options.allow_partial:
-            to = "serve those" if indexes.counts[file] else "take it as empty"
-            raise CorruptDataError(f"{damage}; set the option allow_partial=true to {to}.")
-        _log.warning(
-            "%s; its last %s bytes are left out.", damage, f"{(data.sizes - ends)[file]:,}"
-        )
+    for file in range(len(data.paths)):
+        _check_scan(data, file, indexes, part.options)
     return opened
 
 
@@ -95,19 +74,36 @@ def _scan(data: Files, file: int, emit: Emit, advance: Advance, in_child: bool) 
     return {"end": end, "stuck": None, "dangling": dangling}
 
 
-def _lie_within(notes: Notes, size: int) -> bool:
-    faults = [notes.get(key, "") for key in ("stuck", "dangling")]
-    places = [notes.get("end"), *(place for place in faults if place is not None)]
-    return all(type(place) is int and 0 <= place <= size for place in places)
-
-
-def _damage(data: Files, file: int, count: int, notes: Notes) -> str:
-    path, end, stuck = data.paths[file], notes["end"], notes["stuck"]
-    whole = f"after {count:,} whole record{'' if count == 1 else 's'}"
+def _check_scan(data: Files, file: int, indexes: Indexes, options: PickleOptions) -> None:
+    """Refuses a file in which the scan found faults, unless the options allow them."""
+    path, size, count = data.paths[file], int(data.sizes[file]), int(indexes.counts[file])
+    end, stuck, dangling = (indexes.notes[file].get(k, "") for k in ("end", "stuck", "dangling"))
+    places = [end, *(place for place in (stuck, dangling) if place is not None)]
+    if not all(type(place) is int and 0 <= place <= size for place in places):
+        raise CorruptDataError(
+            f"The index of {path} does not fit it; delete {indexes.files.paths[file]} to have it "
+            "built again."
+        )
+    # Its other records may refer to one another too, and those would load as wrong values.
+    if options.check_pickles and dangling is not None and dangling < end:
+        raise CorruptDataError(
+            f"At byte {dangling:,} of {path} a record refers to a value outside itself, so one "
+            "pickle.Pickler wrote several records without clear_memo(), or the file is damaged. "
+            "Read it with one pickle.Unpickler and write it with shardwire.write_pickles; "
+            "check_pickles=false serves it, perhaps with wrong values."
+        )
+    if end == size:
+        return
     if stuck is None:
-        return f"{path} is cut short in the pickle that starts at byte {end:,}, {whole}"
-    where = "" if stuck == end else f" (byte {stuck:,} is no opcode)"
-    return f"{path} holds something other than a pickle from byte {end:,} on{where}, {whole}"
+        damage = f"{path} is cut short in the pickle that starts at byte {end:,}"
+    else:
+        where = "" if stuck == end else f" (byte {stuck:,} is no opcode)"
+        damage = f"{path} holds something other than a pickle from byte {end:,} on{where}"
+    damage += f", after {count:,} whole record{'' if count == 1 else 's'}"
+    if not options.allow_partial:
+        to = "serve those" if count else "take it as empty"
+        raise CorruptDataError(f"{damage}; set the option allow_partial=true to {to}.")
+    _log.warning("%s; its last %s bytes are left out.", damage, f"{size - end:,}")
 
 
 FORMAT = Format("pickle", "pickle", (".pkl", ".pickle"), PickleOptions, _open)

@@ -61,9 +61,17 @@ def select_ranges(
     )
 
 
+def read_numbers(tables: Files, files: Ints, places: Ints, count: int) -> Ints:
+    """Reads a row of `count` 64-bit numbers from each place, which counts in bytes."""
+    numbers = np.empty(len(places) * count, "<i8")
+    sizes = np.full(len(places), count * OFFSET_BYTES)
+    tables.gather(files, places, sizes, numbers.view(np.uint8))
+    return numbers.reshape(-1, count)
+
+
 @dataclass(frozen=True)
 class RangeReader:
-    """Shard i is the first `data_sizes[i]` bytes of file i of `data`.
+    """Reads records from ranges. Shard i is the first `data_sizes[i]` bytes of file i of `data`.
 
     Its table is in file i of `tables`, from `table_starts[i]` on.
     """
@@ -95,14 +103,14 @@ class RangeReader:
         """Returns where each record starts and ends, and checks that both lie within its shard."""
         places = self.table_starts[shards] + indices * (OFFSET_BYTES << self.gaps)
         if self.gaps:
-            starts, ends = self._offsets(shards, places, 2).T
+            starts, ends = read_numbers(self.tables, shards, places, 2).T
         elif not any_of(indices == 0):
-            starts, ends = self._offsets(shards, places - OFFSET_BYTES, 2).T
+            starts, ends = read_numbers(self.tables, shards, places - OFFSET_BYTES, 2).T
         else:  # a shard's first record has no offset before its own
             first, later = np.flatnonzero(indices == 0), np.flatnonzero(indices)
             starts, ends = np.zeros((2, len(indices)), np.int64)
-            ends[first] = self._offsets(shards[first], places[first], 1)[:, 0]
-            pairs = self._offsets(shards[later], places[later] - OFFSET_BYTES, 2)
+            ends[first] = read_numbers(self.tables, shards[first], places[first], 1)[:, 0]
+            pairs = read_numbers(self.tables, shards[later], places[later] - OFFSET_BYTES, 2)
             starts[later], ends[later] = pairs.T
         wrong = (starts < 0) | (starts > ends) | (ends > self.data_sizes[shards])
         if any_of(wrong):
@@ -117,10 +125,3 @@ class RangeReader:
                 index=int(indices[at]),
             )
         return starts, ends
-
-    def _offsets(self, shards: Ints, places: Ints, count: int) -> Ints:
-        """Reads a row of `count` offsets from each place."""
-        offsets = np.empty(len(places) * count, "<i8")
-        sizes = np.full(len(places), count * OFFSET_BYTES)
-        self.tables.gather(shards, places, sizes, offsets.view(np.uint8))
-        return offsets.reshape(-1, count)

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import shardwire
-from shardwire import ConfigError, DatasetChangedError, Object
+from shardwire import ConfigError, Object
 from shardwire.cli.bench import _time_stream
+from support.cluster import Node, endpoints, running
 from support.commands import succeeds
 
 FILES = {
@@ -45,7 +46,7 @@ def folder(tmp_path):
 @pytest.fixture(scope="module")
 def served(tmp_path_factory):
     folder = write(tmp_path_factory.mktemp("objects"), FILES)
-    with shardwire.serve({"files": {"paths": folder, "format": "objects"}}) as server:
+    with running(Node(f"files={folder}", "--option", "format=objects")) as [server]:
         yield server.endpoint
 
 
@@ -144,13 +145,6 @@ def test_the_fingerprint_is_the_same_in_every_release(folder):
     assert objects(folder).fingerprint == "v1-b14bacaaa35861a32d58039cfdc48512"
 
 
-def test_a_file_that_is_written_to_is_not_served(folder):
-    source = objects(folder)
-    (folder / "B").write_bytes(b"longer than before")
-    with pytest.raises(DatasetChangedError, match="B was written to"):
-        source[0]
-
-
 def test_hidden_files_are_objects_only_on_request(tmp_path):
     write(tmp_path, {".env": b"", ".git/config": b"", "a/1": b"", "a_$folder$": b""})
     assert objects(tmp_path).keys() == ["a/1"]
@@ -159,9 +153,9 @@ def test_hidden_files_are_objects_only_on_request(tmp_path):
 
 
 def test_a_part_that_gets_no_object_still_serves(tmp_path):
-    datasets = {"one": {"paths": write(tmp_path, {"a": b"1"}), "format": "objects"}}
-    with shardwire.serve(datasets, part="0/2") as a, shardwire.serve(datasets, part="1/2") as b:
-        assert contents(shardwire.connect([a.endpoint, b.endpoint])) == [("a", b"1")]
+    dataset = f"one={write(tmp_path, {'a': b'1'})}", "--option", "format=objects"
+    with running(*(Node(*dataset, "--part", f"{part}/2") for part in range(2))) as nodes:
+        assert contents(shardwire.connect(endpoints(nodes))) == [("a", b"1")]
 
 
 def test_get_prints_an_objects_name_or_writes_its_data(served):

@@ -157,7 +157,7 @@ def test_the_fingerprint_is_pinned_and_follows_the_records(tmp_path):
 def test_serving_a_pickle_runs_nothing_in_it(tmp_path):
     mark = tmp_path / "ran"
     (tmp_path / "a.pkl").write_bytes(b"cos\nmkdir\n(V%b\ntR." % bytes(mark))
-    with shardwire.serve({"a": tmp_path / "a.pkl"}) as server:
+    with running(Node(tmp_path / "a.pkl")) as [server]:
         with pytest.raises(ConfigError, match=r"os\.mkdir"):
             shardwire.connect(server.endpoint)[0]
         assert "os.mkdir" in succeeds("get", server.endpoint, 0)

@@ -12,7 +12,7 @@ import numpy as np
 import zstandard
 
 from shardwire_core.arrays import Ints
-from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
 from shardwire_core.progress import Advance
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.limits import MAX_DICTIONARY_BYTES
@@ -36,7 +36,7 @@ _COPIED_BYTES = 8 << 20
 _FEW_EMPTY_RECORDS, _MOST_EMPTY_RECORDS = 8, 511
 
 
-class BagzOptions(Options):
+class BagzOptions(Options, frozen=True):
     layout: Literal["concatenated", "interleaved"] = "concatenated"
     limits: Literal["tail", "separate"] = "tail"
     compression: Literal["auto", "zstd", "none"] = "auto"
@@ -68,7 +68,7 @@ def _open(part: Part[BagzOptions]) -> Opened:
     dictionary_hash = shard_fingerprint_of(dictionary).to_bytes(8, "little")
 
     def look_at(shard: int) -> tuple[int, int]:
-        end = _data_size(data, tables, shard)
+        end = _data_size(data, tables, shard, part.listing)
         if compressed[shard] and not separate:
             check_table_start(data, shard, end)
         return end, shard_fingerprint_of(
@@ -112,7 +112,7 @@ def _refuse_zeros(paths: Sequence[str], ends: Ints, lengths: Ints) -> None:
 
 
 def _copied(tables: Files, starts: Ints, host: Host) -> Files:
-    """Each table alone, as an index in the cache folder."""
+    """Copies each table of offsets from the store into the cache folder."""
 
     def copy(file: int, emit: Emit, advance: Advance) -> Notes:
         first, end = int(starts[file]), int(tables.sizes[file])
@@ -126,15 +126,15 @@ def _copied(tables: Files, starts: Ints, host: Host) -> Files:
     return load_indexes(tables, lambda file: f"bagz limits from {starts[file]}", copy, host).files
 
 
-def _data_size(data: Files, tables: Files, shard: int) -> int:
-    """How many of the shard's bytes are records, once its table has been found sound."""
+def _data_size(data: Files, tables: Files, shard: int, listing: Listing) -> int:
+    """Checks both ends of a shard's table, and returns how many of its bytes are records."""
     path, size = tables.paths[shard], int(tables.sizes[shard])
     separate = tables is not data
 
     def damaged(found: str) -> CorruptDataError:
         advice = "Was the copy cut short, or is this not a BagZ file?"
         table = path if os.path.basename(path).startswith(_LIMITS_PREFIX) else _limits_path(path)
-        if not separate and os.path.exists(table):
+        if not separate and _exists(table, listing):
             advice = f"To use {table} as an index, set the option limits=separate."
         return CorruptDataError(
             f"{path} is {size:,} bytes, but {found}. {advice}", shard=data.paths[shard]
@@ -155,6 +155,13 @@ def _data_size(data: Files, tables: Files, shard: int) -> int:
         if (limits[1:] < limits[:-1]).any() or limits.max(initial=0) > end:
             raise damaged("the offsets in its index do not rise")
     return end
+
+
+def _exists(path: str, listing: Listing) -> bool:
+    try:
+        return listing.exists(path)
+    except ShardwireError:  # a store may refuse to say
+        return False
 
 
 def _read_dictionary(files: Files) -> bytes:

@@ -1,4 +1,4 @@
-"""Notices the damage to a table of offsets that the checksums of zstd frames would let through.
+"""Finds damage to a table of offsets that the checksums of zstd frames do not show.
 
 A wrong offset nearly always cuts a frame, which then does not decompress. Two cases leave whole
 frames: an offset that equals its neighbour makes a record empty, and a table that seems to start
@@ -22,7 +22,7 @@ _RUN_BLOCK = 2
 
 
 class FrameReader:
-    """Reads as `ranges` does, but checks an empty record's neighbours in a shard with checksums."""
+    """Wraps a RangeReader, and checks an empty record's neighbours in a shard with checksums."""
 
     def __init__(self, ranges: RangeReader, lengths: Ints, compressed: Mask) -> None:
         self._ranges, self._lengths = ranges, lengths
@@ -69,7 +69,7 @@ def check_table_start(data: Files, shard: int, start: int) -> None:
 
 
 def _ends_early(data: Files, shard: int, start: int, end: int) -> bool:
-    """Whether a frame starts at `start` and ends before `end`. Reads only its blocks' headers."""
+    """Tells from its blocks' headers whether a frame at `start` ends before `end`."""
     if end - start < _HEAD_BYTES:
         return False
     [head] = data.read(shard, [(start, _HEAD_BYTES)])

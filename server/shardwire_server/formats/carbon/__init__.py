@@ -46,13 +46,4 @@ def _open(part: Part[TableOptions]) -> Opened:
     return open_table(part, CarbonFile, {})
 
 
-FORMAT = Format(
-    "carbon",
-    "rows",
-    (_SUFFIX,),
-    TableOptions,
-    _open,
-    _list_shards,
-    partitioned=True,
-    choosing_options=("ignore_log",),
-)
+FORMAT = Format("carbon", "rows", (_SUFFIX,), TableOptions, _open, _list_shards, is_table=True)

@@ -36,7 +36,7 @@ class Column:
 
 
 def top_columns(listed: list[Struct]) -> list[Column]:
-    """The visible ones, in the user's order. The header has them depth first, as stored."""
+    """Returns the visible columns in the user's order. The header lists them depth first."""
     remaining, columns = enumerate(listed), []
     for chunk, fields in remaining:
         column = _column(chunk, fields, remaining, 0)

@@ -1,4 +1,4 @@
-"""One CarbonData file: finds its pages, and names the file in whatever goes wrong."""
+"""Reads one CarbonData file: finds its pages, and names the file in whatever goes wrong."""
 
 import contextlib
 import functools
@@ -36,7 +36,7 @@ class _Blocklet:
 
 
 class CarbonFile:
-    """`read(start, size)` gives bytes of a file of `size` bytes."""
+    """A CarbonData file of `size` bytes, of which `read(start, size)` gives any range."""
 
     def __init__(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
         self._path, self._size, self._read_bytes = path, size, read

@@ -39,7 +39,7 @@ def inflate(data: bytes, compressor: str, limit: int = MOST_PAGE_BYTES) -> bytes
 
 
 def bitmap(data: bytes, compressor: str, count: int) -> Mask:
-    """At most `count` bits, since zeros at the end are not stored."""
+    """Unpacks at most `count` bits, since zeros at the end are not stored."""
     stored = np.frombuffer(inflate(data, compressor, count // 8 + 8), np.uint8)
     return np.unpackbits(stored, bitorder="little")[:count].view(np.bool_)
 
@@ -56,7 +56,7 @@ def _snappy(data: bytes, limit: int) -> bytes:
 
 
 def _zstd(data: bytes, limit: int) -> bytes:
-    """In steps, so that memory follows what the frame holds and not what it claims."""
+    """Decompresses in steps, so that memory follows what the frame holds, not what it claims."""
     reader, pieces, size = zstandard.ZstdDecompressor().stream_reader(data), [], 0
     while size <= limit and (piece := reader.read(_STEP_BYTES)):
         pieces.append(piece)

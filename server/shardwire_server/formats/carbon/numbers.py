@@ -49,7 +49,7 @@ class Meta:
 
 
 def decode(data: bytes, count: int, encoding: int, meta: Meta, type: pa.DataType) -> NDArray[Any]:
-    """The values of a page. A decimal is a row of two 64-bit halves."""
+    """Decodes the values of a page. A decimal is a row of two 64-bit halves."""
     if meta.store_type == _DECIMAL:
         if type.precision <= _MOST_LONG_DIGITS:
             raise Unsupported(f"the store type {_DECIMAL} for {type}")

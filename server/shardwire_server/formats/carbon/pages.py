@@ -47,7 +47,7 @@ class Page:
 
 
 def decode(column: Column, count: int, page_of: Callable[[Column], Page]) -> pa.Array:
-    """`count` comes from the parent, since a child's own header may have it wrong."""
+    """Decodes a page. `count` comes from the parent, since a child's header may have it wrong."""
     page = page_of(column)
     for encoding in set(page.encodings) - _KNOWN:
         raise Unsupported(f"the encoding {encoding}, in the column {column.name!r}")
@@ -66,7 +66,7 @@ def decode(column: Column, count: int, page_of: Callable[[Column], Page]) -> pa.
 
 
 def _list(column: Column, count: int, page: Page, page_of: Callable[[Column], Page]) -> pa.Array:
-    """An array or a map. A null one is stored as one null element."""
+    """Decodes arrays or maps. A null one is stored as one null element."""
     entries = numbers.fixed(page.data(8 * count), 2 * count, ">i4").astype(np.int64)
     lengths, starts = entries[::2], entries[1::2]
     misplaced = (lengths > 0) & (starts != starts_of(lengths)[:-1])
@@ -117,7 +117,7 @@ def _leaf(column: Column, count: int, page: Page) -> pa.Array:
 
 
 def _places(page: Page, count: int) -> tuple[int, Ints | None]:
-    """How many values are stored, and which of them each row has, unless that is just its own."""
+    """Returns how many values are stored and, unless in order, which of them each row has."""
     ids_at = page.header[3]
     runs_at = ids_at + page.header.get(4, 0)
     stored, places = count, None
@@ -133,7 +133,7 @@ def _places(page: Page, count: int) -> tuple[int, Ints | None]:
 
 
 def _sorted_rows(block: bytes, count: int) -> Ints:
-    """The row of each stored value. A run of consecutive rows is stored as its two ends."""
+    """Returns the row of each stored value. A run of rows is stored as its two ends."""
     end = 4 + int.from_bytes(block[:4])
     ids = np.frombuffer(block[4:end], ">i2").astype(np.int64)
     runs = np.frombuffer(block[end:], ">i2").astype(np.int64)

@@ -18,7 +18,7 @@ _KEY_OF_1970 = 1_073_741_823
 
 
 def prefixed(data: bytes, count: int, width: int) -> pa.Array:
-    """Values that each follow their length, which is `width` bytes."""
+    """Decodes values that each follow their length, which is `width` bytes."""
     if count * width > len(data):
         raise Damaged(f"a page of {len(data):,} bytes cannot hold {count:,} values")
     borders, at, number = [0], 0, int.from_bytes
@@ -35,7 +35,7 @@ def prefixed(data: bytes, count: int, width: int) -> pa.Array:
 def looked_up(
     data: bytes, count: int, dictionary: Struct, compressor: str
 ) -> tuple[pa.Array, pa.Array]:
-    """For 3-byte keys into their chunk's dictionary: its entries, and the entry of each key."""
+    """Returns the entries of a chunk's dictionary, and the entry of each 3-byte key."""
     keys = numbers.big_endian(data, count, 3, 8, signed=False)[:, 0]
     used = np.flatnonzero(bitmap(dictionary[3], compressor, _KEYS))
     long = numbers.Meta.parse(dictionary[1][2][0]).kind == _LONG_VALUE_KIND
@@ -47,7 +47,7 @@ def looked_up(
 
 
 def take(values: pa.Array, places: Ints | pa.Array) -> pa.Array:
-    """Like Arrow's, but text and bytes become a dictionary, in which repeats cost no memory."""
+    """Picks values. Text and bytes become a dictionary, in which repeats cost no memory."""
     if values.type not in (pa.string(), pa.binary()):
         return values.take(places)
     entries = pa.array(np.arange(len(values)), mask=values.is_null().to_numpy(zero_copy_only=False))
@@ -55,7 +55,7 @@ def take(values: pa.Array, places: Ints | pa.Array) -> pa.Array:
 
 
 def to_arrow(values: pa.Array, type: pa.DataType) -> pa.Array:
-    """Nulls are in the values: a marker in text, and no bytes at all in anything else."""
+    """Converts stored bytes to `type`. Null is a marker in text, and empty in anything else."""
     marker = _NULL_TEXT if type == pa.string() else b""
     values = pc.if_else(pc.equal(values, marker), pa.scalar(None, pa.binary()), values)
     if type in (pa.string(), pa.binary()):
@@ -76,7 +76,7 @@ def dates(keys: Ints) -> pa.Array:
 
 
 def _unscaled(packed: bytes, scale: int) -> bytes:
-    """`packed` is a byte of its own scale, and then the digits."""
+    """Rescales a decimal that is stored as a byte of its own scale and then its digits."""
     shift = scale - int.from_bytes(packed[:1], signed=True)
     digits = int.from_bytes(packed[1:], signed=True)
     if shift >= 0:

@@ -13,7 +13,7 @@ _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _ST
 
 
 def parse(data: bytes) -> Struct:
-    """The struct at the start of `data`."""
+    """Parses the struct at the start of `data`."""
     return _Parser(data).struct(0)
 
 

@@ -12,7 +12,7 @@ from shardwire_server.storage.listing import Listing
 _SUFFIXES = (".parquet", ".parq", ".pq")
 
 
-class ParquetOptions(TableOptions):
+class ParquetOptions(TableOptions, frozen=True):
     flat_tensors: bool = False
     int96_unit: Literal["auto", "us", "ns"] = "auto"
 
@@ -35,13 +35,4 @@ def _open(part: Part[ParquetOptions]) -> Opened:
     )
 
 
-FORMAT = Format(
-    "parquet",
-    "rows",
-    _SUFFIXES,
-    ParquetOptions,
-    _open,
-    _list_shards,
-    partitioned=True,
-    choosing_options=("ignore_log",),
-)
+FORMAT = Format("parquet", "rows", _SUFFIXES, ParquetOptions, _open, _list_shards, is_table=True)

@@ -1,4 +1,4 @@
-"""One Parquet file, read by pyarrow. A page is a row group, or a run of a large one.
+"""Reads one Parquet file with pyarrow. A page is a row group, or a run of a large one.
 
 A few bytes of a file can repeat a long value a million times. Such values stay a dictionary in the
 page, and are written out only for the rows that are picked.
@@ -36,7 +36,7 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4}  # the other types take 8 bytes
 
 
 class ParquetFile:
-    """`read(start, size)` gives bytes of a file of `size` bytes.
+    """A Parquet file of `size` bytes, of which `read(start, size)` gives any range.
 
     With an `int96_unit` other than "auto", timestamps are cut or wrapped to it unchecked.
     """
@@ -90,7 +90,7 @@ class ParquetFile:
         self._first_pages = starts_of(np.array([len(group) for group in groups], np.int64))
 
     def needs_nanoseconds(self, name: str) -> bool:
-        """Whether only nanoseconds hold the first INT96 timestamps of a column."""
+        """Tells whether only nanoseconds hold the first INT96 timestamps of a column."""
         if not len(self.page_rows):
             return False
         group, rows = self._group_of(0), min(int(self.page_rows[0]), _SAMPLE_ROWS)
@@ -100,7 +100,7 @@ class ParquetFile:
         return False
 
     def use_nanoseconds(self, names: Sequence[str]) -> None:
-        """Makes that the unit of the INT96 timestamps in those columns."""
+        """Reads the INT96 timestamps of those columns in nanoseconds from now on."""
         for name in self.units.keys() & names:
             self.units[name], at = "ns", self.schema.get_field_index(name)
             field = self._reader(coerce_int96_timestamp_unit="ns").schema_arrow.field(at)
@@ -135,7 +135,7 @@ class ParquetFile:
                 yield batch
 
     def _column(self, group: int, name: str, rows: int) -> Iterator[pa.Array]:
-        """The pages of one column, of `rows` rows each."""
+        """Yields the pages of one column, of `rows` rows each."""
         if name not in self.units or not self._exact:
             yield from self._pages(group, name, rows, self.units.get(name, "us"))
             return
@@ -171,7 +171,7 @@ class ParquetFile:
         return steps if step == rows else _gathered(steps, rows)
 
     def _may_swell(self, group: int, name: str) -> list[int]:
-        """The leaves of a column whose encoding could repeat long values beyond one step."""
+        """Returns a column's leaves whose encoding could repeat long values beyond one step."""
         chunks = {at: self.metadata.row_group(group).column(at) for at in self._leaves[name]}
         return [
             at
@@ -182,7 +182,7 @@ class ParquetFile:
         ]
 
     def _dictionary_sizes(self, group: int, leaf: int) -> Any:
-        """The size of each value in a leaf's dictionary, or None if pyarrow gives no dictionary."""
+        """Returns the size of each value in a leaf's dictionary, if pyarrow gives one."""
         if any("DELTA" in each for each in self.metadata.row_group(group).column(leaf).encodings):
             return None
         reader = self._reader(read_dictionary=[leaf], buffer_size=_READ_BYTES).reader

@@ -11,7 +11,7 @@ from shardwire_core.tables.arrays import leaves_of
 
 
 def exact_units(micro: pa.Array, nano: pa.Array) -> set[str]:
-    """The units that hold every timestamp of a column, which was read in each of the two."""
+    """Returns the units that hold every timestamp of a column, which was read in both."""
     units = {"us", "ns"}
     for coarse, fine in zip(leaves_of(micro), leaves_of(nano), strict=True):
         if coarse.type != fine.type:

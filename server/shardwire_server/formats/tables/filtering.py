@@ -31,7 +31,7 @@ _COMPARED_BYTES = 16 << 20
 
 
 def kept_rows(tree: Tree, page: pa.RecordBatch, numbers: Collection[str] = ()) -> Ints:
-    """An empty page will do to check the filter against a schema.
+    """Returns the numbers of the rows that pass. An empty page checks the filter's types.
 
     `numbers` names the columns of text, such as `01` or `0.5`, that compare as numbers.
     """
@@ -86,7 +86,7 @@ def _is_number(type: pa.DataType) -> bool:
 
 
 def _compared(kind: str, operands: list[Any]) -> pa.Array:
-    """Arrow would write out a dictionary's values for the whole page."""
+    """Compares operands without expanding a dictionary for the whole page, as Arrow would."""
     columns = [each for each in operands if isinstance(each, pa.Array)]
     column = columns[0]
     if any(isinstance(each, pa.DictionaryArray) for each in columns):
@@ -124,7 +124,7 @@ def _column(operand: Tree, page: pa.RecordBatch) -> pa.Array:
 
 
 def _scalar(value: object, type: pa.DataType) -> pa.Scalar:
-    """In the column's own type where that holds it, so that `x = 0.1` finds a float32's 0.1."""
+    """Converts a value to the column's type if it fits, so that `x = 0.1` finds a float32."""
     if isinstance(value, Decimal):
         if pa.types.is_floating(type):
             return pa.scalar(float(value), type)

@@ -123,7 +123,10 @@ def _columns(value: object) -> list[str] | None:
 
 
 def _schema(shards: Sequence[tuple[str, Shard]], names: list[str] | None) -> pa.Schema:
-    """The named columns, or all, in types that hold the values of every file."""
+    """Returns the named columns, or all, in types that hold the values of every file.
+
+    Types may differ in form, as `string` and `large_string` do, but nothing else is widened.
+    """
     agreed: dict[str, tuple[pa.Field, str]] = {}
     for path, shard in shards:
         fields = {field.name: field for field in shard.file.schema}
@@ -165,7 +168,7 @@ def _described(field: pa.Field) -> str:
 def _written_numbers(
     constants: dict[str, dict[str, pa.Scalar]], shards: Sequence[Shard]
 ) -> list[str]:
-    """The partition columns that are text, but whose every value is a number."""
+    """Returns the partition columns that are text, but whose every value is a number."""
     return [
         name
         for name, value in shards[0].constants.items()

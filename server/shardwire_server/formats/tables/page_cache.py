@@ -17,7 +17,7 @@ _MOST_MAPPED_PAGES = 8192
 
 
 class PageCache:
-    """Safe to call from any thread. Pages are known by a key of the disk cache."""
+    """Holds pages under keys of the disk cache. It is safe to call from any thread."""
 
     def __init__(self, memory: int, disk: Callable[[], DiskCache]) -> None:
         self._memory, self._disk = memory, disk
@@ -72,7 +72,7 @@ class PageCache:
 
 
 def serialized(batch: pa.RecordBatch) -> pa.Buffer:
-    """An Arrow stream of one batch."""
+    """Returns an Arrow stream of one batch."""
     counter = pa.MockOutputStream()
     with pa.ipc.new_stream(counter, batch.schema) as writer:
         writer.write_batch(batch)

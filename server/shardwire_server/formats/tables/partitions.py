@@ -17,7 +17,7 @@ _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 
 
 def partitions(paths: Sequence[str]) -> dict[str, dict[str, pa.Scalar]]:
-    """Each file's values. A column is a number if it is one for all of them."""
+    """Returns each file's values. A column is a number if it is one for all the files."""
     texts = {path: _folders(path) for path in paths}
     first = texts[paths[0]]
     for path, values in texts.items():
@@ -39,7 +39,7 @@ def partitions(paths: Sequence[str]) -> dict[str, dict[str, pa.Scalar]]:
 
 
 def are_numbers(texts: Iterable[str | None]) -> bool:
-    """Whether NUMBER holds each of them that is not null."""
+    """Tells whether NUMBER holds each of them that is not null."""
     distinct = list(set(texts) - {None})
     try:
         return all(_NUMBER.fullmatch(str(text)) for text in distinct) and (
@@ -50,7 +50,7 @@ def are_numbers(texts: Iterable[str | None]) -> bool:
 
 
 def _folders(path: str) -> dict[str, str]:
-    """The KEY=VALUE folders directly above a file, outermost first."""
+    """Returns the KEY=VALUE folders directly above a file, outermost first."""
     found: dict[str, str] = {}
     for folder in reversed(path.split("/")[:-1]):
         name, equals, value = folder.partition("=")

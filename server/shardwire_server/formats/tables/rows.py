@@ -9,12 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardwire_core import counters
-from shardwire_core.arrays import Bytes, Ints, fitting, groups, starts_of
+from shardwire_core.arrays import Ints, fitting, groups, starts_of
 from shardwire_core.errors import CorruptDataError
 from shardwire_core.per_process import PerProcess
 from shardwire_core.tables.arrays import conformed, leaves_of, with_leaves
 from shardwire_protos.fetch import Packed, Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
+from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
 from shardwire_server.formats.tables import values
 from shardwire_server.formats.tables.page_cache import PageCache, serialized
 from shardwire_server.storage.disk_cache import key_for
@@ -49,7 +50,7 @@ class Shard:
     sample_hash: int
 
     def read(self, pages: range, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-        """Pages in the types of `schema`, except that long values which repeat are dictionaries."""
+        """Decodes pages to the types of `schema`. Long values that repeat stay dictionaries."""
         stored = [name for name in schema.names if name not in self.constants]
         batches = self.file.read(pages, stored) if stored else None
         for page in pages:
@@ -64,8 +65,9 @@ class Shard:
 
 
 class RowReader:
-    """`kept` holds, for each shard, the numbers of the rows that a filter has left.
+    """Reads a table's rows.
 
+    `kept` holds, for each shard, the numbers of the rows that a filter has left.
     `reading` names the options that change a page's values and not its types.
     """
 
@@ -97,23 +99,17 @@ class RowReader:
         count = max(1, int(request.max_bytes / self._row_bytes))
         shards, rows = request.shards[:count], request.indices[:count]
         if self._kept:
-            places, rows = 8 * rows, np.empty(len(rows), "<i8")
-            self._kept.gather(shards, places, np.full(len(rows), 8), rows.view(np.uint8))
-            self._kept.check_unchanged(shards)
+            rows = read_numbers(self._kept, shards, rows * OFFSET_BYTES, 1)[:, 0]
         rows = rows + self._first_rows[self._first_pages[shards]]
         batch = self._pick(shards, rows, request.max_bytes)
-        data = serialized(batch)
+        data = np.frombuffer(serialized(batch), np.uint8)
         self._row_bytes = max(1.0, batch.nbytes / len(batch))
         sizes = np.zeros(len(batch), np.int64)
         sizes[0] = len(data)
-
-        def copy_to(out: Bytes) -> None:
-            out[:] = np.frombuffer(data, np.uint8)
-
-        return Selection(len(batch), sizes, copy_to)
+        return Selection(len(batch), sizes, lambda out: np.copyto(out, data))
 
     def _pick(self, shards: Ints, rows: Ints, max_bytes: int) -> pa.RecordBatch:
-        """The leading rows that fit. Sizes become known page by page, and cut the count short."""
+        """Picks the leading rows that fit. Their sizes become known only page by page."""
         pages = np.searchsorted(self._first_rows, rows, side="right") - 1
         count, total, sizes = len(rows), 0, np.zeros(len(rows), np.int64)
         pieces: list[pa.RecordBatch] = []
@@ -155,7 +151,7 @@ class RowReader:
         return CorruptDataError(f"The {place} is over 1 GiB.")
 
     def _page(self, shard: int, page: int) -> pa.RecordBatch:
-        """With one more column at its end: the size of each row."""
+        """Returns a decoded page, with the size of each row as a last column."""
         cache, key = self._cache(), self._keys[shard]
         found = cache.get(key ^ page)
         counters.add_look_up("pages", hit=found is not None)
@@ -181,7 +177,7 @@ class RowReader:
 
 
 def row_streams(packed: Packed) -> Iterator[bytes]:
-    """Each row of a reply as an Arrow stream of its own, for those who want a row's bytes."""
+    """Yields each row of a reply as an Arrow stream of its own."""
     batch = pa.ipc.open_stream(packed[:1][0]).read_next_batch()
     return (serialized(batch.slice(at, 1)).to_pybytes() for at in range(len(batch)))
 

@@ -18,12 +18,12 @@ SHORT_VALUE_BYTES = 64
 
 
 def sizes(array: pa.Array) -> Ints:
-    """About how many bytes each value takes once it is written out."""
+    """Estimates how many bytes each value takes once it is written out."""
     return _summed(array, _leaf_sizes, 4)
 
 
 def broken_text(array: pa.Array) -> Ints:
-    """How many texts in each value are not UTF-8."""
+    """Counts the texts in each value that are not UTF-8."""
     return _summed(array, _leaf_broken_text, 0)
 
 
@@ -35,7 +35,7 @@ def validate(batch: pa.RecordBatch) -> None:
 
 
 def compact(leaf: pa.Array) -> pa.Array:
-    """A dictionary of only the values in use, or no dictionary if that would save little."""
+    """Drops a dictionary's unused values, or expands it if it saves little."""
     if not pa.types.is_dictionary(leaf.type):
         return leaf
     used = leaf.indices.drop_null().unique()
@@ -47,7 +47,7 @@ def compact(leaf: pa.Array) -> pa.Array:
 
 
 def encoded(leaf: pa.Array) -> pa.Array:
-    """Text or bytes as a dictionary."""
+    """Turns text or bytes into a dictionary."""
     if pa.types.is_string_view(leaf.type) or pa.types.is_binary_view(leaf.type):
         leaf = leaf.cast(pa.string() if pa.types.is_string_view(leaf.type) else pa.binary())
     return leaf.dictionary_encode() if leaf.type in _BYTES_AND_TEXT else leaf

@@ -20,16 +20,7 @@ _TOKEN = re.compile(
     | (?P<sign><=|>=|<>|!=|==|[=<>()\[\],.]))""",
     re.VERBOSE,
 )
-_COMPARISONS = {
-    "=": "=",
-    "==": "=",
-    "!=": "!=",
-    "<>": "!=",
-    "<": "<",
-    "<=": "<=",
-    ">": ">",
-    ">=": ">=",
-}
+_COMPARISONS = {sign: sign for sign in ("=", "!=", "<", "<=", ">", ">=")} | {"==": "=", "<>": "!="}
 _KEYWORDS = {"and", "or", "not", "in", "is", "null", "none", "between", "true", "false"}
 _DEEPEST = 50
 _LONGEST = 1 << 20

@@ -1,7 +1,9 @@
 """Refuses token files whose contents contradict the options.
 
 A bare array says nothing of itself, so samples of it are the only evidence. Each check asks for so
-much of that evidence that sound tokens do not give it by chance.
+much of that evidence that sound tokens do not give it by chance. The samples are 40 KiB of each
+file. They show a type that is too narrow or too wide, an id beyond `vocab_size`, and text, offsets,
+a mask or zeros in place of tokens. `signatures` knows other formats, and `masks` a wrong mask.
 """
 
 import re
@@ -83,7 +85,7 @@ def check_samples(files: Files, file: int, layout: Layout, options: TokenOptions
 def check_sidecar(
     files: Files, file: int, layout: Layout, options: TokenOptions, first_ends: Ints, last_end: int
 ) -> None:
-    """`first_ends` is the start of the file's index, and `last_end` the sidecar's last number."""
+    """Refuses a sidecar whose `last_end` or `first_ends` do not fit the file's tokens."""
     path = files.paths[file]
     if last_end < layout.count:
         raise CorruptDataError(
@@ -106,13 +108,13 @@ def check_sidecar(
 
 
 def is_one_document(files: Files, file: int, layout: Layout, options: TokenOptions) -> bool:
-    """Whether the file starts with the BOS and ends with the EOS."""
+    """Tells whether the file starts with the BOS and ends with the EOS."""
     ends = layout.read(files, file, [(0, 1), (layout.count - 1, 1)])
     return bool(ends.tolist() == [options.bos_token_id, options.eos_token_id])
 
 
 def _sample(files: Files, file: int, layout: Layout) -> _Tokens:
-    """Each piece starts where a token of any wider type would."""
+    """Reads the samples. Each starts where a token of any wider type would."""
     count, step = _SAMPLE_BYTES // layout.dtype.itemsize, _WIDEST_BYTES // layout.dtype.itemsize
     if layout.count <= _SAMPLES * count:
         return layout.read(files, file, [(0, layout.count)])
@@ -128,7 +130,7 @@ def _all_zero(files: Files, file: int, layout: Layout) -> bool:
 
 
 def _other_contents(tokens: _Tokens) -> str | None:
-    """Tokens of one byte may well be text, or 0 and 1."""
+    """Recognizes text and masks, except in tokens of one byte, which may well look like them."""
     stored = tokens.tobytes()
     if tokens.itemsize == 1 or len(stored) < _TELLING_BYTES:
         return None
@@ -140,7 +142,7 @@ def _other_contents(tokens: _Tokens) -> str | None:
 
 
 def _beyond(tokens: _Tokens, options: TokenOptions) -> _Tokens:
-    """The ids outside the vocabulary. The EOS and BOS are often added after its end."""
+    """Returns the ids outside the vocabulary, except the EOS and BOS, which often follow it."""
     if options.vocab_size is None:
         return tokens[:0]
     outside: _Tokens = tokens[(tokens < 0) | (tokens > options.vocab_size - 1)]
@@ -151,7 +153,7 @@ def _beyond(tokens: _Tokens, options: TokenOptions) -> _Tokens:
 
 
 def _wider_type(tokens: _Tokens, options: TokenOptions) -> np.dtype[Any] | None:
-    """The widest type as which the bytes are small numbers, since their upper parts are empty."""
+    """Returns the widest type as which the bytes are small numbers, with empty upper parts."""
     for width in (8, 4, 2):
         if width <= tokens.itemsize or tokens.nbytes % width:
             continue
@@ -178,7 +180,7 @@ def _are_small(wide: _Tokens) -> bool:
 
 
 def _are_pairs(tokens: _Tokens, options: TokenOptions) -> bool:
-    """Whether each id is really two ids of half the width.
+    """Tells whether each id is really two ids of half the width.
 
     Ids that need their upper halves have evenly spread lower halves. Pairs do not. Their two halves
     are distributed alike, or they make numbers beyond any vocabulary.
@@ -205,7 +207,7 @@ def _halves(tokens: _Tokens) -> _Tokens:
 
 
 def _gap(one: _Tokens, other: _Tokens) -> float:
-    """The Kolmogorov-Smirnov distance of two sorted samples."""
+    """Returns the Kolmogorov-Smirnov distance of two sorted samples."""
     both = np.concatenate([one, other])
     shares = [np.searchsorted(each, both, side="right") / len(each) for each in (one, other)]
     return float(np.abs(shares[0] - shares[1]).max())

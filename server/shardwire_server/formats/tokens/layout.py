@@ -28,14 +28,14 @@ _HEADER_BYTES = 12 << 10
 
 @dataclass(frozen=True)
 class Layout:
-    """`count` items from byte `start` on."""
+    """The place of an array in its file: `count` items from byte `start` on."""
 
     start: int
     count: int
     dtype: Dtype
 
     def read(self, files: Files, file: int, runs: Iterable[tuple[int, int]]) -> NDArray[Any]:
-        """The items of some (first, count) runs, end to end."""
+        """Reads the items of some (first, count) runs, end to end."""
         width = self.dtype.itemsize
         ranges = [(self.start + first * width, count * width) for first, count in runs]
         return np.frombuffer(b"".join(files.read(file, ranges)), self.dtype)
@@ -87,7 +87,7 @@ def token_layout(files: Files, file: int, options: TokenOptions) -> Layout:
 
 
 def mask_start(files: Files, file: int, tokens: Layout, tokens_path: str) -> int:
-    """Where a label mask's bytes begin, once it is known to have one for each token."""
+    """Checks that a label mask has a byte for each token, and returns where they begin."""
     path = files.paths[file]
     saved = _saved_layout(files, file, _head(files, file))
     mask = saved or Layout(0, int(files.sizes[file]), np.dtype(np.bool_))

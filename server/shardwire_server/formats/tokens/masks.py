@@ -16,7 +16,7 @@ _WORD = re.compile(r"0*([0-9]+|[^\W0-9_]+)")
 
 
 def paired(paths: Sequence[str], masks: Sequence[str], keep_order: bool) -> list[str]:
-    """The mask of each path. Where the names say nothing, that is the mask in the same place."""
+    """Returns the mask of each path: by name or, where the names say nothing, by position."""
     path_keys, mask_keys = _keys(paths), _keys(masks)
     owners = {key: path for path, key in path_keys.items()}
     by_key = {key: mask for mask, key in mask_keys.items()}
@@ -35,7 +35,7 @@ def paired(paths: Sequence[str], masks: Sequence[str], keep_order: bool) -> list
 
 
 def _keys(paths: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """The words that tell each path from the others."""
+    """Returns the words that tell each path from the others."""
     names = [_WORD.findall(path) for path in paths]
     start = len(os.path.commonprefix(names))  # noqa: RUF071
     names = [name[start:] for name in names]

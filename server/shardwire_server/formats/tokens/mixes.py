@@ -1,4 +1,4 @@
-"""OLMo-core's mixes: lists of `label,path`, whose paths hold a place for the tokenizer's name."""
+"""Reads OLMo-core's mixes: lines of `label,path`, with a placeholder for the tokenizer."""
 
 import csv
 import importlib
@@ -67,7 +67,7 @@ def _parse(path: str, tokenizer: str) -> list[tuple[str, str]]:
 
 
 def _fields(line: str) -> list[str]:
-    """Spreadsheets add quotes, and commas for empty columns."""
+    """Splits a line, without the quotes and empty columns that spreadsheets add."""
     try:
         fields = [field.strip() for field in next(csv.reader([line], skipinitialspace=True))]
     except csv.Error:
@@ -78,7 +78,7 @@ def _fields(line: str) -> list[str]:
 
 
 def _built_in(name: str, tokenizer: str) -> list[tuple[str, str]]:
-    """OLMo-core builds these itself, since some of them rename the tokenizer."""
+    """Asks OLMo-core for one of its own mixes, since some of them rename the tokenizer."""
     try:
         mixes = importlib.import_module("olmo_core.data.mixes").DataMix
     except ImportError:

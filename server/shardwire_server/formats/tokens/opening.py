@@ -100,7 +100,7 @@ def _common_width(paths: Sequence[str], layouts: Sequence[Layout]) -> int:
 
 
 def _index(scanned: Files, layouts: Sequence[Layout], options: TokenOptions, host: Host) -> Indexes:
-    """`scanned` are the token files, or their sidecars."""
+    """Finds the documents in `scanned`, which are the token files or their sidecars."""
     eos, bos = options.markers
 
     def recipe(file: int) -> str:
@@ -139,6 +139,6 @@ def _check_documents(
 
 
 def _fingerprint(samples: int, layout: Layout, notes: Notes, options: TokenOptions) -> int:
-    """The index's digest stands for a sidecar, whose own bytes hold the time of its writing."""
+    """Hashes the index and not a sidecar, whose bytes hold the time of its writing."""
     settings = [layout.dtype.str, *options.markers, options.truncate_at, options.fragment_at]
     return shard_fingerprint_of(json.dumps([samples, notes["digest"], *settings]).encode())

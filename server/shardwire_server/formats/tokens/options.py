@@ -14,7 +14,7 @@ UNLESS_UNCHECKED = "To read the files as they are, set check_tokens=false."
 Dtype: TypeAlias = np.dtype[Any]
 
 
-class TokenOptions(Options):
+class TokenOptions(Options, frozen=True):
     dtype: Any = None  # becomes a NumPy type
     vocab_size: Positive | None = None
     eos_token_id: Natural | None = None

@@ -11,7 +11,7 @@ from shardwire_core.arrays import Bytes, Ints, fitting, starts_of
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_server.formats.ranges import OFFSET_BYTES
+from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
 from shardwire_server.storage.files import Files
 
 _PAIR_BYTES = 2 * OFFSET_BYTES
@@ -21,7 +21,7 @@ _BLOCK_PAIRS = 1 << 16
 
 @dataclass(frozen=True)
 class RunReader:
-    """Shard i of n is file i of `files`, and its mask is file n + i. One gather reads both."""
+    """Reads shard i of n from file i of `files`, and its mask from file n + i, in one gather."""
 
     files: Files
     starts: Ints  # of each file's array, in bytes
@@ -40,11 +40,7 @@ class RunReader:
         return self._tokens(request, request.indices, request.units.counts)
 
     def _documents(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
-        pairs = np.empty((len(shards), 2), "<i8")
-        sizes = np.full(len(shards), _PAIR_BYTES)
-        self.indexes.gather(shards, indices * OFFSET_BYTES, sizes, pairs.ravel().view(np.uint8))
-        self.indexes.check_unchanged(shards)
-        starts, ends = pairs.T
+        starts, ends = read_numbers(self.indexes, shards, indices * OFFSET_BYTES, 2).T
         for at in np.flatnonzero((starts < 0) | (starts > ends) | (ends > self.num_tokens[shards])):
             raise CorruptDataError(
                 f"The index of {self.files.paths[shards[at]]} is damaged; open the dataset again "

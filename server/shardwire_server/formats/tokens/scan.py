@@ -22,7 +22,7 @@ BLOCK_ENDS = 1 << 16
 def scanned_ends(
     files: Files, file: int, layout: Layout, eos: int, bos: int | None, advance: Advance
 ) -> Iterator[Ints]:
-    """The place after each EOS, or only after those that a BOS follows."""
+    """Yields the place after each EOS, or only after those that a BOS follows."""
     width = layout.dtype.itemsize
     step, overlap = max(1, CHUNK_BYTES // width), int(bos is not None)
     advance(int(files.sizes[file]) - layout.count * width)
@@ -41,7 +41,7 @@ def scanned_ends(
 def write_index(
     ends: Iterable[Ints], num_tokens: int, fragment_at: int | None, emit: Callable[[Ints], None]
 ) -> dict[str, int]:
-    """Passes on the index of the documents at `ends`, and of whatever follows the last of them."""
+    """Emits the index of the documents at `ends`, and of whatever follows the last of them."""
     digest, last = xxhash.xxh3_64(), 0
 
     def add(block: Ints) -> None:
@@ -60,7 +60,7 @@ def write_index(
 
 
 def _fragments(start: int, ends: Ints, length: int) -> Iterator[Ints]:
-    """The ends of the pieces of consecutive documents, the first of which begins at `start`."""
+    """Cuts consecutive documents from `start` on into pieces, and yields the pieces' ends."""
     starts = np.concatenate([[start], ends[:-1]])
     first_pieces = starts_of(np.maximum(1, -((starts - ends) // length)))
     total = int(first_pieces[-1])

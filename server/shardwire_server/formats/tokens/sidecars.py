@@ -50,7 +50,7 @@ def listed_ends(files: Files, file: int, num_tokens: int, advance: Advance) -> I
 
 
 def _rows(files: Files, file: int, advance: Advance) -> Iterator[tuple[int, list[str]]]:
-    """Each row, with the number of its last line. Only the first two columns need be text."""
+    """Yields each row with its line number. Only the first two columns need be text."""
     stored = buffered(files, file, advance)
     try:
         with gzip.open(stored, "rt", encoding="utf-8-sig", errors="replace", newline="") as text:

@@ -26,7 +26,7 @@ _SIGNATURES = {
 
 
 def other_format(head: bytes) -> str | None:
-    """What a file that starts with `head` is, if it is known not to hold bare tokens."""
+    """Names the format of a file that starts with `head`, unless it may be bare tokens."""
     if head.startswith(b"\x1f\x8b\x08") and _unpacks(head):
         return "compressed with gzip"
     return next((name for at, name in _SIGNATURES.items() if re.match(at, head, re.DOTALL)), None)

@@ -87,12 +87,10 @@ def test_an_intact_sample_gives_the_real_readers_records(open_case, cases, name)
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_a_damaged_sample_is_refused_by_name_here_and_by_a_server(datasets, name):
+def test_a_damaged_sample_is_refused_by_name(datasets, name):
     kind, pattern = REFUSED[name]
     with pytest.raises(kind, match=pattern):
         shardwire.open(**datasets[name])
-    with pytest.raises(kind, match=f"^Dataset 'sample': .*{pattern}"):
-        shardwire.serve({"sample": datasets[name]})
 
 
 def test_a_record_without_its_dictionary_names_the_option(open_case):

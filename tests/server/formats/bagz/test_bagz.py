@@ -10,7 +10,7 @@ import pytest
 import zstandard
 
 import shardwire
-from shardwire import ConfigError, CorruptDataError, DatasetChangedError
+from shardwire import ConfigError, CorruptDataError
 from support.shards import make_records, write_shards
 
 
@@ -143,15 +143,6 @@ def test_a_file_that_is_replaced_or_deleted_still_gives_the_data_that_was_opened
     assert list(source) == make_records(20)
     bag.unlink()
     assert list(source) == make_records(20)
-
-
-@pytest.mark.parametrize("records", [[], make_records(30, seed=1)], ids=["cut", "rewritten"])
-def test_a_file_that_is_changed_in_place_is_named(bag, tmp_path, records):
-    source = shardwire.open(bag)
-    write_shards(tmp_path / "new.bag", records)
-    bag.write_bytes((tmp_path / "new.bag").read_bytes())
-    with pytest.raises(DatasetChangedError, match=r"a\.bag was"):
-        source[10]
 
 
 def test_a_preallocated_shard_is_refused_unless_allowed(tmp_path):

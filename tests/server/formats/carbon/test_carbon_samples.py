@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import shardwire
-from support.cluster import endpoints, parts, running
+from support.cluster import Node, endpoints, parts, running
 
 CASES = """
     public_presto_arrays public_pycarbon_binary public_pycarbon_mnist
@@ -58,7 +58,7 @@ def test_table_has_exactly_the_rows_of_the_java_reader(samples, case):
 
 @pytest.fixture(scope="module")
 def carbon_server(samples):
-    with shardwire.serve({case: str(samples / "carbon" / case) for case in REMOTE}) as server:
+    with running(Node(*(f"{case}={samples}/carbon/{case}" for case in REMOTE))) as [server]:
         yield server
 
 

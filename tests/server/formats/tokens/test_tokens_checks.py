@@ -13,6 +13,7 @@ import pytest
 
 import shardwire
 from shardwire import ConfigError, CorruptDataError, ShardwireError
+from support.cluster import Node, endpoints, running
 
 EOS = 50256
 GPT2 = {"format": "tokens", "vocab_size": 50257, "eos_token_id": EOS}
@@ -193,7 +194,7 @@ def test_a_flat_file_beyond_the_limit_of_a_document_has_windows():
         file.write(text(1024).tobytes())
         file.seek(5 << 30)
         file.write(text(1024).tobytes())
-    with shardwire.serve({"a": {"paths": "a.npy", "dtype": "uint16"}}) as server:
+    with running(Node("a.npy", "--option", "dtype=uint16")) as [server]:
         for source in shardwire.open("a.npy", dtype="uint16"), shardwire.connect(server.endpoint):
             with source, source.windows(1024).stream([[0, 5 << 19]]) as batches:
                 assert [w["input_ids"].tolist() for w in next(batches)] == [text(1024).tolist()] * 2
@@ -250,6 +251,13 @@ def test_masks_that_sort_otherwise_are_paired_by_name(token_name, mask_name, mas
     options = {"paths": "t/**/*.npy", "label_mask_paths": masks, "dtype": "uint16"}
     assert pairs(shardwire.open(**options)) == [(1, 1), (10, 10), (2, 2)]
     assert pairs(shardwire.open(**options, check_tokens=False)) != [(1, 1), (10, 10), (2, 2)]
+
+
+def test_a_file_that_is_listed_with_two_masks_keeps_each_in_a_cluster():
+    write_masked("{}.npy", "{}.mask", (1, 2))
+    options = "--option", "dtype=uint16", "--option", "label_mask_paths=1.mask,2.mask"
+    with running(*(Node("1.npy,1.npy", *options, "--part", f"{at}/2") for at in (0, 1))) as nodes:
+        assert pairs(shardwire.connect(endpoints(nodes))) == [(1, 1), (1, 2)]
 
 
 def test_masks_whose_names_contradict_their_places_are_refused():
