@@ -5,17 +5,19 @@ again, and steps a scheduler once for each rank. It tells neither dataset nor lo
 out for themselves. Nothing here imports Accelerate.
 """
 
-import gc
+import functools
 import sys
 import traceback
 import weakref
-from typing import Any, NoReturn, Self
+from typing import Any, Literal
 
 from shardwire_core.errors import ConfigError
 
-# The schedulers that were prepared before any loader told its length, or None until one has. It is
-# kept for the process, since the loader that is measured need not be the one that is read.
-_sized_otherwise: weakref.WeakSet[Any] | None = None
+# When a loader first told its length, relative to the import of Accelerate. It is kept for the
+# process, since the loader that is measured need not be the one that is read.
+_length_asked: Literal["before", "after"] | None = None
+_prepared_since: weakref.WeakSet[Any] = weakref.WeakSet()  # schedulers, if it was "after"
+_checking: weakref.WeakSet[object] = weakref.WeakSet()  # the loaders that are in a pass
 
 
 def is_dealt_by_accelerate() -> bool:
@@ -37,56 +39,61 @@ def is_dealt_by_accelerate() -> bool:
 
 def note_length_asked() -> None:
     """Notes that any scheduler prepared from now on may have been sized from a loader's length."""
-    global _sized_otherwise
-    if _sized_otherwise is None:
-        _sized_otherwise = weakref.WeakSet(_prepared_schedulers())
+    global _length_asked
+    if _length_asked is None:
+        _length_asked = "after" if _watch_schedulers() else "before"
 
 
-class SchedulerCheck:
-    """Makes a prepared scheduler raise if it steps during a pass and its pace cannot be known.
+def begin_checking_schedulers(passes: object) -> None:
+    """Makes a prepared scheduler whose pace cannot be known raise, until the pass ends.
 
     One sized as `epochs * len(loader)` must take one step for each of the optimizer's, and one
     sized as that times the ranks must take Accelerate's step for each rank. Both are usual, and a
     scheduler holds only the product. One that steps between passes does not depend on the loader.
     """
-
-    def __init__(self, enabled: bool) -> None:
-        self._enabled = enabled
-        self._blocked: list[Any] = []
-
-    def __reduce__(self) -> tuple[type[Self], tuple[bool]]:
-        return type(self), (self._enabled,)
-
-    def begin(self) -> None:
-        if not self._enabled or _sized_otherwise is None:
-            return
-        for prepared in _prepared_schedulers():
-            steps_for_each_rank = prepared.step_with_optimizer and not prepared.split_batches
-            blocked = "step" in vars(prepared)  # by the pass around this one
-            if steps_for_each_rank and not blocked and prepared not in _sized_otherwise:
-                prepared.step = _refuse_step
-                self._blocked.append(prepared)
-
-    def end(self) -> None:
-        while self._blocked:
-            del self._blocked.pop().step
+    _checking.add(passes)
+    _watch_schedulers()
 
 
-def _refuse_step(*args: Any, **kwargs: Any) -> NoReturn:
-    raise ConfigError(
-        "Accelerate steps this scheduler once for each rank, as if len(loader) counted the batches "
-        "of all ranks. A shardwire loader counts one rank's, and its length was read before the "
-        "scheduler was prepared, so the schedule may end early. If the scheduler's length counts "
-        "the optimizer's steps, as epochs * len(loader) does, set scheduler.split_batches = True "
-        "after prepare, and it steps once. If that length is multiplied by the number of ranks, "
-        "pass check_scheduler=False to the loader."
-    )
+def end_checking_schedulers(passes: object) -> None:
+    _checking.discard(passes)
 
 
-def _prepared_schedulers() -> list[Any]:
-    """Lists them in a run of several processes. Only the garbage collector knows them all."""
-    module = sys.modules.get("accelerate.scheduler")
-    if module is None or module.AcceleratorState._shared_state.get("num_processes", 1) == 1:
-        return []
-    kind = module.AcceleratedScheduler
-    return [each for each in gc.get_referrers(kind) if type(each) is kind]
+def _watch_schedulers() -> bool:
+    """Wraps Accelerate's class of schedulers, if it has been imported. It offers no hook."""
+    if module := sys.modules.get("accelerate.scheduler"):
+        _wrap(module.AcceleratedScheduler)
+    return module is not None
+
+
+@functools.cache
+def _wrap(kind: Any) -> None:
+    init, step = kind.__init__, kind.step
+
+    @functools.wraps(init)
+    def noted_init(prepared: Any, *args: Any, **kwargs: Any) -> None:
+        init(prepared, *args, **kwargs)
+        if _length_asked:
+            _prepared_since.add(prepared)
+
+    @functools.wraps(step)
+    def checked_step(prepared: Any, *args: Any, **kwargs: Any) -> Any:
+        if _checking and _has_unknown_pace(prepared):
+            raise ConfigError(
+                "Accelerate steps this scheduler once for each rank, as if len(loader) counted the "
+                "batches of all ranks. A shardwire loader counts one rank's, and its length was "
+                "read before the scheduler was prepared, so the schedule may end early. If the "
+                "scheduler's length counts the optimizer's steps, as epochs * len(loader) does, "
+                "set scheduler.split_batches = True after prepare, and it steps once. If that "
+                "length is multiplied by the ranks, pass check_scheduler=False to the loader."
+            )
+        return step(prepared, *args, **kwargs)
+
+    kind.__init__, kind.step = noted_init, checked_step
+
+
+def _has_unknown_pace(prepared: Any) -> bool:
+    if _length_asked != "before" and prepared not in _prepared_since:
+        return False
+    for_each_rank = prepared.step_with_optimizer and not prepared.split_batches
+    return bool(for_each_rank and sys.modules["accelerate"].PartialState().num_processes > 1)

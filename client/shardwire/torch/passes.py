@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 
-from shardwire.torch.accelerate import SchedulerCheck
+from shardwire.torch.accelerate import begin_checking_schedulers, end_checking_schedulers
 from shardwire.torch.position import Position
 from shardwire.torch.reader import Start
 from shardwire.torch.workers import Workers
@@ -20,7 +20,7 @@ class Passes:
 
     def __init__(self, workers: Workers, with_info: bool, check_scheduler: bool) -> None:
         self._workers, self._with_info = workers, with_info
-        self._schedulers = SchedulerCheck(check_scheduler)
+        self._check_scheduler = check_scheduler
         self._running: object | None = None  # a token that the latest pass also holds
         self._left = 0  # batches of that pass
 
@@ -31,12 +31,12 @@ class Passes:
     def end(self) -> None:
         if self._running is not None:
             self._running = None
-            self._schedulers.end()
+            end_checking_schedulers(self)
             self._workers.end_pass(complete=not self._left)
 
     def close(self, failed: bool = False) -> None:
         self._running = None
-        self._schedulers.end()
+        end_checking_schedulers(self)
         self._workers.close(failed)
 
     def _read(self, position: Position, retry: bool) -> Iterator[Any]:
@@ -45,6 +45,8 @@ class Passes:
         plan = position.plan
         self._running = this = object()
         self._left = count
+        if self._check_scheduler:
+            begin_checking_schedulers(self)
         start = Start(plan.state(0), plan.rank, plan.world_size, plan.tail)
         batches = self._workers.batches(start, count)
         # Bound now, since late in the exit this module's names are gone.
@@ -53,8 +55,6 @@ class Passes:
             for k in range(count):
                 if self._running is not this:
                     raise _OvertakenError
-                if k < 2:  # the first batch may be a peek, with `prepare` after it
-                    self._schedulers.begin()
                 batch = next(batches)
                 if self._with_info:
                     batch = batch, torch.from_numpy(plan[k]), torch.from_numpy(plan.valid(k))

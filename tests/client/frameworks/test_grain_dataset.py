@@ -13,6 +13,8 @@ from shardwire.grain import dataset, plan_state
 from support.shards import index_of
 from support.waiting import eventually
 
+pytestmark = pytest.mark.usefixtures("workers_without_jax")
+
 TWO_WORKERS = grain.MultiprocessingOptions(num_workers=2)
 
 

@@ -10,6 +10,8 @@ import shardwire
 from support.ports import held_port
 from support.shards import index_of, write_shards
 
+pytestmark = pytest.mark.usefixtures("workers_without_jax")
+
 FEW = 200  # records: Grain reads them one by one
 
 

@@ -2,11 +2,13 @@
 
 import datetime
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
 import pickle
 import re
+import sys
 import tempfile
 from pathlib import Path
 
@@ -222,7 +224,8 @@ def join_accelerate():
 
 def scheduled(accelerator, source, horizon, once=False, by_epoch=False, peek=False, **options):
     """How much of its schedule a prepared scheduler covers in two epochs, or the refusal."""
-    shardwire.torch.accelerate._sized_otherwise = None  # as in a new process
+    shardwire.torch.accelerate._length_asked = None  # as in a new process
+    shardwire.torch.accelerate._checking.clear()
     loader = DataLoader(source, 4, **options)
     epochs = [iter(loader), loader]
     if peek:
@@ -230,6 +233,7 @@ def scheduled(accelerator, source, horizon, once=False, by_epoch=False, peek=Fal
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, horizon(loader))
     optimizer, loader, scheduler = accelerator.prepare(optimizer, loader, schedule)
+    gc.freeze()  # as programs that fork workers do, which hides objects from the collector
     if once:
         scheduler.split_batches = True
     try:
@@ -272,6 +276,18 @@ def test_a_prepared_scheduler_ends_with_the_run_or_is_refused_before_its_first_s
         assert known == [1] * 4
         for refusal in unknown:
             assert re.search("each rank.*split_batches = True.*check_scheduler=False", str(refusal))
+
+
+def test_a_length_read_before_accelerate_is_imported_counts_too(numbers):
+    import accelerate  # noqa: F401
+
+    def early_length(loader):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delitem(sys.modules, "accelerate.scheduler")
+            return 2 * len(loader)
+
+    for refusal in on_ranks(2, lambda: scheduled(join_accelerate(), numbers, early_length)):
+        assert "check_scheduler=False" in refusal
 
 
 def test_a_prepared_scheduler_is_left_alone_on_one_rank(numbers):
