@@ -85,7 +85,7 @@ def connect(
     }
     holdings |= {address: each.shard_map.held for address, each in described.items()}
     servers = Servers(addresses, link_options, description, holdings, timeout)
-    return source_for(description, servers, allow_pickle)
+    return source_for(description, servers, allow_pickle, tuple(addresses))
 
 
 def _covers_a_dataset(found: Discovery) -> bool:

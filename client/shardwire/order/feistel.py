@@ -15,8 +15,7 @@ from typing import Final, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwire.order.layout import MAX_LENGTH
-from shardwire.order.order import Epochs, Order
+from shardwire.order.order import MAX_LENGTH, Epochs, Order
 from shardwire_core.arrays import Hashes, Ints
 from shardwire_core.errors import ConfigError
 from shardwire_core.lazy import lazy

@@ -7,12 +7,24 @@ rely on it, so a changed order needs a new name. docs/specification.md defines e
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Final, NamedTuple, Self
 
 import numpy as np
 
-from shardwire.order.layout import Layout
 from shardwire_core.arrays import Hashes, Ints
+
+MAX_LENGTH: Final = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A source's identity, and how its records are arranged. It never says where files lie."""
+
+    length: int
+    fingerprint: str | None = None
+    content: str | None = None
+    mixed: tuple[range, ...] = ()  # rising: the indices that hold neighbouring records of a mix
+    endless: bool = False  # whether its indices go on past its length, as a whole mix's do
 
 
 class Epochs(NamedTuple):

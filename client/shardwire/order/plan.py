@@ -12,7 +12,6 @@ from typing import Any, Final, Self, SupportsIndex, get_args, overload
 import numpy as np
 
 from shardwire.order.cut import Cut, Tail
-from shardwire.order.layout import layout_of
 from shardwire.order.state import Position, read_state, write_state
 from shardwire.order.step_range import StepRange
 from shardwire.order.steps import BatchCache, Steps
@@ -40,27 +39,18 @@ class Plan(Sequence[Ints]):
         saved = plan.state(4)     # the position after four batches
         Plan(source, batch_size=64, seed=0, epochs=10, rank=2, world_size=3, state=saved)
 
-    A plan is an immutable sequence that holds no table. It pickles, and threads may share it. Batch
-    numbers count from where `state` resumes. Iterating is the cheapest way to read it; `plan[k]`
-    is as cheap at a steady stride, while a jump computes about 16,000 indices.
-
-    Args:
-        source: A source, anything else with a `len`, or a length.
-        batch_size: Records in one rank's batch.
-        seed: Any integer. Use the same on every rank.
-        shuffle: False reads 0, 1, 2, … in every epoch. True shuffles each epoch anew, except for
-            the records of a `mix`, which are shuffled already.
-        epochs: Counted from the start of the run, also after a resume. None never ends. It is 1
-            unless given, and must be given to start after the first epoch.
-        rank: This process among the data-parallel ones.
-        world_size: How many of them there are.
-        tail: What becomes of an epoch's last, short step. "pad" repeats records until the ranks
-            match, "fill" until their batches are full, "exact" repeats none, "spread" repeats none
-            and leaves no batch empty, and "drop" leaves the step out.
-        state: A position from `plan.state(k)` to go on from, in the order that it names.
-        check_data: False accepts a state from other data of the same length.
+    A plan is an immutable sequence that pickles, and is cheapest to read by iterating. `source` is
+    a length or anything that has one. `epochs` counts from the start of the run and may be None for
+    no end; batch numbers count from where `state` resumes. `tail` says what becomes of an epoch's
+    last, short step: "pad" repeats records until the ranks match, "fill" until their batches are
+    full, "exact" repeats none, "spread" repeats none and leaves no batch empty, and "drop" leaves
+    the step out. `shuffle=True` shuffles each epoch anew, except for the records of a `mix`, which
+    are shuffled already. `check_data=False` accepts a state from other data of the same length.
     """
 
+    length: int  # of the source
+    seed: int
+    shuffle: bool
     batch_size: int
     epochs: int | None
     rank: int
@@ -86,12 +76,13 @@ class Plan(Sequence[Ints]):
         state: Mapping[str, Any] | None = None,
         check_data: bool = True,
     ) -> None:
-        order = new_order(
-            layout_of(source), checked_integer("seed", seed), checked_flag("shuffle", shuffle)
-        )
+        order = new_order(source, checked_integer("seed", seed), checked_flag("shuffle", shuffle))
         if not isinstance(tail, str) or tail not in get_args(Tail):
             raise unknown_name("tail", tail, get_args(Tail))
         vars(self).update(
+            length=order.layout.length,
+            seed=order.seed,
+            shuffle=order.shuffle,
             batch_size=checked_integer("batch_size", batch_size, least=1),
             epochs=None if epochs is None else checked_integer("epochs", epochs, least=0),
             rank=checked_integer("rank", rank, least=0),
@@ -104,19 +95,6 @@ class Plan(Sequence[Ints]):
         if self.rank >= self.world_size:
             raise ConfigError(f"rank must be below world_size={world_size}, not {rank}.")
         self._begin(self._start if state is None else self._in_run(self._read(state)))
-
-    @property
-    def length(self) -> int:
-        """The number of records in the dataset."""
-        return self._start.order.layout.length
-
-    @property
-    def seed(self) -> int:
-        return self._start.order.seed
-
-    @property
-    def shuffle(self) -> bool:
-        return self._start.order.shuffle
 
     @property
     def num_batches(self) -> int | None:

@@ -8,8 +8,7 @@ source is a fixed set of records, and every epoch reads all of them and no other
 import numpy as np
 
 from shardwire.order.feistel import Permutation
-from shardwire.order.layout import Layout
-from shardwire.order.order import Epochs, Order
+from shardwire.order.order import Epochs, Layout, Order
 from shardwire_core.arrays import Ints, groups
 from shardwire_core.lazy import lazy
 

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import Any, Final
 
-from shardwire.order.layout import Layout
-from shardwire.order.order import Order
+from shardwire.order.order import Layout, Order
 from shardwire.order.table import ORDERS
 from shardwire_core.arguments import as_integer
 from shardwire_core.errors import ConfigError

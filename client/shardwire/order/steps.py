@@ -12,8 +12,7 @@ import numpy as np
 
 from shardwire.order.cut import Cut
 from shardwire.order.feistel import CHUNK
-from shardwire.order.layout import MAX_LENGTH
-from shardwire.order.order import Epochs
+from shardwire.order.order import MAX_LENGTH, Epochs
 from shardwire.order.state import Position
 from shardwire_core.arrays import Ints
 from shardwire_core.lazy import lazy

@@ -32,3 +32,8 @@ class Uniform(Protocol):
 def as_stored(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
     """Leaves each record as the bytes that were sent."""
     return Records(packed, packed.size)
+
+
+def excerpt(text: object) -> str:
+    """Shortens text that came with the data, so that an error which quotes it stays a sentence."""
+    return str(text)[:200]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwire.records.excerpts import excerpt
+from shardwire.records import excerpt
 from shardwire.records.restricted import ForeignError, array_over, in_one_frame, load_restricted
 from shardwire_core.arguments import checked_flag
 from shardwire_core.arrays import Ints

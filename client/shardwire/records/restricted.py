@@ -21,7 +21,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from shardwire.records.excerpts import excerpt
+from shardwire.records import excerpt
 from shardwire_core.pickle_opcodes import Outline
 
 # What stands in for an opcode. It makes two values of the operands on the stack, and hands them to

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardwire.records import arrow_stream
+from shardwire.records import arrow_stream, excerpt
 from shardwire.records.cells import Codec
-from shardwire.records.excerpts import excerpt
 from shardwire.records.tensors import has_tensors, shaped_values
 from shardwire.records.unischema import codecs_of
 from shardwire_core.arrays import Ints

@@ -9,8 +9,8 @@ import pickletools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+from shardwire.records import excerpt
 from shardwire.records.cells import Codec
-from shardwire.records.excerpts import excerpt
 from shardwire_core.errors import ConfigError
 from shardwire_core.pickle_opcodes import NESTING
 from shardwire_core.tables import codecs

@@ -4,7 +4,7 @@ import numbers
 from collections.abc import Iterable
 from fractions import Fraction
 
-from shardwire.order.layout import MAX_LENGTH
+from shardwire.order.order import MAX_LENGTH
 from shardwire.sources.source import Source
 from shardwire.views.joined import Concatenated
 from shardwire.views.mixed import Mixed
@@ -61,13 +61,9 @@ def mix(
     and `mixed[i]` does for NumPy integers. A slice or a `concat` of a mix keeps the order too, but
     repeats it in every epoch. A slice with gaps, such as `mixed[::2]`, is shuffled like any source.
 
-    Args:
-        sources: One that runs out starts again in a new order. A mix among them is shuffled like
-            any other, so list its sources here to keep their weights in every batch.
-        weights: Shares of the records, kept to within two records. Equal unless given; may be 0.
-        length: The records in one epoch. The sum of the sources' lengths unless given.
-        seed: With a source's fingerprint, it alone decides that source's order.
-        start: The records that each source has already given, from `Mix.counts`.
+    A source that runs out starts again in a new order, decided by `seed` and its fingerprint.
+    A mix among `sources` is shuffled too, so list its sources here to keep their weights in every
+    batch. Weights are equal and `length`, one epoch, is the sum of the lengths, unless given.
     """
     views = _views(sources)
     shares = [_weight(weight) for weight in _one_each("weights", weights, 1, len(views))]

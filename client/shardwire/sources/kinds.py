@@ -42,9 +42,12 @@ KINDS: dict[str, Callable[[], Kind]] = {
 }
 
 
-def source_for(description: Description, transport: Transport, allow_pickle: bool) -> Source:
-    """Makes the source of a whole dataset."""
-    view = DatasetView(description, transport, partial(decoder_for, allow_pickle=allow_pickle))
+def source_for(
+    description: Description, transport: Transport, allow_pickle: bool, servers: object = None
+) -> Source:
+    """Makes the source of a whole dataset. `servers` are those that it is read from, if any."""
+    make_decoder = partial(decoder_for, allow_pickle=allow_pickle)
+    view = DatasetView(description, transport, make_decoder, servers or transport)
     return _kind_of(description).source(view)
 
 

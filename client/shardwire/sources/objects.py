@@ -1,20 +1,12 @@
 """Sources of objects: whole files, in a store or below a folder."""
 
-import itertools
 import json
-import threading
 
-import numpy as np
-
-from shardwire.records import as_stored
 from shardwire.sources.source import Source
 from shardwire.views.dataset import DatasetView
 from shardwire.views.view import MESSAGE_BYTES
 from shardwire_core.errors import CorruptDataError
-from shardwire_protos.fetch import Units
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN
-
-_RUNS_AT_ONCE = 256  # runs of keys asked for in one fetch; its reply may have only the first few
 
 
 class ObjectSource(Source):
@@ -22,26 +14,12 @@ class ObjectSource(Source):
 
     def __init__(self, view: DatasetView) -> None:
         super().__init__(view)
-        self._stored = view.decoded_by(as_stored)
+        self._dataset = view
 
     def keys(self) -> list[str]:
         """The key of each record, in order. No object is downloaded for them."""
-        later = (
-            (shard, first, min(MAX_KEYS_IN_A_RUN, length - first))
-            for shard, length in enumerate(self.shard_map.lengths.tolist())
-            for first in range(0, length, MAX_KEYS_IN_A_RUN)
-        )
-        keys: list[str] = []
-        runs: list[tuple[int, int, int]] = []
-        while runs := runs or list(itertools.islice(later, _RUNS_AT_ONCE)):
-            shards, firsts, counts = np.array(runs, np.int64).T
-            arrived = self._stored.read_units(
-                shards, firsts, Units("keys", counts), MESSAGE_BYTES, threading.Event()
-            ).values[:]
-            for run, count in zip(arrived, counts.tolist(), strict=False):
-                keys += self._keys_in(run, count)
-            del runs[: len(arrived)]
-        return keys
+        runs = self._dataset.listing("keys", MAX_KEYS_IN_A_RUN, MESSAGE_BYTES)
+        return [key for _, count, run in runs for key in self._keys_in(run, count)]
 
     def _keys_in(self, run: bytes, count: int) -> list[str]:
         try:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 
 import numpy as np
 
-from shardwire.order.layout import Layout
+from shardwire.order.order import Layout
 from shardwire.prefetch.coalesce import Coalescer
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream
 from shardwire.prefetch.window import MOST_SPAN_RECORDS
@@ -139,8 +139,7 @@ class Source:
         record_read(records, seconds)
         return self._view.finish(indices, records)
 
-    def __getitems__(self, indices: Indices) -> list[Any]:
-        return self.get_batch(indices)
+    __getitems__ = get_batch
 
     async def aget_batch(self, indices: Indices) -> list[Any]:
         """Like `get_batch`, without blocking the event loop."""

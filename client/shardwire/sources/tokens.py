@@ -12,17 +12,15 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from shardwire.records import as_stored
 from shardwire.records.tokens import TokenRecord
 from shardwire.sources.source import Source
 from shardwire.views.dataset import DatasetView
-from shardwire.views.view import MESSAGE_BYTES, count_wait
-from shardwire.views.windows import Tokens, Windows, cut_at_shards
+from shardwire.views.view import count_wait
+from shardwire.views.windows import Tokens, Windows
 from shardwire_core.arguments import as_integer, checked_integer
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError
 from shardwire_core.token_checks import UNMARKED, check_marked
-from shardwire_protos.fetch import Units
 
 # Documents whose offsets are fetched at once: 1 MiB on the wire.
 _OFFSETS_AT_ONCE = 1 << 16
@@ -66,18 +64,11 @@ class TokenSource(Source):
 
     def get_document_offsets(self) -> Iterator[tuple[int, int]]:
         """The token range of each document in turn, fetched a block at a time."""
-        starts, cancelled = self.shard_map.starts, threading.Event()
-        stored, done = self._dataset.decoded_by(as_stored), 0
-        while done < len(self):
-            pieces = cut_at_shards(
-                starts, np.array([done]), min(_OFFSETS_AT_ONCE, len(self) - done)
-            )
-            units = Units("offsets", pieces.counts, _OFFSETS_BYTES)
-            runs = stored.read_units(pieces.shards, pieces.firsts, units, MESSAGE_BYTES, cancelled)
-            for shard, run in zip(pieces.shards, runs.values[:], strict=False):
-                offsets = np.frombuffer(run, "<i8") + self._tokens.starts[shard]
-                yield from zip(offsets[::2].tolist(), offsets[1::2].tolist(), strict=True)
-                done += len(offsets) // 2
+        most_bytes = _OFFSETS_AT_ONCE * _OFFSETS_BYTES
+        runs = self._dataset.listing("offsets", _OFFSETS_AT_ONCE, most_bytes, _OFFSETS_BYTES)
+        for shard, _, run in runs:
+            offsets = np.frombuffer(run, "<i8") + self._tokens.starts[shard]
+            yield from zip(offsets[::2].tolist(), offsets[1::2].tolist(), strict=True)
 
     def windows(self, length: int) -> Source:
         """A source of sequences of `length` tokens, cut across documents and files.

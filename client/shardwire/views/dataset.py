@@ -1,14 +1,15 @@
 """Reads one dataset through its transport, and decodes what arrives."""
 
 import copy
+import itertools
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, Self, runtime_checkable
+from typing import Any, Self
 
 import numpy as np
 
-from shardwire.records import DatasetDecoder, Decoder, Uniform
+from shardwire.records import DatasetDecoder, Decoder, Uniform, as_stored
 from shardwire.transport import Fetch, Transport
 from shardwire.transport.stats import Counters
 from shardwire_core.arrays import Ints
@@ -21,13 +22,7 @@ from shardwire_protos.shard_map import ShardMap
 
 # Until a reply has shown how much records grow. Too high a guess costs just one more round trip.
 _FIRST_EXPANSION = 32
-
-
-@runtime_checkable
-class _Remote(Protocol):
-    """A transport that waits for servers."""
-
-    endpoints: Hashable
+_RUNS_AT_ONCE = 256  # asked for in one fetch, whose reply may have only the first few
 
 
 @dataclass
@@ -59,15 +54,13 @@ class DatasetView:
         description: Description,
         transport: Transport,
         make_decoder: Callable[[Description], DatasetDecoder],
+        waits_for: object,  # equal for datasets that one failure would hold up together
     ) -> None:
         self._make_decoder = make_decoder
         self._other_decoder: Decoder | None = None
-        self.description = description
-        self.transport = transport
-        self.waits_for = transport.endpoints if isinstance(transport, _Remote) else transport
-        self.name = description.name
+        self.description, self.transport, self.waits_for = description, transport, waits_for
+        self.name, self.fingerprint = description.name, description.fingerprint
         self.length = self.reach = description.length
-        self.fingerprint = description.fingerprint
         self._per_process: PerProcess[_Running] = PerProcess()
         self._running()  # so that a description which cannot be decoded is refused now
 
@@ -119,6 +112,23 @@ class DatasetView:
             fetch = fetch.part(np.arange(MAX_REQUEST_INDICES), max_bytes)
         return self.transport.fetch(fetch)
 
+    def listing(
+        self, unit: str, run_records: int, max_bytes: int, bytes_each: int = 0
+    ) -> Iterator[tuple[int, int, bytes]]:
+        """Fetches a unit that every record has, such as its key: each run's shard, count, bytes."""
+        later = (
+            (shard, first, min(run_records, length - first))
+            for shard, length in enumerate(self.description.shard_map.lengths.tolist())
+            for first in range(0, length, run_records)
+        )
+        read, runs = self.decoded_by(as_stored).read_units, list[tuple[int, int, int]]()
+        while runs := runs or list(itertools.islice(later, _RUNS_AT_ONCE)):
+            shards, firsts, counts = np.array(runs, np.int64).T
+            units = Units(unit, counts, bytes_each)
+            arrived = read(shards, firsts, units, max_bytes, threading.Event()).values[:]
+            yield from zip(shards.tolist(), counts.tolist(), arrived, strict=False)
+            del runs[: len(arrived)]
+
     def locate(self, indices: Ints) -> Ints:
         return indices
 
@@ -138,9 +148,8 @@ class DatasetView:
             whole.contents[shards],
         )
         description = replace(self.description, shard_map=shard_map, details=details)
-        part = DatasetView(description, _Renumbered(self.transport, shards), self._make_decoder)
-        part.waits_for = self.waits_for
-        return part
+        transport = _Renumbered(self.transport, shards)
+        return DatasetView(description, transport, self._make_decoder, self.waits_for)
 
     def _running(self) -> _Running:
         return self._per_process.get(self._start)

@@ -7,8 +7,8 @@ from fractions import Fraction
 import numpy as np
 
 from shardwire.order.feistel import Permutation
-from shardwire.order.layout import MAX_LENGTH
-from shardwire.order.weight_tree import WeightTree
+from shardwire.order.mixture import WeightTree
+from shardwire.order.order import MAX_LENGTH
 from shardwire.views.joined import Joined
 from shardwire.views.view import View
 from shardwire_core.arrays import Ints, groups

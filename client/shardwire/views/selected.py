@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -12,17 +12,6 @@ from shardwire_core.arrays import Ints, locate_in, starts_of
 from shardwire_core.lazy import lazy
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.fetch import Records
-
-
-class Picks(Protocol):
-    """Some indices of another view."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, indices: Ints, /) -> Ints: ...
-
-    def tobytes(self) -> bytes:
-        """What defines them, for a fingerprint."""
 
 
 @dataclass(frozen=True)
@@ -53,13 +42,16 @@ class Runs:
         return b"runs" + np.array([self.step, *self.firsts, *self.lengths], "<i8").tobytes()
 
 
+Picks: TypeAlias = Runs | Ints  # some indices of another view
+
+
 class Selected:
     def __init__(self, parent: View, picks: Picks) -> None:
         self._parent, self._picks = parent, picks
         self.name, self.datasets, self.transforms = parent.name, parent.datasets, parent.transforms
         self.length = self.reach = len(picks)
         self.parents: Sequence[View] = (parent,)
-        self.mixed = _mixed_within(parent.mixed, _neighbours(picks)) if parent.mixed else ()
+        self.mixed = _mixed_within(parent.mixed, picks) if parent.mixed and self.length else ()
         self.fingerprint = fingerprint_of(b"select", parent.fingerprint.encode(), picks.tobytes())
 
     def locate(self, indices: Ints) -> Ints:
@@ -72,28 +64,20 @@ class Selected:
         return self._parent.finish(self._picks[indices], records) if self.transforms else records
 
 
-def _neighbours(picks: Picks) -> range:
-    """The picks as a range if they rise or fall one by one, and otherwise an empty range.
+def _mixed_within(mixed: tuple[range, ...], picks: Picks) -> tuple[range, ...]:
+    """Where a parent's mixed ranges lie among `picks`, if those rise or fall one by one.
 
     Only neighbours keep a mix's weights: every other record of an even mix is from one source.
     """
-    count = len(picks)
-    if not count:
-        return range(0)
-    first, last = picks[np.array([0, count - 1])].tolist()
-    step = 1 if first <= last else -1
+    first = int(picks[np.zeros(1, np.int64)][0])
     if isinstance(picks, Runs):
-        even = len(picks.firsts) == 1
+        steps = np.array([picks.step if len(picks.firsts) == 1 else 0])
     else:
-        even = bool((np.diff(picks[np.arange(count)]) == step).all())
-    return range(first, last + step, step) if even and abs(last - first) + 1 == count else range(0)
-
-
-def _mixed_within(mixed: tuple[range, ...], picks: range) -> tuple[range, ...]:
-    """Where a parent's mixed ranges lie among `picks`, whose step is 1 or -1."""
-    if picks.step < 0:
-        mixed = tuple(range(picks[0] + 1 - r.stop, picks[0] + 1 - r.start) for r in mixed[::-1])
+        steps = np.diff(picks)
+    if (steps == 1).all():
+        moved = [(each.start - first, each.stop - first) for each in mixed]
+    elif (steps == -1).all():
+        moved = [(first + 1 - each.stop, first + 1 - each.start) for each in reversed(mixed)]
     else:
-        mixed = tuple(range(r.start - picks.start, r.stop - picks.start) for r in mixed)
-    clipped = (range(max(r.start, 0), min(r.stop, len(picks))) for r in mixed)
-    return tuple(filter(None, clipped))
+        return ()
+    return tuple(filter(None, (range(max(a, 0), min(b, len(picks))) for a, b in moved)))

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardwire.order.feistel import CHUNK, Permutation
-from shardwire.order.layout import MAX_LENGTH
+from shardwire.order.order import MAX_LENGTH
 from shardwire_core.errors import ConfigError
 
 

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwire
-from shardwire.order.weight_tree import WeightTree
+from shardwire.order.mixture import WeightTree
 from shardwire.transport.scatter import read_parts
 from shardwire_core.arrays import fitting
 from shardwire_protos.fetch import Records
