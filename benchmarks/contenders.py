@@ -10,6 +10,7 @@ import socket
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import BinaryIO
 
 import hiredis
@@ -18,9 +19,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import flight
 
-import shardwire
 from benchmarks.datasets import Batches, Dataset
-from benchmarks.harness import HOST, spawned, warm_allocator
+from benchmarks.harness import HOST, served, spawned, streamed, warm_allocator
 from support.ports import free_ports
 
 Read = Callable[[Batches], Iterator[list[bytes]]]
@@ -34,16 +34,8 @@ GATHER_BELOW_BYTES = 2048  # for smaller records, a vectorised copy beats a buff
 @contextlib.contextmanager
 def shardwire_stream(dataset: Dataset, direct: bool = True) -> Iterator[Read]:
     """shardwire with its defaults, which include a checksum on every message."""
-    with (
-        shardwire.serve({"bench": dataset.path}) as server,
-        shardwire.connect(server.endpoint, direct=direct) as source,
-    ):
-
-        def read(batches: Batches) -> Iterator[list[bytes]]:
-            with source.stream(batches) as stream:
-                yield from stream
-
-        yield read
+    with served(dataset.path, direct) as source:
+        yield partial(streamed, source)
 
 
 def shardwire_grpc(dataset: Dataset) -> contextlib.AbstractContextManager[Read]:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.harness import Settings
+from support.shards import write_bag
 
 Batches = list[NDArray[np.int64]]
 
@@ -66,9 +67,7 @@ def generate(workload: Workload, settings: Settings, times: int = 1) -> Dataset:
         rng = np.random.default_rng(0)
         sizes = rng.integers(workload.smallest, workload.largest, length, endpoint=True)
         noise = io.BytesIO(rng.bytes(int(sizes.sum())))
-        with bagz.Writer(str(path)) as writer:
-            for size in sizes.tolist():
-                writer.write(noise.read(size))
+        write_bag(path, map(noise.read, sizes.tolist()))
         with path.open("rb") as file:
             os.fsync(file.fileno())  # or the kernel writes it out during somebody's round
     return Dataset(path, length)
@@ -81,7 +80,5 @@ def generate_text(workload: Workload, settings: Settings) -> Dataset:
     text = b"".join(source.read_bytes() for source in sources)
     path, length = settings.folder / "text.bagz", total // workload.largest
     starts = np.random.default_rng(0).integers(0, len(text) - workload.largest, length)
-    with bagz.Writer(str(path)) as writer:
-        for start in starts.tolist():
-            writer.write(text[start : start + workload.largest])
+    write_bag(path, (text[start : start + workload.largest] for start in starts.tolist()))
     return Dataset(path, length)

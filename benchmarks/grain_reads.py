@@ -36,15 +36,11 @@ def against_local_file(dataset: Dataset, settings: harness.Settings) -> Iterator
         "Grain, local file, default threads": functools.partial(_local, threads=True),
         "Grain, local file, no threads": functools.partial(_local, threads=False),
     }
-    with contextlib.ExitStack() as stack:
-        clients = {
-            name: stack.enter_context(harness.spawned(_client, contender, dataset))
-            for name, contender in contenders.items()
-        }
-        timings = harness.alternate(clients, settings.rounds)
+    setups = {name: (_client, contender, dataset) for name, contender in contenders.items()}
+    timings = harness.race(setups, settings.rounds)
     ours = timings.pop(OURS)
     for name, rounds in timings.items():
-        yield Row(f"{WORKLOAD}: {name}", harness.describe(rounds))
+        yield harness.rate_row(f"{WORKLOAD}: {name}", rounds)
     fastest = [max(rates) for rates in zip(*map(harness.rates, timings.values()), strict=True)]
     yield Row(
         f"{WORKLOAD}: {OURS}",
@@ -76,10 +72,7 @@ def _client(
 
 @contextlib.contextmanager
 def _remote(dataset: Dataset) -> Iterator[Pipeline]:
-    with (
-        shardwire.serve({"bench": dataset.path}) as server,
-        shardwire.connect(server.endpoint) as source,
-    ):
+    with harness.served(dataset.path) as source:
         yield _planned(source)
 
 

@@ -18,13 +18,10 @@ import numpy as np
 import shardwire
 from benchmarks import datasets, harness
 from benchmarks.report import TIMES, Row, spread
-from shardwire.transport.credentials import Credentials
-from shardwire.transport.endpoints import Address
-from shardwire.transport.grpc.link import GrpcLink
 from shardwire_protos import methods
-from shardwire_protos.fetch import pack_request, request_for
 from shardwire_protos.limits import MAX_REQUEST_INDICES
 from shardwire_protos.v1 import shardwire_pb2 as pb
+from support.wire import Wire
 
 MIB = 1 << 20
 MEMORIES = (256 * MIB, 1024 * MIB)
@@ -137,12 +134,13 @@ def _normal(endpoint: str) -> Iterator[Callable[[float], tuple[float, float]]]:
 @contextlib.contextmanager
 def _greedy(endpoint: str, load: Load) -> Iterator[Callable[[], int]]:
     """The function starts the load, which runs until the process that it names is killed."""
-    [description] = GrpcLink(Address(endpoint, endpoint), Credentials()).describe(None, 30)
-    indices = np.random.default_rng(0).integers(description.length, size=load.indices)
-    if load.method == methods.FETCH:
-        request = pack_request(request_for(description, np.zeros_like(indices), indices, 0))
-    else:
-        request = pb.GetRequest(indices=indices.tolist()).SerializeToString()
+    with Wire(endpoint) as wire, shardwire.connect(endpoint, direct=False) as source:
+        indices = np.random.default_rng(0).integers(len(source), size=load.indices).tolist()
+        if load.method == methods.FETCH:
+            message = wire.fetch_request("bench", [(0, index) for index in indices])
+        else:
+            message = pb.GetRequest(indices=indices)
+    request = message.SerializeToString()
 
     def pester() -> None:
         channel = grpc.insecure_channel(endpoint, OPTIONS)

@@ -18,7 +18,8 @@ from typing import Any, TypeVar
 
 import psutil
 
-from benchmarks.report import spread
+import shardwire
+from benchmarks.report import TIMES, Row, ratios, spread
 
 T = TypeVar("T")
 Setup = Callable[..., AbstractContextManager[Callable[..., T]]]
@@ -98,6 +99,29 @@ def alternate(contenders: Mapping[str, Callable[[], T]], rounds: int) -> dict[st
     return results
 
 
+def race(setups: Mapping[str, tuple[Any, ...]], rounds: int) -> dict[str, list[Any]]:
+    """Gives each `(setup, *args)` to `spawned`, and calls what they yield in turns."""
+    with contextlib.ExitStack() as stack:
+        calls = {name: stack.enter_context(spawned(*setup)) for name, setup in setups.items()}
+        return alternate(calls, rounds)
+
+
+@contextlib.contextmanager
+def served(dataset: Any, direct: bool = True, **options: Any) -> Iterator[shardwire.Source]:
+    """A source with a server of its own, which gets the `options`."""
+    with (
+        shardwire.serve({"bench": dataset}, **options) as server,
+        shardwire.connect(server.endpoint, direct=direct) as source,
+    ):
+        yield source
+
+
+def streamed(source: shardwire.Source, batches: Iterable[Any]) -> Iterator[list[Any]]:
+    """A stream as a generator, so that a timing of it includes its start and its end."""
+    with source.stream(batches) as stream:
+        yield from stream
+
+
 def warm_allocator() -> None:
     """Puts glibc's malloc in the state of any process that has freed one large array.
 
@@ -148,3 +172,15 @@ def describe(timings: Sequence[Timing]) -> str:
     server = statistics.median(1e6 * each.server_cpu / each.records for each in timings)
     rate = spread([rate / 1000 for rate in rates(timings)], "k records/s")
     return f"{rate}; CPU µs a record: client {client:.2f}, server {server:.2f}"
+
+
+def rate_row(
+    measure: str,
+    timings: Sequence[Timing],
+    baseline: Sequence[Timing] = (),
+    against: str = "",
+    at_least: float | None = None,
+) -> Row:
+    """A contender's rate, and its ratio to that of `baseline`, whose name is `against`."""
+    ratio = ratios(rates(timings), rates(baseline)) if baseline else ()
+    return Row(measure, describe(timings), ratio, f"{TIMES} {against}", at_least)

@@ -15,7 +15,7 @@ from typing import Any
 import bagz
 
 import shardwire
-from benchmarks import datasets
+from benchmarks import datasets, harness
 from benchmarks.trainer import as_tensor
 
 BATCH_SIZE = datasets.MEDIUM.batch_size
@@ -84,8 +84,7 @@ def _shardwire_loader(place: Place, cache: Path, workers: int) -> Iterator[Any]:
     data = {"paths": f"{place.address}/*.bag", "endpoint_url": place.endpoint, "path_style": True}
     options = _loader_options(workers)
     with (
-        shardwire.serve({"data": data}, cache_dir=cache) as server,
-        shardwire.connect(server.endpoint) as source,
+        harness.served(data, cache_dir=cache) as source,
         shardwire.torch.DataLoader(source, collate_fn=as_tensor, **options) as loader,
     ):
         yield loader

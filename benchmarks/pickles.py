@@ -25,12 +25,8 @@ def run(settings: harness.Settings) -> Iterator[Row]:
     with shardwire.write_pickles(path) as writer:
         for index in range(count):  # about the cheapest to unpickle, which favours the baseline
             writer.write((index, index / 3, f"record {index}"))
-    with contextlib.ExitStack() as stack:
-        timed = {
-            name: stack.enter_context(harness.spawned(opener, name, path, count))
-            for name in (BASELINE, FIRST, AGAIN)
-        }
-        seconds = harness.alternate(timed, settings.rounds)
+    setups = {name: (opener, name, path, count) for name in (BASELINE, FIRST, AGAIN)}
+    seconds = harness.race(setups, settings.rounds)
     for name, rounds in seconds.items():
         yield Row(
             f"{count:,} small pickles: {name}",

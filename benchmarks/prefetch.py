@@ -10,7 +10,7 @@ import psutil
 import shardwire
 from benchmarks import contenders, datasets, harness, trainer, transport
 from benchmarks.datasets import Batches
-from benchmarks.report import TIMES, Row, ratios, spread
+from benchmarks.report import TIMES, Row, spread
 
 SMALL_BATCH = 16
 EPOCHS = 6  # of 4 KiB records: half a second at full rate, or four seconds of training
@@ -30,20 +30,13 @@ def run(settings: harness.Settings) -> Iterator[Row]:
 def small_batches(settings: harness.Settings) -> Iterator[Row]:
     workload = datasets.MEDIUM
     dataset = datasets.generate(workload, settings)
-    client = functools.partial(harness.spawned, transport.client, contenders.shardwire_stream)
-    with (
-        client(dataset, dataset.shuffled(workload.batch_size, EPOCHS)) as large,
-        client(dataset, dataset.shuffled(SMALL_BATCH, EPOCHS)) as small,
-    ):
-        timings = harness.alternate({"large": large, "small": small}, settings.rounds)
-    yield Row(str(workload), harness.describe(timings["large"]))
-    yield Row(
-        f"{workload.name} records, batches of {SMALL_BATCH}",
-        harness.describe(timings["small"]),
-        ratio=ratios(harness.rates(timings["small"]), harness.rates(timings["large"])),
-        unit=f"{TIMES} batches of {workload.batch_size}",
-        at_least=0.7,
-    )
+    client = transport.client, contenders.shardwire_stream, dataset
+    sizes = workload.batch_size, SMALL_BATCH
+    setups = {str(size): (*client, dataset.shuffled(size, EPOCHS)) for size in sizes}
+    large, small = harness.race(setups, settings.rounds).values()
+    yield harness.rate_row(str(workload), large)
+    measure = f"{workload.name} records, batches of {SMALL_BATCH}"
+    yield harness.rate_row(measure, small, large, f"batches of {workload.batch_size}", 0.7)
 
 
 def distant_trainer(settings: harness.Settings) -> Iterator[Row]:
@@ -69,12 +62,8 @@ def distant_trainer(settings: harness.Settings) -> Iterator[Row]:
 def _train(connect: trainer.Connect, batches: Batches, prefetch: bool) -> trainer.Waits:
     harness.warm_allocator()
     with connect() as source:
-
-        def stream() -> Iterator[list[bytes]]:
-            with source.stream(batches) as prefetched:
-                yield from prefetched
-
-        return trainer.train(stream() if prefetch else map(source.get_batch, batches))
+        read = harness.streamed(source, batches) if prefetch else map(source.get_batch, batches)
+        return trainer.train(read)
 
 
 def stalled_consumer(settings: harness.Settings) -> Iterator[Row]:

@@ -10,7 +10,7 @@ from typing import Any
 import shardwire
 from benchmarks import datasets, harness, trainer
 from benchmarks.datasets import Dataset
-from benchmarks.report import TIMES, Row, ratios
+from benchmarks.report import Row
 
 WORKLOAD = datasets.MEDIUM
 EPOCHS = 6  # half a second at full rate, or four seconds of training
@@ -31,19 +31,11 @@ def run(settings: harness.Settings) -> Iterator[Row]:
 
 
 def against_the_stream(dataset: Dataset, settings: harness.Settings) -> Iterator[Row]:
-    with (
-        harness.spawned(_client, _stream, dataset) as stream,
-        harness.spawned(_client, _loader, dataset) as loader,
-    ):
-        timings = harness.alternate({"stream": stream, "loader": loader}, settings.rounds)
-    yield Row(f"{WORKLOAD}: `stream`", harness.describe(timings["stream"]))
-    yield Row(
-        f"{WORKLOAD}: `shardwire.torch.DataLoader`, no workers",
-        harness.describe(timings["loader"]),
-        ratio=ratios(harness.rates(timings["loader"]), harness.rates(timings["stream"])),
-        unit=f"{TIMES} `stream`",
-        at_least=0.8,
-    )
+    setups = {"stream": (_client, _stream, dataset), "loader": (_client, _loader, dataset)}
+    stream, loader = harness.race(setups, settings.rounds).values()
+    yield harness.rate_row(f"{WORKLOAD}: `stream`", stream)
+    measure = f"{WORKLOAD}: `shardwire.torch.DataLoader`, no workers"
+    yield harness.rate_row(measure, loader, stream, "`stream`", at_least=0.8)
 
 
 def distant_trainer(dataset: Dataset, settings: harness.Settings) -> Iterator[Row]:
@@ -60,8 +52,7 @@ def distant_trainer(dataset: Dataset, settings: harness.Settings) -> Iterator[Ro
 
 
 def _stream(source: shardwire.Source) -> Iterator[Any]:
-    with source.stream(shardwire.Plan(source, WORKLOAD.batch_size, epochs=EPOCHS)) as batches:
-        yield from batches
+    yield from harness.streamed(source, shardwire.Plan(source, WORKLOAD.batch_size, epochs=EPOCHS))
 
 
 def _loader(source: shardwire.Source, **options: Any) -> Iterator[Any]:
@@ -76,10 +67,7 @@ def _client(
 ) -> Iterator[Callable[[], harness.Timing]]:
     """Checks an epoch's records, which also warms both sides, and yields a timed round."""
     harness.warm_allocator()
-    with (
-        shardwire.serve({"bench": dataset.path}) as server,
-        shardwire.connect(server.endpoint) as source,
-    ):
+    with harness.served(dataset.path) as source:
         reference, plan = dataset.reader(), shardwire.Plan(source, WORKLOAD.batch_size)
         for indices, records in zip(plan, itertools.islice(read(source), len(plan)), strict=True):
             if records != reference.read_indices(indices):

@@ -16,7 +16,6 @@ import grpc
 import numpy as np
 import uvloop
 
-import shardwire
 from benchmarks import contenders, datasets, harness, transport
 from benchmarks.datasets import Batches, Dataset
 from benchmarks.report import Row, ratios, spread
@@ -50,8 +49,8 @@ def compressed(settings: harness.Settings) -> Row:
 
 def single(settings: harness.Settings) -> Row:
     dataset = datasets.generate(WORKLOAD, settings)
-    with harness.spawned(_one_by_one, dataset) as lane, harness.spawned(_bare_unary) as bare:
-        ours, theirs = harness.alternate({"ours": lane, "theirs": bare}, settings.rounds).values()
+    setups = {"ours": (_one_by_one, dataset), "theirs": (_bare_unary,)}
+    ours, theirs = harness.race(setups, settings.rounds).values()
     return Row(
         "the time of one `source[i]`, against a bare unary gRPC call",
         f"{spread(ours, ' µs')}, against {spread(theirs, ' µs')}",
@@ -71,10 +70,7 @@ def _median_microseconds(read: Callable[[int], object], length: int) -> float:
 
 @contextlib.contextmanager
 def _one_by_one(dataset: Dataset) -> Iterator[Callable[[], float]]:
-    with (
-        shardwire.serve({"bench": dataset.path}) as server,
-        shardwire.connect(server.endpoint) as source,
-    ):
+    with harness.served(dataset.path) as source:
         yield partial(_median_microseconds, source.__getitem__, dataset.length)
 
 

@@ -9,14 +9,13 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import bagz
 import psutil
 
 import shardwire
 from benchmarks import datasets, harness
 from benchmarks.datasets import Dataset, Workload
 from benchmarks.report import TIMES, Row, ratios, spread
-from shardwire_server.config.paths import shard_names
+from support.shards import write_bag, write_shards
 
 STREAMS, STREAM_PROCESSES = 64, 8
 STREAM_SECONDS = 10.0  # each of so many streams gets only about one message a second
@@ -92,42 +91,28 @@ def _streams(endpoint: str) -> Iterator[Callable[[int, float], list[float]]]:
 def many_shards(workload: Workload, settings: harness.Settings) -> Iterator[Row]:
     dataset = datasets.generate(workload, settings)
     many = MANY_SHARDS // 10 if settings.quick else MANY_SHARDS
-    with contextlib.ExitStack() as stack:
-        clients = {
-            str(count): stack.enter_context(
-                harness.spawned(_sharded, _reshard(dataset, count), workload.batch_size)
-            )
-            for count in (FEW_SHARDS, many)
-        }
-        few, more = harness.alternate(clients, settings.rounds).values()
-    against = f"{TIMES} {FEW_SHARDS} shards"
+    setups = {
+        str(count): (_sharded, _reshard(dataset, count), workload.batch_size)
+        for count in (FEW_SHARDS, many)
+    }
+    few, more = harness.race(setups, settings.rounds).values()
+    against = f"{FEW_SHARDS} shards"
     if workload is datasets.MEDIUM:
         yield Row(
             f"{many:,} shards: `connect`",
             spread([1000 * seconds for seconds, _ in more], " ms"),
             ratio=ratios([seconds for seconds, _ in more], [seconds for seconds, _ in few]),
-            unit=against,
+            unit=f"{TIMES} {against}",
             under=20,
         )
     timings, baseline = [timing for _, timing in more], [timing for _, timing in few]
-    yield Row(
-        f"{many:,} shards: {workload}",
-        harness.describe(timings),
-        ratio=ratios(harness.rates(timings), harness.rates(baseline)),
-        unit=against,
-        at_least=0.5,
-    )
+    measure = f"{many:,} shards: {workload}"
+    yield harness.rate_row(measure, timings, baseline, against, at_least=0.5)
 
 
 def _reshard(dataset: Dataset, shards: int) -> str:
-    name = str(dataset.path.with_name(f"{dataset.path.stem}@{shards}.bag"))
-    reader = dataset.reader()
-    for shard, path in enumerate(shard_names(name)):
-        start, end = (dataset.length * at // shards for at in (shard, shard + 1))
-        with bagz.Writer(path) as writer:
-            for record in reader.read_indices(range(start, end)):
-                writer.write(record)
-    return name
+    name = dataset.path.with_name(f"{dataset.path.stem}@{shards}.bag")
+    return write_shards(name, dataset.reader().read())
 
 
 @contextlib.contextmanager
@@ -156,9 +141,7 @@ def many_records(settings: harness.Settings) -> Iterator[Row]:
     starts = {}
     for count in fewer, 10 * fewer:
         path = settings.folder / f"records-{count:09}.bag"
-        with bagz.Writer(str(path)) as writer:
-            for index in range(count):
-                writer.write(index.to_bytes(16, "little"))
+        write_bag(path, (index.to_bytes(16, "little") for index in range(count)))
         starts[str(count)] = functools.partial(_start, path)
     few, more = harness.alternate(starts, settings.rounds).values()
     measures = (("start-up", " s", 10), ("server memory", " MiB", 10), ("pickled source", " B", 1))

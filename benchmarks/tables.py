@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 
 import shardwire
 from benchmarks import harness
-from benchmarks.report import TIMES, Row, ratios, spread
+from benchmarks.report import TIMES, Row, spread
 
 VARIABLE = "SHARDWIRE_BENCH_CARBON"
 SAMPLE = Path(__file__).resolve().parents[2] / "shared/samples/carbon/public_pycarbon_mnist"
@@ -39,23 +39,17 @@ def run(settings: harness.Settings) -> Iterator[Row]:
         TENTH: (served, parquet, parquet, size // 10),
         NONE: (served, parquet, parquet, 0),
     }
-    with contextlib.ExitStack() as stack:
-        timed = {name: stack.enter_context(harness.spawned(*each)) for name, each in setups.items()}
-        results = harness.alternate(timed, settings.rounds)
+    results = harness.race(setups, settings.rounds)
     timings = {name: [timing for timing, _ in rounds] for name, rounds in results.items()}
-    yield Row(f"{size / 1e6:,.0f} MB of rows: {BASELINE}", harness.describe(timings[BASELINE]))
+    yield harness.rate_row(f"{size / 1e6:,.0f} MB of rows: {BASELINE}", timings[BASELINE])
     for name, other, target in (
         (PARQUET, BASELINE, 10),
         (CARBON, PARQUET, 0.5),
         (TENTH, PARQUET, 0.3),
     ):
-        yield Row(
-            f"remote, warm: {name}",
-            harness.describe(timings[name]),
-            ratios(harness.rates(timings[name]), harness.rates(timings[other])),
-            unit=f"{TIMES} {'pyarrow' if other == BASELINE else other}",
-            at_least=target,
-        )
+        against = "pyarrow" if other == BASELINE else other
+        measure = f"remote, warm: {name}"
+        yield harness.rate_row(measure, timings[name], timings[other], against, target)
     heaps = {name: [heap / 1e6 for _, heap in rounds] for name, rounds in results.items()}
     added = [ours - bare for ours, bare in zip(heaps[TENTH], heaps[NONE], strict=True)]
     yield Row(
@@ -111,9 +105,8 @@ def served(folder: Path, reference: Path, memory: int) -> Iterator[Round]:
         if source.get_batch(plan[0]) != ds.dataset(reference).take(plan[0]).to_pylist():
             raise RuntimeError(f"{folder} does not give the rows that pyarrow reads.")
 
-        def epoch() -> Iterator[list[object]]:
-            with source.stream(plan) as batches:
-                yield from batches
+        def epoch() -> harness.Timing:
+            return harness.time_batches(harness.streamed(source, plan))
 
-        harness.time_batches(epoch())
-        yield lambda: (harness.time_batches(epoch()), harness.heap_of(server.pid))
+        epoch()
+        yield lambda: (epoch(), harness.heap_of(server.pid))

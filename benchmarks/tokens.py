@@ -78,36 +78,18 @@ def _olmo_documents(paths: list[Path], work_dir: Path) -> Any:
 
 
 def shuffled_windows(paths: list[Path], peer: str, rounds: int) -> Iterator[Row]:
-    with (
-        harness.spawned(_client, _served_windows, paths) as ours,
-        harness.spawned(_client, _olmo_windows, paths) as theirs,
-    ):
-        timings = harness.alternate({"ours": ours, "theirs": theirs}, rounds)
+    setups = {"ours": (_client, _served_windows, paths), "theirs": (_client, _olmo_windows, paths)}
+    ours, theirs = harness.race(setups, rounds).values()
     measure = f"shuffled {WINDOW_TOKENS:,}-token windows, batches of {BATCH_SIZE}"
-    yield Row(f"{measure}: {peer}, local", harness.describe(timings["theirs"]))
-    yield Row(
-        f"{measure}: shardwire, remote",
-        harness.describe(timings["ours"]),
-        ratio=ratios(harness.rates(timings["ours"]), harness.rates(timings["theirs"])),
-        unit=f"{TIMES} OLMo-core",
-        at_least=3,
-    )
+    yield harness.rate_row(f"{measure}: {peer}, local", theirs)
+    yield harness.rate_row(f"{measure}: shardwire, remote", ours, theirs, "OLMo-core", at_least=3)
 
 
 @contextlib.contextmanager
 def _served_windows(paths: list[Path]) -> Iterator[Read]:
     dataset = {"paths": paths, "vocab_size": VOCAB_SIZE, "eos_token_id": EOS}
-    with (
-        shardwire.serve({"bench": dataset}, cache_dir=paths[0].parent) as server,
-        shardwire.connect(server.endpoint) as documents,
-    ):
-        windows = documents.windows(WINDOW_TOKENS)
-
-        def read(batches: Batches) -> Iterator[list[Any]]:
-            with windows.stream(batches) as stream:
-                yield from stream
-
-        yield read
+    with harness.served(dataset, cache_dir=paths[0].parent) as documents:
+        yield functools.partial(harness.streamed, documents.windows(WINDOW_TOKENS))
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 
 from benchmarks import contenders, datasets, harness
 from benchmarks.datasets import Batches, Dataset
-from benchmarks.report import TIMES, Row, ratios
+from benchmarks.report import Row, ratios
 
 Contender = Callable[[Dataset], AbstractContextManager[contenders.Read]]
 
@@ -46,15 +46,10 @@ def run(settings: harness.Settings) -> Iterator[Row]:
         dataset = datasets.generate(workload, settings)
         batches = dataset.shuffled(workload.batch_size, epochs)
         timings = race(CONTENDERS, dataset, batches, settings.rounds)
-        baseline = harness.rates(timings[BASELINE])
         for name, rounds in timings.items():
-            yield Row(
-                f"{workload}: {name}",
-                harness.describe(rounds),
-                ratio=() if name == BASELINE else ratios(harness.rates(rounds), baseline),
-                unit=f"{TIMES} {BASELINE}",
-                at_least=target if name == OURS else None,
-            )
+            baseline = () if name == BASELINE else timings[BASELINE]
+            at_least = target if name == OURS else None
+            yield harness.rate_row(f"{workload}: {name}", rounds, baseline, BASELINE, at_least)
         for peer, multiple in PEER_TARGETS.items():
             yield Row(
                 f"{workload}: {OURS} against {peer}",
@@ -67,12 +62,8 @@ def run(settings: harness.Settings) -> Iterator[Row]:
 def race(
     entrants: Mapping[str, Contender], dataset: Dataset, batches: Batches, rounds: int
 ) -> dict[str, list[harness.Timing]]:
-    with contextlib.ExitStack() as stack:
-        clients = {
-            name: stack.enter_context(harness.spawned(client, contender, dataset, batches))
-            for name, contender in entrants.items()
-        }
-        return harness.alternate(clients, rounds)
+    setups = {name: (client, each, dataset, batches) for name, each in entrants.items()}
+    return harness.race(setups, rounds)
 
 
 @contextlib.contextmanager

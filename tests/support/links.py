@@ -20,9 +20,9 @@ _OUTSIDE = "SHARDWIRE_TEST_OUTER_NAMESPACE"
 
 class Proxy:
     """Relays TCP to `endpoint` and its lane. Each connection's replies are held to `rate` bytes a
-    second."""
+    second. Unless `lane` gives the lane's port, the server is asked for it at each connection."""
 
-    def __init__(self, endpoint, rate=None):
+    def __init__(self, endpoint, rate=None, lane=None):
         host, _, port = endpoint.rpartition(":")
         self.rate = rate
         self._flips = {UP: [], DOWN: []}
@@ -32,7 +32,7 @@ class Proxy:
         grpc_port, self.lane_port = (each.getsockname()[1] for each in self._listeners)
         self.endpoint = f"127.0.0.1:{grpc_port}"
         _start(self._accept, self._listeners[0], lambda: (host, int(port)))
-        _start(self._accept, self._listeners[1], lambda: (host, offer(endpoint).port))
+        _start(self._accept, self._listeners[1], lambda: (host, lane or offer(endpoint).port))
 
     def __enter__(self):
         return self

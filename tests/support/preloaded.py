@@ -24,8 +24,9 @@ COMMAND = [sys.executable, "-m", "shardwire"]
 LIBRARIES = (
     *("asyncio", "google.protobuf.descriptor_pb2", "importlib.metadata", "msgspec", "numpy.typing"),
     *("prometheus_client", "ssl", "tomllib", "typer", "uvloop", "wcmatch.glob", "zstandard"),
+    *("pydantic.main", "pydantic.type_adapter"),  # which some releases of typer load
 )
-SERVER = ("shardwire.cli", "shardwire_server.process.main")
+SERVER = (*LIBRARIES, "shardwire.cli", "shardwire_server.process.main")
 
 # Variables that neither the interpreter nor those modules read while they load.
 _READ_LATER = ("SHARDWIRE_", "PYTEST_", "AWS_")
@@ -158,9 +159,16 @@ class Forked:
         return tuple(output and output.result() for output in outputs)
 
 
+def _reap(*signalled):
+    """Ignoring the signal would do too, but `time` would then miss what the forks cost."""
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
 def _await_request():
     """Returns only in a fork, once for each request."""
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    signal.signal(signal.SIGCHLD, _reap)
     with socket.socket(fileno=os.dup(0)) as requests:
         while True:
             request, descriptors, *_ = socket.recv_fds(requests, _REQUEST_BYTES, 4)
@@ -200,7 +208,8 @@ def _take_streams(descriptors):
 
 def _main():
     for module in sys.argv[1:]:
-        importlib.import_module(module)
+        with contextlib.suppress(ImportError):  # a fork that needs it will say so
+            importlib.import_module(module)
     gc.freeze()  # so that a fork's collections leave the shared pages alone
     (arguments, env, cwd, umask), (*streams, reports) = _await_request()
     _fork_and_report(streams, reports)

@@ -75,8 +75,10 @@ STRESS = """
     import gc, os, signal, sys, threading, shardwire
     from support.shards import index_of
 
+    connect = shardwire.connect
+    gc.freeze()  # the modules, so that each child collects only what the source has made
     sys.setswitchinterval(1e-5)
-    source = shardwire.connect(sys.argv[1], timeout=30)
+    source = connect(sys.argv[1], timeout=30)
     done, passes = threading.Event(), []
 
     def single():
@@ -105,7 +107,7 @@ STRESS = """
         thread.start()
     statuses = []
     while len(statuses) < int(sys.argv[2]):
-        starting = source.stream(shardwire.Plan(source, 512, epochs=None))
+        starting = source.stream(shardwire.Plan(source, 512, epochs=None), max_bytes=4 << 20)
         next(starting)
         children = [os.fork() or child(index) for index in range(4)]
         statuses += [os.waitpid(pid, 0)[1] for pid in children]

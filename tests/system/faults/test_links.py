@@ -11,7 +11,7 @@ import pytest
 
 import shardwire
 from support.cluster import endpoints
-from support.lanes import lane_is_on, settled_on_transport
+from support.lanes import lane_is_on, offer, settled_on_transport
 from support.links import DOWN, UP, Proxy, direct_through, isolated, why_not_isolated
 from support.reading import counted
 from support.shards import write_shards
@@ -90,7 +90,7 @@ def test_flipped_bits_are_noticed_counted_and_fetched_again(server, records, dir
 def test_a_flipped_bit_anywhere_in_the_framing_changes_no_record(server, records):
     def failures(direction, offset, bit):
         with (
-            Proxy(server.endpoint) as link,
+            Proxy(server.endpoint, lane=lane) as link,
             shardwire.connect(link.endpoint, timeout=6, direct=direct_through(link)) as source,
         ):
             settled_on_transport(source)
@@ -104,6 +104,7 @@ def test_a_flipped_bit_anywhere_in_the_framing_changes_no_record(server, records
             stats = source.stats()
             return stats["retries"] - (0 if lane_is_on() else stats["checksum_failures"])
 
+    lane = offer(server.endpoint).port
     rng = random.Random(int(os.environ.get("SHARDWIRE_TEST_SEED", 0)))
     flips = [(way, offset, rng.randrange(8)) for way in (UP, DOWN) for offset in range(120)]
     with ThreadPoolExecutor(48) as threads:  # some flips leave a call waiting for its deadline
