@@ -5,7 +5,6 @@ import random
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
@@ -13,6 +12,7 @@ import shardwire
 from support.cluster import endpoints
 from support.lanes import lane_is_on, offer, settled_on_transport
 from support.links import DOWN, UP, Proxy, direct_through, isolated, why_not_isolated
+from support.programs import python_path
 from support.reading import counted
 from support.shards import write_shards
 
@@ -24,6 +24,7 @@ import shardwire
 from support.cluster import endpoints, parts, running
 from support.lanes import offer
 from support.links import cut_off
+from support.programs import python_path
 from support.reading import Reading, counted
 from support.shards import make_records
 
@@ -44,7 +45,7 @@ def test_a_stream_is_unchanged_when_a_replica_is_cut_off(train_paths):
         pytest.skip(reason)
     hedges = subprocess.check_output(
         [*isolated(), sys.executable, "-c", _PARTITION, train_paths],
-        env={**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])},
+        env={**os.environ, "PYTHONPATH": python_path()},
         timeout=90,
     )
     assert int(hedges) > 0
