@@ -12,11 +12,11 @@ import xxhash
 from shardwire_core.arrays import Hashes
 from shardwire_protos.content import FULLY_HASHED_BYTES
 from shardwire_server.formats.format import Host, Opened
+from shardwire_server.formats.stream import chunks
 from shardwire_server.storage.disk_cache import disk_cache, key_for
 from shardwire_server.storage.files import Files
 
 _SAMPLED_FILES, _SAMPLES, _SAMPLE_BYTES = 16, 32, 4 << 10  # of a shard, of a file, of a sample
-_CHUNK_BYTES = 1 << 20
 # Less than this is hashed about as fast as the cache is asked.
 _CACHED_BYTES, _CACHED_FILES = 4 << 20, 256
 # Enough to hide the waits of a cold or a network disk. Small shards would only fight for the GIL.
@@ -49,7 +49,7 @@ def content_hashes(opened: Opened, host: Host) -> Hashes:
 def _hashed(shards: Sequence[list[_File]], size: int, full: bool, host: Host) -> Hashes:
     def hash_of(shard: list[_File]) -> int:
         samples = _half(piece for file in _spread(shard) for piece in _samples(*file))
-        every = _half(piece for file in shard for piece in _chunks(*file)) if full else 0
+        every = _half(piece for file in shard for piece in chunks(*file)) if full else 0
         return samples << 32 | every
 
     threaded = size > _THREADED_SHARD_BYTES * sum(map(len, shards)) or not full
@@ -83,9 +83,3 @@ def _samples(files: Files, file: int) -> list[bytes]:
         return files.read(file, [(0, size)])
     middles = (size * (2 * at + 1) // (2 * _SAMPLES) for at in range(_SAMPLES))
     return files.read(file, [(middle, _SAMPLE_BYTES) for middle in middles])
-
-
-def _chunks(files: Files, file: int) -> Iterator[bytes]:
-    size = int(files.sizes[file])
-    for start in range(0, size, _CHUNK_BYTES):
-        yield from files.read(file, [(start, min(_CHUNK_BYTES, size - start))])

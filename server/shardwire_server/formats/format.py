@@ -151,7 +151,7 @@ class Format(Generic[_P]):
     # Whether files are expected to be added while it is served, which calls for a snapshot.
     grows: bool = False
     # Its options that only choose files, so that a snapshot's list stands for them.
-    choosing_options: tuple[str, ...] = ()
+    choosing: tuple[str, ...] = ()
 
     def list_files(self, listing: Listing, placement: Placement | None = None) -> FileSet:
         """Lists a dataset's files, and refuses them if they are not one whole dataset."""

@@ -48,7 +48,6 @@ Emit: TypeAlias = Callable[[Ints], None]
 # Scans the file of that number. It emits the index piece by piece, reports the bytes that it has
 # read to `Advance`, and returns anything else worth keeping, as JSON values.
 Scan: TypeAlias = Callable[[int, Emit, Advance], Notes]
-_Stamp: TypeAlias = list[int | str]
 
 
 @dataclass(frozen=True)
@@ -64,29 +63,90 @@ class _Interrupted(Exception):
     """Another scan has failed, or the user has given up."""
 
 
-def load_indexes(data: Files, recipe: Callable[[int], str], scan: Scan, host: Host) -> Indexes:
-    """Returns each file's index, from the cache or a scan. `recipe` names what else it needs."""
-    files = range(len(data.paths))
-    keys = [json.dumps([data.paths[file], recipe(file)]) for file in files]
-    # The sample catches a new file that has the old one's inode, size and time.
-    samples = each_file(data, lambda file: xxhash.xxh3_64_hexdigest(sample(data, file)))
-    stamps: list[_Stamp] = [
-        [VERSION, keys[file], data.identity(file), samples[file]] for file in files
-    ]
-    folder = wanted_folder(host.cache_dir, INDEXES).absolute()
-    paths = [folder / f"{xxhash.xxh3_128_hexdigest(key.encode())}.index" for key in keys]
+@dataclass
+class _Index:
+    """An index on the disk. `stamp` names what it must have been built from."""
+
+    path: Path
+    stamp: list[int | str]
+
+    @property
+    def seed(self) -> int:
+        return xxhash.xxh32_intdigest(json.dumps(self.stamp).encode())
+
+    def is_current(self) -> bool:
+        """Tells whether the index is there, whole, and of the file as it is now."""
+        with contextlib.suppress(ShardwireError):
+            stored, digest = LocalFiles([str(self.path)], mapped=False), xxhash.xxh3_64()
+            end = max(0, int(stored.sizes[0]) - 8)
+            for at in range(0, end, _CHUNK_BYTES):
+                digest.update(*stored.read(0, [(at, min(_CHUNK_BYTES, end - at))]))
+            if end and stored.read(0, [(end, 8)]) == [digest.intdigest().to_bytes(8, "little")]:
+                return self.trailer(stored, 0) is not None
+        return False
+
+    def trailer(self, stored: Files, file: int) -> Notes | None:
+        """Reads the trailer, if it has the stamp and counts the numbers that lie before it."""
+        end = int(stored.sizes[file]) - 16
+        length = int.from_bytes(stored.read(file, [(end, 8)])[0], "little") if end > 0 else 0
+        with contextlib.suppress(ValueError, RecursionError):
+            if 0 < length <= end:
+                match trailer := json.loads(stored.read(file, [(end - length, length)])[0]):
+                    case {"stamp": self.stamp, "count": int(count), "notes": dict()}:
+                        return trailer if 8 * count == end - length else None
+        return None
+
+    def write(self, partial: Path, mode: int, scan: Callable[[Emit], Notes]) -> None:
+        digest, seed = xxhash.xxh3_64(), self.seed
+        with _writing(self.path):
+            partial.unlink(missing_ok=True)  # a killed builder's, and perhaps another user's
+            file = os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
+
+        def write(data: bytes) -> None:
+            digest.update(data)
+            with _writing(self.path):  # not around the scan, whose errors are its own
+                file.write(data)
+
+        try:
+            notes = scan(lambda numbers: write(with_checks(numbers, seed, file.tell() // 8)))
+            text = json.dumps({"stamp": self.stamp, "count": file.tell() // 8, "notes": notes})
+            write(text.encode() + len(text).to_bytes(8, "little"))
+            write(digest.intdigest().to_bytes(8, "little"))
+            with _writing(self.path):
+                file.close()
+                partial.replace(self.path)  # no fsync: what a crash leaves fails its checksum
+        except BaseException:
+            with contextlib.suppress(OSError), contextlib.closing(file):
+                partial.unlink()
+            raise
+
+
+def load_indexes(data: Files, recipes: Sequence[str], scan: Scan, host: Host) -> Indexes:
+    """Returns the index of each file that has a recipe, from the cache or else from a scan.
+
+    A recipe names all that the scan depends on besides the file.
+    """
+    folder = wanted = wanted_folder(host.cache_dir, INDEXES).absolute()
+
+    def index_of(file: int) -> _Index:
+        key = json.dumps([data.paths[file], recipes[file]])
+        # The sample catches a new file that has the old one's inode, size and time.
+        stamp = VERSION, key, data.identity(file), xxhash.xxh3_64_hexdigest(sample(data, file))
+        return _Index(wanted / f"{xxhash.xxh3_128_hexdigest(key.encode())}.index", list(stamp))
+
+    every = each_file(data, index_of, count=len(recipes))
     for _ in range(_TRIES):
         with contextlib.ExitStack() as opening:
             opening.enter_context(_no_eviction(folder))
-            if missing := [file for file in files if not _is_current(paths[file], stamps[file])]:
+            if missing := {at: each for at, each in enumerate(every) if not each.is_current()}:
                 folder = cache_folder(host.cache_dir, INDEXES)
                 opening.enter_context(_no_eviction(folder))  # it may be new, or another one
-                for file in missing:
-                    paths[file] = folder / paths[file].name
-                _build(data, missing, paths, stamps, scan, host)
-            indexes = _opened(paths, stamps)
+                for index in missing.values():
+                    index.path = folder / index.path.name
+                _build(data, missing, scan, host)
+            indexes = _opened(every)
         if indexes:
-            if missing and folder == wanted_folder(host.cache_dir, INDEXES).absolute():
+            if missing and folder == wanted:
                 disk_cache(host.cache_dir, host.cache_size).count_indexes()
             return indexes
     raise UnavailableError(
@@ -107,17 +167,10 @@ def _no_eviction(folder: Path) -> Iterator[None]:
         yield
 
 
-def _build(
-    data: Files,
-    missing: list[int],
-    paths: Sequence[Path],
-    stamps: Sequence[_Stamp],
-    scan: Scan,
-    host: Host,
-) -> None:
+def _build(data: Files, missing: dict[int, _Index], scan: Scan, host: Host) -> None:
     stopped = threading.Event()
 
-    def build(file: int, advance: Advance) -> None:
+    def build(file: int, index: _Index, advance: Advance) -> None:
         def advance_or_stop(amount: int) -> None:
             if stopped.is_set():
                 raise _Interrupted
@@ -128,101 +181,33 @@ def _build(
             data.check_unchanged(np.array([file]))
             return notes
 
-        with _build_lock(paths[file], lambda: advance_or_stop(0)) as partial:
-            if _is_current(paths[file], stamps[file]):  # another process has built it meanwhile
+        with _build_lock(index.path, lambda: advance_or_stop(0)) as partial:
+            if index.is_current():  # another process has built it meanwhile
                 advance(int(data.sizes[file]))
             else:
                 mode = no_wider_than([data.paths[file]], partial.parent) & ~0o022
-                _write(partial, paths[file], mode, stamps[file], checked_scan)
+                index.write(partial, mode, checked_scan)
 
-    with host.progress("Indexing", int(data.sizes[missing].sum())) as advance:
+    with host.progress("Indexing", int(data.sizes[list(missing)].sum())) as advance:
         threads = _MOST_THREADS if data.remote else min(_MOST_THREADS, max(2, os.cpu_count() or 1))
         pool = ThreadPoolExecutor(threads, "shardwire-scan")
         try:
-            for built in [pool.submit(build, file, advance) for file in missing]:
+            for built in [pool.submit(build, *each, advance) for each in missing.items()]:
                 built.result()
         finally:
             stopped.set()
             pool.shutdown(cancel_futures=True)
 
 
-def _is_current(path: Path, stamp: _Stamp) -> bool:
-    """Tells whether the index is there, whole, and of the file as it is now."""
-    try:
-        index = LocalFiles([str(path)], mapped=False)
-        end, digest = int(index.sizes[0]) - 8, xxhash.xxh3_64()
-        if end < 8:
-            return False
-        for start in range(0, end, _CHUNK_BYTES):
-            digest.update(*index.read(0, [(start, min(_CHUNK_BYTES, end - start))]))
-        whole = index.read(0, [(end, 8)]) == [digest.intdigest().to_bytes(8, "little")]
-        return whole and _trailer(index, 0, stamp) is not None
-    except ShardwireError:
-        return False
-
-
-def _opened(paths: Sequence[Path], stamps: Sequence[_Stamp]) -> Indexes | None:
-    try:
-        files = LockedFiles([str(path) for path in paths])
-        found = [_trailer(files, file, stamp) for file, stamp in enumerate(stamps)]
-    except ShardwireError:
-        return None
-    trailers = [trailer for trailer in found if trailer]
-    if len(trailers) < len(found):
-        return None
-    counts = np.array([trailer["count"] for trailer in trailers], np.int64)
-    numbers = IndexFiles(files, counts, np.array(list(map(_seed, stamps)), np.int64))
-    return Indexes(numbers, counts, [trailer["notes"] for trailer in trailers])
-
-
-def _seed(stamp: _Stamp) -> int:
-    return xxhash.xxh32_intdigest(json.dumps(stamp).encode())
-
-
-def _trailer(indexes: Files, file: int, stamp: _Stamp) -> Notes | None:
-    """Reads the trailer, if it has that stamp and counts the numbers that lie before it."""
-    end = int(indexes.sizes[file]) - 16
-    length = int.from_bytes(indexes.read(file, [(end, 8)])[0], "little") if end > 0 else 0
-    if not 0 < length <= end:
-        return None
-    try:
-        trailer: Notes = json.loads(indexes.read(file, [(end - length, length)])[0])
-        counted = type(trailer["count"]) is int and 8 * trailer["count"] == end - length
-        sound = counted and type(trailer["notes"]) is dict
-        return trailer if sound and trailer["stamp"] == stamp else None
-    except (ValueError, KeyError, TypeError, RecursionError):
-        return None
-
-
-def _write(
-    partial: Path,
-    path: Path,
-    mode: int,
-    stamp: _Stamp,
-    scan: Callable[[Emit], Notes],
-) -> None:
-    digest, seed = xxhash.xxh3_64(), _seed(stamp)
-    with _writing(path):
-        partial.unlink(missing_ok=True)  # a killed builder's, and perhaps another user's
-        file = os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb")
-
-    def write(data: bytes) -> None:
-        digest.update(data)
-        with _writing(path):  # not around the scan, whose errors are its own
-            file.write(data)
-
-    try:
-        notes = scan(lambda numbers: write(with_checks(numbers, seed, file.tell() // 8)))
-        text = json.dumps({"stamp": stamp, "count": file.tell() // 8, "notes": notes}).encode()
-        write(text + len(text).to_bytes(8, "little"))
-        write(digest.intdigest().to_bytes(8, "little"))
-        with _writing(path):
-            file.close()
-            partial.replace(path)  # no fsync: what a crash leaves fails its checksum
-    except BaseException:
-        with contextlib.suppress(OSError), contextlib.closing(file):
-            partial.unlink()
-        raise
+def _opened(every: Sequence[_Index]) -> Indexes | None:
+    with contextlib.suppress(ShardwireError):
+        files = LockedFiles([str(index.path) for index in every])
+        trailers = [found for at, each in enumerate(every) if (found := each.trailer(files, at))]
+        if len(trailers) == len(every):
+            counts = np.array([trailer["count"] for trailer in trailers], np.int64)
+            numbers = IndexFiles(files, counts, np.array([each.seed for each in every], np.int64))
+            return Indexes(numbers, counts, [trailer["notes"] for trailer in trailers])
+    return None
 
 
 @contextlib.contextmanager

@@ -30,7 +30,7 @@ def scan_ranges(
     `scan` emits arrays with a row of start and end for each record or, without `gaps`, just ends.
     `recipe` names the scan, with its version and every option that changes its result.
     """
-    indexes = load_indexes(data, lambda _: recipe, scan, host)
+    indexes = load_indexes(data, [recipe] * len(data.paths), scan, host)
 
     def fingerprint(file: int) -> int:
         size = int(indexes.counts[file]) * OFFSET_BYTES

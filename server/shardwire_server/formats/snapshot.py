@@ -18,7 +18,7 @@ def take_snapshot(listing: Listing) -> Snapshot:
     files = files.as_written or files
     sides = files.side_files.values()
     named = {s.option: s.paths[0] if s.shared else list(s.paths) for s in sides if s.option}
-    dropped = {*CHOOSING_OPTIONS, "ignore_log", *format.choosing_options, *named}
+    dropped = {*CHOOSING_OPTIONS, "ignore_log", *format.choosing, *named}
     options = {k: v for k, v in listing.options.items() if v is not None and k not in dropped}
     if endpoint := options.get("endpoint_url"):
         options["endpoint_url"] = _USER_AND_PASSWORD.sub("", str(endpoint).strip())

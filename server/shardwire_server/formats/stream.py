@@ -1,13 +1,18 @@
-"""Presents ranged reads as a Python file, for libraries that want one."""
+"""Reads through a file: in chunks, or as a Python file for libraries that want one."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from shardwire_core.progress import Advance
 from shardwire_server.storage.files import Files
 
-_BUFFER_BYTES = 1 << 20
+_CHUNK_BYTES = 1 << 20
+
+
+def chunks(files: Files, file: int, start: int = 0, step: int = _CHUNK_BYTES) -> Iterator[bytes]:
+    for at in range(start, size := int(files.sizes[file]), step):
+        yield from files.read(file, [(at, min(step, size - at))])
 
 
 class Stream(io.RawIOBase):
@@ -45,4 +50,4 @@ def buffered(files: Files, file: int, advance: Advance) -> io.BufferedReader:
         advance(size)
         return files.read(file, [(start, size)])[0]
 
-    return io.BufferedReader(Stream(int(files.sizes[file]), read), _BUFFER_BYTES)
+    return io.BufferedReader(Stream(int(files.sizes[file]), read), _CHUNK_BYTES)

@@ -57,29 +57,6 @@ class Files(Protocol):
         """Raises DatasetChangedError unless all that was gathered so far is the data opened."""
 
 
-class LeadingFiles:
-    """The first `count` of some files."""
-
-    def __init__(self, files: Files, count: int) -> None:
-        self._files, self.remote = files, files.remote
-        self.paths, self.sizes = files.paths[:count], files.sizes[:count]
-
-    def identity(self, file: int) -> str:
-        return self._files.identity(file)
-
-    def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
-        return self._files.read(file, ranges)
-
-    def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
-        self._files.gather(files, starts, sizes, out)
-
-    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
-        return self._files.in_place(files, starts, sizes)
-
-    def check_unchanged(self, files: Ints) -> None:
-        self._files.check_unchanged(files)
-
-
 def each_file(
     files: Files, work: Callable[[int], _T], progress: Progress = silent, count: int | None = None
 ) -> list[_T]:

@@ -38,7 +38,7 @@ def scan(file, emit, advance):
         advance(0)
     return {"by": "builder"}
 
-load_indexes(LocalFiles([sys.argv[1]]), lambda file: "", scan, Host(cache_dir=sys.argv[2]))
+load_indexes(LocalFiles([sys.argv[1]]), [""], scan, Host(cache_dir=sys.argv[2]))
 """
 
 
@@ -57,7 +57,7 @@ class Cache:
     def load(self, recipe="", scan=None, **host):
         host = Host(cache_dir=str(self.folder), **host)
         data = LocalFiles([str(self.data)])
-        return indexes.load_indexes(data, lambda file: recipe, scan or self.scan, host)
+        return indexes.load_indexes(data, [recipe], scan or self.scan, host)
 
     def contents(self, **arguments):
         loaded = self.load(**arguments)
@@ -223,10 +223,10 @@ def test_an_index_replaced_just_before_it_is_opened_is_not_used(cache, monkeypat
     [other] = cache.files("index")
     opened = indexes._opened
 
-    def replaced_first(paths, stamps):
+    def replaced_first(every):
         if other.exists():
-            other.replace(paths[0])
-        return opened(paths, stamps)
+            other.replace(every[0].path)
+        return opened(every)
 
     monkeypatch.setattr(indexes, "_opened", replaced_first)
     assert (cache.contents(), cache.scans) == (b"abc", 2)
@@ -297,7 +297,7 @@ def test_files_are_scanned_side_by_side_and_a_failure_stops_the_others(tmp_path)
 
     host = Host(cache_dir=str(tmp_path))
     with pytest.raises(OSError, match="the scan's own"):
-        indexes.load_indexes(LocalFiles(list(map(str, paths))), str, scan, host)
+        indexes.load_indexes(LocalFiles(list(map(str, paths))), ["a", "b"], scan, host)
 
 
 def test_a_full_disk_is_named(cache, monkeypatch):

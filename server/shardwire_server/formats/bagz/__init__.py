@@ -4,6 +4,7 @@ The last limit is also where the table starts. There is no magic number, so a fi
 foreign shows only in limits that make no sense.
 """
 
+import contextlib
 import os
 from collections.abc import Sequence
 from typing import Literal
@@ -22,6 +23,7 @@ from shardwire_server.formats.bagz.frames import FrameReader, check_table_start
 from shardwire_server.formats.format import FileSet, Format, Host, Opened, Part, SideFiles, Stored
 from shardwire_server.formats.indexes import Emit, Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
+from shardwire_server.formats.stream import chunks
 from shardwire_server.storage.files import Files, each_file, sample
 from shardwire_server.storage.index_files import LARGEST_NUMBER
 from shardwire_server.storage.listing import Listing
@@ -115,15 +117,13 @@ def _copied(tables: Files, starts: Ints, host: Host) -> Files:
     """Copies each table of offsets from the store into the cache folder."""
 
     def copy(file: int, emit: Emit, advance: Advance) -> Notes:
-        first, end = int(starts[file]), int(tables.sizes[file])
-        advance(first)
-        for start in range(first, end, _COPIED_BYTES):
-            [piece] = tables.read(file, [(start, min(_COPIED_BYTES, end - start))])
+        advance(first := int(starts[file]))
+        for piece in chunks(tables, file, first, step=_COPIED_BYTES):
             emit(np.frombuffer(piece, "<i8").clip(-1, LARGEST_NUMBER))  # damage stays out of range
             advance(len(piece))
         return {}
 
-    return load_indexes(tables, lambda file: f"bagz limits from {starts[file]}", copy, host).files
+    return load_indexes(tables, [f"bagz limits from {at}" for at in starts], copy, host).files
 
 
 def _data_size(data: Files, tables: Files, shard: int, listing: Listing) -> int:
@@ -134,8 +134,9 @@ def _data_size(data: Files, tables: Files, shard: int, listing: Listing) -> int:
     def damaged(found: str) -> CorruptDataError:
         advice = "Was the copy cut short, or is this not a BagZ file?"
         table = path if os.path.basename(path).startswith(_LIMITS_PREFIX) else _limits_path(path)
-        if not separate and _exists(table, listing):
-            advice = f"To use {table} as an index, set the option limits=separate."
+        with contextlib.suppress(ShardwireError):  # a store may refuse to say
+            if not separate and listing.exists(table):
+                advice = f"To use {table} as an index, set the option limits=separate."
         return CorruptDataError(
             f"{path} is {size:,} bytes, but {found}. {advice}", shard=data.paths[shard]
         )
@@ -155,13 +156,6 @@ def _data_size(data: Files, tables: Files, shard: int, listing: Listing) -> int:
         if (limits[1:] < limits[:-1]).any() or limits.max(initial=0) > end:
             raise damaged("the offsets in its index do not rise")
     return end
-
-
-def _exists(path: str, listing: Listing) -> bool:
-    try:
-        return listing.exists(path)
-    except ShardwireError:  # a store may refuse to say
-        return False
 
 
 def _read_dictionary(files: Files) -> bytes:

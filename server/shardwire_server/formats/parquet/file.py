@@ -14,13 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwire_core.arrays import starts_of
-from shardwire_core.errors import ConfigError, ShardwireError
+from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
 from shardwire_core.tables.arrays import leaves_of, with_leaves
 from shardwire_core.tables.types import fields_in, members_of, plain
-from shardwire_server.formats.parquet import int96
 from shardwire_server.formats.stream import Stream
 from shardwire_server.formats.tables import values
-from shardwire_server.formats.tables.faults import naming_faults
 
 # Small enough for the cache to hold many, large enough that a message touches few.
 _PAGE_BYTES = 16 << 20
@@ -51,7 +49,7 @@ class ParquetFile:
     ) -> None:
         self._path, self._size, self._read = path, size, read
         self._exact, self._tensors = int96_unit == "auto", tensors
-        with naming_faults(self._path):
+        with _naming_faults(self._path):
             file = pq.ParquetFile(Stream(size, read), coerce_int96_timestamp_unit="us")
             self.metadata = file.metadata
             self.schema = pa.schema([plain(field, tensors) for field in file.schema_arrow])
@@ -94,9 +92,9 @@ class ParquetFile:
         if not len(self.page_rows):
             return False
         group, rows = self._group_of(0), min(int(self.page_rows[0]), _SAMPLE_ROWS)
-        with contextlib.suppress(ShardwireError), naming_faults(self._path):  # its reader is told
+        with contextlib.suppress(ShardwireError), _naming_faults(self._path):  # its reader is told
             both = (next(self._steps(group, name, rows, unit)) for unit in ("us", "ns"))
-            return int96.exact_units(*both) == {"ns"}
+            return _exact_units(*both) == {"ns"}
         return False
 
     def use_nanoseconds(self, names: Sequence[str]) -> None:
@@ -112,7 +110,7 @@ class ParquetFile:
 
     def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         group, rows = self._group_of(pages.start), int(self.page_rows[pages.start])
-        with naming_faults(self._path):
+        with _naming_faults(self._path):
             # Most columns share one reader, which is costly to make for a wide table.
             apart = {
                 name: self._column(group, name, rows)
@@ -141,7 +139,7 @@ class ParquetFile:
             return
         both = (self._pages(group, name, rows, unit) for unit in ("us", "ns"))
         for micro, nano in zip(*both, strict=True):
-            if self.units[name] not in int96.exact_units(micro, nano):
+            if self.units[name] not in _exact_units(micro, nano):
                 raise ConfigError(
                     f"The column {name!r} of {self._path} has INT96 timestamps that do not fit the "
                     f"unit {self.units[name]!r} of the table's first rows. Set the option "
@@ -229,6 +227,36 @@ def choose_units(files: Sequence[ParquetFile], read: Sequence[str] | None) -> No
         ):
             for file in old:
                 file.use_nanoseconds([name])
+
+
+def _exact_units(micro: pa.Array, nano: pa.Array) -> set[str]:
+    """Returns the units that hold every timestamp of a column, which was read in both.
+
+    INT96 has nanoseconds of any year. Arrow has microseconds of any year, or nanoseconds from 1677
+    to 2262, and pyarrow cuts or wraps the rest.
+    """
+    units = {"us", "ns"}
+    for coarse, fine in zip(leaves_of(micro), leaves_of(nano), strict=True):
+        if coarse.type != fine.type:
+            us, ns = (each.view(pa.int64()).fill_null(0).to_numpy() for each in (coarse, fine))
+            if not np.array_equal(us * 1000, ns):  # both sides wrap alike
+                units.discard("us")
+            if not np.array_equal(ns // 1000, us):
+                units.discard("ns")
+    return units
+
+
+@contextlib.contextmanager
+def _naming_faults(path: str) -> Iterator[None]:
+    try:
+        yield
+    except ShardwireError:
+        raise
+    except pa.ArrowNotImplementedError as error:
+        raise ConfigError(f"pyarrow cannot read {path}: {error}") from None
+    except (pa.ArrowException, OSError, ValueError) as error:
+        found = " ".join(str(error).split())[:300].rstrip(".")
+        raise CorruptDataError(f"{path} is cut, damaged or not Parquet: {found}.") from None
 
 
 def _gathered(steps: Iterator[pa.Array], rows: int) -> Iterator[pa.Array]:

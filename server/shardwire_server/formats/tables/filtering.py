@@ -27,6 +27,7 @@ _FUNCTIONS = {
 }
 # No column holds more, and `int` takes time that grows with the square of a number's digits.
 _BEYOND_INTEGERS = 1 << 64
+_IS_NUMBER = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
 _COMPARED_BYTES = 16 << 20
 
 
@@ -69,7 +70,7 @@ def _as_numbers(kind: str, operands: list[Any], written: list[bool]) -> list[Any
     others = [each for each, flag in zip(operands, written, strict=True) if not flag]
     texts = [each for each in others if isinstance(each, str)]
     columns = [each for each in others if isinstance(each, pa.Array)]
-    if any(not _is_number(column.type) for column in columns) or not are_numbers(texts):
+    if not all(any(test(c.type) for test in _IS_NUMBER) for c in columns) or not are_numbers(texts):
         return operands
     if kind in ("=", "!=", "in") and len(texts) == len(others):
         return operands
@@ -77,12 +78,6 @@ def _as_numbers(kind: str, operands: list[Any], written: list[bool]) -> list[Any
         each.cast(NUMBER) if flag else Decimal(each) if isinstance(each, str) else each
         for each, flag in zip(operands, written, strict=True)
     ]
-
-
-def _is_number(type: pa.DataType) -> bool:
-    return bool(
-        pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_decimal(type)
-    )
 
 
 def _compared(kind: str, operands: list[Any]) -> pa.Array:

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwire_core.arrays import starts_of
-from shardwire_core.errors import ConfigError, ShardwireError, unknown_name
+from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError, unknown_name
 from shardwire_core.per_process import PerProcess
 from shardwire_core.progress import Advance
 from shardwire_core.tables.codecs import listed, parse_codecs
@@ -22,11 +22,11 @@ from shardwire_server.formats.format import Host, Opened, Part, Stored
 from shardwire_server.formats.indexes import Emit, Indexes, Notes, load_indexes
 from shardwire_server.formats.stream import Stream
 from shardwire_server.formats.tables import COMMON_METADATA, TableOptions, where
-from shardwire_server.formats.tables.faults import naming_faults
 from shardwire_server.formats.tables.filtering import kept_rows
 from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.formats.tables.partitions import are_numbers, partitions
 from shardwire_server.formats.tables.rows import RowReader, Shard, TableFile
+from shardwire_server.formats.tables.where import Tree
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
 
@@ -50,7 +50,8 @@ def open_table(
     `reconcile(files, columns)` may change the files' schemas before they are compared.
     """
     options, host, paths, every = part.options, part.host, part.paths, part.files.shards
-    files, constants, columns = part.open(paths), partitions(every), _columns(options.columns)
+    files, constants = part.open(paths), partitions(every)
+    columns = None if options.columns is None else _columns(options.columns)
     tree = None if options.where is None else where.parse(options.where)
 
     def open_shard(files: Files, at: int) -> tuple[Shard, _F, bytes]:
@@ -84,42 +85,25 @@ def open_table(
     if tree and shards:
         numbers = [] if options.text_partitions else _written_numbers(constants, shards)
         kept = _filter(files, shards, _schema(known, where.columns_in(tree)), tree, numbers, host)
-    lengths = kept.counts if kept else [shard.file.page_rows.sum() for shard in shards]
+    lengths = kept.counts if kept else np.array([s.file.page_rows.sum() for s in shards], int)
     # Not the schema's own bytes, which may differ from one pyarrow to the next.
     shared = [json.dumps([schema.names, tree], default=str).encode()]
     shared += [details.get("codecs", b""), details.get("unischema", b"")]
-    fingerprints = [
-        shard_fingerprint_of(sampled, _constants_text(shard).encode(), *shared)
-        for shard, _, sampled in opened
-    ]
+    fingerprints = np.zeros(len(shards), np.uint64)
+    for at, (shard, _, sampled) in enumerate(opened):
+        added = json.dumps({name: value.as_py() for name, value in shard.constants.items()})
+        fingerprints[at] = shard_fingerprint_of(sampled, added.encode(), *shared)
     cache = functools.partial(_page_cache, host)
     reader = RowReader(files, shards, schema, kept.files if kept else None, cache, str(settings))
-    return Opened(
-        reader,
-        np.array(lengths, np.int64),
-        files.sizes,
-        np.array(fingerprints, np.uint64),
-        {},
-        details,
-        stored=(Stored.in_order(files),),
-    )
+    stored_in = (Stored.in_order(files),)
+    return Opened(reader, lengths, files.sizes, fingerprints, details=details, stored=stored_in)
 
 
-def _constants_text(shard: Shard) -> str:
-    return json.dumps({name: value.as_py() for name, value in shard.constants.items()})
-
-
-def _columns(value: object) -> list[str] | None:
-    if value is None:
-        return None
+def _columns(value: object) -> list[str]:
     names = listed("columns", value) if isinstance(value, str) else value
-    if (
-        not isinstance(names, list | tuple)
-        or not names
-        or not all(isinstance(n, str) for n in names)
-    ):
-        raise ConfigError(f"The option 'columns' is a list of names, such as 'a,b', not {value!r}.")
-    return list(dict.fromkeys(names))
+    if isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names):
+        return list(dict.fromkeys(names))
+    raise ConfigError(f"The option 'columns' is a list of names, such as 'a,b', not {value!r}.")
 
 
 def _schema(shards: Sequence[tuple[str, Shard]], names: list[str] | None) -> pa.Schema:
@@ -184,19 +168,16 @@ def _unischema(part: Part[TableOptions]) -> bytes | None:
     if not part.listing.exists(path):
         return None
     files = part.open([path])
-    with naming_faults(path):
-        stream = Stream(int(files.sizes[0]), lambda *span: files.read(0, [span])[0])
-        pickled: bytes | None = (pq.read_metadata(stream).metadata or {}).get(_UNISCHEMA_KEY)
-    return pickled
+    stream = Stream(int(files.sizes[0]), lambda *span: files.read(0, [span])[0])
+    try:
+        metadata: dict[bytes, bytes] = pq.read_metadata(stream).metadata or {}
+    except (pa.ArrowException, OSError) as error:
+        raise CorruptDataError(f"{path} is cut, damaged or not Parquet: {error!s:.300}") from None
+    return metadata.get(_UNISCHEMA_KEY)
 
 
 def _filter(
-    files: Files,
-    shards: Sequence[Shard],
-    schema: pa.Schema,
-    tree: where.Tree,
-    numbers: list[str],
-    host: Host,
+    files: Files, shards: list[Shard], schema: pa.Schema, tree: Tree, numbers: list[str], host: Host
 ) -> Indexes:
     empty = [pa.nulls(0, type) for type in schema.types]
     kept_rows(tree, pa.RecordBatch.from_arrays(empty, schema=schema), numbers)
@@ -211,7 +192,8 @@ def _filter(
                 page += 1
         return {}
 
-    return load_indexes(files, lambda at: f"where {tree!r} {schema.types} {numbers}", scan, host)
+    recipes = [f"where {tree!r} {schema.types} {numbers}"] * len(shards)
+    return load_indexes(files, recipes, scan, host)
 
 
 def _page_cache(host: Host) -> PageCache:

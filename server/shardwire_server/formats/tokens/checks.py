@@ -3,7 +3,7 @@
 A bare array says nothing of itself, so samples of it are the only evidence. Each check asks for so
 much of that evidence that sound tokens do not give it by chance. The samples are 40 KiB of each
 file. They show a type that is too narrow or too wide, an id beyond `vocab_size`, and text, offsets,
-a mask or zeros in place of tokens. `signatures` knows other formats, and `masks` a wrong mask.
+a mask or zeros in place of tokens. `layout` knows other formats, and `masks` a wrong mask.
 """
 
 import re
@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_server.formats.indexes import Indexes
+from shardwire_server.formats.stream import chunks
 from shardwire_server.formats.tokens.layout import Layout
 from shardwire_server.formats.tokens.options import UNLESS_UNCHECKED, TokenOptions
-from shardwire_server.formats.tokens.scan import CHUNK_BYTES
-from shardwire_server.storage.files import Files
 
 # How many of a sidecar's first documents are compared with the EOS, and the fewest that tell.
-COMPARED_DOCUMENTS, _TELLING_DOCUMENTS = 64, 16
+_COMPARED_DOCUMENTS, _TELLING_DOCUMENTS = 64, 16
 # A file is sampled at both ends and at each quarter, where its fingerprint has just been read.
 _SAMPLES, _SAMPLE_BYTES = 5, 8 << 10
 _WIDEST_BYTES = 8
@@ -30,8 +30,8 @@ _LARGEST_ID = 1 << 19
 _FEW_IDS, _MANY_IDS = 3, 16
 # Fewer could be all zeros, all ones or all letters by chance.
 _TELLING_BYTES, _TELLING_ZEROS = 32, 4096
-# The ids that `_are_pairs` looks at, and how far two distributions must be apart to differ.
-_COMPARED_IDS, _LEAST_GAP = 2048, 0.15
+# The most ids that `_are_pairs` looks at, the fewest that look even, and the gap that is uneven.
+_COMPARED_IDS, _TELLING_IDS, _LEAST_GAP = 2048, 64, 0.15
 # Even numbers show a gap g among n of them less often than 2 exp(-2 n g^2). This is 4 in 10^9.
 _TELLING_GAP = 10
 _TEXT = re.compile(rb"[\t\n\r -~]+")
@@ -39,11 +39,13 @@ _TEXT = re.compile(rb"[\t\n\r -~]+")
 _Tokens: TypeAlias = NDArray[Any]
 
 
-def check_samples(files: Files, file: int, layout: Layout, options: TokenOptions) -> None:
+def check_samples(layout: Layout, options: TokenOptions) -> None:
     if not layout.count:
         return
-    path, tokens = files.paths[file], _sample(files, file, layout)
-    if layout.count >= _TELLING_ZEROS and not tokens.any() and _all_zero(files, file, layout):
+    path, tokens = layout.path, _sample(layout)
+    everything = chunks(layout.files, layout.file, layout.start)
+    all_zero = layout.count >= _TELLING_ZEROS and not tokens.any()
+    if all_zero and not any(np.frombuffer(chunk, np.uint8).any() for chunk in everything):
         raise CorruptDataError(
             f"{path} holds nothing but zeros. Was it allocated and never filled? {UNLESS_UNCHECKED}"
         )
@@ -71,22 +73,30 @@ def check_samples(files: Files, file: int, layout: Layout, options: TokenOptions
         )
     if len(beyond := _beyond(tokens, options)):
         advice = "Is vocab_size too small, or is this no token file?"
-        for width in (1, 2, 4):
-            narrower = np.dtype(f"<u{width}")
-            fits = bare and width < tokens.itemsize and 2 * len(beyond) >= len(tokens)
-            if fits and not len(_beyond(tokens.view(narrower), options)):
-                advice = f"If the file is {narrower}, set dtype={narrower} instead of vocab_size."
+        for narrow in (tokens.view(f"<u{width}") for width in (1, 2, 4) if width < tokens.itemsize):
+            if bare and 2 * len(beyond) >= len(tokens) and not len(_beyond(narrow, options)):
+                advice = f"If it is {narrow.dtype}, set dtype={narrow.dtype} instead of vocab_size."
         raise ConfigError(
             f"{read_as}, and holds the id {beyond[0]:,}, but vocab_size is {options.vocab_size:,}. "
             f"{advice} {UNLESS_UNCHECKED}"
         )
 
 
-def check_sidecar(
-    files: Files, file: int, layout: Layout, options: TokenOptions, first_ends: Ints, last_end: int
-) -> None:
-    """Refuses a sidecar whose `last_end` or `first_ends` do not fit the file's tokens."""
-    path = files.paths[file]
+def check_documents(layout: Layout, indexes: Indexes, options: TokenOptions) -> bool:
+    """Refuses a sidecar that does not fit, and tells whether the file lacks its EOS."""
+    last_end = indexes.notes[layout.file]["last_end"]
+    if options.sidecar:
+        count = min(int(indexes.counts[layout.file]), 1 + _COMPARED_DOCUMENTS)
+        [first_ends] = indexes.files.read(layout.file, [(0, 8 * count)])
+        _check_sidecar(layout, options, np.frombuffer(first_ends, "<i8"), last_end)
+    if options.sidecar or options.eos_token_id is None or last_end or not layout.count:
+        return False
+    ends = layout.read([(0, 1), (layout.count - 1, 1)]).tolist()
+    return bool(ends != [options.bos_token_id, options.eos_token_id])  # or it is one document
+
+
+def _check_sidecar(layout: Layout, options: TokenOptions, first_ends: Ints, last_end: int) -> None:
+    path, eos = layout.path, options.eos_token_id
     if last_end < layout.count:
         raise CorruptDataError(
             f"The sidecar of {path} covers {last_end:,} of its {layout.count:,} tokens. Is the "
@@ -94,39 +104,27 @@ def check_sidecar(
         )
     lengths, ends = np.diff(first_ends), first_ends[1:]
     ends = ends[(lengths > 0) & (lengths != options.fragment_at) & (ends < layout.count)]
-    if options.eos_token_id is None or len(ends) < _TELLING_DOCUMENTS:
+    if eos is None or len(ends) < _TELLING_DOCUMENTS:
         return
     # Some writers put the marker first, and some list parts of documents.
-    around = layout.read(files, file, [(end - 1, 2) for end in ends.tolist()]).reshape(-1, 2)
-    marked = int((around == options.eos_token_id).any(axis=1).sum())
-    if 8 * marked < len(ends) and (_sample(files, file, layout) == options.eos_token_id).any():
+    around = layout.read([(end - 1, 2) for end in ends.tolist()]).reshape(-1, 2)
+    marked = int((around == eos).any(axis=1).sum())
+    if 8 * marked < len(ends) and (_sample(layout) == eos).any():
         raise CorruptDataError(
             f"Only {marked} of the first {len(ends)} documents in the sidecar of {path} end at an "
-            f"EOS ({options.eos_token_id}). Is it the sidecar of another file? If its documents "
+            f"EOS ({eos}). Is it the sidecar of another file? If its documents "
             "need no EOS, leave out eos_token_id."
         )
 
 
-def is_one_document(files: Files, file: int, layout: Layout, options: TokenOptions) -> bool:
-    """Tells whether the file starts with the BOS and ends with the EOS."""
-    ends = layout.read(files, file, [(0, 1), (layout.count - 1, 1)])
-    return bool(ends.tolist() == [options.bos_token_id, options.eos_token_id])
-
-
-def _sample(files: Files, file: int, layout: Layout) -> _Tokens:
+def _sample(layout: Layout) -> _Tokens:
     """Reads the samples. Each starts where a token of any wider type would."""
     count, step = _SAMPLE_BYTES // layout.dtype.itemsize, _WIDEST_BYTES // layout.dtype.itemsize
     if layout.count <= _SAMPLES * count:
-        return layout.read(files, file, [(0, layout.count)])
+        return layout.read([(0, layout.count)])
     last = (layout.count - count) // step * step
     inner = [layout.count * at // (_SAMPLES - 1) // step * step for at in range(_SAMPLES - 1)]
-    return layout.read(files, file, [*((at, count) for at in inner), (last, layout.count - last)])
-
-
-def _all_zero(files: Files, file: int, layout: Layout) -> bool:
-    step = CHUNK_BYTES // layout.dtype.itemsize
-    runs = ((at, min(step, layout.count - at)) for at in range(0, layout.count, step))
-    return not any(layout.read(files, file, [run]).any() for run in runs)
+    return layout.read([*((at, count) for at in inner), (last, layout.count - last)])
 
 
 def _other_contents(tokens: _Tokens) -> str | None:
@@ -194,12 +192,12 @@ def _are_pairs(tokens: _Tokens, options: TokenOptions) -> bool:
     if variety < _FEW_IDS:
         return False
     even = np.linspace(0, np.iinfo(lower.dtype).max, _COMPARED_IDS)
-    if (gap := _gap(wide, even)) < _LEAST_GAP:
+    if (gap := _gap(wide, even)) < _LEAST_GAP and len(wide) >= _TELLING_IDS:
         return False
     if len(wide) * gap**2 >= _TELLING_GAP and _gap(np.sort(lower), upper) < _LEAST_GAP:
         return True
     huge = options.vocab_size is None and 2 * (ids >= _LARGEST_ID).sum() > len(ids)
-    return bool(huge and variety >= min(_MANY_IDS, len(ids) // 2))
+    return bool(huge and variety >= min(_MANY_IDS, len(ids) // 4))
 
 
 def _halves(tokens: _Tokens) -> _Tokens:

@@ -1,8 +1,11 @@
 """Finds the array in a file: all of it, or what follows the header that `np.save` writes."""
 
+import contextlib
 import io
 import math
+import re
 import tokenize
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -18,37 +21,62 @@ from shardwire_server.formats.tokens.options import (
     TokenOptions,
     is_token_type,
 )
-from shardwire_server.formats.tokens.signatures import other_format
 from shardwire_server.storage.files import Files
 
-_MAGIC = b"\x93NUMPY"
+_MAGIC, _BYTE = b"\x93NUMPY", np.dtype(np.uint8)
 # NumPy itself refuses to read a header of over 10,000 bytes.
 _HEADER_BYTES = 12 << 10
+# How other formats start. Each is four bytes or more, so tokens hardly ever start like one.
+_SIGNATURES = {
+    rb"(\x88\xd8\x34\x01|\xa1\xd9\x34\x01).\0\0\0": "an llm.c shard, with a 1,024-byte header",
+    rb"\x8a\xd8\x34\x01.\0\0\0": "an llm.c evaluation file, with a header",
+    rb"MMIDIDX\0\0|TNTIDX\0\0": "a Megatron or fairseq index",
+    rb"LITPKDS": "a LitGPT packed file, with a header",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd",
+    rb"\xfd7zXZ\0": "compressed with xz",
+    rb"BZh[1-9]1AY&SY": "compressed with bzip2",
+    rb"\x04\x22\x4d\x18[\x40-\x7f]": "compressed with LZ4",
+    rb"PK\x03\x04[\0-\x3f]\0": "a zip archive, such as np.savez and torch.save write",
+    rb".{257}ustar[\0 ]": "a tar archive",
+    rb"PAR1\x15": "a Parquet file",
+    rb"ARROW1\0\0|\xff{4}..\0\0\x10\0\0\0\0\0\x0a\0": "an Arrow file",
+    rb"\x89HDF\r\n": "an HDF5 file",
+    rb'...\0{5}\{"[ -~]{8}': "a safetensors file",
+    rb"\x80[\x04\x05]\x95...\0{5}[]}(\x8c]": "a pickle",
+    rb"\0\x05\x16\x07\0\x02\0\0|\0\0\0\x01Bud1": "a file of macOS's Finder",
+    rb"version https://git-lfs": "a Git LFS pointer, whose data was not fetched",
+}
 
 
 @dataclass(frozen=True)
 class Layout:
-    """The place of an array in its file: `count` items from byte `start` on."""
+    """The array in one of `files`: `count` items from byte `start` on."""
 
-    start: int
-    count: int
-    dtype: Dtype
+    files: Files
+    file: int
+    start: int = 0
+    count: int = 0
+    dtype: Dtype = _BYTE
 
-    def read(self, files: Files, file: int, runs: Iterable[tuple[int, int]]) -> NDArray[Any]:
+    @property
+    def path(self) -> str:
+        return self.files.paths[self.file]
+
+    def read(self, runs: Iterable[tuple[int, int]]) -> NDArray[Any]:
         """Reads the items of some (first, count) runs, end to end."""
         width = self.dtype.itemsize
         ranges = [(self.start + first * width, count * width) for first, count in runs]
-        return np.frombuffer(b"".join(files.read(file, ranges)), self.dtype)
+        return np.frombuffer(b"".join(self.files.read(self.file, ranges)), self.dtype)
 
 
 def token_layout(files: Files, file: int, options: TokenOptions) -> Layout:
     path, size = files.paths[file], int(files.sizes[file])
     if not size:
-        return Layout(0, 0, np.dtype(np.uint8))
+        return Layout(files, file)
     head = _head(files, file)
     layout = _saved_layout(files, file, head)
     if layout is None:
-        if options.check_tokens and (found := other_format(head)):
+        if options.check_tokens and (found := _other_format(head)):
             raise ConfigError(
                 f"{path} is not a bare array of tokens: it is {found}. Convert it, or leave it out "
                 f"of the paths. {UNLESS_UNCHECKED}"
@@ -65,9 +93,9 @@ def token_layout(files: Files, file: int, options: TokenOptions) -> Layout:
                 f"{path} is {size:,} bytes, which is no multiple of the {dtype.itemsize} bytes of "
                 f"a {dtype} token. Is the type wrong, or was the copy cut short?"
             )
-        layout = Layout(0, size // dtype.itemsize, dtype)
+        layout = Layout(files, file, 0, size // dtype.itemsize, dtype)
     elif not layout.count:  # np.save(path, []) says float64
-        return Layout(0, 0, np.dtype(np.uint8))
+        return Layout(files, file)
     elif not is_token_type(layout.dtype):
         raise ConfigError(f"{path} holds {layout.dtype}, but tokens are little-endian integers.")
     elif options.dtype is not None and options.dtype != layout.dtype:
@@ -86,16 +114,16 @@ def token_layout(files: Files, file: int, options: TokenOptions) -> Layout:
     return layout
 
 
-def mask_start(files: Files, file: int, tokens: Layout, tokens_path: str) -> int:
+def mask_start(files: Files, file: int, tokens: Layout) -> int:
     """Checks that a label mask has a byte for each token, and returns where they begin."""
     path = files.paths[file]
     saved = _saved_layout(files, file, _head(files, file))
-    mask = saved or Layout(0, int(files.sizes[file]), np.dtype(np.bool_))
+    mask = saved or Layout(files, file, 0, int(files.sizes[file]))
     if mask.count and (mask.dtype.itemsize != 1 or mask.dtype.kind not in "bui"):
         raise ConfigError(f"The label mask {path} holds {mask.dtype}, but must hold bool.")
     if mask.count != tokens.count:
         raise CorruptDataError(
-            f"The label mask {path} has {mask.count:,} entries, but {tokens_path} has "
+            f"The label mask {path} has {mask.count:,} entries, but {tokens.path} has "
             f"{tokens.count:,} tokens."
         )
     return mask.start
@@ -121,7 +149,7 @@ def _saved_layout(files: Files, file: int, head: bytes) -> Layout | None:
         ) from None
     if by_column and sum(length > 1 for length in shape) > 1:
         raise ConfigError(f"{path} is stored column by column; save np.ascontiguousarray of it.")
-    layout = Layout(stream.tell(), math.prod(shape), dtype)
+    layout = Layout(files, file, stream.tell(), math.prod(shape), dtype)
     expected = layout.start + layout.count * dtype.itemsize
     if size != expected and not dtype.hasobject:
         raise CorruptDataError(
@@ -129,3 +157,10 @@ def _saved_layout(files: Files, file: int, head: bytes) -> Layout | None:
             "short, or appended to?"
         )
     return layout
+
+
+def _other_format(head: bytes) -> str | None:
+    with contextlib.suppress(zlib.error):
+        if zlib.decompressobj(wbits=31).decompress(head, len(head)):
+            return "compressed with gzip"
+    return next((name for at, name in _SIGNATURES.items() if re.match(at, head, re.DOTALL)), None)

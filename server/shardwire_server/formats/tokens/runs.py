@@ -57,8 +57,8 @@ class RunReader:
         starts, parts = self.starts[files] + firsts * self.token_bytes, counts * self.token_bytes
         if self.masked:
             masks = files + len(self.num_tokens)
-            starts = _in_turn(starts, self.starts[masks] + firsts)
-            files, parts = _in_turn(files, masks), _in_turn(parts, counts)
+            pairs = (files, masks), (starts, self.starts[masks] + firsts), (parts, counts)
+            files, starts, parts = (np.stack(pair, axis=1).ravel() for pair in pairs)
 
         def copy_to(out: Bytes) -> None:
             self.files.gather(files, starts, parts, out)
@@ -93,7 +93,3 @@ class RunReader:
             f"Document {where} {size}; read it with windows, or set max_document_length and "
             "long_doc_strategy=fragment."
         )
-
-
-def _in_turn(first: Ints, second: Ints) -> Ints:
-    return np.stack([first, second], axis=1).ravel()

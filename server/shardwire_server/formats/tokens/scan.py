@@ -3,15 +3,15 @@
 An index is 0 and then the end of each document, in tokens, so document i is entries i and i + 1.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import xxhash
 
 from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.progress import Advance
+from shardwire_server.formats.indexes import Emit
 from shardwire_server.formats.tokens.layout import Layout
-from shardwire_server.storage.files import Files
 
 # Stays in the CPU's cache between the read and the comparison.
 CHUNK_BYTES = 1 << 20
@@ -19,17 +19,14 @@ CHUNK_BYTES = 1 << 20
 BLOCK_ENDS = 1 << 16
 
 
-def scanned_ends(
-    files: Files, file: int, layout: Layout, eos: int, bos: int | None, advance: Advance
-) -> Iterator[Ints]:
+def scanned_ends(layout: Layout, eos: int, bos: int | None, advance: Advance) -> Iterator[Ints]:
     """Yields the place after each EOS, or only after those that a BOS follows."""
     width = layout.dtype.itemsize
     step, overlap = max(1, CHUNK_BYTES // width), int(bos is not None)
-    advance(int(files.sizes[file]) - layout.count * width)
+    advance(layout.start)
     for first in range(0, layout.count, step):
         count = min(step + overlap, layout.count - first)
-        [chunk] = files.read(file, [(layout.start + first * width, count * width)])
-        tokens = np.frombuffer(chunk, layout.dtype)
+        tokens = layout.read([(first, count)])
         ends = np.flatnonzero(tokens[: count - overlap] == eos)
         ends += 1
         for at in range(0, len(ends), BLOCK_ENDS):
@@ -39,7 +36,7 @@ def scanned_ends(
 
 
 def write_index(
-    ends: Iterable[Ints], num_tokens: int, fragment_at: int | None, emit: Callable[[Ints], None]
+    ends: Iterable[Ints], num_tokens: int, fragment_at: int | None, emit: Emit
 ) -> dict[str, int]:
     """Emits the index of the documents at `ends`, and of whatever follows the last of them."""
     digest, last = xxhash.xxh3_64(), 0

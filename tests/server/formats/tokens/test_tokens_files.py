@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import shardwire
 from shardwire import ConfigError, CorruptDataError, DatasetChangedError
-from shardwire_server.formats.tokens import opening, runs, scan
+from shardwire_server.formats.tokens import runs, scan
 from support.commands import succeeds
 
 U16 = {"dtype": "uint16", "eos_token_id": 0}
@@ -96,7 +96,9 @@ def test_a_scan_holds_far_less_than_its_index(options, tmp_path):
 
 def test_a_file_is_scanned_once_until_it_changes():
     write("a.npy", [5, 0, 6, 0])
-    with mock.patch.object(opening, "scanned_ends", wraps=scan.scanned_ends) as scans:
+    with mock.patch(
+        "shardwire_server.formats.tokens.scanned_ends", wraps=scan.scanned_ends
+    ) as scans:
         shardwire.open("a.npy", **U16)
         shardwire.open("a.npy", max_document_length=1, **U16)
         assert scans.call_count == 1
