@@ -1,7 +1,6 @@
 """`shardwire snapshot`: freezes a listing."""
 
 import os
-from dataclasses import replace
 from typing import Annotated
 
 from shardwire.cli import flags
@@ -45,7 +44,7 @@ def snapshot(
     if itself := [entry for entry in taken.entries if _is_file_at(entry.path, output)]:
         if not snapshots.read(output) or len(itself) == len(taken.entries):
             raise ConfigError(f"{output} is one of the files to list; choose another output.")
-        taken = replace(taken, entries=[entry for entry in taken.entries if entry not in itself])
+        taken.entries[:] = [entry for entry in taken.entries if entry not in itself]
     snapshots.write(output, taken)
     size = in_units(sum(entry.size for entry in taken.entries))
     files = counted(len(taken.entries), "file")

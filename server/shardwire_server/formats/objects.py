@@ -26,7 +26,7 @@ from shardwire_server.formats.format import FileSet, Format, Opened, Part, Store
 from shardwire_server.formats.ranges import select_ranges
 from shardwire_server.storage.files import Entry, Files
 from shardwire_server.storage.listing import Listing
-from shardwire_server.storage.remote.addresses import split
+from shardwire_server.storage.remote.store import split
 
 # Fingerprints depend on this.
 _MOST_SHARDS = 256

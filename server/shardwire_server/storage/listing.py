@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError
+from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, list_some
 from shardwire_server.config.options import parse
 from shardwire_server.config.paths import is_address, is_pattern, locate, searched_folder, split
 from shardwire_server.config.spec import DatasetSpec
@@ -18,12 +18,11 @@ from shardwire_server.storage import splits
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Entry, Files
 from shardwire_server.storage.findings import Findings
-from shardwire_server.storage.local import links
 from shardwire_server.storage.local.files import LocalFiles
+from shardwire_server.storage.local.links import LinkGuard
 from shardwire_server.storage.local.tree import DiskTree
 from shardwire_server.storage.options import search_options, with_snapshots
-from shardwire_server.storage.remote.addresses import names_object, scheme_of
-from shardwire_server.storage.remote.store import StoreOptions, kind_of
+from shardwire_server.storage.remote.store import StoreOptions, kind_of, names_object, scheme_of
 from shardwire_server.storage.remote.tree import StoreTree
 from shardwire_server.storage.search import Found, Hidden, Search, find, has_suffix
 from shardwire_server.storage.shard_sets import check_sets
@@ -43,7 +42,7 @@ class Listing:
         self._hidden = Hidden(self._rules.hidden)
         self._disk = DiskTree(self._rules.allow_partial)
         self._store = StoreTree(parse(self.options, StoreOptions), self._known, self._hidden)
-        self._links = links.LinkGuard(self._rules.follow_links, self._hidden is Hidden.ALL)
+        self._links = LinkGuard(self._rules.follow_links, self._hidden is Hidden.ALL)
         self._searches: dict[str, Found] = {}
         self._pinned: set[str] = set()
 
@@ -126,7 +125,7 @@ class Listing:
             if not self._rules.follow_links and ("*" in item or is_pattern(os.path.basename(item))):
                 raise ConfigError(
                     f"{item} is a snapshot, but is named like a glob or a sharded name; rename it, "
-                    f"or set the option {links.OPTION}=true."
+                    "or set the option follow_links=true."
                 )
             entries = [*snapshot.entries, *snapshot.beside]
             self._known |= dict.fromkeys(snapshot.absent) | {each.path: each for each in entries}
@@ -182,11 +181,9 @@ class Listing:
         """Opens files that are all on a disk, or all in one store."""
         examples = {scheme_of(path) if is_address(path) else "": path for path in reversed(paths)}
         if len(examples) > 1:
-            first, second = (examples[scheme] for scheme in sorted(examples)[:2])
             raise ConfigError(
-                f"{first} is {'in one store' if is_address(first) else 'on a disk'} and {second} "
-                f"in {'another' if is_address(first) else 'a store'}; make a dataset of each, and "
-                "join them with shardwire.concat."
+                f"These are not all on a disk or all in one store: {list_some(examples.values())}; "
+                "make a dataset of each, and join them with shardwire.concat."
             )
         if not any(examples):
             return self._open_local(paths, mapped)

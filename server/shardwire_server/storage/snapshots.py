@@ -9,8 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import msgspec
 
@@ -46,24 +45,14 @@ class _Header(_Version):
     folders: tuple[str, ...] = ()  # of version 1, which has no settings
 
 
-class _Settings(msgspec.Struct, forbid_unknown_fields=True):
-    options: dict[str, Any] = {}
-    path_options: dict[str, _Paths] = {}
-    folders: tuple[str, ...] = ()
-    beside: tuple[_Line, ...] = ()
-    absent: tuple[str, ...] = ()
-    labels: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class Snapshot:
+class Snapshot(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     format: str
     entries: list[Entry]
     # Those that were searched, which links among the entries must not leave.
     folders: tuple[str, ...] = ()
-    options: Mapping[str, object] = field(default_factory=dict)
+    options: Mapping[str, object] = {}
     # The options that name files.
-    path_options: Mapping[str, _Paths] = field(default_factory=dict)
+    path_options: Mapping[str, _Paths] = {}
     # The files that the records depend on besides the entries, and those that must stay unread.
     beside: tuple[Entry, ...] = ()
     absent: tuple[str, ...] = ()
@@ -77,7 +66,8 @@ def write(path: str, snapshot: Snapshot) -> None:
     mode = no_wider_than((each.path for each in (*snapshot.entries, *snapshot.beside)), folder)
     header = {_MARK: VERSION, "format": snapshot.format, "count": len(snapshot.entries)}
     snapshot = _with_paths(snapshot, lambda each: _relative(each, folder))
-    settings = {k: v for k, v in vars(snapshot).items() if v and k in _Settings.__struct_fields__}
+    settings = {k: v for k, v in msgspec.structs.asdict(snapshot).items() if v}
+    del settings["format"], settings["entries"]
     try:
         replace_with_lines(path, map(json.dumps, (header, settings, *snapshot.entries)), mode)
     except OSError as error:
@@ -88,7 +78,7 @@ def _with_paths(snapshot: Snapshot, change: Callable[[str], str]) -> Snapshot:
     def entries(old: Iterable[Entry]) -> list[Entry]:
         return [Entry(change(each.path), *each[1:]) for each in old]
 
-    return replace(
+    return msgspec.structs.replace(
         snapshot,
         entries=entries(snapshot.entries),
         folders=tuple(map(change, snapshot.folders)),
@@ -139,11 +129,11 @@ def _parse(path: str, lines: Iterable[str]) -> Snapshot:
                 snapshot.entries.append(entry := Entry(*msgspec.convert(value, _Line)))
                 _checked(entry.path)
             elif header:
-                snapshot = _without_entries(header, msgspec.convert(value, _Settings))
+                snapshot = _without_entries(header, msgspec.convert(value, dict))
             elif (version := msgspec.convert(value, _Version).shardwire_snapshot) <= VERSION:
                 header = msgspec.convert(value, _Header)
                 if version == 1:
-                    snapshot = _without_entries(header, _Settings(folders=header.folders))
+                    snapshot = _without_entries(header, {"folders": header.folders})
         except (ValueError, RecursionError):
             raise CorruptDataError(
                 f"The snapshot {path} is damaged: line {number:,} should hold {expected} as JSON."
@@ -163,12 +153,12 @@ def _parse(path: str, lines: Iterable[str]) -> Snapshot:
     return _with_paths(snapshot, lambda p: p if is_address(p) else os.path.join(folder, p))
 
 
-def _without_entries(header: _Header, settings: _Settings) -> Snapshot:
-    if len(settings.labels) not in (0, header.count):
+def _without_entries(header: _Header, settings: dict[str, object]) -> Snapshot:
+    msgspec.convert(settings.get("beside", ()), tuple[_Line, ...])
+    snapshot = msgspec.convert({**settings, "format": header.format, "entries": []}, Snapshot)
+    if len(snapshot.labels) not in (0, header.count):
         raise ValueError("Each file has a label, or none has.")
-    beside = tuple(Entry(*line) for line in settings.beside)
-    values = {**msgspec.structs.asdict(settings), "beside": beside}
-    return _with_paths(Snapshot(header.format, [], **values), _checked)
+    return _with_paths(snapshot, _checked)
 
 
 def _checked(path: str) -> str:

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable
 from shardwire_core.errors import ConfigError
 from shardwire_server.config.paths import is_address
 
-OPTION = "ignore_log"
-
 # For each kind of table, the folder of its log and what a name in that folder looks like.
 _LOGS = {
     "a Delta Lake table": ("_delta_log", ""),
@@ -34,6 +32,6 @@ def check_no_log(files: Iterable[str], names_in: Callable[[str], Iterable[str]])
                     raise ConfigError(
                         f"{folder} is {kind} (see its folder {log}), whose files alone would "
                         "bring back deleted, superseded or uncommitted rows. Export it to plain "
-                        f"Parquet, list its live files, or set {OPTION}=true to read every file."
+                        "Parquet, list its live files, or set ignore_log=true to read every file."
                     )
             folder = folder.rpartition("/")[0].rstrip("/")

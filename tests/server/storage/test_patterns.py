@@ -157,3 +157,10 @@ def test_a_folder_holds_the_same_markers_in_both():
 
     expected = ["t index.json", "t _log/", "t/ index.json", "t/ _log/"]
     assert in_both(["t/index.json", "t/_log/0"], markers) == [expected] * 2
+
+
+def test_a_dataset_is_not_partly_on_a_disk(tmp_path, monkeypatch):
+    put_in_store(monkeypatch, ["a.bag"])
+    paths = [f"{tmp_path}/a.bag", f"{BUCKET}/a.bag"]
+    with pytest.raises(ConfigError, match=r"not all on a disk .*shardwire\.concat"):
+        Listing(spec_from_value(paths)).open(paths, None, 0)

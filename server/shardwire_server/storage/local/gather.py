@@ -19,14 +19,9 @@ _SMALL_RANGE_BYTES = 768
 # NumPy holds on to the GIL when it picks 500 items or fewer.
 _FEWEST_PIECES = 512
 
-_process_vm_writev = getattr(mapping.libc, "process_vm_writev", None)
-if _process_vm_writev:
-    _process_vm_writev.restype = ctypes.c_ssize_t
-    _process_vm_writev.argtypes = (
-        ctypes.c_int,
-        *(ctypes.c_void_p, ctypes.c_ulong) * 2,
-        ctypes.c_ulong,
-    )
+_process_vm_writev = mapping.libc.process_vm_writev
+_process_vm_writev.restype = ctypes.c_ssize_t
+_process_vm_writev.argtypes = (ctypes.c_int, *(ctypes.c_void_p, ctypes.c_ulong) * 2, ctypes.c_ulong)
 
 
 def gather(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
@@ -64,8 +59,6 @@ def _gather_on_grid(addresses: Ints, size: int, out: Bytes) -> bool:
 
 def _gather_in_kernel(addresses: Ints, sizes: Ints, out: Bytes) -> bool:
     """Has this process write the ranges into its own memory."""
-    if not _process_vm_writev:
-        return False
     count = len(sizes)
     vectors = np.empty((count + 1, 2), np.int64)  # struct iovec: the ranges, then the target
     vectors[:count, 0], vectors[:count, 1] = addresses, sizes

@@ -16,8 +16,6 @@ from shardwire_core.errors import ConfigError
 from shardwire_core.hidden import hidden_part
 from shardwire_server.storage.files import Entry
 
-OPTION = "follow_links"
-
 
 class ServedFolder:
     """A folder that was listed, or the literal root of a glob. It may itself be a link.
@@ -65,7 +63,7 @@ class ServedFolder:
             above = os.path.dirname(above)
         raise ConfigError(
             f"{link} is a link to {real if link == path else os.path.realpath(link)}, {fault} the "
-            f"served folder {self.path}; remove it, or set the option {OPTION}=true to follow it."
+            f"served folder {self.path}; remove it, or follow it with the option follow_links=true."
         )
 
 

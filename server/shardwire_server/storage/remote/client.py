@@ -23,13 +23,13 @@ from shardwire_core.errors import AuthError, UnavailableError
 from shardwire_core.extras import require
 from shardwire_core.per_process import PerProcess
 from shardwire_server.storage.files import Entry
-from shardwire_server.storage.remote.addresses import has_whole_bucket
 from shardwire_server.storage.remote.store import (
     CONNECTIONS,
     Store,
     StoreOptions,
     TransientError,
     changed,
+    has_whole_bucket,
     kind_of,
 )
 

@@ -17,13 +17,13 @@ from botocore import exceptions
 
 from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError
 from shardwire_server.storage.files import Entry
-from shardwire_server.storage.remote.addresses import split
 from shardwire_server.storage.remote.store import (
     CONNECTIONS,
     Store,
     StoreOptions,
     TransientError,
     changed,
+    split,
 )
 
 _CONNECT_SECONDS, _SILENT_SECONDS = 5, 20

@@ -1,4 +1,4 @@
-"""The seam between storage and object stores: the protocol, and the table of stores.
+"""The seam between storage and object stores: addresses, the protocol, and the table of stores.
 
 A store makes single requests, and turns its library's errors into ours. Patterns, paging, retries,
 blocks and the cache are shared. To add one, write a module with a function `connect(options)` that
@@ -12,7 +12,6 @@ import msgspec
 from shardwire_core.errors import ConfigError, DatasetChangedError
 from shardwire_server.config.options import Name
 from shardwire_server.storage.files import Entry
-from shardwire_server.storage.remote.addresses import scheme_of
 
 # Enough to keep one core busy when each request takes 100 ms.
 CONNECTIONS = 64
@@ -63,6 +62,29 @@ class Store(Protocol):
 
     async def close(self) -> None:
         """Closes its connections."""
+
+
+def scheme_of(address: str) -> str:
+    return address.partition("://")[0]
+
+
+def split(address: str) -> tuple[str, str]:
+    """Returns the bucket and the key. Nothing is decoded, since any text is a legal key."""
+    scheme, _, rest = address.partition("://")
+    bucket, _, key = rest.partition("/")
+    if not bucket:
+        raise ConfigError(f"{address} names no bucket; write {scheme}://BUCKET/KEY.")
+    return bucket, key
+
+
+def names_object(address: str) -> bool:
+    """Whether the address can be an object's, and is not a bucket's or a folder's."""
+    return split(address)[1][-1:] not in ("", "/")
+
+
+def has_whole_bucket(start: str) -> bool:
+    """Whether the start of an address reaches the slash after its bucket."""
+    return "/" in start.partition("://")[2]
 
 
 def kind_of(address: str) -> StoreKind:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 from shardwire_core.errors import AuthError, ConfigError, list_some
 from shardwire_server.config.paths import WILDCARD, is_sharded
 from shardwire_server.storage.files import Entry
-from shardwire_server.storage.remote.addresses import has_whole_bucket, scheme_of, split
-from shardwire_server.storage.remote.store import StoreOptions
+from shardwire_server.storage.remote.store import StoreOptions, has_whole_bucket, scheme_of, split
 from shardwire_server.storage.search import Hidden, Kind, Search, Wanted, has_suffix
 
 if TYPE_CHECKING:
