@@ -36,7 +36,7 @@ _MOST_MAPPED_FILES = 16_384
 _NAME_BYTES = 128
 
 
-class ObjectOptions(Options, frozen=True):
+class ObjectOptions(Options):
     suffixes: Any = ()  # a list, or text with commas
 
 

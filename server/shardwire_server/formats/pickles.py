@@ -28,7 +28,7 @@ _CHILD_FILE_BYTES = 4 << 20
 _log = logging.getLogger(__name__)
 
 
-class PickleOptions(Options, frozen=True):
+class PickleOptions(Options):
     allow_partial: bool = False
     check_pickles: bool = True
 

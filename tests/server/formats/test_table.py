@@ -21,7 +21,7 @@ from shardwire_server.storage.listing import Listing
 SUFFIXES = (".lines", ".lines.raw", ".lines-i-of-n")
 
 
-class LineOptions(Options, frozen=True):
+class LineOptions(Options):
     notes: bool = False
 
 

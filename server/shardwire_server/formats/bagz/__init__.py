@@ -38,7 +38,7 @@ _COPIED_BYTES = 8 << 20
 _FEW_EMPTY_RECORDS, _MOST_EMPTY_RECORDS = 8, 511
 
 
-class BagzOptions(Options, frozen=True):
+class BagzOptions(Options):
     layout: Literal["concatenated", "interleaved"] = "concatenated"
     limits: Literal["tail", "separate"] = "tail"
     compression: Literal["auto", "zstd", "none"] = "auto"

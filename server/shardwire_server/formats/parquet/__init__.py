@@ -12,7 +12,7 @@ from shardwire_server.storage.listing import Listing
 _SUFFIXES = (".parquet", ".parq", ".pq")
 
 
-class ParquetOptions(TableOptions, frozen=True):
+class ParquetOptions(TableOptions):
     flat_tensors: bool = False
     int96_unit: Literal["auto", "us", "ns"] = "auto"
 

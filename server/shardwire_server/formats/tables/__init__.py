@@ -15,7 +15,7 @@ COMMON_METADATA = "_common_metadata"  # where Petastorm keeps its codecs
 _PARTITIONS_AND_NAME = re.compile(r"(/[^/=]+=[^/]*)*/[^/]*\Z")
 
 
-class TableOptions(Options, frozen=True):
+class TableOptions(Options):
     columns: Any = None
     where: Any = None
     codecs: Any = None

@@ -196,8 +196,8 @@ def _are_pairs(tokens: _Tokens, options: TokenOptions) -> bool:
         return False
     if len(wide) * gap**2 >= _TELLING_GAP and _gap(np.sort(lower), upper) < _LEAST_GAP:
         return True
-    huge = options.vocab_size is None and 2 * (ids >= _LARGEST_ID).sum() > len(ids)
-    return bool(huge and variety >= min(_MANY_IDS, len(ids) // 4))
+    huge = options.vocab_size is None and 8 * (ids >= _LARGEST_ID).sum() > len(ids)
+    return bool(huge and variety >= min(_MANY_IDS, len(ids) // 8))
 
 
 def _halves(tokens: _Tokens) -> _Tokens:

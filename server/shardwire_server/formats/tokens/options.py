@@ -2,7 +2,6 @@
 
 from typing import Any, Literal, TypeAlias
 
-import msgspec
 import numpy as np
 
 from shardwire_core.errors import ConfigError
@@ -14,7 +13,7 @@ UNLESS_UNCHECKED = "To read the files as they are, set check_tokens=false."
 Dtype: TypeAlias = np.dtype[Any]
 
 
-class TokenOptions(Options, frozen=True):
+class TokenOptions(Options):
     dtype: Any = None  # becomes a NumPy type
     vocab_size: Positive | None = None
     eos_token_id: Natural | None = None
@@ -34,7 +33,7 @@ class TokenOptions(Options, frozen=True):
                 "bos_token_id needs eos_token_id too. Without either, each file is one document."
             )
         if self.dtype is not None:
-            msgspec.structs.force_setattr(self, "dtype", _token_type(self.dtype))
+            self.dtype = _token_type(self.dtype)
 
     @property
     def truncate_at(self) -> int | None:
