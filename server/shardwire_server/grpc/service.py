@@ -52,7 +52,7 @@ class Service:
         catalog: Catalog,
         reads: Reads,
         totals: Callable[[], counters.Totals],
-        lane_offer: Callable[[], bytes] | None,
+        lane_offer: Callable[[], bytes],
     ) -> None:
         self._catalog, self._reads = catalog, reads
         self._totals, self._lane_offer = totals, lane_offer
@@ -75,8 +75,7 @@ class Service:
         datasets = [self._catalog.find(request.dataset)] if request.dataset else list(self._catalog)
         # Serialized messages laid end to end parse as one, with their lists joined.
         parts = [] if request.lane_only else [dataset.described for dataset in datasets]
-        if self._lane_offer:
-            parts.append(self._lane_offer())
+        parts.append(self._lane_offer())
         cost = COPIES * sum(map(len, parts))
         while not (hold := await self._reads.replies.take(peer, cost, LOADING_SECONDS)):
             pass
