@@ -15,7 +15,6 @@ from shardwire import CorruptDataError, Plan, UnavailableError
 from shardwire.prefetch import prefetcher
 from shardwire.transport.cluster import retry
 from support.cluster import Node, running
-from support.ports import held_port
 from support.programs import run_python
 from support.shards import write_bag, write_shards
 from support.waiting import eventually
@@ -64,7 +63,7 @@ def test_a_mix_of_a_thousand_parts_takes_few_threads(train_paths):
 
 
 async def test_a_dead_server_holds_up_no_other_source(train_paths, source, records):
-    with shardwire.serve({"train": train_paths}, port=held_port()) as lost:
+    with running(Node(f"train={train_paths}")) as [lost]:
         sources = [shardwire.connect(lost.endpoint) for _ in range(20)]
     stuck = [asyncio.create_task(each.aget_batch([i])) for each in sources for i in range(5)]
     await asyncio.sleep(0.1)
@@ -76,7 +75,7 @@ async def test_a_dead_server_holds_up_no_other_source(train_paths, source, recor
 
 def test_a_long_wait_is_logged_once_with_its_cause(train_paths, caplog, monkeypatch):
     monkeypatch.setattr(retry, "_QUIET_SECONDS", 0.2)
-    with shardwire.serve({"awaited": train_paths}, port=held_port()) as lost:
+    with running(Node(f"awaited={train_paths}")) as [lost]:
         source = shardwire.connect(lost.endpoint, timeout=1)
     with pytest.raises(UnavailableError) as caught:
         source[0]
