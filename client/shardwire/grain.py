@@ -33,8 +33,6 @@ def dataset(source: Source, plan: Plan, *, max_bytes: int = DEFAULT_MAX_BYTES) -
     """Returns a Grain dataset with a list of records for each batch of `plan`, fetched ahead.
 
         batches = iter(shardwire.grain.dataset(source, plan).map(collate))
-        next(batches)
-        batches.set_state(batches.get_state())
 
     `get_state()` is the plan's state, and restores on any ranks and batch size. Under `mp_prefetch`
     it needs the same workers and global batch size; otherwise use `plan_state`. After an error,

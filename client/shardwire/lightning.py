@@ -1,10 +1,8 @@
 """A check for Lightning runs that must resume exactly. The loader does the resuming itself.
 
-Lightning must get the loader itself, not a wrapper. An epoch that `max_steps`, `should_stop` or an
-exception interrupted goes on where it stopped, and a checkpoint from an epoch's last batch resumes
-in the next epoch. After `limit_train_batches` a shuffled loader starts its next epoch, while an
-unshuffled one or a mix goes on. Validation, test and predict loaders give each record once.
-
+An epoch that `max_steps`, `should_stop` or an exception interrupted goes on where it stopped, and a
+checkpoint from an epoch's last batch resumes in the next epoch. After `limit_train_batches` a
+shuffled loader starts its next epoch, while an unshuffled one or a mix goes on.
 After a change of world size, the first step of `accumulate_grad_batches` may have fewer batches,
 and with several training loaders that epoch has another length.
 """

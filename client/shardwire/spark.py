@@ -56,9 +56,7 @@ def register(spark: SparkSession) -> None:
         spark.read.format("shardwire").options(endpoints="a:7470", dataset="train").load()
         spark.read.format("shardwire").option("columns", "image,digit").load("data/mnist")
 
-    The options are those of `connect` or `open`, and each task opens a path again. `select` and
-    `filter` are not pushed down; the options `columns` and `where` read less.
-
+    The options are those of `connect` or `open`.
     Bytes give the column `data`, and other records their fields. Pickles are refused. A type that
     Spark lacks becomes the nearest that holds its values, and a tensor an array for each axis. A
     time with nanoseconds is an error, unless a given schema asks for the cut.
@@ -138,19 +136,15 @@ def _open(given: Mapping[str, str]) -> Source:
 
 
 def _tables(source: Source, indices: range) -> Iterator[pa.Table]:
-    if isinstance(source, TableSource):
-        tensors = source._decoder.tensors
-        return (_nested(source.get_table(each), tensors) for each in scan.chunks(source, indices))
-    return map(pa.table, scan.columns(source, indices))
-
-
-def _nested(table: pa.Table, tensors: Mapping[str, pa.Field]) -> pa.Table:
-    """Turns each axis of a tensor into an array, since Spark has no tensors."""
-    for name, field in tensors.items():
-        cells = [cell for part in table[name].chunks for cell in shaped_values(field, part, True)]
-        column = pa.array(cells, _nested_field(field).type)
-        table = table.set_column(table.schema.get_field_index(name), name, column)
-    return table
+    if not isinstance(source, TableSource):
+        yield from map(pa.table, scan.columns(source, indices))
+        return
+    for table in map(source.get_table, scan.chunks(source, indices)):
+        for name, field in source._decoder.tensors.items():  # Spark has none: an array an axis
+            cells = [c for part in table[name].chunks for c in shaped_values(field, part, True)]
+            column = pa.array(cells, _nested_field(field).type)
+            table = table.set_column(table.schema.get_field_index(name), name, column)
+        yield table
 
 
 def _nested_field(field: pa.Field) -> pa.Field:

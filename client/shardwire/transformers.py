@@ -49,9 +49,6 @@ class ShardwirePosition(transformers.TrainerCallback, ExportableState):
 class Trainer(transformers.Trainer):
     """Trains as the stock trainer does, on a `Source` as `train_dataset`, and resumes exactly.
 
-        trainer = Trainer(model, args, train_dataset=source.map(tokenize))
-        trainer.train(resume_from_checkpoint=True)
-
     After a change of world size or batch size, `num_train_epochs` still means that many passes, and
     the learning rate's schedule is fitted to the new total. `max_steps` stays as given.
 

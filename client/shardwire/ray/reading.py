@@ -17,8 +17,6 @@ from shardwire.sources.tables import TableSource
 def read(source: Source, **read_options: Any) -> ray.data.Dataset:
     """Returns a Ray dataset with a row for each record, in order, read in parallel tasks.
 
-        rows = shardwire.ray.read(shardwire.connect("a:7470", "train"), concurrency=8)
-
     A dict gives its keys as columns, bytes give `data`, an `Object` gives `bucket`, `key` and
     `data`, and anything else `item`. A table keeps its Arrow types. Ray infers other types block by
     block, so give every record the same. Each task opens a local source again, under the same path.
@@ -61,19 +59,15 @@ class ShardwireDatasource(ray.data.Datasource):  # Ray shows this name in plans 
 
 def _read_range(source: Source, indices: range) -> Iterator[Block]:
     with source:  # the task's own copy, in a process that Ray keeps for other work
-        yield from _blocks(source, indices)
-
-
-def _blocks(source: Source, indices: range) -> Iterator[Block]:
-    if not isinstance(source, TableSource) or source._view.transforms:
-        yield from map(BlockAccessor.batch_to_block, scan.columns(source, indices))
-    elif not indices:
-        yield source.schema.empty_table()
-    elif not (decoded := {*source.codecs, *source._decoder.tensors}):
-        yield from map(source.get_table, scan.chunks(source, indices))
-    else:
-        # Without their types, columns would differ from block to block, as where all is null.
-        plain = [field for field in source.schema if field.name not in decoded]
-        for columns in scan.columns(source, indices):
-            typed = {field.name: pa.array(columns[field.name], field.type) for field in plain}
-            yield BlockAccessor.batch_to_block(columns | typed)
+        if not isinstance(source, TableSource) or source._view.transforms:
+            yield from map(BlockAccessor.batch_to_block, scan.columns(source, indices))
+        elif not indices:
+            yield source.schema.empty_table()
+        elif not (decoded := {*source.codecs, *source._decoder.tensors}):
+            yield from map(source.get_table, scan.chunks(source, indices))
+        else:
+            # Without their types, columns would differ from block to block, as where all is null.
+            plain = [field for field in source.schema if field.name not in decoded]
+            for columns in scan.columns(source, indices):
+                typed = {field.name: pa.array(columns[field.name], field.type) for field in plain}
+                yield BlockAccessor.batch_to_block(columns | typed)

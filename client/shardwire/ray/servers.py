@@ -33,9 +33,8 @@ _running: set["Servers"] = set()
 class Servers:
     """Servers on a Ray cluster. They run until `close`, or until the driver ends.
 
-    A server or actor that dies comes back at the same endpoint, unless another program holds its
-    port for 15 s. Those of a lost node move to new endpoints, which existing sources do not learn:
-    call `connect` again, for example at each epoch. Saved positions fit the new source.
+    A server that dies comes back at the same endpoint, unless another program holds its port for
+    15 s. Those of a lost node move to new endpoints, which only a new `connect` learns.
     """
 
     def __init__(

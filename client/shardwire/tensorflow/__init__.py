@@ -44,8 +44,6 @@ def dataset(
     Columns keep their types, except that decimals are `float64`, dates `int32` days since 1970, and
     other times `int64` microseconds. Lists and token documents are ragged. Mapped and pickled
     records are inferred from the first 32; a size that first differs later is an error.
-
-    The dataset runs Python, so it cannot be serialised or checkpointed: save `plan.state(steps)`.
     Errors arrive as `tf.errors.OpError`, with the original class and text in the message.
 
     Args:
@@ -56,7 +54,14 @@ def dataset(
             null is an error. A null list is its fill if that is a list, or else empty.
         max_bytes: What each iterator reads ahead. Two converted batches wait beyond it.
     """
-    _check(source, plan)
+    check_source(source)
+    if isinstance(plan, Iterator) or not isinstance(plan, Iterable):
+        raise ConfigError(
+            "A shardwire.Plan, or other batches of indices that can be iterated more than once, "
+            f"is needed, not {brief(plan)}."
+        )
+    if isinstance(plan, Plan):
+        check_plan_length(plan, source.name, len(source))
     spec = spec_of(source) if element_spec is None else element_spec
     for leaf in tf.nest.flatten(spec):
         if not isinstance(leaf, tf.TensorSpec | tf.RaggedTensorSpec) or not leaf.shape.rank:
@@ -76,14 +81,3 @@ def dataset(
     elif isinstance(plan, Sized):
         result = result.apply(tf.data.experimental.assert_cardinality(len(plan)))
     return result.prefetch(_READY_BATCHES)
-
-
-def _check(source: Source, plan: object) -> None:
-    check_source(source)
-    if isinstance(plan, Iterator) or not isinstance(plan, Iterable):
-        raise ConfigError(
-            "A shardwire.Plan, or other batches of indices that can be iterated more than once, "
-            f"is needed, not {brief(plan)}."
-        )
-    if isinstance(plan, Plan):
-        check_plan_length(plan, source.name, len(source))

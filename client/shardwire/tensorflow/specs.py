@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from shardwire.records.objects import Object
 from shardwire.sources.source import Source
-from shardwire.tensorflow.fields import FieldPath, field_of, named, tuple_like
+from shardwire.tensorflow.tensors import FieldPath, field_of, named, tuple_like
 from shardwire.views.dataset import DatasetView
 from shardwire.views.joined import Joined
 from shardwire.views.selected import Selected

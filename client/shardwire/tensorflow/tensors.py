@@ -2,14 +2,17 @@
 
 import datetime
 import itertools
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from shardwire.tensorflow.fields import FieldPath, field_of, named, tuple_like
+from shardwire.records.objects import Object
 from shardwire_core.errors import ConfigError
+
+# The dataset's name, and then the keys that lead from a record to one of its fields.
+FieldPath: TypeAlias = tuple[Any, ...]
 
 _EPOCH = datetime.datetime(1970, 1, 1)
 _MICROSECOND = datetime.timedelta(microseconds=1)
@@ -38,6 +41,30 @@ def batch_of(values: list[Any], spec: Any, fill: Mapping[str, Any], path: FieldP
             f"{named(path)} does not fit {spec} ({error}). "
             "Make the records alike with `map`, or give an element_spec that fits them all."
         ) from None
+
+
+def field_of(values: list[Any], key: Any, path: FieldPath) -> list[Any]:
+    """That field of each value. A list of structs gives a list of fields."""
+
+    def part(value: Any) -> Any:
+        if isinstance(value, list) and isinstance(key, str):
+            return [part(item) for item in value]
+        if isinstance(value, Object):
+            return getattr(value, key)
+        return None if value is None else value[key]
+
+    try:
+        return [part(value) for value in values]
+    except (LookupError, TypeError, AttributeError):
+        raise ConfigError(f"A record lacks {named((*path, key))}.") from None
+
+
+def tuple_like(model: Any, parts: Iterable[Any]) -> tuple[Any, ...]:
+    return type(model)(*parts) if hasattr(model, "_fields") else tuple(parts)
+
+
+def named(path: FieldPath) -> str:
+    return f"{path[0]}[i]" + "".join(f"[{key!r}]" for key in path[1:])
 
 
 class _Null(Exception):

@@ -1,10 +1,4 @@
-"""Reads a source in PyTorch.
-
-loader = shardwire.torch.DataLoader(source, batch_size=256, seed=0, num_workers=4)
-for batch in loader:
-    ...
-saved = loader.state_dict()  # restores on any number of ranks and workers
-"""
+"""Reads a source in PyTorch."""
 
 from shardwire_core.extras import require
 

@@ -17,7 +17,7 @@ from shardwire_core.errors import ConfigError
 # process, since the loader that is measured need not be the one that is read.
 _length_asked: Literal["before", "after"] | None = None
 _prepared_since: weakref.WeakSet[Any] = weakref.WeakSet()  # schedulers, if it was "after"
-_checking: weakref.WeakSet[object] = weakref.WeakSet()  # the loaders that are in a pass
+checking: weakref.WeakSet[object] = weakref.WeakSet()  # the loaders that are in a pass
 
 
 def is_dealt_by_accelerate() -> bool:
@@ -44,19 +44,15 @@ def note_length_asked() -> None:
         _length_asked = "after" if _watch_schedulers() else "before"
 
 
-def begin_checking_schedulers(passes: object) -> None:
-    """Makes a prepared scheduler whose pace cannot be known raise, until the pass ends.
+def check_schedulers(passes: object) -> None:
+    """Makes a prepared scheduler of unknown pace raise while `passes` is in `checking`.
 
     One sized as `epochs * len(loader)` must take one step for each of the optimizer's, and one
     sized as that times the ranks must take Accelerate's step for each rank. Both are usual, and a
     scheduler holds only the product. One that steps between passes does not depend on the loader.
     """
-    _checking.add(passes)
+    checking.add(passes)
     _watch_schedulers()
-
-
-def end_checking_schedulers(passes: object) -> None:
-    _checking.discard(passes)
 
 
 def _watch_schedulers() -> bool:
@@ -78,7 +74,7 @@ def _wrap(kind: Any) -> None:
 
     @functools.wraps(step)
     def checked_step(prepared: Any, *args: Any, **kwargs: Any) -> Any:
-        if _checking and _has_unknown_pace(prepared):
+        if checking and _has_unknown_pace(prepared):
             raise ConfigError(
                 "Accelerate steps this scheduler once for each rank, as if len(loader) counted the "
                 "batches of all ranks. A shardwire loader counts one rank's, and its length was "

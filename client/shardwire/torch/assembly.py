@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -59,26 +58,23 @@ def _collate_field(key: str, values: list[Any]) -> Any:
     return collate_column(values)
 
 
-@dataclass(frozen=True)
-class Assembly:
-    augment: Augment | None
-    collate: Collate
-
-    def __call__(self, records: list[Any], plan: Plan, k: int) -> Any:
-        """Makes batch k of `plan` from its records."""
-        if not records:
-            return []
-        if augment := self.augment:
-            augmented, epoch = [], plan.epoch(k)
-            for record, index in zip(records, plan[k].tolist(), strict=True):
-                seed: Any = _HashedSeed(f"{plan.seed}/{epoch}/{index}")
-                try:
-                    augmented.append(augment(record, np.random.Generator(np.random.PCG64(seed))))
-                except Exception as error:
-                    error.add_note(f"Raised by augment for record {index} in epoch {epoch}.")
-                    raise
-            records = augmented
-        return self.collate(records)
+def assemble(
+    augment: Augment | None, collate: Collate, records: list[Any], plan: Plan, k: int
+) -> Any:
+    """Makes batch k of `plan` from its records."""
+    if not records:
+        return []
+    if augment:
+        augmented, epoch = [], plan.epoch(k)
+        for record, index in zip(records, plan[k].tolist(), strict=True):
+            seed: Any = _HashedSeed(f"{plan.seed}/{epoch}/{index}")
+            try:
+                augmented.append(augment(record, np.random.Generator(np.random.PCG64(seed))))
+            except Exception as error:
+                error.add_note(f"Raised by augment for record {index} in epoch {epoch}.")
+                raise
+        records = augmented
+    return collate(records)
 
 
 class _HashedSeed(ISpawnableSeedSequence):

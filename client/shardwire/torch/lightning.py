@@ -33,7 +33,8 @@ def join_loop(loader: Any, position: Position, caller: FrameType) -> None:
         return
     setup = caller.f_back.f_locals
     loop, trainer = setup["self"], setup["self"].trainer
-    hooks = next((each.hooks for each in trainer.callbacks if _is_ours(each)), None)
+    found = (getattr(each, "hooks", None) for each in trainer.callbacks)
+    hooks = next((each for each in found if isinstance(each, _Hooks)), None)
     if hooks is None:
         hooks = _Hooks()
         # lightning.pytorch or pytorch_lightning
@@ -46,10 +47,6 @@ def join_loop(loader: Any, position: Position, caller: FrameType) -> None:
         hooks.train_on(trainer, loader, position, len(setup["combined_loader"].flattened) == 1)
     elif position.use is None:
         position.use_for("evaluation")
-
-
-def _is_ours(callback: object) -> bool:
-    return isinstance(getattr(callback, "hooks", None), _Hooks)
 
 
 class _Hooks:

@@ -1,7 +1,7 @@
 """A loader that resumes exactly, on any number of ranks and workers.
 
 Its position lives in the trainer's process alone. Workers hold no state worth saving: each pass
-tells them where it begins.
+tells them where it begins. It is no subclass of torch's, which trainers would shard a second time.
 """
 
 import functools
@@ -19,9 +19,9 @@ from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
 from shardwire.sources.combine import is_mix
 from shardwire.sources.source import Source
 from shardwire.torch.accelerate import note_length_asked
-from shardwire.torch.assembly import Assembly, Augment, Collate, collate
+from shardwire.torch.assembly import Augment, Collate, assemble, collate
 from shardwire.torch.lightning import join_loop
-from shardwire.torch.passes import Passes
+from shardwire.torch.passes import Pass, Passes
 from shardwire.torch.position import Position
 from shardwire.torch.ranks import Ranks
 from shardwire.torch.reader import Reader, check_streamable
@@ -34,14 +34,8 @@ class DataLoader:
     """Yields this rank's batches, fetched ahead, from its position to the end of that epoch.
 
         loader = DataLoader(source, batch_size=256, seed=0, num_workers=4)
-        loader.load_state_dict(saved)
-        for epoch in range(loader.epoch, 10):
-            for batch in loader:
-                saved = loader.state_dict()
 
-    It shuffles and shards by itself, and is no subclass of torch's DataLoader, which trainers would
-    rebuild and shard again. Arguments not listed here are as in `Plan` or in torch. `sampler`,
-    `batch_sampler` and `in_order=False` are refused.
+    Arguments not listed here are as in `Plan` or torch. Samplers and `in_order=False` are refused.
 
     An error arrives instead of its batch, and the next `next` tries that batch again. One pass runs
     at a time: after a newer one has begun, or the position was moved, an iterator raises.
@@ -100,8 +94,20 @@ class DataLoader:
         batch_sampler: None = None,
     ) -> None:
         check_streamable(source, max_bytes)
-        _refuse_other_orders(sampler, batch_sampler, in_order)
-        _check_functions(augment=augment, collate_fn=collate_fn, worker_init_fn=worker_init_fn)
+        if sampler is not None or batch_sampler is not None:
+            name = "batch_sampler" if sampler is None else "sampler"
+            raise ConfigError(
+                f"This loader shuffles and shards by itself, so it takes no {name}. Use shuffle, "
+                "seed, source.select or shardwire.mix, or give the source to torch's DataLoader."
+            )
+        if not in_order:
+            raise ConfigError(
+                "in_order=False would leave the loader without a position to save; leave it out."
+            )
+        functions = {"augment": augment, "collate_fn": collate_fn, "worker_init_fn": worker_init_fn}
+        for name, function in functions.items():
+            if function is not None and not callable(function):
+                raise ConfigError(f"{name} must be a function or None, not {brief(function)}.")
         checked_integer("num_workers", num_workers, least=0)
         if prefetch_factor is not None:
             checked_integer("prefetch_factor", prefetch_factor, least=1)
@@ -119,7 +125,7 @@ class DataLoader:
         reader = Reader(
             source,
             make_plan,
-            Assembly(augment, collate_fn or collate),
+            functools.partial(assemble, augment, collate_fn or collate),
             max_bytes,
             stride=num_workers or 1,
             across_epochs=persistent_workers or not num_workers,
@@ -180,16 +186,12 @@ class DataLoader:
 
     def __iter__(self) -> Iterator[Any]:
         join_loop(self, self._position, sys._getframe(1))
-        passes = map(self._passes.new, itertools.repeat(self._position))
+        passes = map(Pass, itertools.repeat(functools.partial(self._passes.read, self._position)))
         endless = self._position.use == "steps"
         return itertools.chain.from_iterable(passes) if endless else next(passes)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the position after the batches handed out, as JSON that all ranks agree on.
-
-        Code that takes batches ahead of training, such as a device prefetcher, must take the state
-        along with each batch.
-        """
+        """Returns the position after the batches handed out, as JSON that all ranks agree on."""
         return self._position.state()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -212,22 +214,3 @@ class DataLoader:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def _refuse_other_orders(sampler: object, batch_sampler: object, in_order: bool) -> None:
-    if sampler is not None or batch_sampler is not None:
-        name = "batch_sampler" if sampler is None else "sampler"
-        raise ConfigError(
-            f"This loader shuffles and shards by itself, so it takes no {name}. Use shuffle, seed, "
-            "source.select or shardwire.mix, or give the source to torch's own DataLoader."
-        )
-    if not in_order:
-        raise ConfigError(
-            "in_order=False would leave the loader without a position to save; leave it out."
-        )
-
-
-def _check_functions(**functions: object) -> None:
-    for name, function in functions.items():
-        if function is not None and not callable(function):
-            raise ConfigError(f"{name} must be a function or None, not {brief(function)}.")

@@ -1,6 +1,5 @@
 """Hands out a loader's batches, one pass at a time, and counts each into the position."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +7,7 @@ from typing import Any, Self
 
 import torch
 
-from shardwire.torch.accelerate import begin_checking_schedulers, end_checking_schedulers
+from shardwire.torch.accelerate import check_schedulers, checking
 from shardwire.torch.position import Position
 from shardwire.torch.reader import Start
 from shardwire.torch.workers import Workers
@@ -24,29 +23,25 @@ class Passes:
         self._running: object | None = None  # a token that the latest pass also holds
         self._left = 0  # batches of that pass
 
-    def new(self, position: Position) -> Iterator[Any]:
-        """A pass that begins wherever `position` is when its first batch is asked for."""
-        return _Pass(functools.partial(self._read, position))
-
     def end(self) -> None:
         if self._running is not None:
             self._running = None
-            end_checking_schedulers(self)
+            checking.discard(self)
             self._workers.end_pass(complete=not self._left)
 
     def close(self, failed: bool = False) -> None:
         self._running = None
-        end_checking_schedulers(self)
+        checking.discard(self)
         self._workers.close(failed)
 
-    def _read(self, position: Position, retry: bool) -> Iterator[Any]:
+    def read(self, position: Position, retry: bool) -> Iterator[Any]:
         if not (count := position.begin_pass(retry)):
             return
         plan = position.plan
         self._running = this = object()
         self._left = count
         if self._check_scheduler:
-            begin_checking_schedulers(self)
+            check_schedulers(self)
         start = Start(plan.state(0), plan.rank, plan.world_size, plan.tail)
         batches = self._workers.batches(start, count)
         # Bound now, since late in the exit this module's names are gone.
@@ -74,7 +69,7 @@ class _OvertakenError(Exception):
     """Something else has moved the position that a pass was reading from."""
 
 
-class _Pass:
+class Pass:
     """Tries the same batch again after an error, where a generator would end the epoch."""
 
     def __init__(self, read: Callable[[bool], Iterator[Any]]) -> None:

@@ -43,10 +43,14 @@ class Ranks:
     def for_reading(self) -> tuple[int, int]:
         """Returns rank and world size, and refuses stand-ins that would give the wrong records."""
         rank, world_size = self.so_far()
-        if self._rank is None and self._world_size is not None:
-            raise _half_given("world_size", "rank")
-        if self._world_size is None and self._rank is not None and (rank or _launched()[1] > 1):
-            raise _half_given("rank", "world_size")
+        only_size = self._rank is None and self._world_size is not None
+        only_rank = self._world_size is None and self._rank is not None
+        if only_size or (only_rank and (rank or _launched()[1] > 1)):
+            given, missing = ("rank", "world_size") if only_rank else ("world_size", "rank")
+            raise ConfigError(
+                f"{given} was given without {missing}, and torch.distributed is not initialised; "
+                "pass both, or call init_process_group first."
+            )
         if self._world_size is None and world_size > 1 and _launched()[0] is None:
             raise ConfigError(
                 f"WORLD_SIZE is {world_size}, but RANK is not set and torch.distributed is not "
@@ -88,11 +92,4 @@ def _launched() -> tuple[int | None, int]:
     raise ConfigError(
         f"RANK is {rank!r} and WORLD_SIZE is {world_size!r}, but they must be whole numbers with "
         "RANK the smaller. Correct them, or pass rank and world_size."
-    )
-
-
-def _half_given(given: str, missing: str) -> ConfigError:
-    return ConfigError(
-        f"{given} was given without {missing}, and torch.distributed is not initialised; "
-        "pass both, or call init_process_group first."
     )

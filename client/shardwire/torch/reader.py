@@ -15,7 +15,6 @@ from shardwire.order.cut import Tail
 from shardwire.order.plan import Plan
 from shardwire.prefetch.stream import Stream
 from shardwire.sources.source import Source, check_source
-from shardwire.torch.assembly import Assembly
 from shardwire_core.errors import ShardwireError
 
 # The next epoch's stream starts this many batches early: a round trip even at 5 ms a step.
@@ -56,7 +55,7 @@ class Reader(torch.utils.data.Dataset[Any]):
 
     source: Source
     make_plan: Callable[..., Plan]
-    assemble: Assembly
+    assemble: Callable[[list[Any], Plan, int], Any]
     max_bytes: int
     stride: int
     across_epochs: bool

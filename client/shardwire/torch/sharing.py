@@ -5,6 +5,7 @@ A batch of a few hundred tensors would exhaust them, so only a few large ones go
 rest are copied through the workers' pipe.
 """
 
+import operator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, Final
 
@@ -33,11 +34,7 @@ class _Sent:
     def __reduce__(self) -> tuple[Any, ...]:
         global _shared
         _shared = 0
-        return _unchanged, (self._batch,)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
+        return operator.getitem, ([self._batch], 0)
 
 
 def _reduce(tensor: torch.Tensor) -> Any:

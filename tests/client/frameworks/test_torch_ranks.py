@@ -225,7 +225,7 @@ def join_accelerate():
 def scheduled(accelerator, source, horizon, once=False, by_epoch=False, peek=False, **options):
     """How much of its schedule a prepared scheduler covers in two epochs, or the refusal."""
     shardwire.torch.accelerate._length_asked = None  # as in a new process
-    shardwire.torch.accelerate._checking.clear()
+    shardwire.torch.accelerate.checking.clear()
     loader = DataLoader(source, 4, **options)
     epochs = [iter(loader), loader]
     if peek:
