@@ -27,5 +27,5 @@ def run_python(code, *arguments, timeout=120, env=None):
             output, errors = process.communicate(timeout=timeout)
         finally:
             process.kill()
-    assert (process.returncode, errors) == (0, "")
+    assert (process.returncode, errors) == (0, ""), f"status {process.returncode}: {errors}"
     return output

@@ -111,6 +111,7 @@ STRESS = """
         next(starting)
         children = [os.fork() or child(index) for index in range(4)]
         statuses += [os.waitpid(pid, 0)[1] for pid in children]
+    gc.unfreeze()  # or bagz reports its objects as leaked at the exit
     done.set()
     for thread in threads:
         thread.join()
