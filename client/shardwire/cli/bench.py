@@ -91,21 +91,21 @@ def _time_stream(
 ) -> tuple[int, int, float]:
     """Returns the records and the bytes that arrived, and the seconds that they took.
 
-    A record that is neither `bytes` nor an object counts as `stored`, the mean size.
+    A record that does not show its bytes counts as `stored`, the mean size.
     """
+    from shardwire.sources.kinds import kind_of
+
     # A new order for each run, or a second one would find its records in the server's page cache.
     plan = shardwire.Plan(source, batch_size=batch_size, seed=random.getrandbits(32), epochs=None)
     records = size = shown = 0
-    kind = source._view.datasets[0].description.kind
+    kind = kind_of(source._view.datasets[0].description)
+    size_of = kind.length if kind.unit == "bytes" else None
     with progress("Streaming", int(seconds * 1000)) as advance:
         start = time.perf_counter()
         with source.stream(plan) as batches:
             for batch in batches:
                 records += len(batch)
-                if kind == "object":
-                    size += sum(len(record.data) for record in batch)
-                else:
-                    size += sum(map(len, batch)) if kind == "bytes" else stored * len(batch)
+                size += sum(map(size_of, batch)) if size_of else stored * len(batch)
                 elapsed = time.perf_counter() - start
                 advance(int(elapsed * 1000) - shown)
                 shown = int(elapsed * 1000)

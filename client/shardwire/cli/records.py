@@ -1,11 +1,9 @@
 """Reads records as the commands need them, which is not always as a training job does."""
 
 import shardwire
-from shardwire.records import as_stored
-from shardwire.records.pickles import PickleDecoder
+from shardwire.sources.kinds import kind_of
 from shardwire.sources.source import Source
 from shardwire.transport.credentials import Credentials
-from shardwire_protos.fetch import Records
 
 
 def connect(
@@ -23,21 +21,17 @@ def connect(
 
 
 def for_inspection(source: Source, allow_pickle: bool) -> Source:
-    """Returns the dataset with an `Unloaded` for each pickle that may not be loaded."""
+    """Returns the dataset with a placeholder for each record that may not be loaded."""
     [dataset] = source._view.datasets
-    if dataset.description.kind != "pickle":
-        return source
-    decoder = PickleDecoder(dataset.description, allow_pickle, placeholders=True)
-    return Source(dataset.decoded_by(decoder))
+    lenient = kind_of(dataset.description).lenient
+    return (
+        Source(dataset.decoded_by(lenient(dataset.description, allow_pickle)))
+        if lenient
+        else source
+    )
 
 
 def as_bytes(source: Source) -> Source:
     """Returns the dataset with each record as bytes, which are decompressed but not decoded."""
     [dataset] = source._view.datasets
-    if dataset.description.kind == "bytes":
-        return source
-    if dataset.description.kind == "rows":
-        from shardwire_server.formats.tables.rows import row_streams
-
-        return Source(dataset.decoded_by(lambda p, *_: Records([*row_streams(p)], p.size)))
-    return Source(dataset.decoded_by(as_stored))
+    return Source(dataset.decoded_by(kind_of(dataset.description).raw(dataset.description)))

@@ -14,6 +14,7 @@ from shardwire.records.unischema import codecs_of
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.tables import codecs
+from shardwire_core.tables.streams import row_streams
 from shardwire_protos.description import Description
 from shardwire_protos.fetch import Packed, Records
 
@@ -95,6 +96,11 @@ class TableDecoder:
             if total > max_bytes:
                 break
         return Records(rows, total)
+
+
+def as_streams(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+    """Leaves each row undecoded, as an Arrow stream of its own."""
+    return Records(list(row_streams(packed[:1][0])), packed.size)
 
 
 class _Rows:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from shardwire.records import DatasetDecoder
+from shardwire.records import DatasetDecoder, Decoder, as_stored
 from shardwire.records.objects import ObjectDecoder
 from shardwire.records.pickles import PickleDecoder
 from shardwire.records.plain import BytesDecoder
@@ -20,25 +20,51 @@ from shardwire_protos.description import Description
 
 
 class Kind(NamedTuple):
+    """Only `decoder` is required. The fields after `source` serve those who look at the data."""
+
     decoder: Callable[[Description, bool], DatasetDecoder]  # also given `allow_pickle`
     source: Callable[[DatasetView], Source] = Source
+    # Gives each record as bytes, decompressed but not decoded.
+    raw: Callable[[Description], Decoder] = lambda _: as_stored
+    # Replaces `decoder` if that may refuse a sound record: it gives a placeholder instead.
+    lenient: Callable[[Description, bool], Decoder] | None = None
+    # A record's length in `unit`s, if the record itself shows it at no cost.
+    length: Callable[[Any], int] | None = None
+    unit: str = "bytes"
+
+
+def _bytes() -> Kind:
+    return Kind(lambda description, _: BytesDecoder(description), raw=BytesDecoder, length=len)
+
+
+def _objects() -> Kind:
+    return Kind(lambda *_: ObjectDecoder(), ObjectSource, length=lambda record: len(record.data))
+
+
+def _tokens() -> Kind:
+    return Kind(
+        lambda description, _: TokenDecoder(description),
+        TokenSource,
+        length=lambda record: len(record["input_ids"]),
+        unit="tokens",
+    )
 
 
 def _rows() -> Kind:
     """Imports pyarrow only for a table: it is optional, and slow to load."""
     require("pyarrow", "tables")
-    from shardwire.records.tables import TableDecoder
+    from shardwire.records.tables import TableDecoder, as_streams
     from shardwire.sources.tables import TableSource
 
-    return Kind(lambda description, _: TableDecoder(description), TableSource)
+    return Kind(lambda description, _: TableDecoder(description), TableSource, lambda _: as_streams)
 
 
 KINDS: dict[str, Callable[[], Kind]] = {
-    "bytes": lambda: Kind(lambda description, _: BytesDecoder(description)),
-    "object": lambda: Kind(lambda *_: ObjectDecoder(), ObjectSource),
-    "pickle": lambda: Kind(PickleDecoder),
+    "bytes": _bytes,
+    "object": _objects,
+    "pickle": lambda: Kind(PickleDecoder, lenient=partial(PickleDecoder, placeholders=True)),
     "rows": _rows,
-    "tokens": lambda: Kind(lambda description, _: TokenDecoder(description), TokenSource),
+    "tokens": _tokens,
 }
 
 
@@ -48,14 +74,14 @@ def source_for(
     """Makes the source of a whole dataset. `servers` are those that it is read from, if any."""
     make_decoder = partial(decoder_for, allow_pickle=allow_pickle)
     view = DatasetView(description, transport, make_decoder, servers or transport)
-    return _kind_of(description).source(view)
+    return kind_of(description).source(view)
 
 
 def decoder_for(description: Description, allow_pickle: bool) -> DatasetDecoder:
-    return _kind_of(description).decoder(description, allow_pickle)
+    return kind_of(description).decoder(description, allow_pickle)
 
 
-def _kind_of(description: Description) -> Kind:
+def kind_of(description: Description) -> Kind:
     if description.kind not in KINDS:
         raise ConfigError(
             f"The dataset {description.name!r} has records of the kind {description.kind!r}, which "

@@ -78,13 +78,13 @@ def _select(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable[[],
 
 def _rows(dataset: Dataset, shards: Ints, indices: Ints, max_bytes: int) -> list[bytes]:
     """Reads the leading rows of a table that fit, each as an Arrow stream."""
-    from shardwire_server.formats.tables.rows import row_streams  # needs the extra `tables`
+    from shardwire_core.tables.streams import row_streams  # needs the extra `tables`
 
     rows: list[bytes] = []
     left = max_bytes
     while (done := len(rows)) < len(indices):  # a table may answer with fewer rows than fit
         request = request_for(dataset.description, shards[done:], indices[done:], max(1, left))
-        for row in row_streams(read_selection(dataset.select(request))):
+        for row in row_streams(read_selection(dataset.select(request)).buffer):
             if (left := left - len(row)) < 0 and rows:
                 return rows
             rows.append(row)

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 
 import shardwire
+from shardwire.cli.records import as_bytes, for_inspection
 from shardwire.sources.kinds import KINDS, Kind, source_for
 from shardwire_protos.fetch import Records
 from support.shards import write_shards
@@ -37,6 +38,7 @@ def test_a_new_kind_is_one_decoder_and_one_line(tmp_path, monkeypatch):
     monkeypatch.setitem(KINDS, "trial", lambda: Kind(lambda *_: Decoder()))
     source = described_as(tmp_path / "b.bag", kind="trial")
     assert list(pickle.loads(pickle.dumps(source))) == source.get_batch(range(3)) == VALUES
+    assert (list(for_inspection(source, False)), list(as_bytes(source))) == (VALUES, STORED)
 
 
 def test_a_blank_record_has_the_fields_and_types_of_all(tmp_path):

@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 import pyarrow as pa
 
+from shardwire_core.tables.streams import serialized
 from shardwire_server.storage.disk_cache import DiskCache
 
 # Each takes one of the process's mappings, of which it has about 65,000.
@@ -69,14 +70,3 @@ class PageCache:
                 self._disk().write(old_key, memoryview(serialized(old_page)))
             with self._lock:
                 self._spilling.pop(old_key, None)
-
-
-def serialized(batch: pa.RecordBatch) -> pa.Buffer:
-    """Returns an Arrow stream of one batch."""
-    counter = pa.MockOutputStream()
-    with pa.ipc.new_stream(counter, batch.schema) as writer:
-        writer.write_batch(batch)
-    buffer = pa.allocate_buffer(counter.size())  # a growing one would copy it several times
-    with pa.ipc.new_stream(pa.FixedSizeBufferWriter(buffer), batch.schema) as writer:
-        writer.write_batch(batch)
-    return buffer

@@ -13,11 +13,12 @@ from shardwire_core.arrays import Ints, fitting, groups, starts_of
 from shardwire_core.errors import CorruptDataError
 from shardwire_core.per_process import PerProcess
 from shardwire_core.tables.arrays import conformed, leaves_of, with_leaves
-from shardwire_protos.fetch import Packed, Request, Selection
+from shardwire_core.tables.streams import serialized
+from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
 from shardwire_server.formats.tables import values
-from shardwire_server.formats.tables.page_cache import PageCache, serialized
+from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.storage.disk_cache import key_for
 from shardwire_server.storage.files import Files
 
@@ -174,12 +175,6 @@ class RowReader:
                 self._faults[shard, pages] = str(error)
                 raise
         return found
-
-
-def row_streams(packed: Packed) -> Iterator[bytes]:
-    """Yields each row of a reply as an Arrow stream of its own."""
-    batch = pa.ipc.open_stream(packed[:1][0]).read_next_batch()
-    return (serialized(batch.slice(at, 1)).to_pybytes() for at in range(len(batch)))
 
 
 def _in_page(array: pa.Array, type: pa.DataType) -> pa.Array:
