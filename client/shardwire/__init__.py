@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shardwire.order.plan import Plan
     from shardwire.prefetch.async_stream import AsyncStream
     from shardwire.prefetch.stream import Stream
+    from shardwire.records.examples import parse_example
     from shardwire.records.objects import Object
     from shardwire.sources.combine import Mix, concat, mix
     from shardwire.sources.source import Source
@@ -54,6 +55,7 @@ __all__ = [
     "connect",
     "mix",
     "open",
+    "parse_example",
     "serve",
     "write_pickles",
 ]
@@ -69,6 +71,7 @@ _HOMES = {
     "shardwire.order.plan": ("Plan",),
     "shardwire.prefetch.async_stream": ("AsyncStream",),
     "shardwire.prefetch.stream": ("Stream",),
+    "shardwire.records.examples": ("parse_example",),
     "shardwire.records.objects": ("Object",),
     "shardwire.sources.combine": ("Mix", "concat", "mix"),
     "shardwire.sources.source": ("Source",),

@@ -15,6 +15,10 @@ NAMES = (
     "carbon",
     "indexes",
     "where",
+    "json_lines",
+    "tfrecords",
+    "riegeli",
+    "unpacking",
 )
 # Room for a sample file, but not for a sound zstd frame that holds more than an allocation may.
 MOST_INPUT_BYTES = 14_000

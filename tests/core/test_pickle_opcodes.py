@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwire
-from shardwire_core import pickle_walker
+from shardwire_core import child_calls
 from shardwire_core.pickle_opcodes import BETWEEN, LONGEST_HEAD_BYTES, outline, walk
 from shardwire_server.formats import pickles
 from shardwire_server.storage.local.files import LocalFiles
@@ -148,17 +148,17 @@ def large(tmp_path):
 @pytest.mark.parametrize("killed", [False, True])
 def test_only_large_files_get_a_process_each_and_survive_its_death(large, monkeypatch, killed):
     children, answers = [], []
-    start, receive = pickle_walker._start, pickle_walker._receive
+    start, receive = child_calls._start, child_calls._receive
 
-    def started():
-        children.append(child := start())
+    def started(arguments):
+        children.append(child := start(arguments))
         if killed:
             child.kill()
         return child
 
-    monkeypatch.setattr(pickle_walker, "_start", started)
+    monkeypatch.setattr(child_calls, "_start", started)
     monkeypatch.setattr(
-        pickle_walker, "_receive", lambda pipe: answers.append(found := receive(pipe)) or found
+        child_calls, "_receive", lambda pipe: answers.append(found := receive(pipe)) or found
     )
     source = shardwire.open(large)
     assert source.shard_map.lengths.tolist() == [COUNT, COUNT, 2000]

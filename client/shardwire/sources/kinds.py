@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from shardwire.records import DatasetDecoder, Decoder, as_stored
+from shardwire.records.json_lines import JsonDecoder
 from shardwire.records.objects import ObjectDecoder
 from shardwire.records.pickles import PickleDecoder
 from shardwire.records.plain import BytesDecoder
@@ -61,6 +62,7 @@ def _rows() -> Kind:
 
 KINDS: dict[str, Callable[[], Kind]] = {
     "bytes": _bytes,
+    "json": lambda: Kind(lambda description, _: JsonDecoder(description)),
     "object": _objects,
     "pickle": lambda: Kind(PickleDecoder, lenient=partial(PickleDecoder, placeholders=True)),
     "rows": _rows,

@@ -5,18 +5,31 @@ from typing import Any
 from shardwire_core.errors import ConfigError, unknown_name
 from shardwire_server.config.options import names
 from shardwire_server.config.paths import is_address, without_markers
-from shardwire_server.formats import bagz, carbon, objects, parquet, pickles, tokens
+from shardwire_server.formats import (
+    arrayrecord,
+    bagz,
+    carbon,
+    jsonl,
+    objects,
+    parquet,
+    pickles,
+    tfrecord,
+    tokens,
+)
 from shardwire_server.formats.format import Format
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.options import COMMON_OPTIONS
 from shardwire_server.storage.search import has_suffix
 
 _TABLE: tuple[Format[Any], ...] = (
+    arrayrecord.FORMAT,
     bagz.FORMAT,
     carbon.FORMAT,
+    jsonl.FORMAT,
     objects.FORMAT,
     parquet.FORMAT,
     pickles.FORMAT,
+    tfrecord.FORMAT,
     tokens.FORMAT,
 )
 FORMATS = {format.name: format for format in _TABLE}

@@ -1,6 +1,6 @@
 """The seam between formats and storage: a numbered set of files that is read by byte ranges."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -16,6 +16,8 @@ _INNER_SAMPLE_BYTES = 4 << 10
 _INNER_SAMPLES = 3
 # Files of a store that are opened side by side, since each waits for a few round trips.
 _REMOTE_THREADS = 32
+# Of a file that is read through. A store gets fewer, larger requests.
+_CHUNK_BYTES, _REMOTE_CHUNK_BYTES = 1 << 20, 8 << 20
 
 _T = TypeVar("_T")
 
@@ -82,6 +84,16 @@ def read_by_gathering(
     out = np.empty(places[-1], np.uint8)
     gather(np.full(len(sizes), file), starts, sizes, out)
     return [piece.tobytes() for piece in np.split(out, places[1:])[:-1]]
+
+
+def chunks_of(files: Files, file: int, start: int = 0, stop: int | None = None) -> Iterator[bytes]:
+    """Reads a file from `start` up to `stop`, or to its end."""
+    size, step = (
+        stop or int(files.sizes[file]),
+        _REMOTE_CHUNK_BYTES if files.remote else _CHUNK_BYTES,
+    )
+    for at in range(start, size, step):
+        yield from files.read(file, [(at, min(step, size - at))])
 
 
 def sample(files: Files, file: int) -> bytes:
