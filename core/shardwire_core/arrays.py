@@ -24,6 +24,12 @@ def starts_of(sizes: Ints) -> Ints:
     return starts
 
 
+def numbers_in(starts: Ints, counts: Ints) -> Ints:
+    """Returns the numbers of some runs, one run after another."""
+    before = starts_of(counts)
+    return np.repeat(starts - before[:-1], counts) + np.arange(before[-1])
+
+
 def fitting(sizes: Ints, max_bytes: int) -> int:
     """Counts the leading pieces that fit in `max_bytes`. The first always does."""
     if int(sizes.sum()) <= max_bytes:

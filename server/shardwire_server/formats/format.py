@@ -6,7 +6,7 @@ A format has two functions. `list_shards` names a dataset's files without readin
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -102,6 +102,18 @@ class Reader(Protocol):
 
     def select(self, request: Request) -> Selection:
         """Finds the leading records that fit, at least one. Shards and indices are in range."""
+
+
+@runtime_checkable
+class Hintable(Protocol):
+    """A reader that can get records ready before they are asked for."""
+
+    def hint(self, shards: Ints, starts: Ints, stops: Ints, unit: str | None = None) -> None:
+        """Announces runs of records, or of one of `Opened.units`, in the order of coming need.
+
+        Each run is in range of its shard, and not empty. This may look at a local index, and raise
+        ShardwireError if that is damaged, but never waits for a store or a decoder.
+        """
 
 
 class Stored(NamedTuple):

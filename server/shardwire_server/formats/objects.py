@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from shardwire_core.arrays import Ints, fitting, starts_of
+from shardwire_core.arrays import Ints, fitting, numbers_in, starts_of
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.fetch import Request, Selection
@@ -24,7 +24,7 @@ from shardwire_server.config.paths import is_address
 from shardwire_server.config.placement import Placement
 from shardwire_server.formats.format import FileSet, Format, Opened, Part, Stored
 from shardwire_server.formats.ranges import select_ranges
-from shardwire_server.storage.files import Entry, Files
+from shardwire_server.storage.files import Entry, Files, Preloadable
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.remote.store import split
 
@@ -34,6 +34,7 @@ _MOST_SHARDS = 256
 _MOST_MAPPED_FILES = 16_384
 # What a name adds to a reply, about.
 _NAME_BYTES = 128
+_MOST_HINTED_OBJECTS = 1 << 16
 
 
 class ObjectOptions(Options):
@@ -109,6 +110,13 @@ class _Reader:
 
         names = json.dumps([_name(self.entries[number]) for number in numbers.tolist()]).encode()
         return select_ranges(self.files, numbers, np.zeros_like(sizes), sizes, names)
+
+    def hint(self, shards: Ints, starts: Ints, stops: Ints, unit: str | None = None) -> None:
+        if unit is None and isinstance(self.files, Preloadable):
+            counts = np.minimum(stops - starts, _MOST_HINTED_OBJECTS)
+            runs = fitting(counts, _MOST_HINTED_OBJECTS)
+            numbers = numbers_in((self.firsts[shards] + starts)[:runs], counts[:runs])
+            self.files.preload(numbers, np.zeros_like(numbers), self.files.sizes[numbers])
 
     def _keys(self, firsts: Ints, counts: Ints, max_bytes: int) -> Selection:
         """Selects runs of keys, each as a JSON list."""

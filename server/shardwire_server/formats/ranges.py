@@ -17,7 +17,7 @@ from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.formats.format import Host, Opened, Stored
 from shardwire_server.formats.indexes import Indexes, Scan, load_indexes
-from shardwire_server.storage.files import Files, each_file, sample
+from shardwire_server.storage.files import Files, Preloadable, each_file, sample
 
 OFFSET_BYTES = 8
 
@@ -98,6 +98,11 @@ class RangeReader:
         if self.tables is not self.data:
             self.tables.check_unchanged(shards)
         return select_ranges(self.data, shards, starts, sizes)
+
+    def hint(self, shards: Ints, starts: Ints, stops: Ints, unit: str | None = None) -> None:
+        if isinstance(self.data, Preloadable):
+            firsts, ends = self.bounds(shards, starts)[0], self.bounds(shards, stops - 1)[1]
+            self.data.preload(shards, firsts, np.maximum(ends - firsts, 0))
 
     def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """Returns where each record starts and ends, and checks that both lie within its shard."""

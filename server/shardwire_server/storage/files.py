@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -57,6 +57,14 @@ class Files(Protocol):
 
     def check_unchanged(self, files: Ints) -> None:
         """Raises DatasetChangedError unless all that was gathered so far is the data opened."""
+
+
+@runtime_checkable
+class Preloadable(Protocol):
+    """Files whose bytes take long enough to arrive that it pays to ask for them early."""
+
+    def preload(self, files: Ints, starts: Ints, sizes: Ints) -> None:
+        """Starts to bring ranges into the cache, in this order, and returns. It never fails."""
 
 
 def each_file(

@@ -36,6 +36,9 @@ class FrameReader:
                 self._check_empty(int(request.shards[at]), int(request.indices[at]))
         return selection
 
+    def hint(self, shards: Ints, starts: Ints, stops: Ints, unit: str | None = None) -> None:
+        self._ranges.hint(shards, starts, stops)
+
     def _check_empty(self, shard: int, index: int) -> None:
         data = self._ranges.data
         [head] = data.read(shard, [(0, _HEAD_BYTES)])

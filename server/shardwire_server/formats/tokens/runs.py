@@ -12,7 +12,7 @@ from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
-from shardwire_server.storage.files import Files
+from shardwire_server.storage.files import Files, Preloadable
 
 _PAIR_BYTES = 2 * OFFSET_BYTES
 # Offsets that are looked up at once, which takes several times their size in memory.
@@ -39,6 +39,22 @@ class RunReader:
             return self._offsets(request, request.units.counts)
         return self._tokens(request, request.indices, request.units.counts)
 
+    def hint(self, shards: Ints, starts: Ints, stops: Ints, unit: str | None = None) -> None:
+        if unit != "offsets" and isinstance(self.files, Preloadable):
+            if unit is None:
+                last = self._documents(shards, stops - 1)
+                starts, stops = self._documents(shards, starts)[0], last[1]
+            self.files.preload(*self._ranges(shards, starts, np.maximum(stops - starts, 0)))
+
+    def _ranges(self, files: Ints, firsts: Ints, counts: Ints) -> tuple[Ints, Ints, Ints]:
+        """Returns the files, starts and sizes of runs of tokens, each followed by its mask's."""
+        starts, sizes = self.starts[files] + firsts * self.token_bytes, counts * self.token_bytes
+        if self.masked:
+            masks = files + len(self.num_tokens)
+            pairs = (files, masks), (starts, self.starts[masks] + firsts), (sizes, counts)
+            files, starts, sizes = (np.stack(pair, axis=1).ravel() for pair in pairs)
+        return files, starts, sizes
+
     def _documents(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
         starts, ends = read_numbers(self.indexes, shards, indices * OFFSET_BYTES, 2).T
         for at in np.flatnonzero((starts < 0) | (starts > ends) | (ends > self.num_tokens[shards])):
@@ -53,12 +69,7 @@ class RunReader:
     def _tokens(self, request: Request, firsts: Ints, counts: Ints) -> Selection:
         sizes = counts * (self.token_bytes + self.masked)
         count = self._fitting(request, sizes)
-        files, firsts, counts = request.shards[:count], firsts[:count], counts[:count]
-        starts, parts = self.starts[files] + firsts * self.token_bytes, counts * self.token_bytes
-        if self.masked:
-            masks = files + len(self.num_tokens)
-            pairs = (files, masks), (starts, self.starts[masks] + firsts), (parts, counts)
-            files, starts, parts = (np.stack(pair, axis=1).ravel() for pair in pairs)
+        files, starts, parts = self._ranges(request.shards[:count], firsts[:count], counts[:count])
 
         def copy_to(out: Bytes) -> None:
             self.files.gather(files, starts, parts, out)
