@@ -65,7 +65,7 @@ def _detected(listing: Listing) -> str:
             if not is_address(file) and not listing.exists(file):
                 raise ConfigError(f"The file or folder {file} does not exist.")
             raise ConfigError(
-                f"{file} does not end in {' or '.join(suffixes)}; check the path, or name its "
+                f"{file} has no suffix that shows its format; check the path, or name its "
                 f"format ({', '.join(FORMATS)}) with the option `format`."
             )
         examples.setdefault(format.name, file)

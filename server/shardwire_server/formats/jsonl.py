@@ -8,6 +8,7 @@ them in its annex, so that an error can name the line.
 
 import codecs
 import json
+import re
 import tempfile
 from collections.abc import Iterator
 from dataclasses import replace
@@ -80,9 +81,7 @@ class _NumberedLines:
 
 def scan_lines(path: str, chunks: Iterator[bytes], emit: Emit) -> Notes:
     head, chunks = with_head(chunks)
-    wide = (
-        head[:4].count(0) > 1 < len(head.rstrip(b"\0")) and "UTF-16 or binary; convert it to UTF-8"
-    )
+    wide = re.match(rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]", head) and "UTF-16 text; convert it to UTF-8"
     if advice := other_than_text(head) or wide:
         raise CorruptDataError(f"{path} is not JSON Lines, but {advice}.")
     ending = _CR if _LF not in head and _CR in head.rstrip() else _LF

@@ -121,8 +121,9 @@ def _in_folder(root: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
         below = chosen(lambda folder: is_data(folder) and hidden.keeps(folder))
         names = [name for name in below if has_suffix(name, search.nested) and is_data(name)]
     if not names:
+        plain = [suffix for suffix in search.suffixes if suffix[1:].replace("_", "").isalnum()]
         raise ConfigError(
-            f"The folder {root} holds no file that ends in {' or '.join(search.suffixes)}. To make "
+            f"The folder {root} holds no file that ends in {' or '.join(plain)}. To make "
             "a record of each file, set format=objects."
         )
     return Found(sorted(root + name for name in names), root)

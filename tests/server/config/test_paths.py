@@ -94,7 +94,7 @@ def test_a_folder_gives_files_with_upper_case_suffixes_too():
         ("data/train@8.bagz", "8 of 8 files do not exist: .* and 5 more"),
         ("data/train@0.bagz", "from 1 to 99,999 shards"),
         ("data/train@1000000000000.bagz", "from 1 to 99,999 shards"),
-        ("data/notes.txt", "notes.txt does not end in .bag or .bagz"),
+        ("data/notes.txt", "notes.txt has no suffix that shows its format.*bagz"),
         (".", "holds no file that ends in"),
         ("example://bucket/a.bagz", "is a URL"),
         ("a\0.bagz", "zero byte"),
