@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from shardwire.entry.open import open
     from shardwire.entry.pickle_writer import PickleWriter, write_pickles
     from shardwire.entry.serve import Server, serve
+    from shardwire.order.blocks import Blocks
     from shardwire.order.plan import Plan
     from shardwire.prefetch.async_stream import AsyncStream
     from shardwire.prefetch.stream import Stream
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
 __all__ = [
     "AsyncStream",
     "AuthError",
+    "Blocks",
     "ConfigError",
     "CorruptDataError",
     "DatasetChangedError",
@@ -68,6 +70,7 @@ _HOMES = {
     "shardwire.entry.open": ("open",),
     "shardwire.entry.pickle_writer": ("PickleWriter", "write_pickles"),
     "shardwire.entry.serve": ("Server", "serve"),
+    "shardwire.order.blocks": ("Blocks",),
     "shardwire.order.plan": ("Plan",),
     "shardwire.prefetch.async_stream": ("AsyncStream",),
     "shardwire.prefetch.stream": ("Stream",),

@@ -20,6 +20,7 @@ import transformers
 from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
+from shardwire.order.blocks import Shuffle, checked_shuffle
 from shardwire.sources.source import Source
 from shardwire.torch import DataLoader
 from shardwire.torch.masks import MaskingCollator, apply_batched_mask
@@ -49,6 +50,8 @@ class ShardwirePosition(transformers.TrainerCallback, ExportableState):
 class Trainer(transformers.Trainer):
     """Trains as the stock trainer does, on a `Source` as `train_dataset`, and resumes exactly.
 
+    `shuffle` is as in `Plan`, such as `"blocks"`. By default `train_sampling_strategy` decides.
+
     After a change of world size or batch size, `num_train_epochs` still means that many passes, and
     the learning rate's schedule is fitted to the new total. `max_steps` stays as given.
 
@@ -57,7 +60,8 @@ class Trainer(transformers.Trainer):
     apply the mask itself, with `remove_unused_columns=False`.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, shuffle: Shuffle | None = None, **kwargs: Any) -> None:
+        self._shuffle = None if shuffle is None else checked_shuffle(shuffle)
         if not hasattr(transformers.Trainer, "_init_training_state"):
             raise ConfigError(
                 f"The Trainer of transformers {transformers.__version__} lacks a hook that exact"
@@ -86,10 +90,13 @@ class Trainer(transformers.Trainer):
                 f"train_sampling_strategy is {args.train_sampling_strategy!r}, but shardwire's"
                 " loader reads in 'random' or 'sequential' order."
             )
+        shuffle = (
+            args.train_sampling_strategy == "random" if self._shuffle is None else self._shuffle
+        )
         return DataLoader(
             source,
             batch_size=self._train_batch_size,
-            shuffle=args.train_sampling_strategy == "random",
+            shuffle=shuffle,
             seed=args.seed if args.data_seed is None else args.data_seed,
             tail="drop" if args.dataloader_drop_last else "pad",
             rank=args.process_index,

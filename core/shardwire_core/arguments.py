@@ -2,6 +2,7 @@
 
 import operator
 import os
+import re
 from reprlib import repr as brief
 from typing import Any
 
@@ -40,3 +41,13 @@ def is_set(switch: str) -> bool:
 
 def absolute_path(path: str | os.PathLike[str] | None) -> str | None:
     return None if path is None else os.path.abspath(os.path.expanduser(path))
+
+
+def parse_size(size: str | int) -> int:
+    """Bytes, from a number or from text such as `10GiB`, `500 MB` or `2Gi`."""
+    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
+    if not match:
+        raise ConfigError(f"A size is written like 10GiB or 500MB, not {size!r}.")
+    power = " kmgt".index((match[2] or " ").lower())
+    unit: int = (1024 if match[3] else 1000) ** power
+    return int(float(match[1]) * unit)

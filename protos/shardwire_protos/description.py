@@ -8,6 +8,7 @@ import xxhash
 
 from shardwire_core.lazy import lazy
 from shardwire_protos.content import dataset_content
+from shardwire_protos.natural_blocks import NaturalBlocks
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
@@ -22,6 +23,10 @@ class Description:
     shard_map: ShardMap
     details: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     kind: str = "bytes"
+    blocks: NaturalBlocks = field(default_factory=NaturalBlocks, repr=False)
+    # These two depend on where the files lie and on the caches, so no order may depend on them.
+    takes_hints: bool = False
+    over_cache: bool = False
 
     @property
     def length(self) -> int:
@@ -70,6 +75,9 @@ class Description:
                 key: pb.Numbers(values=values.tolist()) for key, values in shards.details.items()
             },
             details=self.details,
+            blocks=self.blocks.to_message(),
+            takes_hints=self.takes_hints,
+            over_cache=self.over_cache,
         )
 
     @classmethod
@@ -96,7 +104,16 @@ class Description:
             np.fromiter(message.shard_contents, np.uint64),
         )
         shards.check_counts()
-        return cls(message.name, message.format, shards, dict(message.details), message.kind)
+        return cls(
+            message.name,
+            message.format,
+            shards,
+            dict(message.details),
+            message.kind,
+            NaturalBlocks.from_message(message.blocks, shards),
+            message.takes_hints,
+            message.over_cache,
+        )
 
 
 def fingerprint_of(*parts: bytes) -> str:

@@ -25,6 +25,9 @@ _COUNT_TAG, _SIZES_TAG, _DATA_TAG, _ANNEX_TAG = 0x08, 0x12, 0x1A, 0x22
 # Enough to repay a few calls into NumPy.
 _MANY_RECORDS = 256
 
+# The unit of a hint that names records.
+RECORDS = "records"
+
 _M = TypeVar("_M", bound=Message)
 
 

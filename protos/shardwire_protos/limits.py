@@ -14,6 +14,9 @@ MAX_REPLY_BYTES = MAX_RECORD_BYTES + MAX_FETCH_BYTES
 MAX_KEYS_IN_A_RUN = 4096
 # Indices in one request. The Python client cuts longer batches by itself.
 MAX_REQUEST_INDICES = 1 << 18
+# Runs in one hint, and the units in one run, whose count has 32 bits.
+MAX_HINT_RUNS = 1 << 14
+MAX_RUN_UNITS = (1 << 32) - 1
 # A zstd dictionary, which every description carries. zstd's own tool has the same limit.
 MAX_DICTIONARY_BYTES = 32 << 20
 # Holds MAX_REQUEST_INDICES indices, each in a shard of its own.

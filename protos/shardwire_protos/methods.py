@@ -3,6 +3,7 @@
 SERVICE = "shardwire.v1.Shardwire"
 DESCRIBE = f"/{SERVICE}/Describe"
 FETCH = f"/{SERVICE}/Fetch"
+HINT = f"/{SERVICE}/Hint"
 STATS = f"/{SERVICE}/Stats"
 HEALTH = "/grpc.health.v1.Health/Check"
 ERROR_METADATA = "shardwire-error-bin"

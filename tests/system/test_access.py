@@ -81,7 +81,10 @@ def test_a_wrong_token_is_named_and_tried_only_once(guarded, token, pattern):
 @pytest.mark.parametrize(
     "method",
     [
-        *(f"/shardwire.v1.Shardwire/{name}" for name in ("Describe", "Get", "Fetch", "Stats")),
+        *(
+            f"/shardwire.v1.Shardwire/{name}"
+            for name in ("Describe", "Get", "Fetch", "Hint", "Stats")
+        ),
         "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo",
     ],
 )

@@ -96,9 +96,10 @@ def serve(
     \b
     shardwire serve train=data/train@8.bagz 'eval=data/eval-*.bagz'
     """
+    from shardwire_core.arguments import parse_size
     from shardwire_server.config.access import Guard
     from shardwire_server.config.placement import Placement
-    from shardwire_server.config.settings import Settings, parse_size
+    from shardwire_server.config.settings import Settings
     from shardwire_server.config.spec import specs_from_arguments
     from shardwire_server.process.main import run
 

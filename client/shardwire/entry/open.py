@@ -10,10 +10,10 @@ from shardwire.sources.kinds import source_for
 from shardwire.sources.source import Source
 from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
 from shardwire.transport.in_process import InProcess
-from shardwire_core.arguments import absolute_path
+from shardwire_core.arguments import absolute_path, parse_size
 from shardwire_core.progress import if_long
 from shardwire_server.catalog.dataset import Dataset
-from shardwire_server.config.settings import Settings, parse_size
+from shardwire_server.config.settings import Settings
 from shardwire_server.config.spec import PathLike, Paths, spec_from_value
 from shardwire_server.formats import choose_format, format_by_suffix
 from shardwire_server.formats.format import Host

@@ -4,12 +4,12 @@ import atexit
 from collections.abc import Mapping
 from typing import Self
 
-from shardwire_core.arguments import absolute_path, checked_flag, is_set
+from shardwire_core.arguments import absolute_path, checked_flag, is_set, parse_size
 from shardwire_core.errors import ConfigError
 from shardwire_core.secrets import Pem
 from shardwire_server.config.access import Guard
 from shardwire_server.config.placement import Placement
-from shardwire_server.config.settings import Settings, parse_size
+from shardwire_server.config.settings import Settings
 from shardwire_server.config.spec import PathLike, Paths, checked_name, spec_from_value
 from shardwire_server.process.child import Child
 

@@ -6,11 +6,13 @@ rely on it, so a changed order needs a new name. docs/specification.md defines e
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Final, NamedTuple, Self
 
 import numpy as np
 
+from shardwire.order.division import Division
+from shardwire.order.strands import Strands
 from shardwire_core.arrays import Hashes, Ints
 
 MAX_LENGTH: Final = 2**63 - 1
@@ -25,6 +27,11 @@ class Layout:
     content: str | None = None
     mixed: tuple[range, ...] = ()  # rising: the indices that hold neighbouring records of a mix
     endless: bool = False  # whether its indices go on past its length, as a whole mix's do
+    division: Division | None = None  # into blocks, if the block order was asked for
+    # If all its records come from mixes in block order: each source's strands, and its share.
+    strands: tuple[tuple[Strands, float], ...] = field(default=(), compare=False)
+    # The datasets that are too large for a global shuffle, by name. Only for advice.
+    over_cache: tuple[str, ...] = field(default=(), compare=False)
 
 
 class Epochs(NamedTuple):
@@ -47,7 +54,7 @@ class Order(ABC):
     """One run's order. An order with settings adds them as fields, and to `saved`, `restored`."""
 
     name: ClassVar[str]
-    shuffle: ClassVar[bool] = True  # the plan's argument that asks for it
+    shuffle: ClassVar[bool] = True
 
     layout: Layout
     seed: int
@@ -61,6 +68,21 @@ class Order(ABC):
     def restored(cls, layout: Layout, state: Mapping[str, Any]) -> Self:
         """Rebuilds the order from a state, whose common fields have been checked."""
         return cls(layout, int(state["seed"]))
+
+    @classmethod
+    def saved_setting(cls, state: Mapping[str, Any]) -> Any:
+        """The `setting` of the run that saved a state."""
+        return cls.shuffle
+
+    @property
+    def setting(self) -> Any:
+        """The plan's `shuffle` that asks for it."""
+        return self.shuffle
+
+    @property
+    def all_strands(self) -> tuple[tuple[Strands, float], ...]:
+        """The strands that it reads, each with its share of the records. Empty without blocks."""
+        return self.layout.strands
 
     def saved(self) -> dict[str, Any]:
         """What a state keeps of it."""

@@ -11,11 +11,13 @@ from typing import Any, Final, Self, SupportsIndex, get_args, overload
 
 import numpy as np
 
+from shardwire.order.advice import advise
+from shardwire.order.blocks import Blocks, Shuffle, checked_shuffle
 from shardwire.order.cut import Cut, Tail
 from shardwire.order.state import Position, read_state, write_state
 from shardwire.order.step_range import StepRange
 from shardwire.order.steps import BatchCache, Steps
-from shardwire.order.table import new_order
+from shardwire.order.table import new_order, said_of
 from shardwire_core.arguments import checked_flag, checked_integer
 from shardwire_core.arrays import Ints, Mask
 from shardwire_core.errors import ConfigError, unknown_name
@@ -45,12 +47,13 @@ class Plan(Sequence[Ints]):
     last, short step: "pad" repeats records until the ranks match, "fill" until their batches are
     full, "exact" repeats none, "spread" repeats none and leaves no batch empty, and "drop" leaves
     the step out. `shuffle=True` shuffles each epoch anew, except for the records of a `mix`, which
-    are shuffled already. `check_data=False` accepts a state from other data of the same length.
+    are shuffled already. For data larger than the cache use `shuffle="blocks"` or a `Blocks`.
+    `check_data=False` accepts a state from other data of the same length.
     """
 
     length: int  # of the source
     seed: int
-    shuffle: bool
+    shuffle: bool | Blocks
     batch_size: int
     epochs: int | None
     rank: int
@@ -68,7 +71,7 @@ class Plan(Sequence[Ints]):
         source: Sized | SupportsIndex,
         batch_size: int = 256,
         seed: int = 0,
-        shuffle: bool = True,
+        shuffle: Shuffle = True,
         epochs: int | None = _ONE_EPOCH,
         rank: int = 0,
         world_size: int = 1,
@@ -76,13 +79,13 @@ class Plan(Sequence[Ints]):
         state: Mapping[str, Any] | None = None,
         check_data: bool = True,
     ) -> None:
-        order = new_order(source, checked_integer("seed", seed), checked_flag("shuffle", shuffle))
+        order = new_order(source, checked_integer("seed", seed), checked_shuffle(shuffle))
         if not isinstance(tail, str) or tail not in get_args(Tail):
             raise unknown_name("tail", tail, get_args(Tail))
         vars(self).update(
             length=order.layout.length,
             seed=order.seed,
-            shuffle=order.shuffle,
+            shuffle=order.setting,
             batch_size=checked_integer("batch_size", batch_size, least=1),
             epochs=None if epochs is None else checked_integer("epochs", epochs, least=0),
             rank=checked_integer("rank", rank, least=0),
@@ -95,6 +98,7 @@ class Plan(Sequence[Ints]):
         if self.rank >= self.world_size:
             raise ConfigError(f"rank must be below world_size={world_size}, not {rank}.")
         self._begin(self._start if state is None else self._in_run(self._read(state)))
+        advise(self._start.order, self.batch_size * self.world_size, said_of(source))
 
     @property
     def num_batches(self) -> int | None:
@@ -201,6 +205,17 @@ class Plan(Sequence[Ints]):
     def rest_of_epoch(self) -> Self:
         """The batches of this plan that lie in `start_epoch`."""
         return self[self._range.below(self._steps.first.steps)]
+
+    def _open_records(self) -> float | None:
+        """How many of this plan's records span the blocks that are open at once, if it has any."""
+        order = self._start.order
+        spans = [strands.open_records / share for strands, share in order.all_strands]
+        return min(spans) / self._readers if spans else None
+
+    @property
+    def _readers(self) -> int:
+        """The ranks and workers among which the run's records are divided."""
+        return self.world_size * abs(self._range.stride)
 
     def _read(self, state: Mapping[str, Any]) -> Position:
         start = read_state(state, self._start.order, self.check_data)

@@ -84,10 +84,10 @@ def _named_order(state: Mapping[str, Any], asked: Order) -> type[Order]:
             f"The state follows the order {brief(name)}, but this shardwire knows only "
             f"{', '.join(map(repr, ORDERS))}; upgrade shardwire."
         )
-    if ORDERS[name].shuffle != asked.shuffle:
+    if (setting := ORDERS[name].saved_setting(state)) != asked.setting:
         raise ConfigError(
-            f"The state was saved with shuffle={ORDERS[name].shuffle!r}, but this plan has "
-            f"shuffle={asked.shuffle!r}; resume with the saved setting."
+            f"The state was saved with shuffle={setting!r}, but this plan has "
+            f"shuffle={asked.setting!r}; resume with the saved setting."
         )
     seed = as_integer(_field(state, "seed"))
     if seed is None:

@@ -6,12 +6,14 @@ consumer. Every decision is the Window's; this module only waits, wakes and call
 
 import _thread
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from shardwire.prefetch.hints import Hinter
 from shardwire.prefetch.window import Span, Window
 from shardwire.views.view import View, checked_for, count_wait, naming_the_record
 from shardwire_core.arrays import Ints
@@ -35,10 +37,14 @@ class Prefetcher:
         self._spare_threads = _FETCH_THREADS
         self._idle_fetchers = self._waits = 0
         self._nudged = self._starved = False
+        self._hinter: Hinter | None = None
 
-    def start(self, plan: Iterator[Indices]) -> None:
+    def start(self, plan: Iterator[Indices], hinter: Hinter | None = None) -> None:
         with self._lock:  # `cancel` swaps the window, and its outcome must stay
             if not self._cancelled.is_set():
+                if hinter:
+                    self._hinter, (plan, ahead) = hinter, _twice(plan)
+                    _start(partial(hinter.run, ahead), "shardwire-hints")
                 _start(partial(self._feed, self._window, plan), "shardwire-plan")
 
     def take(self, wait: bool = True) -> tuple[Ints, list[Any]] | None:
@@ -66,6 +72,8 @@ class Prefetcher:
             if self._cancelled.is_set():
                 return
             self._cancelled.set()
+            if self._hinter:
+                self._hinter.end()
             self._window = Window(0)
             closed = ShardwireError(
                 f"This stream of {self._view.name!r} is closed.", reason="closed"
@@ -130,6 +138,8 @@ class Prefetcher:
             while not self._cancelled.is_set():
                 self._nudged = False
                 if span := window.claim():
+                    if self._hinter:
+                        self._hinter.reach(span.start + len(span.indices))
                     self._nudge_fetcher()  # there may be another
                     self._for_feeder.notify()
                     return span
@@ -175,6 +185,29 @@ class Prefetcher:
             self._nudged = True
             self._spare_threads -= 1
             _start(self._fetch, "shardwire-fetch")
+
+
+def _twice(plan: Iterator[Indices]) -> list[Iterator[Indices]]:
+    """Like `itertools.tee`, for two threads. The plan's batches are computed only once."""
+    lock = threading.Lock()
+
+    def outcomes() -> Iterator[Indices | Exception]:
+        try:
+            yield from plan
+        except Exception as error:  # for both, or the second would take it for the plan's end
+            yield error
+
+    def take(branch: Iterator[Indices | Exception]) -> Iterator[Indices]:
+        while True:
+            with lock:
+                batch = next(branch, None)
+            if batch is None:
+                return
+            if isinstance(batch, Exception):
+                raise batch
+            yield batch
+
+    return [take(branch) for branch in itertools.tee(outcomes())]
 
 
 def _start(work: Callable[[], None], name: str) -> None:

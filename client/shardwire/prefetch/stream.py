@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from shardwire.prefetch.hints import hinter_for
 from shardwire.prefetch.prefetcher import Prefetcher
 from shardwire.views.view import View, checked_for
 from shardwire_core.errors import ConfigError, ShardwireError
@@ -40,7 +41,7 @@ class Stream:
 
     def _start(self, plan: Iterable[Indices]) -> Self:
         try:
-            self._prefetcher.start(iter(plan))
+            self._prefetcher.start(iter(plan), hinter_for(self._view, plan))
             return self
         except BaseException:  # also Ctrl-C, after which nobody has this stream to close
             self._prefetcher.cancel()

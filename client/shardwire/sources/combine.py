@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Iterable
 from fractions import Fraction
 
+from shardwire.order.blocks import Blocks, Shuffle, checked_shuffle
 from shardwire.order.order import MAX_LENGTH
 from shardwire.sources.source import Source
 from shardwire.views.joined import Concatenated
@@ -50,6 +51,7 @@ def mix(
     length: int | None = None,
     seed: int = 0,
     start: Iterable[int] | None = None,
+    shuffle: Shuffle = True,
 ) -> Mix:
     """Interleaves shuffled sources, so that every prefix keeps to `weights`.
 
@@ -64,8 +66,14 @@ def mix(
     A source that runs out starts again in a new order, decided by `seed` and its fingerprint.
     A mix among `sources` is shuffled too, so list its sources here to keep their weights in every
     batch. Weights are equal and `length`, one epoch, is the sum of the lengths, unless given.
+
+    With `shuffle="blocks"` or a `Blocks`, each source is read in block order, with a whole window
+    of its own. A mix that goes on from `start` needs the same `seed` and `shuffle`.
     """
-    views = _views(sources)
+    views, setting = _views(sources), checked_shuffle(shuffle)
+    if not setting:
+        raise ConfigError("A mix always shuffles its sources, so shuffle cannot be False.")
+    blocks = setting if isinstance(setting, Blocks) else None
     shares = [_weight(weight) for weight in _one_each("weights", weights, 1, len(views))]
     if not any(shares):
         raise ConfigError("At least one weight must be above 0.")
@@ -77,7 +85,7 @@ def mix(
         _integer("An entry of start", count, MAX_LENGTH - length)
         for count in _one_each("start", start, 0, len(views))
     ]
-    return Mix(Mixed(views, shares, length, checked_integer("seed", seed), taken))
+    return Mix(Mixed(views, shares, length, checked_integer("seed", seed), taken, blocks))
 
 
 def _views(sources: Iterable[Source]) -> list[View]:

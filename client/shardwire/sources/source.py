@@ -11,12 +11,15 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
 
 import numpy as np
 
+from shardwire.order.blocks import Blocks
 from shardwire.order.order import Layout
+from shardwire.order.plan import Plan
 from shardwire.prefetch.coalesce import Coalescer
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream
 from shardwire.prefetch.window import MOST_SPAN_RECORDS
 from shardwire.sources.grain_stats import record_read
 from shardwire.transport.stats import summary
+from shardwire.views.layout import layout_of
 from shardwire.views.mapped import Mapped
 from shardwire.views.selected import Picks, Runs, Selected
 from shardwire.views.view import View, checked_for, count_wait, innermost_first, read_all
@@ -54,12 +57,13 @@ class Source:
 
     A source may be shared among threads, pickled, and used after a fork. A pickled one holds its
     endpoints or paths and any token passed as an argument, and connects on first use. All the
-    sources of a process share 40 threads, and each stream has four of its own.
+    sources of a process share 40 threads, and each stream has up to five of its own.
     """
 
     def __init__(self, view: View) -> None:
         self._view = view
         self._length = view.length
+        self._advice: set[str] = set()  # that plans have given; workers get it too
         self._coalescer: PerProcess[Coalescer] = PerProcess()
         self._streams: PerProcess[weakref.WeakValueDictionary[int, Stream]] = PerProcess()
 
@@ -92,10 +96,8 @@ class Source:
         whole = self._view.datasets[0].description.shard_map
         return _SourceMap(**whole.__getstate__(), view=self._view)
 
-    def _layout(self) -> Layout:
-        view = self._view
-        endless = view.reach > view.length
-        return Layout(view.length, view.fingerprint, self.content_hash, view.mixed, endless)
+    def _layout(self, blocks: Blocks | None) -> Layout:
+        return layout_of(self._view, self.content_hash, blocks)
 
     def __len__(self) -> int:
         return self._length
@@ -156,12 +158,9 @@ class Source:
 
     def __iter__(self) -> Iterator[Any]:
         """Every record in order, fetched ahead."""
-        return self._records(range(self._length), DEFAULT_MAX_BYTES)
+        return self._records(Plan(self, _ITERATION_BATCH, shuffle=False), DEFAULT_MAX_BYTES)
 
-    def _records(self, indices: range, max_bytes: int) -> Iterator[Any]:
-        size = _ITERATION_BATCH
-        parts = (indices[at : at + size] for at in range(0, len(indices), size))
-        plan = (part.start + part.step * np.arange(len(part)) for part in parts)
+    def _records(self, plan: Iterable[Indices], max_bytes: int) -> Iterator[Any]:
         with self.stream(plan, max_bytes) as batches:
             for batch in batches:
                 yield from batch
@@ -176,7 +175,8 @@ class Source:
         `plan` is any iterable of index sequences, and another thread iterates it ahead of the
         consumer. Records in flight or waiting, counted after decompression, stay within
         `max_bytes`. But the batch that is due is always let in, and a run of huge records can
-        exceed it by three of them.
+        exceed it by three of them. Only a `Plan`, or a slice of one, lets servers load its blocks
+        ahead.
         """
         stream = Stream(self._view, max_bytes)
         self._streams.get(weakref.WeakValueDictionary)[id(stream)] = stream

@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import torch
 
+from shardwire.order.blocks import Shuffle
 from shardwire.order.cut import Tail
 from shardwire.order.plan import Plan
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
@@ -65,7 +66,7 @@ class DataLoader:
         self,
         source: Source,
         batch_size: int = 256,
-        shuffle: bool = True,
+        shuffle: Shuffle = True,
         seed: int = 0,
         tail: Tail | None = None,
         rank: int | None = None,

@@ -36,7 +36,10 @@ class Position:
     ) -> None:
         self._make_plan, self._ranks, self._on_move = make_plan, ranks, on_move
         self._tail, self._rewind, self._is_mix, self._with_info = tail, rewind, is_mix, with_info
-        self.plan = make_plan(tail="pad" if tail is None else tail)
+        rank, world_size = ranks.so_far()  # so that a warning about the global batch is right
+        self.plan = make_plan(
+            tail="pad" if tail is None else tail, rank=rank, world_size=world_size
+        )
         self.taken = 0
         self.use: Use | None = None
         self._origin: Plan | None = None  # where the last pass began, unless moved since

@@ -59,5 +59,8 @@ class Transport(Protocol):
     def fetch(self, fetch: Fetch) -> Records:
         """Returns the leading records that fit the budget, at least one."""
 
+    def hint(self, shards: Ints, firsts: Ints, units: Units) -> bool:
+        """Names runs that will soon be fetched. Returns False, and never raises, if that failed."""
+
     def close(self) -> None:
         """Closes what is open in this process."""

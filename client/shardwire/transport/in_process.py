@@ -6,10 +6,11 @@ from typing import Any, Protocol
 
 from shardwire.transport import Fetch
 from shardwire.transport.cluster.retry import RetryTimer
+from shardwire_core.arrays import Ints
 from shardwire_core.backoff import Backoff
-from shardwire_core.errors import UnavailableError
+from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_protos.description import Description
-from shardwire_protos.fetch import Records, Request, Selection, read_selection
+from shardwire_protos.fetch import Records, Request, Selection, Units, read_selection, request_for
 
 
 class OpenDataset(Protocol):
@@ -17,6 +18,8 @@ class OpenDataset(Protocol):
     def description(self) -> Description: ...
 
     def select(self, request: Request) -> Selection: ...
+
+    def hint(self, request: Request) -> None: ...
 
 
 class InProcess:
@@ -46,6 +49,15 @@ class InProcess:
                     raise
                 fetch.counters.add(retries=1)
                 timer.log_wait(self.description.name, partial(str.rstrip, str(error), "."))
+
+    def hint(self, shards: Ints, firsts: Ints, units: Units) -> bool:
+        if (dataset := self._dataset) is None:  # only a fetch opens it
+            return False
+        try:
+            dataset.hint(request_for(self.description, shards, firsts, 0, units))
+        except ShardwireError:
+            return False
+        return True
 
     def close(self) -> None:
         self._dataset = None

@@ -54,6 +54,9 @@ class Counters:
                     longest = seconds, endpoint
         return longest
 
+    def total(self, name: str) -> float:
+        return sum(amount for (_, each), amount in self.counts().items() if each == name)
+
     def counts(self) -> dict[tuple[str | None, str], float]:
         with self._lock:
             return dict(self._counts)

@@ -9,15 +9,18 @@ from typing import Any, Self
 
 import numpy as np
 
+from shardwire.order.division import Division
 from shardwire.records import DatasetDecoder, Decoder, Uniform, as_stored
 from shardwire.transport import Fetch, Transport
 from shardwire.transport.stats import Counters
+from shardwire.views.pieces import Pieces, cut_at_shards, cut_by_turns
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import CorruptDataError, DatasetChangedError
+from shardwire_core.lazy import lazy
 from shardwire_core.per_process import PerProcess
 from shardwire_protos.description import Description
-from shardwire_protos.fetch import Packed, Records, Units
-from shardwire_protos.limits import MAX_REQUEST_INDICES
+from shardwire_protos.fetch import RECORDS, Packed, Records, Units
+from shardwire_protos.limits import MAX_HINT_RUNS, MAX_REQUEST_INDICES, MAX_RUN_UNITS
 from shardwire_protos.shard_map import ShardMap
 
 # Until a reply has shown how much records grow. Too high a guess costs just one more round trip.
@@ -129,6 +132,27 @@ class DatasetView:
             yield from zip(shards.tolist(), counts.tolist(), arrived, strict=False)
             del runs[: len(arrived)]
 
+    @lazy
+    def division(self) -> Division:
+        return Division.of_dataset(self.description)
+
+    def leaves(self, indices: Ints) -> Iterator[tuple[Self, Ints]]:
+        yield self, indices
+
+    def hint(self, starts: Ints, stops: Ints) -> bool:
+        shard_map = self.description.shard_map
+        if shard_map.interleaved:
+            return self.hint_units(cut_by_turns(len(shard_map), starts, stops), RECORDS)
+        return self.hint_units(cut_at_shards(shard_map.starts, starts, stops - starts), RECORDS)
+
+    def hint_units(self, pieces: Pieces, unit: str) -> bool:
+        counts = np.minimum(pieces.counts, MAX_RUN_UNITS)
+        parts = (slice(at, at + MAX_HINT_RUNS) for at in range(0, len(counts), MAX_HINT_RUNS))
+        return all(
+            self.transport.hint(pieces.shards[part], pieces.firsts[part], Units(unit, counts[part]))
+            for part in parts
+        )
+
     def locate(self, indices: Ints) -> Ints:
         return indices
 
@@ -147,7 +171,10 @@ class DatasetView:
             whole.interleaved,
             whole.contents[shards],
         )
-        description = replace(self.description, shard_map=shard_map, details=details)
+        numbers = np.full(len(whole), -1)
+        numbers[shards] = np.arange(len(shards))
+        blocks = self.description.blocks.renumbered(numbers)
+        description = replace(self.description, shard_map=shard_map, details=details, blocks=blocks)
         transport = _Renumbered(self.transport, shards)
         return DatasetView(description, transport, self._make_decoder, self.waits_for)
 
@@ -171,6 +198,9 @@ class _Renumbered:
             return fetch.decoder(packed, np.searchsorted(self.shards, shards), indices, max_bytes)
 
         return self.whole.fetch(replace(fetch, shards=self.shards[fetch.shards], decoder=decode))
+
+    def hint(self, shards: Ints, firsts: Ints, units: Units) -> bool:
+        return self.whole.hint(self.shards[shards], firsts, units)
 
     def close(self) -> None:
         self.whole.close()

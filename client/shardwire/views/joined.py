@@ -6,16 +6,18 @@ They only translate indices on the way down, so a batch stays one read for each 
 import itertools
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from shardwire.order.division import Division
 from shardwire.transport.scatter import read_parts
 from shardwire.views.dataset import DatasetView
-from shardwire.views.view import View
+from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, groups, locate_in
 from shardwire_core.errors import list_some
+from shardwire_core.lazy import lazy
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.fetch import Records
 
@@ -40,6 +42,11 @@ class Joined(ABC):
     @abstractmethod
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
         """Which parent has each record, and at which of its indices."""
+
+    def leaves(self, indices: Ints) -> Iterator[tuple[Leaf, Ints]]:
+        parts, local = self.route(indices)
+        for part, at in groups(parts):
+            yield from self.parents[part].leaves(local[at])
 
     def locate(self, indices: Ints) -> Ints:
         parts, local = self.route(indices)
@@ -88,3 +95,7 @@ class Concatenated(Joined):
 
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
         return locate_in(self._starts, indices)
+
+    @lazy
+    def division(self) -> Division:
+        return Division.joined([part.division for part in self.parents])

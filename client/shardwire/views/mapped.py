@@ -2,10 +2,11 @@
 
 import logging
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from shardwire.views.view import View
+from shardwire.order.division import Division
+from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints
 from shardwire_protos.fetch import Records
 
@@ -26,6 +27,13 @@ class Mapped:
         self.reach, self.mixed = parent.reach, parent.mixed
         self.parents: Sequence[View] = (parent,)
         self.fingerprint = parent.fingerprint  # so that editing a function strands no checkpoint
+
+    @property
+    def division(self) -> Division:
+        return self._parent.division
+
+    def leaves(self, indices: Ints) -> Iterator[tuple[Leaf, Ints]]:
+        return self._parent.leaves(indices)
 
     def locate(self, indices: Ints) -> Ints:
         return self._parent.locate(indices)

@@ -6,12 +6,16 @@ from fractions import Fraction
 
 import numpy as np
 
+from shardwire.order.blocks import Blocks
+from shardwire.order.division import Division
 from shardwire.order.feistel import Permutation
 from shardwire.order.mixture import WeightTree
 from shardwire.order.order import MAX_LENGTH
+from shardwire.order.strands import Strands
 from shardwire.views.joined import Joined
 from shardwire.views.view import View
 from shardwire_core.arrays import Ints, groups
+from shardwire_core.errors import ConfigError
 
 
 class Mixed(Joined):
@@ -24,19 +28,42 @@ class Mixed(Joined):
         length: int,
         seed: int,
         start: Sequence[int],
+        blocks: Blocks | None = None,
     ) -> None:
         total = sum(weights)
         shares = ",".join(str(weight / total) for weight in weights)
-        super().__init__(parents, f"mix-1/{shares}/{length}/{seed}/{','.join(map(str, start))}")
+        definition = f"{shares}/{length}/{seed}/{','.join(map(str, start))}"
+        # Keyed by what a source is, not where it stands, so that others may come and go.
+        streams, seen = [], Counter[str]()
+        for parent in parents:
+            streams.append((parent, f"{parent.fingerprint}/{seen[parent.fingerprint]}"))
+            seen[parent.fingerprint] += 1
+        self.blocks = blocks
+        self._orders: Sequence[Permutation | Strands]
+        self.strands: list[tuple[Strands, float]] = []  # see `Layout`
+        if blocks:
+            # Each has the whole window: a share by weight would change its order with the weights.
+            orders = [Strands.within(blocks.window, p.division, seed, key) for p, key in streams]
+            cuts = ";".join(f"{order.count}:{order.division.text}" for order in orders)
+            super().__init__(parents, f"mix-blocks-1/{definition}/{cuts}")
+            self._orders = orders
+            self.strands = [
+                (o, float(w / total)) for o, w in zip(orders, weights, strict=True) if w
+            ]
+        else:
+            super().__init__(parents, f"mix-1/{definition}")
+            self._orders = [Permutation(parent.length, seed, key) for parent, key in streams]
         self.length, self.mixed = length, (range(length),) if length else ()
         self.reach = length and MAX_LENGTH - max(start)  # it goes on while records can be counted
         self._tree, self._start = WeightTree(weights), start
-        # Keyed by what a source is, not where it stands, so that others may come and go.
-        self._orders, seen = [], Counter[str]()
-        for parent in parents:
-            stream = f"{parent.fingerprint}/{seen[parent.fingerprint]}"
-            self._orders.append(Permutation(parent.length, seed, stream))
-            seen[parent.fingerprint] += 1
+
+    @property
+    def division(self) -> Division:
+        raise ConfigError(
+            f"The mix of {self.name} has its own order, so it cannot be shuffled in blocks again. "
+            "List all the sources in one shardwire.mix, pass shuffle='blocks' to that, and select "
+            "from its sources instead of from it."
+        )
 
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
         sources, local = self._tree.sources_at(indices)

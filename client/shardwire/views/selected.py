@@ -1,17 +1,21 @@
 """Reads some records of another view: a slice, a selection or runs of them."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from shardwire.views.view import View
+from shardwire.order.division import Division
+from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, locate_in, starts_of
 from shardwire_core.lazy import lazy
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.fetch import Records
+
+# A selection with less than this share of its blocks' records reads those records alone.
+_SPARSE_SHARE = 1 / 8
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,10 @@ class Runs:
         runs, offsets = locate_in(self._starts, indices)
         return self.firsts[runs] + offsets * self.step
 
+    def ranges(self) -> list[range]:
+        runs = zip(self.firsts.tolist(), self.lengths.tolist(), strict=True)
+        return [range(first, first + count * self.step, self.step) for first, count in runs]
+
     def tobytes(self) -> bytes:
         return b"runs" + np.array([self.step, *self.firsts, *self.lengths], "<i8").tobytes()
 
@@ -53,6 +61,22 @@ class Selected:
         self.parents: Sequence[View] = (parent,)
         self.mixed = _mixed_within(parent.mixed, picks) if parent.mixed and self.length else ()
         self.fingerprint = fingerprint_of(b"select", parent.fingerprint.encode(), picks.tobytes())
+
+    @lazy
+    def division(self) -> Division:
+        whole, picks = self._parent.division, self._picks
+        if isinstance(picks, Runs):
+            return Division.joined([whole.sliced(run) for run in picks.ranges() or [range(0)]])
+        return whole.selected(picks)
+
+    def leaves(self, indices: Ints) -> Iterator[tuple[Leaf, Ints]]:
+        if self.mixed or not self._is_sparse:
+            yield from self._parent.leaves(self._picks[indices])
+
+    @lazy
+    def _is_sparse(self) -> bool:
+        whole = self._parent.division
+        return self.length * whole.size < _SPARSE_SHARE * self.division.size * whole.length
 
     def locate(self, indices: Ints) -> Ints:
         return self._parent.locate(self._picks[indices])

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from shardwire.order.division import Division
 from shardwire.transport.stats import add_wait
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import CorruptDataError, DatasetChangedError, ShardwireError
@@ -39,6 +40,16 @@ class View(Protocol):
     def datasets(self) -> Sequence["DatasetView"]:
         """The datasets that it reads, each once."""
 
+    @property
+    def division(self) -> Division:
+        """Its blocks. Raises ConfigError if it holds a mix, which has none."""
+
+    def leaves(self, indices: Ints) -> Iterator[tuple["Leaf", Ints]]:
+        """The views that read these records themselves, each with its own indices of them.
+
+        It leaves out those whose blocks are not worth loading whole.
+        """
+
     def locate(self, indices: Ints) -> Ints:
         """The index that each of these records has in its dataset."""
 
@@ -47,6 +58,13 @@ class View(Protocol):
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         """Applies the user's functions to records that `read` gave."""
+
+
+class Leaf(View, Protocol):
+    """A view that reads one dataset, and no other view."""
+
+    def hint(self, starts: Ints, stops: Ints) -> bool:
+        """Tells the servers of runs that will be read soon, and says whether they all heard."""
 
 
 def checked_for(view: View, indices: Indices) -> Ints:

@@ -2,42 +2,21 @@
 
 import itertools
 import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
 
 import numpy as np
 
+from shardwire.order.division import Division
 from shardwire.records.tokens import TokenDecoder, TokenRecord
 from shardwire.views.dataset import DatasetView
+from shardwire.views.pieces import Pieces, cut_at_shards
 from shardwire.views.view import MESSAGE_BYTES, View
 from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.errors import ConfigError
+from shardwire_core.lazy import lazy
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.fetch import Records, Units
-
-
-class Pieces(NamedTuple):
-    """Piece i is `counts[i]` units of `shards[i]` from `firsts[i]` on, and is part of `runs[i]`."""
-
-    shards: Ints
-    firsts: Ints
-    counts: Ints
-    runs: Ints
-
-
-def cut_at_shards(starts: Ints, firsts: Ints, count: int) -> Pieces:
-    """Cuts runs of `count` units where they cross from one shard into the next."""
-    shards = np.searchsorted(starts, firsts, side="right") - 1
-    runs = np.arange(len(firsts))
-    if (firsts + count <= starts[shards + 1]).all():
-        return Pieces(shards, firsts - starts[shards], np.full(len(firsts), count), runs)
-    spanned = np.searchsorted(starts, firsts + count, side="left") - shards
-    runs = np.repeat(runs, spanned)
-    shards = shards[runs] + np.arange(len(runs)) - starts_of(spanned)[runs]
-    begins = np.maximum(firsts[runs], starts[shards])
-    counts = np.minimum(firsts[runs] + count, starts[shards + 1]) - begins
-    kept = np.flatnonzero(counts)  # empty files
-    return Pieces(shards[kept], (begins - starts[shards])[kept], counts[kept], runs[kept])
 
 
 class Tokens:
@@ -100,6 +79,19 @@ class Windows:
         self.name, self.datasets = dataset.name, dataset.datasets
         self.length = self.reach = tokens.count // window
         self.fingerprint = fingerprint_of(b"windows", dataset.fingerprint.encode(), b"%d" % window)
+
+    @lazy
+    def division(self) -> Division:
+        size = self._window * self._tokens.decoder.bytes_per_token
+        return Division.plain(self.length, self.length * size)
+
+    def leaves(self, indices: Ints) -> Iterator[tuple[Self, Ints]]:
+        yield self, indices
+
+    def hint(self, starts: Ints, stops: Ints) -> bool:
+        tokens, window = self._tokens, self._window
+        pieces = cut_at_shards(tokens.starts, starts * window, (stops - starts) * window)
+        return tokens.dataset.hint_units(pieces, "tokens")
 
     def locate(self, indices: Ints) -> Ints:
         raise ConfigError("A window is cut across records and shards, so it lies in no one place.")

@@ -34,7 +34,7 @@ class Lane(_message.Message):
     def __init__(self, port: _Optional[int] = ..., ticket: _Optional[bytes] = ..., grpc_port: _Optional[int] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("name", "format", "length", "fingerprint", "interleaved", "shard_names", "shard_lengths", "shard_sizes", "shard_fingerprints", "shard_details", "details", "shard_contents", "kind")
+    __slots__ = ("name", "format", "length", "fingerprint", "interleaved", "shard_names", "shard_lengths", "shard_sizes", "shard_fingerprints", "shard_details", "details", "shard_contents", "kind", "blocks", "takes_hints", "over_cache")
     class ShardDetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -62,6 +62,9 @@ class Dataset(_message.Message):
     DETAILS_FIELD_NUMBER: _ClassVar[int]
     SHARD_CONTENTS_FIELD_NUMBER: _ClassVar[int]
     KIND_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_HINTS_FIELD_NUMBER: _ClassVar[int]
+    OVER_CACHE_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: str
     length: int
@@ -75,7 +78,20 @@ class Dataset(_message.Message):
     details: _containers.ScalarMap[str, bytes]
     shard_contents: _containers.RepeatedScalarFieldContainer[int]
     kind: str
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., interleaved: bool = ..., shard_names: _Optional[_Iterable[str]] = ..., shard_lengths: _Optional[_Iterable[int]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., shard_fingerprints: _Optional[_Iterable[int]] = ..., shard_details: _Optional[_Mapping[str, Numbers]] = ..., details: _Optional[_Mapping[str, bytes]] = ..., shard_contents: _Optional[_Iterable[int]] = ..., kind: _Optional[str] = ...) -> None: ...
+    blocks: Blocks
+    takes_hints: bool
+    over_cache: bool
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., interleaved: bool = ..., shard_names: _Optional[_Iterable[str]] = ..., shard_lengths: _Optional[_Iterable[int]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., shard_fingerprints: _Optional[_Iterable[int]] = ..., shard_details: _Optional[_Mapping[str, Numbers]] = ..., details: _Optional[_Mapping[str, bytes]] = ..., shard_contents: _Optional[_Iterable[int]] = ..., kind: _Optional[str] = ..., blocks: _Optional[_Union[Blocks, _Mapping]] = ..., takes_hints: bool = ..., over_cache: bool = ...) -> None: ...
+
+class Blocks(_message.Message):
+    __slots__ = ("shards", "records", "sizes")
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    RECORDS_FIELD_NUMBER: _ClassVar[int]
+    SIZES_FIELD_NUMBER: _ClassVar[int]
+    shards: _containers.RepeatedScalarFieldContainer[int]
+    records: _containers.RepeatedScalarFieldContainer[int]
+    sizes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, shards: _Optional[_Iterable[int]] = ..., records: _Optional[_Iterable[int]] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Numbers(_message.Message):
     __slots__ = ("values",)
@@ -136,6 +152,12 @@ class FetchResponse(_message.Message):
     annex: bytes
     checksum: int
     def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., annex: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
+
+class HintResponse(_message.Message):
+    __slots__ = ("checksum",)
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    checksum: int
+    def __init__(self, checksum: _Optional[int] = ...) -> None: ...
 
 class StatsRequest(_message.Message):
     __slots__ = ()

@@ -1,7 +1,7 @@
 """Opens a dataset, describes it, and checks each request before the format's reader gets it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwire_core import counters
-from shardwire_core.arrays import any_of, distinct
+from shardwire_core.arrays import Ints, any_of, distinct
 from shardwire_core.errors import (
     ConfigError,
     DatasetChangedError,
@@ -21,13 +21,14 @@ from shardwire_core.errors import (
 from shardwire_core.lazy import lazy
 from shardwire_protos.content import differing
 from shardwire_protos.description import Description
-from shardwire_protos.fetch import Request, Selection
+from shardwire_protos.fetch import RECORDS, Request, Selection
+from shardwire_protos.limits import MAX_HINT_RUNS
 from shardwire_protos.shard_map import NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.config.paths import short_names
 from shardwire_server.formats import choose_format
 from shardwire_server.formats.content import content_hashes
-from shardwire_server.formats.format import Host
+from shardwire_server.formats.format import Hintable, Host
 from shardwire_server.storage.listing import Listing
 
 _T = TypeVar("_T", bound=np.generic)
@@ -57,7 +58,21 @@ class Dataset:
             spread(content_hashes(opened, host)),
         )
         shard_map.check_layout()
-        self.description = Description(name, format.name, shard_map, opened.details, format.kind)
+        blocks = opened.blocks.merged().renumbered(np.flatnonzero(held))
+        remote = any(each.files.remote for each in opened.stored)
+        loaded = int(blocks.sizes.sum()) or shard_map.size * remote
+        self._cache_bytes = host.cache_size + (host.memory_cache_size if len(blocks) else 0)
+        self.description = Description(
+            name,
+            format.name,
+            shard_map,
+            opened.details,
+            format.kind,
+            blocks,
+            takes_hints=bool(loaded) and isinstance(opened.reader, Hintable),
+            # No order saves a request where each record is a file.
+            over_cache=loaded > self._cache_bytes and files.shards_are_files,
+        )
         self._paths = paths
         self._reader, self._units = opened.reader, opened.units
         self._advice = "; `shardwire snapshot` freezes a listing" if format.grows else ""
@@ -90,12 +105,34 @@ class Dataset:
         if not len(request.shards):
             raise ConfigError("The request names no record.")
         self._check_shards(request)
-        self._check_indices(request)
+        self._check_indices(request, self._units)
         held = request
         if not self.description.shard_map.whole:
             held = replace(request, shards=self._numbers[request.shards])
         selection = self._naming_shard(request, self._reader.select, held)
         return replace(selection, copy_to=partial(self._naming_shard, request, selection.copy_to))
+
+    def hint(self, request: Request) -> None:
+        """Checks a hint, and passes on as many of its leading runs as the caches can hold."""
+        shards, units, shard_map = request.shards, request.units, self.description.shard_map
+        if units is None or not 1 <= len(shards) <= MAX_HINT_RUNS:
+            raise ConfigError(
+                f"A hint needs a unit and 1 to {MAX_HINT_RUNS:,} runs, but has {len(shards):,} "
+                f"{'runs' if units else 'indices and no unit'}."
+            )
+        self._check_shards(request)
+        self._check_indices(request, (RECORDS, *self._units))
+        if not (self.description.takes_hints and isinstance(self._reader, Hintable)):
+            return
+        each = shard_map.sizes[shards] / np.maximum(self._lengths(units.unit)[shards], 1)
+        fits = np.cumsum(each * units.counts) <= self._cache_bytes
+        if len(at := np.flatnonzero(fits & (units.counts > 0))):
+            starts, unit = request.indices[at], None if units.unit == RECORDS else units.unit
+            self._reader.hint(self._numbers[shards[at]], starts, starts + units.counts[at], unit)
+
+    def _lengths(self, unit: str) -> Ints:
+        shard_map = self.description.shard_map
+        return shard_map.lengths if unit == RECORDS else shard_map.details[unit]
 
     def _naming_shard(self, request: Request, call: Callable[[_A], _R], argument: _A) -> _R:
         """Fills in the shard of an error. Storage and formats know only the path of a file."""
@@ -141,16 +178,16 @@ class Dataset:
                 shard=shard_map.names[shard],
             )
 
-    def _check_indices(self, request: Request) -> None:
+    def _check_indices(self, request: Request, units: Sequence[str]) -> None:
         shard_map, shards, indices = self.description.shard_map, request.shards, request.indices
         if request.units is None:
             unit, lengths = "records", shard_map.lengths[shards]
             beyond = indices >= lengths
         else:
             unit = request.units.unit
-            if unit not in self._units:
-                raise unknown_name("unit", unit[:100], self._units)
-            lengths = shard_map.details[unit][shards]
+            if unit not in units:
+                raise unknown_name("unit", unit[:100], units)
+            lengths = self._lengths(unit)[shards]
             beyond = indices > lengths - request.units.counts
         for at in ((indices < 0) | beyond).nonzero()[0]:
             raise IndexError(

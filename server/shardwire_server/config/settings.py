@@ -1,6 +1,5 @@
 """How a server is to run, apart from what it serves."""
 
-import re
 import secrets
 from dataclasses import dataclass, field
 
@@ -80,13 +79,3 @@ class Listening:
     endpoint: str
     health: str | None = None
     metrics: str | None = None
-
-
-def parse_size(size: str | int) -> int:
-    """Bytes, from a number or from text such as `10GiB`, `500 MB` or `2Gi`."""
-    match = re.fullmatch(r"\s*(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?\s*", str(size), re.IGNORECASE)
-    if not match:
-        raise ConfigError(f"A size is written like 10GiB or 500MB, not {size!r}.")
-    power = " kmgt".index((match[2] or " ").lower())
-    unit: int = (1024 if match[3] else 1000) ** power
-    return int(float(match[1]) * unit)

@@ -14,6 +14,7 @@ from shardwire_core.arrays import Hashes, Ints, Mask
 from shardwire_core.lazy import lazy
 from shardwire_core.progress import Progress, silent
 from shardwire_protos.fetch import Request, Selection
+from shardwire_protos.natural_blocks import NaturalBlocks
 from shardwire_server.config.options import Options, parse
 from shardwire_server.config.placement import Placement
 from shardwire_server.config.settings import DEFAULT_CACHE_BYTES, DEFAULT_MEMORY_CACHE_BYTES
@@ -143,6 +144,9 @@ class Opened:
     units: tuple[str, ...] = ()
     # What the content hashes cover: every file that the fingerprints only sample.
     stored: tuple[Stored, ...] = ()
+    # For shards that are fetched or decoded in whole row groups, batches or compressed pieces.
+    # They must depend on the shard alone, since the block order is cut by them.
+    blocks: NaturalBlocks = field(default_factory=NaturalBlocks)
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from shardwire_core.errors import (
     UnavailableError,
 )
 from shardwire_protos.checksum import sealed, seed_for
-from shardwire_protos.fetch import STILL_LOADING, pack_reply, parse_request
+from shardwire_protos.fetch import STILL_LOADING, pack_reply, parse_request, unpack_request
 from shardwire_protos.methods import ERROR_METADATA, SERVICE
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.datasets import Catalog
@@ -64,6 +64,7 @@ class Service:
             "Describe": self._describe,
             "Get": self._get,
             "Fetch": self._fetch,
+            "Hint": self._hint,
             "Stats": self._stats,
         }
         return grpc.method_handlers_generic_handler(
@@ -94,6 +95,16 @@ class Service:
 
         reply = await self._reads.answer(("Fetch", message), peer, prepare)
         return reply or pack_reply(STILL_LOADING, seed_for(message))
+
+    async def _hint(self, message: bytes, peer: str) -> Reply | bytes:
+        answer = sealed(b"", seed_for(message))
+
+        def prepare() -> tuple[int, Callable[[], bytes]]:
+            request = unpack_request(message)
+            self._catalog.find(request.dataset).hint(request)
+            return len(answer), lambda: answer
+
+        return await self._reads.answer(("Hint", message), peer, prepare) or answer
 
     async def _stats(self, message: bytes, peer: str) -> bytes:
         return sealed(metrics.stats(self._totals()).SerializeToString(), seed_for(message))

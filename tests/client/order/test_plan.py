@@ -339,7 +339,7 @@ def test_other_data_of_the_same_length_needs_check_data_off():
     [
         ({"seed": 1}, "saved with seed=1, but this plan has seed=0"),
         ({"order": "sequential"}, "saved with shuffle=False"),
-        ({"order": "blocks-1"}, "order 'blocks-1'.*upgrade"),
+        ({"order": "later-1"}, "order 'later-1'.*upgrade"),
         ({"version": 2, "order": None}, "version 2.*upgrade"),
         ({"version": 0}, "damaged: 'version'"),
         ({"offset": 10}, "damaged: 'offset'"),
@@ -373,7 +373,7 @@ def test_a_missing_or_garbled_field_is_named(key):
         ({"source": Data(3, b"x")}, "fingerprint must be a str"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"seed": None}, "seed must be an integer"),
-        ({"shuffle": "no"}, "shuffle must be True or False"),
+        ({"shuffle": "no"}, "shuffle must be True, False, 'blocks' or"),
         ({"epochs": -1}, "epochs must be at least 0"),
         ({"rank": -1}, "rank must be at least 0"),
         ({"rank": 2, "world_size": 2}, "rank must be below world_size=2"),

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwire
+from shardwire_core.arguments import parse_size
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.paths import shard_names
 from shardwire_server.config.placement import Placement, place
-from shardwire_server.config.settings import parse_size
 from shardwire_server.config.spec import spec_from_value
 from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing

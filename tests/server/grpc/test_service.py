@@ -76,7 +76,13 @@ def test_reflection_lists_the_service_and_gives_its_methods(wire):
     assert names >= {"shardwire.v1.Shardwire", "grpc.health.v1.Health"}
     [raw] = found.file_descriptor_response.file_descriptor_proto
     [service] = descriptor_pb2.FileDescriptorProto.FromString(raw).service
-    assert [method.name for method in service.method] == ["Describe", "Get", "Fetch", "Stats"]
+    assert [method.name for method in service.method] == [
+        "Describe",
+        "Get",
+        "Fetch",
+        "Hint",
+        "Stats",
+    ]
 
 
 def test_describe_lists_every_dataset_with_its_shards(wire, datasets):
@@ -232,3 +238,38 @@ def test_a_file_that_is_cut_under_the_server_is_named(wire, datasets):
         code, sentence = wire.refusal("Fetch", request)
         assert code == "FAILED_PRECONDITION"
         assert "doomed.bag was cut" in sentence
+
+
+def hint_of(wire, runs, unit="records"):
+    """Names (shard, start, count) runs of the small dataset, whose shards have 10 records."""
+    request = wire.fetch_request("small", [run[:2] for run in runs])
+    request.unit = unit
+    request.counts = struct.pack(f"<{len(runs)}I", *(run[2] for run in runs)) if unit else b""
+    return request
+
+
+def test_a_hint_is_answered(wire):
+    assert wire.call("Hint", hint_of(wire, [(2, 0, 10), (0, 3, 0)])).checksum
+
+
+@pytest.mark.parametrize(
+    ("runs", "unit", "code", "words"),
+    [
+        ([(0, 5, 6)], "records", "OUT_OF_RANGE", "of 10 records"),
+        ([(0, -1, 1)], "records", "OUT_OF_RANGE", "Index -1"),
+        ([(0, 2**63 - 1, 2**32 - 1)], "records", "OUT_OF_RANGE", "of 10 records"),
+        ([(0, 0, 1)], "tokens", "INVALID_ARGUMENT", "tokens"),
+        ([(0, 0, 1)], "", "INVALID_ARGUMENT", "no unit"),
+        ([(0, 0, 1)] * 16_385, "records", "INVALID_ARGUMENT", "1 to 16,384 runs"),
+    ],
+)
+def test_a_wrong_hint_is_refused(wire, runs, unit, code, words):
+    found, sentence = wire.refusal("Hint", hint_of(wire, runs, unit))
+    assert found == code
+    assert words in sentence
+
+
+def test_a_hint_for_other_data_is_refused(wire):
+    request = hint_of(wire, [(0, 0, 1)])
+    request.fingerprints = bytes(8)
+    assert wire.refusal("Hint", request)[0] == "FAILED_PRECONDITION"

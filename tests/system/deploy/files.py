@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from shardwire_server.config.settings import parse_size
+from shardwire_core.arguments import parse_size
 from system.deploy.loopback import DOCKER, Container, image_env, instruction
 
 KUSTOMIZATIONS = ("base", "example", "example-tls", "documented")

@@ -11,8 +11,8 @@ import yaml
 
 from shardwire.cli import app
 from shardwire.transport.cluster import status
+from shardwire_core.arguments import parse_size
 from shardwire_protos.limits import DEFAULT_PORT
-from shardwire_server.config.settings import parse_size
 from system.deploy import files
 from system.deploy.loopback import DOCKER, image_env, instruction
 

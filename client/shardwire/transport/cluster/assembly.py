@@ -91,7 +91,13 @@ def _united(first: Description, second: Description) -> Description:
             for key, values in one.details.items()
         },
     )
-    return replace(first, shard_map=shard_map)
+    return replace(
+        first,
+        shard_map=shard_map,
+        blocks=first.blocks.united(second.blocks),
+        takes_hints=first.takes_hints or second.takes_hints,
+        over_cache=first.over_cache or second.over_cache,
+    )
 
 
 def _schema(first: Description, second: Description) -> bytes | None:

@@ -51,6 +51,10 @@ class Replicas:
         owners = routing.assign(shards, [r.held for r in up] + [r.changed for r in up])
         return Route(up, np.where(owners < len(up), owners, owners - len(up)))
 
+    def up(self) -> list[Replica]:
+        with self.lock:
+            return [replica for replica in self._all if replica.down_since is None]
+
     def late_after(self, replica: Replica, shards: Ints, size: int) -> float | None:
         """Says when to hedge a fetch from `replica`, or None if no others hold all its shards."""
         with self.lock:

@@ -19,15 +19,19 @@ from shardwire.transport.cluster.retry import RetryTimer, Step, next_step
 from shardwire.transport.endpoints import Address
 from shardwire.transport.grpc import channels
 from shardwire.transport.link import LinkOptions
-from shardwire_core.arrays import Mask, distinct
+from shardwire_core.arrays import Ints, Mask, distinct
 from shardwire_core.errors import UnavailableError
 from shardwire_core.per_process import PerProcess
+from shardwire_core.threads import Group, submit
 from shardwire_protos.description import Description
-from shardwire_protos.fetch import Records
+from shardwire_protos.fetch import Records, Units, request_for
 
 _POLL_SECONDS = 0.05
 # While a fetch waits for a replica that is down, those that refused it may have been mended.
 _ASK_AGAIN_SECONDS = 1.0
+# A server answers a hint at once, and one that does not holds up the hints for the others.
+_HINT_SECONDS = 2.0
+_HINTS = Group("hints", 4)
 
 
 class Servers:
@@ -79,6 +83,17 @@ class Servers:
                     if refusals and time.monotonic() - attempt.started > _ASK_AGAIN_SECONDS:
                         attempt = Attempt(replicas, timer)
         raise UnavailableError("The fetch was cancelled.", reason="cancelled")
+
+    def hint(self, shards: Ints, firsts: Ints, units: Units) -> bool:
+        """Tells every holder that is up, since each fetch from a block may go to any of them."""
+        calls = []
+        for replica in self._replicas.get(self._first_replicas).up():
+            if len(at := np.flatnonzero(replica.held[shards])):
+                runs = units._replace(counts=units.counts[at])
+                request = request_for(self._description, shards[at], firsts[at], 0, runs)
+                send = partial(replica.link.grpc.hint, request, _HINT_SECONDS)
+                calls.append(submit(_HINTS, send))
+        return sum(call.result() for call in calls) == len(calls)
 
     def close(self) -> None:
         (self._replicas.peek() or self._first_replicas()).close()

@@ -17,7 +17,7 @@ from shardwire_core.text import one_line
 from shardwire_protos import methods
 from shardwire_protos.checksum import GarbledError, check_seal, seed_for
 from shardwire_protos.description import Description
-from shardwire_protos.fetch import Packed
+from shardwire_protos.fetch import Packed, Request, pack_request
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 _CLOSED = "the connection was closed"
@@ -65,6 +65,14 @@ class GrpcLink:
             packed = call.unpack(self._call(methods.FETCH, call.message, call.timeout))
             if packed.count or not call.keep_waiting():
                 return packed
+
+    def hint(self, request: Request, timeout: float) -> bool:
+        """Says whether the hint arrived. A failure leaves the connection to the fetches."""
+        try:
+            channels.call(self._target, methods.HINT, pack_request(request), timeout, self._token)
+        except (grpc.RpcError, ShardwireError):
+            return False
+        return True
 
     def close(self) -> None:
         channels.close(self._target)

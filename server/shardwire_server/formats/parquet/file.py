@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardwire_core.arrays import starts_of
+from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
 from shardwire_core.tables.arrays import leaves_of, with_leaves
 from shardwire_core.tables.types import fields_in, members_of, plain
@@ -75,7 +75,7 @@ class ParquetFile:
                 for at, leaf in enumerate(leaves)
                 if leaf.max_repetition_level or leaf.length > values.SHORT_VALUE_BYTES
             }
-            groups = []
+            groups, self._row_bytes = [], []
             for group in map(self.metadata.row_group, range(self.metadata.num_row_groups)):
                 rows = group.num_rows
                 decoded = sum(group.column(at).num_values * width for at, width in widths.items())
@@ -84,6 +84,7 @@ class ParquetFile:
                 if not 0 <= rows <= step * _MOST_PAGES:
                     raise ValueError(f"a row group claims {rows:,} rows")
                 groups.append(np.diff([*range(0, rows, step), rows]))
+                self._row_bytes.append(max(group.total_byte_size, decoded) / max(1, rows))
         self.page_rows = np.concatenate([[], *groups]).astype(np.int64)
         self._first_pages = starts_of(np.array([len(group) for group in groups], np.int64))
 
@@ -103,6 +104,21 @@ class ParquetFile:
             self.units[name], at = "ns", self.schema.get_field_index(name)
             field = self._reader(coerce_int96_timestamp_unit="ns").schema_arrow.field(at)
             self.schema = self.schema.set(at, plain(field, self._tensors))
+
+    def page_bytes(self, columns: Sequence[str]) -> Ints:
+        """Takes the columns to have the share of every row group that they have of the first."""
+        share = 1.0
+        if len(self.page_rows) and self._leaves.keys() - set(columns):
+            with _naming_faults(self._path):
+                group = self.metadata.row_group(self._group_of(0))
+                sizes = {
+                    name: max(1, sum(group.column(at).total_uncompressed_size for at in leaves))
+                    for name, leaves in self._leaves.items()
+                }
+            share = sum(sizes.get(name, 0) for name in columns) / sum(sizes.values())
+        row_bytes = np.repeat(self._row_bytes, np.diff(self._first_pages))
+        page_bytes: Ints = (self.page_rows * row_bytes * share).clip(0, 1 << 40).astype(np.int64)
+        return page_bytes
 
     def decoded_with(self, page: int) -> range:
         group = self._group_of(page)

@@ -22,6 +22,7 @@ from shardwire_server.formats.format import Host, Opened, Part, Stored
 from shardwire_server.formats.indexes import Emit, Indexes, Notes, load_indexes
 from shardwire_server.formats.stream import Stream
 from shardwire_server.formats.tables import COMMON_METADATA, TableOptions, where
+from shardwire_server.formats.tables.blocks import table_blocks
 from shardwire_server.formats.tables.filtering import kept_rows
 from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.formats.tables.partitions import are_numbers, partitions
@@ -96,7 +97,10 @@ def open_table(
     cache = functools.partial(_page_cache, host)
     reader = RowReader(files, shards, schema, kept.files if kept else None, cache, str(settings))
     stored_in = (Stored.in_order(files),)
-    return Opened(reader, lengths, files.sizes, fingerprints, details=details, stored=stored_in)
+    blocks = table_blocks(shards, files.sizes, schema.names, kept)
+    return Opened(
+        reader, lengths, files.sizes, fingerprints, details=details, stored=stored_in, blocks=blocks
+    )
 
 
 def _columns(value: object) -> list[str]:

@@ -1,0 +1,146 @@
+"""Tells the servers which blocks a stream will read soon, so that they load them ahead of need.
+
+A thread walks the stream's own plan a little ahead of the fetches. So each rank and worker names
+just the blocks that it will read, in any order that keeps to blocks and through any view. Nothing
+waits for that thread, and its failures cost only speed.
+"""
+
+import logging
+import math
+import threading
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from shardwire.order.feistel import CHUNK
+from shardwire.order.plan import Plan
+from shardwire.views.view import Leaf, View
+from shardwire_core.arrays import Ints
+from shardwire_core.errors import ConfigError
+from shardwire_core.indices import Indices
+
+# Hints run ahead by this share of the window, which the cache must hold besides the window.
+_LEAD_SHARE = 1 / 4
+# In stored order they run ahead by this much, or by a block if that is larger.
+_SEQUENTIAL_LEAD_BYTES = 32 << 20
+# Seconds of reading at any rate, and little enough to compute at a stream's start.
+_MOST_LEAD_RECORDS = 1 << 18
+# Hints go out this many times for each lead, so that they stay between 3/4 and all of it ahead.
+_HINTS_PER_LEAD = 4
+# A block that has not come up for this many leads, which is a window, may have been evicted.
+_REMEMBERED_LEADS = 4
+
+_log = logging.getLogger("shardwire")
+
+
+class Hinted:
+    """The blocks of one dataset that a stream has named lately, by their first records."""
+
+    def __init__(self) -> None:
+        self._recent: dict[int, None] = {}
+        self._older: dict[int, None] = {}
+        self.retries = 0.0  # of the dataset's fetches, when it was last looked at
+
+    def new_among(self, firsts: Ints) -> Ints:
+        """Notes that these blocks have come up, and returns those that are news, in order."""
+        blocks = dict.fromkeys(firsts.tolist())
+        new = [first for first in blocks if first not in self._recent and first not in self._older]
+        self._recent |= blocks
+        return np.array(new, np.int64)
+
+    def age(self) -> None:
+        self._recent, self._older = {}, self._recent
+
+    def forget(self) -> None:
+        self._recent, self._older = {}, {}
+
+
+class Hinter:
+    """Hints the blocks of a plan, up to `lead` records beyond those that are being fetched."""
+
+    def __init__(self, view: View, lead: int) -> None:
+        self._view, self._lead = view, lead
+        self._moved = threading.Condition(threading.RLock())  # see the prefetcher's lock
+        self._fetched = 0
+        self._ended = False
+        self._hinted: dict[Leaf, Hinted] = {}
+
+    def reach(self, position: int) -> None:
+        """Notes that the stream's first `position` records have been asked for."""
+        with self._moved:
+            self._fetched = max(self._fetched, position)
+            self._moved.notify()
+
+    def end(self) -> None:
+        with self._moved:
+            self._ended = True
+            self._moved.notify()
+
+    def run(self, plan: Iterable[Indices]) -> None:
+        position = aged = 0
+        try:
+            for indices in _joined(plan, min(self._lead // _HINTS_PER_LEAD, CHUNK)):
+                with self._moved:
+                    while position >= self._fetched + self._lead and not self._ended:
+                        self._moved.wait()
+                    if self._ended:
+                        return
+                position += len(indices)
+                if position > self._fetched - self._lead:  # or else it is too late for these
+                    self._hint(indices)
+                if position - aged > _REMEMBERED_LEADS * self._lead:
+                    aged = position
+                    for hinted in self._hinted.values():
+                        hinted.age()
+        except Exception as error:  # such as a plan of another source, which the reads report
+            _log.debug("No more hints for %r: %r", self._view.name, error)
+
+    def _hint(self, indices: Ints) -> None:
+        for leaf, own in self._view.leaves(indices):
+            dataset = leaf.datasets[0]
+            if not dataset.description.takes_hints or self._ended:
+                continue
+            hinted, division = self._hinted.setdefault(leaf, Hinted()), leaf.division
+            if (retries := dataset.counters.total("retries")) != hinted.retries:
+                hinted.retries = retries
+                hinted.forget()  # a server has failed, and whoever is asked now may know of none
+            if len(starts := hinted.new_among(division.around(own)[0])):
+                stops = starts + division.records[division.around(starts)[1]]
+                if not leaf.hint(starts, stops):
+                    hinted.forget()
+
+
+def hinter_for(view: View, plan: object) -> Hinter | None:
+    """Makes the hinter of a stream, unless its order or its datasets have no use for one."""
+    if not (isinstance(plan, Plan) and any(d.description.takes_hints for d in view.datasets)):
+        return None
+    if open_records := plan._open_records():
+        lead = open_records * _LEAD_SHARE
+    elif plan.shuffle:
+        return None
+    else:
+        lead = _sequential_lead(view) / plan._readers
+    return Hinter(view, min(math.ceil(lead), _MOST_LEAD_RECORDS)) if lead else None
+
+
+def _sequential_lead(view: View) -> float:
+    """The records to run ahead in a view's own order, or 0 if that is not the stored one."""
+    try:
+        division = view.division
+    except ConfigError:  # a mix
+        return 0
+    size = max(_SEQUENTIAL_LEAD_BYTES, division.block_size)
+    return 0 if division.moved else size * division.length / max(1, division.size)
+
+
+def _joined(batches: Iterable[Indices], least: int) -> Iterator[Ints]:
+    """Joins batches into arrays of at least `least` indices, but for the last."""
+    waiting: list[Ints] = []
+    count = 0
+    for batch in batches:
+        waiting.append(np.asarray(batch))
+        if (count := count + len(waiting[-1])) >= max(least, 1):
+            yield np.concatenate(waiting)
+            waiting, count = [], 0
+    if count:
+        yield np.concatenate(waiting)

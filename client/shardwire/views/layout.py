@@ -1,0 +1,32 @@
+"""Tells the orders how a view's records are arranged."""
+
+from shardwire.order.blocks import Blocks
+from shardwire.order.order import Layout
+from shardwire.views.mixed import Mixed
+from shardwire.views.view import View, innermost_first
+from shardwire_core.errors import ConfigError
+
+
+def layout_of(view: View, content: str | None, blocks: Blocks | None) -> Layout:
+    """`blocks` is the plan's setting. A mix in block order has no need of it."""
+    mixes = (
+        [each for each in innermost_first(view) if isinstance(each, Mixed)] if view.mixed else []
+    )
+    if sum(map(len, view.mixed)) < view.length or not all(mix.blocks for mix in mixes):
+        mixes = []
+    for mix in mixes:
+        if blocks not in (None, Blocks(), mix.blocks):
+            raise ConfigError(
+                f"The mix was made with shuffle={mix.blocks}, and a plan cannot change that to "
+                f"{blocks}; pass it to shardwire.mix."
+            )
+    return Layout(
+        view.length,
+        view.fingerprint,
+        content,
+        view.mixed,
+        endless=view.reach > view.length,
+        division=view.division if blocks and not mixes else None,
+        strands=tuple(each for mix in mixes for each in mix.strands),
+        over_cache=tuple(each.name for each in view.datasets if each.description.over_cache),
+    )
