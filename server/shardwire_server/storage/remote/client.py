@@ -19,12 +19,13 @@ from functools import partial
 from typing import Any, TypeVar
 
 from shardwire_core import counters
-from shardwire_core.errors import AuthError, UnavailableError
+from shardwire_core.errors import AuthError, ConfigError, UnavailableError
 from shardwire_core.extras import require
 from shardwire_core.per_process import PerProcess
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.store import (
     CONNECTIONS,
+    NoRangesError,
     Store,
     StoreOptions,
     TransientError,
@@ -37,6 +38,8 @@ from shardwire_server.storage.remote.store import (
 _KEYS_WORTH_A_PAGE = 50
 # Pauses between the seven tries, before jitter. After the last, the reader's `timeout` takes over.
 _PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
+# A store may ask for a longer pause, up to this.
+_LONGEST_PAUSE_SECONDS = 60
 _CLOSE_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
@@ -52,7 +55,8 @@ def client_for(options: StoreOptions, address: str) -> "StoreClient":
     variables = sorted(item for item in os.environ.items() if item[0].startswith(kind.variables))
     clients, key = _clients.get(dict), (kind, options, *variables)
     if key not in clients:
-        require(kind.package, kind.extra)
+        for package in ("aiohttp", *kind.packages):
+            require(package, kind.extra)
         module = importlib.import_module(f"{__package__}.{kind.module}")
         clients.setdefault(key, StoreClient(module.connect(options)))
     return clients[key]
@@ -104,7 +108,8 @@ class StoreClient:
 
         async def work() -> None:
             for at, address in queue:
-                found[at] = await _retried(address, partial(self._store.stat, address))
+                with contextlib.suppress(FileNotFoundError):
+                    found[at] = await _retried(address, partial(self._store.stat, address))
 
         workers = [asyncio.create_task(work()) for _ in range(min(CONNECTIONS, len(addresses)))]
         try:
@@ -126,7 +131,12 @@ class StoreClient:
                 raise TransientError(f"{len(data):,} of {size:,} bytes arrived")
             return data
 
-        return await _retried(entry.path, whole_range)
+        try:
+            return await _retried(entry.path, whole_range)
+        except FileNotFoundError:
+            raise changed(entry.path, "deleted") from None
+        except NoRangesError:
+            raise ConfigError(f"The store of {entry.path} does not serve byte ranges.") from None
 
     def _close(self, owner: int) -> None:
         if os.getpid() == owner:  # a forked child leaves its parent's connections
@@ -142,13 +152,13 @@ async def _retried(address: str, send: Callable[[], Awaitable[_T]]) -> _T:
             counters.add(("store_requests",))
             return await send()
         except TransientError as error:
-            reason = str(error).rstrip(".")
+            reason, asked = str(error).rstrip("."), min(error.seconds, _LONGEST_PAUSE_SECONDS)
         if (pause := next(pauses, None)) is None:
             raise UnavailableError(
                 f"The store does not deliver {address}: {reason}.", shard=address
             )
         _log.info("Trying %s again: %s", address, reason)
-        await asyncio.sleep(_jitter.uniform(pause / 2, pause))
+        await asyncio.sleep(asked + _jitter.uniform(pause / 2, pause))
 
 
 def _start_loop() -> asyncio.AbstractEventLoop:

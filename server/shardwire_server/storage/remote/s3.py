@@ -1,54 +1,25 @@
-"""Requests to an S3 store, through aiobotocore. The library's errors become ours here."""
+"""Amazon S3, and the stores that speak its protocol."""
 
-import asyncio
 import contextlib
-import email.utils
-import os
-from collections.abc import AsyncIterator, Iterable
+import re
+from collections.abc import Awaitable, Callable
 from datetime import datetime
-from typing import Any
-
-import aiohttp
-import botocore.parsers
-import botocore.utils
-from aiobotocore.config import AioConfig
-from aiobotocore.session import get_session
-from botocore import exceptions
+from functools import partial
+from urllib.parse import quote, unquote_plus, urlencode
+from xml.etree.ElementTree import Element
 
 from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError
 from shardwire_server.storage.files import Entry
-from shardwire_server.storage.remote.store import (
-    CONNECTIONS,
-    Store,
-    StoreOptions,
-    TransientError,
-    changed,
-    split,
-)
+from shardwire_server.storage.remote import web
+from shardwire_server.storage.remote.aws import Account, Route
+from shardwire_server.storage.remote.store import Store, StoreOptions, TransientError, split
 
-_CONNECT_SECONDS, _SILENT_SECONDS = 5, 20
-# A client whose credentials were replaced is kept this long, for the requests that it has begun.
-_RETIRED_SECONDS = 600
 # AWS reserves these endings for directory buckets and their access points.
 _DIRECTORY_BUCKETS = ("--x-s3", "--xa-s3")
-
 _TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "Throttling", "ThrottlingException"}
-_REGION_CODES = {
-    "AuthorizationHeaderMalformed",
-    "IllegalLocationConstraintException",
-    "PermanentRedirect",
-    "301",
-}
+_REGION_CODES = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException"}
 _CREDENTIAL_CODES = {"ExpiredToken", "InvalidToken", "InvalidAccessKeyId", "TokenRefreshRequired"}
-_BROKEN_LINK = (
-    exceptions.HTTPClientError,
-    exceptions.ConnectionError,
-    exceptions.IncompleteReadError,
-    exceptions.FlexibleChecksumError,
-    botocore.parsers.ResponseParserError,
-    aiohttp.ClientError,
-    OSError,
-)
+_REGION = re.compile(r"[\w-]+", re.ASCII)
 
 
 def connect(options: StoreOptions) -> Store:
@@ -57,193 +28,132 @@ def connect(options: StoreOptions) -> Store:
 
 class _S3:
     def __init__(self, options: StoreOptions) -> None:
-        self._options = options
-        self._client: Any = None
-        self._starting = asyncio.Lock()
-        self._files: dict[str, object] = {}  # the AWS files, each as the client has seen it
-        variable = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
-        self.place = options.endpoint_url or variable or ""
+        self._options, self._account, self._web = options, Account(options), web.Web()
+        self._regions: dict[str, str] = {}  # of the buckets that have redirected us
+        self._routes: dict[tuple[str, str | None], web.Renewed[Route]] = {}
+        self.place = self._account.endpoint or ""
 
     async def list(self, prefix: str, page: str) -> tuple[list[Entry], str]:
         bucket, start = split(prefix)
         # A directory bucket lists only whole folders.
         asked = start[: start.rfind("/") + 1] if bucket.endswith(_DIRECTORY_BUCKETS) else start
-        place = {"ContinuationToken": page} if page else {}
-        try:
-            async with self._request(prefix) as s3:
-                reply = await s3.list_objects_v2(Bucket=bucket, Prefix=asked, **place)
-        except FileNotFoundError:
-            raise ConfigError(
-                f"The bucket of {prefix} does not exist, or the endpoint is no S3 store."
-            ) from None
-        if reply.get("IsTruncated") and not reply.get("NextContinuationToken"):
-            raise ConfigError(f"The store cuts its listing of {prefix} short, and cannot go on.")
-        entries = [
-            _entry(f"s3://{bucket}/{each['Key']}", each["Size"], each)
-            for each in reply.get("Contents", ())
-            if each["Key"].startswith(start)
-        ]
-        return entries, reply["NextContinuationToken"] if reply.get("IsTruncated") else ""
+        return await list_page(partial(self._send, "GET", prefix, ""), prefix, asked, page)
 
     async def stat(self, address: str) -> Entry | None:
-        bucket, key = split(address)
-        if not key:
+        if not (key := split(address)[1]):
             return None
         try:
-            async with self._request(address) as s3:
-                head = await s3.head_object(Bucket=bucket, Key=key)
-        except FileNotFoundError:
-            return None
+            reply = await self._send("HEAD", address, key)
         except (AuthError, ConfigError):  # the refusal of a HEAD has no body to give its reason
             with contextlib.suppress(FileNotFoundError, DatasetChangedError):
-                async with self._request(address) as s3:
-                    (await s3.get_object(Bucket=bucket, Key=key, Range="bytes=0-0"))["Body"].close()
+                await self._send("GET", address, key, headers={"Range": "bytes=0-0"}, most=1)
             raise
-        if "ContentLength" in head:
-            return _entry(address, head["ContentLength"], head)
+        if (size := web.size_in(reply.headers)) is not None:
+            return web.entry_of(address, size, reply.headers)
         entries, _ = await self.list(address, "")
         return next((each for each in entries if each.path == address), None)
 
     async def read(self, entry: Entry, start: int, size: int) -> bytes:
-        bucket, key = split(entry.path)
-        arguments = {"Bucket": bucket, "Key": key}
-        if entry.etag:
-            arguments["IfMatch"] = entry.etag
-        if size < entry.size:
-            arguments["Range"] = f"bytes={start}-{start + size - 1}"
-        try:
-            async with self._request(entry.path) as s3:
-                reply = await s3.get_object(**arguments)
-                async with reply["Body"] as body:
-                    if not _is_as_listed(reply, entry):
-                        raise changed(entry.path)
-                    span = reply.get("ContentRange", "").removeprefix("bytes").lstrip(" =")
-                    if size < entry.size and not span.startswith(f"{start}-{start + size - 1}/"):
-                        raise ConfigError(f"The store of {entry.path} does not serve byte ranges.")
-                    data: bytes = await body.read()
-                    return data
-        except FileNotFoundError:
-            raise changed(entry.path, "deleted") from None
+        key, headers = split(entry.path)[1], web.range_headers(entry, start, size)
+        reply = await self._send("GET", entry.path, key, headers=headers, most=size)
+        return web.range_of(reply, entry, start, size)
 
     async def close(self) -> None:
-        if self._client:
-            await self._client.close()
+        await self._web.close()
 
-    @contextlib.asynccontextmanager
-    async def _request(self, address: str) -> AsyncIterator[Any]:
-        """Lends the library's client for one request. A missing key is a FileNotFoundError."""
-        client = None
+    async def _send(
+        self,
+        method: str,
+        address: str,
+        key: str,
+        query: str = "",
+        headers: web.Headers | None = None,
+        most: int = web.PAGE_BYTES,
+    ) -> web.Reply:
+        """Returns a reply that is a success. Goes on to the bucket's region, if it is named."""
+        bucket = split(address)[0]
+        for _ in range(2):
+            account, route = self._account, await self._route(bucket)
+            path = f"{route.path}/{quote(key)}" if key else route.path or "/"
+            url = f"{route.origin}{path}?{query}" if query else route.origin + path
+            signed = {**(headers or {}), **route.signed(method, path, query)}
+            if (reply := await self._web.send(method, url, signed, most)).ok:
+                return reply
+            region = _region_in(reply)
+            if reply.status not in (*web.REDIRECTS, 400) or region in ("", route.region):
+                break
+            self._regions[bucket] = region
+        error = refusal(reply, address)
+        if account is self._account and account.is_outdated():
+            self._account, self._routes = Account(self._options), {}
+        raise error if account is self._account else TransientError(str(error))
+
+    async def _route(self, bucket: str) -> Route:
+        where = bucket, self._regions.get(bucket)
+        if where not in self._routes:
+            self._routes[where] = web.Renewed(partial(self._account.route, *where))
         try:
-            yield (client := self._client or await self._start())
-            return
-        except exceptions.ClientError as error:
-            failure = _translate(error.response, address)
-        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError):
-            failure = AuthError(
-                f"There are no AWS credentials for {address}; set them as for any AWS tool, "
-                "or set the option anonymous=true for a public bucket."
-            )
-        except _BROKEN_LINK as error:
-            raise TransientError(str(error) or type(error).__name__) from None
-        except exceptions.BotoCoreError as error:
-            failure = ConfigError(f"Cannot read {address}: {' '.join(str(error).split())}")
-        if client and self._retire_if_renewed(client):
-            raise TransientError(str(failure))
-        raise failure
-
-    def _retire_if_renewed(self, client: Any) -> bool:
-        """Whether a client that was refused is out of date, since the AWS files have changed."""
-        if client is self._client and self._files != _stamps(self._files):
-            self._client = None
-            loop = asyncio.get_running_loop()
-            loop.call_later(_RETIRED_SECONDS, lambda: loop.create_task(client.close()))
-        return client is not self._client
-
-    async def _start(self) -> Any:
-        options = self._options
-        config = AioConfig(
-            signature_version=botocore.UNSIGNED if options.anonymous else None,
-            s3={"addressing_style": "path"} if options.path_style else None,
-            max_pool_connections=CONNECTIONS,
-            connect_timeout=_CONNECT_SECONDS,
-            read_timeout=_SILENT_SECONDS,
-            retries={"total_max_attempts": 1},  # its own would not cover a body that breaks off
-            response_checksum_validation="when_required",  # some stores refuse its header
-        )
-        region = options.region or os.environ.get("AWS_REGION") or None  # botocore ignores this one
-        async with self._starting:
-            if self._client is None:
-                session = get_session()
-                files = map(session.get_config_variable, ("credentials_file", "config_file"))
-                self._files = _stamps(map(os.path.expanduser, files))
-                parsers = session.get_component("response_parser_factory")
-                parsers.set_parser_defaults(timestamp_parser=_parse_time)
-                try:
-                    self._client = await session.create_client(
-                        "s3", region, endpoint_url=options.endpoint_url, config=config
-                    ).__aenter__()
-                except ValueError as error:
-                    raise ConfigError(f"{error}; write it like https://HOST:PORT.") from None
-        return self._client
+            route = await self._routes[where].get()
+        except (AuthError, ConfigError):  # the files may have been mended by the next request
+            self._account, self._routes = Account(self._options), {}
+            raise
+        self._web.ca_bundle = self._account.ca_bundle or self._web.ca_bundle
+        return route
 
 
-def _stamps(paths: Iterable[str]) -> dict[str, object]:
-    """Returns, for each file, something that changes when the file does."""
-    stamps: dict[str, object] = dict.fromkeys(paths)
-    for path in stamps:
-        with contextlib.suppress(OSError):
-            status = os.stat(path)
-            stamps[path] = status.st_ino, status.st_size, status.st_ctime_ns
-    return stamps
+async def list_page(
+    get: Callable[[str], Awaitable[web.Reply]], prefix: str, asked: str, page: str
+) -> tuple[list[Entry], str]:
+    """Does what `Store.list` does. `get` sends a query to the bucket, about keys from `asked`."""
+    query = {"continuation-token": page} if page else {}
+    query |= {"encoding-type": "url", "list-type": "2", "prefix": asked}
+    try:
+        reply = await get(urlencode(query, quote_via=quote))
+    except FileNotFoundError:
+        raise ConfigError(
+            f"The bucket of {prefix} does not exist, or the endpoint is no S3 store."
+        ) from None
+    root, top = web.xml_of(reply), prefix.removesuffix(split(prefix)[1]).removesuffix("/")
+    decode = unquote_plus if root.findtext("EncodingType") == "url" else str
+    with web.parsing(prefix):
+        if not root.tag.startswith("List"):
+            raise ValueError
+        entries = [
+            _entry(f"{top}/{decode(each.findtext('Key', ''))}", each)
+            for each in root.iterfind("Contents")
+        ]
+    truncated = root.findtext("IsTruncated") == "true"
+    page = root.findtext("NextContinuationToken", "")
+    if truncated and not page:
+        raise ConfigError(f"The store cuts its listing of {prefix} short, and cannot go on.")
+    return [each for each in entries if each.path.startswith(prefix)], page if truncated else ""
 
 
-def _entry(address: str, size: int, facts: dict[str, Any]) -> Entry:
-    etag, written = facts.get("ETag", ""), facts.get("LastModified")
-    return Entry(address, size, etag, "" if etag or not written else f"{written.timestamp():.0f}")
+def _entry(address: str, facts: Element) -> Entry:
+    size, etag = int(facts.findtext("Size", "")), facts.findtext("ETag", "")
+    if generation := facts.findtext("Generation"):  # Google's
+        return Entry(address, size, etag, f"#{generation}")
+    if etag or not (written := facts.findtext("LastModified")):
+        return Entry(address, size, etag)
+    return Entry(address, size, "", f"{datetime.fromisoformat(written).timestamp():.0f}")
 
 
-def _is_as_listed(reply: dict[str, Any], entry: Entry) -> bool:
-    """Compares the reply to a GET with the listing, since some stores ignore If-Match."""
-    total = str(reply.get("ContentRange") or reply.get("ContentLength")).rpartition("/")[2]
-    if total.isdecimal() and int(total) != entry.size:
-        return False
-    if entry.key.isdecimal() and (written := reply.get("LastModified")):
-        return bool(abs(written.timestamp() - int(entry.key)) <= 1)  # headers round to seconds
-    return entry.etag.strip('"') in reply.get("ETag", entry.etag)
+def _region_in(reply: web.Reply) -> str:
+    region = reply.headers.get("x-amz-bucket-region") or web.xml_of(reply).findtext("Region", "")
+    return region if _REGION.fullmatch(region) else ""
 
 
-def _parse_time(value: Any) -> Any:
-    """Parses the two usual forms quickly: the library's parser takes a tenth of a read's time."""
-    with contextlib.suppress(ValueError):
-        if str(value).endswith("Z"):
-            return datetime.fromisoformat(value)
-        if str(value).endswith(" GMT"):
-            return email.utils.parsedate_to_datetime(value)
-    return botocore.utils.parse_timestamp(value)
-
-
-def _translate(response: dict[str, Any], address: str) -> Exception:
-    code = response.get("Error", {}).get("Code", "")
-    metadata = response.get("ResponseMetadata", {})
-    status = metadata.get("HTTPStatusCode", 0)
-    if code in _TRANSIENT_CODES or status in (408, 429) or (status >= 500 and status != 501):
-        return TransientError(f"it answers {status} {code}")
+def refusal(reply: web.Reply, address: str) -> Exception:
+    code = web.xml_of(reply).findtext("Code", "")
+    if code in _TRANSIENT_CODES and reply.status < 500:
+        return TransientError(f"it answers {reply.status} {code}")
     if code == "NoSuchBucket":
         return ConfigError(f"The bucket of {address} does not exist.")
     if code == "InvalidObjectState":
-        return ConfigError(
-            f"{address} is archived; restore it in the store before it is read.", shard=address
-        )
-    if code in _REGION_CODES:
-        region = metadata.get("HTTPHeaders", {}).get("x-amz-bucket-region")
-        region = region or response["Error"].get("Region") or "that of the bucket"
+        return web.archived(address)
+    if code in _REGION_CODES or reply.status == 301:
+        region = _region_in(reply) or "that of the bucket"
         return ConfigError(f"{address} is in another region; set the option region to {region}.")
-    if status in (401, 403) or code in _CREDENTIAL_CODES:
-        return AuthError(
-            f"The store refuses these credentials for {address} ({code}).", shard=address
-        )
-    if status in (412, 416):
-        return changed(address)
-    if status == 404:
-        return FileNotFoundError(address)
-    return ConfigError(f"The store refuses {address} with {status} {code}.")
+    if code in _CREDENTIAL_CODES:
+        return web.refused(address, code)
+    return web.refusal(reply, address, code)

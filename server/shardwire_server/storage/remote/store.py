@@ -1,8 +1,8 @@
 """The seam between storage and object stores: addresses, the protocol, and the table of stores.
 
-A store makes single requests, and turns its library's errors into ours. Patterns, paging, retries,
-blocks and the cache are shared. To add one, write a module with a function `connect(options)` that
-returns a `Store`, and give it a line in `STORES`.
+A store makes single requests through `web`, and knows its vendor's replies. Patterns, paging,
+retries, blocks and the cache are shared. To add one, write a module with a function
+`connect(options)` that returns a `Store`, and give it a line in `STORES`.
 """
 
 from typing import NamedTuple, Protocol
@@ -19,13 +19,13 @@ CONNECTIONS = 64
 
 class StoreKind(NamedTuple):
     module: str  # in this folder; imported on first use
-    package: str  # what the module needs, and the extra that installs it
+    packages: tuple[str, ...]  # what the module needs besides aiohttp, and the extra for both
     extra: str
     variables: str  # how the names of the environment variables that configure it start
 
 
 STORES = {
-    "s3": StoreKind("s3", "aiobotocore", "s3", "AWS_"),
+    "s3": StoreKind("s3", ("botocore",), "s3", "AWS_"),
 }
 
 
@@ -41,9 +41,20 @@ class StoreOptions(msgspec.Struct, frozen=True):
 class TransientError(Exception):
     """A request failed in a way that may pass, so it is sent again."""
 
+    def __init__(self, reason: str, seconds: float = 0) -> None:
+        super().__init__(reason)
+        self.seconds = seconds  # how long the store has asked us to wait
+
+
+class NoRangesError(Exception):
+    """A request for a range was answered with other bytes of the object."""
+
 
 class Store(Protocol):
-    """Belongs to one process and one event loop. Any request may raise TransientError."""
+    """Belongs to one process and one event loop.
+
+    Any request may raise TransientError, and FileNotFoundError if there is no such object.
+    """
 
     # Tells this store from others of its kind, whose objects may have the same names and ETags.
     place: str
@@ -55,7 +66,7 @@ class Store(Protocol):
         """
 
     async def stat(self, address: str) -> Entry | None:
-        """Returns the object's size and version, or None if there is no such object."""
+        """Returns the object's size and version, or None if the address is no object's."""
 
     async def read(self, entry: Entry, start: int, size: int) -> bytes:
         """Reads a range of the listed version, or raises `changed`. The caller checks the size."""

@@ -1,0 +1,272 @@
+"""HTTP for every store: connections, redirects, ranges, and the meaning of a status.
+
+A URL may hold a signature, so messages name an object by its address and never quote a URL.
+"""
+
+import asyncio
+import contextlib
+import email.utils
+import functools
+import os
+import re
+import ssl
+import time
+import urllib.request
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Generic, NamedTuple, TypeVar
+from xml.etree import ElementTree
+
+import aiohttp
+from yarl import URL
+
+from shardwire_core.errors import AuthError, ConfigError
+from shardwire_server.storage.files import Entry
+from shardwire_server.storage.remote.store import (
+    CONNECTIONS,
+    NoRangesError,
+    TransientError,
+    changed,
+)
+
+_CONNECT_SECONDS, _SILENT_SECONDS = 5, 20
+# Far more than a page of a listing or a refusal holds.
+PAGE_BYTES, _REFUSAL_BYTES = 64 << 20, 64 << 10
+_BUFFER_BYTES = 1 << 20
+_MOST_REDIRECTS = 10
+REDIRECTS = (301, 302, 303, 307, 308)
+# Vendors' libraries renew a token minutes before it expires, and are asked this often.
+_CREDENTIAL_SECONDS = 30
+
+Headers = Mapping[str, str]
+_T = TypeVar("_T")
+
+
+class Reply(NamedTuple):
+    status: int
+    headers: Headers
+    body: bytes
+    url: URL
+
+    @property
+    def ok(self) -> bool:
+        return self.status in (200, 206)
+
+
+class Web:
+    """The connections to one store. They are made on the loop for stores."""
+
+    def __init__(self) -> None:
+        self.ca_bundle = os.environ.get("REQUESTS_CA_BUNDLE")
+        self._session: aiohttp.ClientSession | None = None
+        self._proxy = functools.lru_cache(_proxy)
+
+    async def send(
+        self,
+        method: str,
+        url: str,
+        headers: Headers,
+        most: int = PAGE_BYTES,
+        redirects: bool = False,
+    ) -> Reply:
+        """Sends one request, whose URL is already encoded. Stops reading beyond `most` bytes."""
+        async with self.open(method, url, headers, redirects) as response:
+            left = most if response.status < 300 else _REFUSAL_BYTES
+            chunks = []
+            while left >= 0 and (chunk := await response.content.readany()):
+                chunks.append(chunk)
+                left -= len(chunk)
+            return Reply(response.status, response.headers, b"".join(chunks), response.url)
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, method: str, url: str, headers: Headers, redirects: bool
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Lends a reply with its body unread. `Authorization` stays with the first host."""
+        session = self._session = self._session or self._start()
+        target = URL(url, encoded=True)
+        try:
+            for _ in range(_MOST_REDIRECTS):
+                proxy = self._proxy(target.scheme, target.raw_authority)
+                async with session.request(
+                    method, target, headers=headers, allow_redirects=False, proxy=proxy
+                ) as response:
+                    if not (redirects and response.status in REDIRECTS):
+                        yield response
+                        return
+                onward = redirected(target, response.headers)
+                if not same_origin(onward, target):
+                    headers = {k: v for k, v in headers.items() if k != "Authorization"}
+                target = onward
+            raise ConfigError(f"{target.host} redirects more than {_MOST_REDIRECTS} times.")
+        except aiohttp.ClientConnectorCertificateError as error:
+            raise ConfigError(
+                f"The certificate of {target.host} is not trusted ({error.certificate_error}); "
+                "name its authority's file in SSL_CERT_FILE."
+            ) from None
+        except aiohttp.ClientResponseError as error:  # whose text may quote the reply
+            raise TransientError(f"its reply, or a proxy's, is unusable ({error.status})") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise TransientError(without_urls(error)) from None
+
+    async def close(self) -> None:
+        if self._session:
+            await self._session.close()
+
+    def _start(self) -> aiohttp.ClientSession:
+        try:
+            trust = ssl.create_default_context(cafile=self.ca_bundle) if self.ca_bundle else True
+        except OSError as error:
+            raise ConfigError(f"Cannot read the certificates {self.ca_bundle}: {error}.") from None
+        return aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=CONNECTIONS, ssl=trust),
+            headers={"User-Agent": "shardwire", "Accept-Encoding": "identity"},
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,  # sizes and ranges are those of the stored bytes
+            read_bufsize=_BUFFER_BYTES,
+        )
+
+
+class Renewed(Generic[_T]):
+    """Credentials from a vendor's library, which may block and so is called in a thread."""
+
+    def __init__(self, load: Callable[[], _T]) -> None:
+        self._load, self._lock = load, asyncio.Lock()
+        self._value: _T
+        self._until = 0.0
+
+    async def get(self) -> _T:
+        if time.time() > self._until:  # a monotonic clock stands still while a laptop sleeps
+            async with self._lock:
+                if time.time() > self._until:
+                    self._value = await asyncio.to_thread(self._load)
+                    self._until = time.time() + _CREDENTIAL_SECONDS
+        return self._value
+
+
+def _proxy(scheme: str, host: str) -> str | None:
+    """Reads the usual variables. aiohttp would start a thread for that in every request."""
+    proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
+
+
+def redirected(url: URL, headers: Headers) -> URL:
+    """Returns where a redirect leads."""
+    with contextlib.suppress(KeyError, ValueError):
+        onward = url.join(URL(headers["Location"], encoded=True))
+        if onward.scheme in (url.scheme, "https") and onward.host and onward.port:
+            return onward
+    raise ConfigError(f"{url.host} redirects to an address that is invalid or not encrypted.")
+
+
+def same_origin(one: URL, other: URL) -> bool:
+    return (one.scheme, one.host, one.port) == (other.scheme, other.host, other.port)
+
+
+def without_urls(error: Exception) -> str:
+    """Returns a library's message on one line, without the URLs that it quotes."""
+    return re.sub(r"\w+://\S+", "(URL)", " ".join(str(error).split())) or type(error).__name__
+
+
+def endpoint(text: str) -> str:
+    """Checks the URL of a service, and returns it without a slash at its end."""
+    with contextlib.suppress(ValueError):
+        url = URL(text)
+        if url.scheme in ("http", "https") and url.host and not (url.query or url.user):
+            return str(url).rstrip("/")
+    shown = re.sub(r"(?<=//).*@|\?.*", "", text)
+    raise ConfigError(f"Invalid endpoint: {shown}; write it like https://HOST:PORT.")
+
+
+def range_headers(entry: Entry, start: int, size: int, if_match: bool = True) -> dict[str, str]:
+    """Asks for a range of the listed version."""
+    headers = {"Range": f"bytes={start}-{start + size - 1}"} if size < entry.size else {}
+    if if_match and entry.etag and not entry.etag.startswith("W/"):  # a weak one never matches
+        headers["If-Match"] = entry.etag
+    return headers
+
+
+def range_of(reply: Reply, entry: Entry, start: int, size: int, by_etag: bool = True) -> bytes:
+    """Returns the body of a reply, if it is the range that was asked for."""
+    check_version(reply.headers, entry, by_etag)
+    span = reply.headers.get("Content-Range", "").removeprefix("bytes").lstrip(" =")
+    if size < entry.size and not span.startswith(f"{start}-{start + size - 1}/"):
+        raise NoRangesError
+    return reply.body
+
+
+def check_version(headers: Headers, entry: Entry, by_etag: bool = True) -> None:
+    """Compares a reply with the listing, since some servers ignore If-Match."""
+    same = size_in(headers) in (None, entry.size)
+    if by_etag and entry.etag:
+        same &= _bare(entry.etag) == _bare(headers.get("ETag", entry.etag))
+    elif entry.key.isdecimal() and (written := _second_written(headers)):
+        same &= abs(int(written) - int(entry.key)) <= 1  # listings and headers round differently
+    if not same:
+        raise changed(entry.path)
+
+
+def size_in(headers: Headers) -> int | None:
+    """Returns the size of the whole object, if a reply says it."""
+    total = (headers.get("Content-Range") or headers.get("Content-Length", "")).rpartition("/")[2]
+    return int(total) if total.isdecimal() else None
+
+
+def entry_of(address: str, size: int, headers: Headers) -> Entry:
+    etag = headers.get("ETag", "")
+    return Entry(address, size, etag, "" if etag else _second_written(headers))
+
+
+def _bare(etag: str) -> str:
+    return etag.removeprefix("W/").strip('"')
+
+
+def _second_written(headers: Headers) -> str:
+    parsed = email.utils.parsedate_tz(headers.get("Last-Modified", ""))
+    return str(email.utils.mktime_tz(parsed)) if parsed else ""
+
+
+def xml_of(reply: Reply) -> ElementTree.Element:
+    """Parses a body, without its namespaces. What is no XML gives an empty element."""
+    try:
+        root = ElementTree.fromstring(reply.body)
+    except (ElementTree.ParseError, LookupError, ValueError):
+        return ElementTree.Element("")
+    for element in root.iter():
+        element.tag = element.tag.rpartition("}")[2]
+    return root
+
+
+@contextlib.contextmanager
+def parsing(address: str) -> Iterator[None]:
+    """Has a request sent again if its reply makes no sense, as when it was cut short."""
+    try:
+        yield
+    except ValueError:
+        raise TransientError(f"its listing of {address} cannot be parsed") from None
+
+
+def refusal(reply: Reply, address: str, code: str = "") -> Exception:
+    """Returns the error for a status that is no success. `code` is the vendor's word for it."""
+    status = reply.status
+    answer = f"{status} {code}".strip()
+    if status in (408, 429) or (status >= 500 and status != 501):
+        wait = reply.headers.get("Retry-After", "")
+        return TransientError(f"it answers {answer}", int(wait) if wait.isdecimal() else 0)
+    if status in (401, 403):
+        return refused(address, code or answer)
+    if status in (412, 416):
+        return changed(address)
+    if status in (404, 410):
+        return FileNotFoundError(address)
+    return ConfigError(f"The store refuses {address} with {answer}.")
+
+
+def refused(address: str, code: str) -> AuthError:
+    return AuthError(f"The store refuses these credentials for {address} ({code}).", shard=address)
+
+
+def archived(address: str) -> ConfigError:
+    return ConfigError(
+        f"{address} is archived; restore it in the store before it is read.", shard=address
+    )
