@@ -21,6 +21,6 @@ def check_marked(names: Sequence[str], num_tokens: Ints, unmarked: Ints) -> None
         others = " and the other files" if len(names) > 1 else ""
         raise ConfigError(
             f"No document ends in the {total:,} tokens of {names[0]}{others}: they hold no "
-            "eos_token_id or, if bos_token_id is set, none that it follows. Is an id or the type "
+            "eos_token_id, no bos_token_id or, if both are set, no pair. Is an id or the type "
             "wrong? Leave out both ids to make each file one document, or set check_tokens=false."
         )

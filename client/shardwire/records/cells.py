@@ -49,6 +49,8 @@ class Codec:
                 if not known or member.file_size > MAX_RECORD_BYTES:
                     raise ValueError("the array is over 1 GiB, or NumPy did not compress it")
                 return _array(archive.open(member), member.file_size)
+        if isinstance(cell, dict) and (cell := cell["bytes"]) is None:
+            raise ValueError("only the path of the image is stored")
         return _image(cell)
 
 

@@ -4,6 +4,7 @@ import json
 import struct
 from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 
@@ -23,7 +24,14 @@ _VALUE_BYTES = 72
 _LIST_ITEM_GROWTH = 5  # a number in a list is an object too
 _BYTES_AND_TEXT = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 _CELLS = (pa.binary(), pa.large_binary(), pa.null())
-_ARROW_ERRORS = (pa.ArrowException, OSError, ValueError, TypeError, RecursionError, struct.error)
+_ARROW_ERRORS = (
+    pa.ArrowException,
+    OSError,
+    ValueError,
+    TypeError,
+    RecursionError,
+    struct.error,
+)
 
 
 class TableDecoder:
@@ -41,6 +49,10 @@ class TableDecoder:
                 field.name: field for field in self.schema if shaped and has_tensors(field)
             }
             declared = json.loads(description.details.get("codecs") or b"null")
+            classes = description.details.get("classes", b"{}")
+            self.class_names = msgspec.json.decode(classes, type=dict[str, list[str]])
+            version = description.details.get("version")
+            self.version = None if version is None else int(version)
         except _ARROW_ERRORS as error:
             raise CorruptDataError(
                 f"The description of {description.name!r} has no sound schema or codecs "
@@ -58,6 +70,8 @@ class TableDecoder:
         self.codecs = {name: found[name] for name in self.schema.names if name in found}
         for name, codec in self.codecs.items():
             type = self.schema.field(name).type
+            if codec.name == codecs.IMAGE and pa.types.is_struct(type):  # as Hugging Face has them
+                type = next((member.type for member in type if member.name == "bytes"), type)
             if codec.name != codecs.SCALAR and type not in _CELLS:
                 raise ConfigError(f"The codec {codec.name} needs binary, but {name!r} is {type}.")
 

@@ -39,6 +39,25 @@ class TableSource(Source):
         """The codec of each column that records hold in decoded form."""
         return dict(self._decoder.codecs)
 
+    @property
+    def class_names(self) -> dict[str, list[str]]:
+        """The names of the classes of each Hugging Face `ClassLabel` column, by their numbers."""
+        return copy.deepcopy(self._decoder.class_names)
+
+    @property
+    def classes(self) -> list[str]:
+        """The names of the classes of the column `label`, or of the only one that has any."""
+        names = self.class_names
+        if "label" not in names and len(names) != 1:
+            found = f"for {', '.join(names)}; see class_names" if names else "for no column"
+            raise AttributeError(f"The dataset {self.name!r} names classes {found}.")
+        return names.get("label") or next(iter(names.values()))
+
+    @property
+    def version(self) -> int | None:
+        """The version of a Delta table that is read, to open the same rows again later."""
+        return self._decoder.version
+
     def get_table(self, indices: Indices) -> pa.Table:
         """The rows at `indices`, in that order, as they are stored: before any codec or map."""
         checked, started = checked_indices(indices, len(self), self.name), time.perf_counter()

@@ -7,9 +7,12 @@ from shardwire_server.config.options import names
 from shardwire_server.config.paths import is_address, without_markers
 from shardwire_server.formats import (
     arrayrecord,
+    arrow,
     bagz,
     carbon,
+    delta,
     jsonl,
+    megatron,
     objects,
     parquet,
     pickles,
@@ -18,14 +21,17 @@ from shardwire_server.formats import (
 )
 from shardwire_server.formats.format import Format
 from shardwire_server.storage.listing import Listing
-from shardwire_server.storage.options import COMMON_OPTIONS
+from shardwire_server.storage.options import COMMON_OPTIONS, search_options
 from shardwire_server.storage.search import has_suffix
 
 _TABLE: tuple[Format[Any], ...] = (
     arrayrecord.FORMAT,
+    arrow.FORMAT,
     bagz.FORMAT,
     carbon.FORMAT,
+    delta.FORMAT,
     jsonl.FORMAT,
+    megatron.FORMAT,
     objects.FORMAT,
     parquet.FORMAT,
     pickles.FORMAT,
@@ -54,9 +60,20 @@ def format_by_suffix(path: str) -> Format[Any] | None:
 def _detected(listing: Listing) -> str:
     if snapshot := listing.snapshot(first := listing.paths[0]):
         return snapshot.format
-    for each in () if format_by_suffix(first) else FORMATS.values():
+    unlogged = search_options(listing.options).ignore_log
+    for each in () if unlogged or format_by_suffix(first) else FORMATS.values():
         if each.marker and listing.holds(first, each.marker):
             return each.name
+    try:
+        return _by_suffixes(listing)
+    except ConfigError:
+        for each in FORMATS.values():
+            if each.recognizes and each.recognizes(listing):
+                return each.name
+        raise
+
+
+def _by_suffixes(listing: Listing) -> str:
     suffixes = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)
     nested = tuple(s for each in FORMATS.values() if each.is_table for s in each.suffixes)
     examples: dict[str, str] = {}

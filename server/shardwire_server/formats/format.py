@@ -57,14 +57,16 @@ class FileSet:
     records: Sequence[Entry] = ()
     # The set before an option reordered it. A snapshot stores this, since it keeps the option.
     as_written: "FileSet | None" = None
+    # Options that the files settle unless the user has, such as the latest version of a table.
+    implied: Mapping[str, object] = field(default_factory=dict)
 
     @property
     def shards_are_files(self) -> bool:
         return not self.records
 
-    def options_for(self, shards: Sequence[str]) -> dict[str, list[str]]:
+    def options_for(self, shards: Sequence[str]) -> dict[str, object]:
         """Returns the options that must change to open only these shards."""
-        return {
+        return dict(self.implied) | {
             option: [side.paths[self._numbers[shard]] for shard in shards]
             for side in self.side_files.values()
             if (option := side.option) and not side.shared
@@ -168,6 +170,8 @@ class Format(Generic[_P]):
     grows: bool = False
     # Its options that only choose files, so that a snapshot's list stands for them.
     choosing: tuple[str, ...] = ()
+    # Tells its files by more than a suffix. It is asked only if no suffix shows a format.
+    recognizes: Callable[[Listing], bool] | None = None
 
     def list_files(self, listing: Listing, placement: Placement | None = None) -> FileSet:
         """Lists a dataset's files, and refuses them if they are not one whole dataset."""
@@ -182,5 +186,5 @@ class Format(Generic[_P]):
 
     def open(self, listing: Listing, files: FileSet, held: Mask, host: Host) -> Opened:
         """Opens the shards for which `held` is true."""
-        options = parse(listing.options, self.options)
+        options = parse({**listing.options, **files.implied}, self.options)
         return self.open_shards(Part(listing, options, files, np.flatnonzero(held).tolist(), host))

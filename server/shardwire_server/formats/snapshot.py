@@ -20,6 +20,7 @@ def take_snapshot(listing: Listing) -> Snapshot:
     named = {s.option: s.paths[0] if s.shared else list(s.paths) for s in sides if s.option}
     dropped = {*CHOOSING_OPTIONS, "ignore_log", *format.choosing, *named}
     options = {k: v for k, v in listing.options.items() if v is not None and k not in dropped}
+    options |= files.implied
     if endpoint := options.get("endpoint_url"):
         options["endpoint_url"] = _USER_AND_PASSWORD.sub("", str(endpoint).strip())
     absent = [p for side in sides if side.optional for p in side.paths if not listing.exists(p)]

@@ -3,6 +3,7 @@
 import pickle
 import zlib
 from dataclasses import dataclass, field
+from typing import Any
 
 from shardwire_server.config.paths import is_address, locate
 from shardwire_server.storage import snapshots
@@ -18,6 +19,8 @@ class Findings:
     frozen: dict[str, snapshots.Snapshot | None] = field(default_factory=dict)
     # Each file's size and ETag, where they are pinned. None is a file that was absent.
     known: dict[str, Entry | None] = field(default_factory=dict)
+    # What formats have read in the files that list a dataset, such as a table's log.
+    facts: dict[object, Any] = field(default_factory=dict)
     # Whether the files have passed the checks of what a search finds.
     checked: bool = False
 

@@ -6,9 +6,10 @@ moment its shards are counted to its last read, also in another process.
 
 import itertools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar, cast
 
 from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, list_some
 from shardwire_server.config.options import parse
@@ -28,6 +29,8 @@ from shardwire_server.storage.search import Found, Hidden, Search, find, has_suf
 from shardwire_server.storage.shard_sets import check_sets
 from shardwire_server.storage.snapshots import Snapshot
 from shardwire_server.storage.table_logs import check_no_log
+
+_T = TypeVar("_T")
 
 
 class Listing:
@@ -143,6 +146,28 @@ class Listing:
         """Returns `side_file`, whose name was made from `file`, under the same rule for links."""
         self._links.add_beside(file, side_file)
         return side_file
+
+    def found_in(self, folder: str, files: Sequence[str]) -> None:
+        """Applies the rule for links to files that an index in `folder` names."""
+        if not is_address(folder):
+            self._links.add_found(folder, files)
+
+    def names_below(self, folder: str) -> list[str]:
+        """Lists all the files below a folder, which ends in a slash, by their names from there."""
+        tree = self._store if is_address(folder) else self._disk
+        return sorted(tree.names(folder, "", lambda _: True))
+
+    def once(self, key: object, find: Callable[[], _T]) -> _T:
+        """Returns what `find` gave the first time, also where a pickled source opens again."""
+        if key not in self._findings.facts:
+            self._findings.facts[key] = find()
+        return cast(_T, self._findings.facts[key])
+
+    def read(self, path: str, most_bytes: int) -> bytes:
+        """Reads the start of a file, past the cache."""
+        files = self.open([path], None, 0, mapped=False)
+        size = min(most_bytes, int(files.sizes[0]))
+        return files.read(0, [(0, size)])[0] if size else b""
 
     def locate(self, path: str) -> str:
         """Returns the full name of one file. Refuses a URL of a store that is not known."""

@@ -29,9 +29,10 @@ def check_no_log(files: Iterable[str], names_in: Callable[[str], Iterable[str]])
             seen.add(folder)
             for kind, (log, name) in _LOGS.items():
                 if any(re.match(name, each) for each in names_in(f"{folder}/{log}/")):
+                    way = "Open it as format=delta" if log == "_delta_log" else "Export it"
                     raise ConfigError(
                         f"{folder} is {kind} (see its folder {log}), whose files alone would "
-                        "bring back deleted, superseded or uncommitted rows. Export it to plain "
-                        "Parquet, list its live files, or set ignore_log=true to read every file."
+                        f"bring back deleted, superseded or uncommitted rows. {way}, "
+                        "list its live files, or set ignore_log=true to read every file."
                     )
             folder = folder.rpartition("/")[0].rstrip("/")

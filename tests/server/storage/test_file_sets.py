@@ -102,7 +102,7 @@ def test_a_table_with_a_log_opens_only_on_request_or_by_its_files(log, kind, pat
     before = shardwire.open(paths).fingerprint
     write(f"lake/t/{log}")
     with pytest.raises(ConfigError, match=f"lake/t is .*{kind}.*ignore_log=true"):
-        shardwire.open(paths)
+        shardwire.open(paths, format="parquet")
     assert shardwire.open(paths, ignore_log=True).fingerprint == before
     assert read(names) == names
 

@@ -38,7 +38,8 @@ def list_files(
     Placement(present_only=present_only).check(listing.paths, listing.folder)
     format = choose_format(listing)
     if listing.snapshot(paths[0]):
-        parsed = {**listing.options, "format": format.name}
+        parsed = dict(listing.options)
+    parsed["format"] = format.name  # which one shard alone need not show
     if allow_partial:
         listing = Listing(spec_from_value({**parsed, "paths": paths, "allow_partial": True}))
     return format.list_files(listing), parsed

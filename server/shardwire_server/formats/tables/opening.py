@@ -18,7 +18,7 @@ from shardwire_core.tables.codecs import listed, parse_codecs
 from shardwire_core.tables.tensors import tensor_of
 from shardwire_core.tables.types import DifferentTypes, fields_in, united
 from shardwire_protos.description import shard_fingerprint_of
-from shardwire_server.formats.format import Host, Opened, Part, Stored
+from shardwire_server.formats.format import Host, Opened, Part, Reader, Stored
 from shardwire_server.formats.indexes import Emit, Indexes, Notes, load_indexes
 from shardwire_server.formats.stream import Stream
 from shardwire_server.formats.tables import COMMON_METADATA, TableOptions, where
@@ -44,15 +44,23 @@ def open_table(
     open_file: Callable[[str, int, Callable[[int, int], bytes]], _F],
     settings: Mapping[str, object],
     reconcile: Callable[[list[_F], Sequence[str] | None], None] | None = None,
+    *,
+    files: Files | None = None,
+    constants: dict[str, dict[str, pa.Scalar]] | None = None,
+    names: list[str] | None = None,
+    in_place: Callable[[list[Shard], pa.Schema, Files | None], Reader | None] | None = None,
 ) -> Opened:
     """Opens the held files with `open_file(path, size, read)`, as one table.
 
     `settings` are the format's own options that change values, each false at its default.
     `reconcile(files, columns)` may change the files' schemas before they are compared.
+    A format may have opened the `files` already, and may know better than they and their folders
+    the `constants` of each path and the `names` of the columns. `in_place(shards, schema, kept)`
+    may give a reader that needs no decoded pages.
     """
     options, host, paths, every = part.options, part.host, part.paths, part.files.shards
-    files, constants = part.open(paths), partitions(every)
-    columns = None if options.columns is None else _columns(options.columns)
+    files, constants = files or part.open(paths), constants or partitions(every)
+    columns = names if options.columns is None else _columns(options.columns)
     tree = None if options.where is None else where.parse(options.where)
 
     def open_shard(files: Files, at: int) -> tuple[Shard, _F, bytes]:
@@ -92,10 +100,12 @@ def open_table(
     shared += [details.get("codecs", b""), details.get("unischema", b"")]
     fingerprints = np.zeros(len(shards), np.uint64)
     for at, (shard, _, sampled) in enumerate(opened):
-        added = json.dumps({name: value.as_py() for name, value in shard.constants.items()})
+        added = json.dumps({k: value.as_py() for k, value in shard.constants.items()}, default=str)
         fingerprints[at] = shard_fingerprint_of(sampled, added.encode(), *shared)
     cache = functools.partial(_page_cache, host)
-    reader = RowReader(files, shards, schema, kept.files if kept else None, cache, str(settings))
+    rows = kept.files if kept else None
+    reader = in_place(shards, schema, rows) if in_place else None
+    reader = reader or RowReader(files, shards, schema, rows, cache, str(settings))
     stored_in = (Stored.in_order(files),)
     blocks = table_blocks(shards, files.sizes, schema.names, kept)
     return Opened(
@@ -168,8 +178,8 @@ def _written_numbers(
 
 def _unischema(part: Part[TableOptions]) -> bytes | None:
     """Returns Petastorm's pickle of the codecs, which only clients read."""
-    [path] = part.side_paths(COMMON_METADATA)
-    if not part.listing.exists(path):
+    path = next(filter(part.listing.exists, part.side_paths(COMMON_METADATA)), None)
+    if not path:
         return None
     files = part.open([path])
     stream = Stream(int(files.sizes[0]), lambda *span: files.read(0, [span])[0])

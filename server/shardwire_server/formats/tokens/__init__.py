@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from shardwire_server.formats.format import Format, Host, Opened, Part, Stored
 from shardwire_server.formats.indexes import Emit, Indexes, Notes, load_indexes
 from shardwire_server.formats.tokens.checks import check_documents, check_samples
 from shardwire_server.formats.tokens.layout import Layout, mask_start, token_layout
-from shardwire_server.formats.tokens.listing import SUFFIXES, list_shards
+from shardwire_server.formats.tokens.listing import SUFFIXES, are_llmc, list_shards
 from shardwire_server.formats.tokens.options import TokenOptions
 from shardwire_server.formats.tokens.runs import RunReader
 from shardwire_server.formats.tokens.scan import scanned_ends, write_index
@@ -25,15 +26,21 @@ from shardwire_server.storage.files import Files, each_file, sample
 # A file of this many tokens is unlikely to be one document.
 _LARGE_FILE_TOKENS = 1 << 16
 
+_O = TypeVar("_O", bound=TokenOptions)
 _log = logging.getLogger(__name__)
 
 
-def _open(part: Part[TokenOptions]) -> Opened:
+def open_tokens(
+    part: Part[_O],
+    layout_of: Callable[[Files, int, TokenOptions], Layout] = token_layout,
+    index: Callable[[Sequence[Layout]], Indexes] | None = None,
+) -> Opened:
+    """Opens token files. A format with an index of its own says how to read that."""
     options, paths, masked = part.options, part.paths, "mask" in part.files.side_files
     files = part.open([*paths, *part.side_paths("mask")])
 
     def look_at(shard: int) -> tuple[Layout, int, int]:
-        layout, mask = token_layout(files, shard, options), len(paths) + shard
+        layout, mask = layout_of(files, shard, options), len(paths) + shard
         if options.check_tokens:
             check_samples(layout, options)
         start = mask_start(files, mask, layout) if masked else 0
@@ -47,13 +54,15 @@ def _open(part: Part[TokenOptions]) -> Opened:
     layouts, mask_starts = [each for each, _, _ in seen], [at for _, at, _ in seen if masked]
     width = _common_width(layouts)
     scanned = part.open(part.side_paths("sidecar")) if options.sidecar else files
-    indexes = _index(scanned, layouts, options, part.host)
+    indexes = index(layouts) if index else _index(scanned, layouts, options, part.host)
     num_tokens = np.array([layout.count for layout in layouts], np.int64)
     unmarked = np.array(each_file(files, is_unmarked, count=len(paths)), np.int64)
     if len(paths) == len(part.files.shards):  # or else the client decides, which sees every shard
         check_marked(paths, num_tokens, unmarked)
     for shard in np.flatnonzero(unmarked * num_tokens >= _LARGE_FILE_TOKENS).tolist():
-        _log.warning("%s has no EOS (%s) that ends a document.", paths[shard], options.eos_token_id)
+        eos, bos = options.markers
+        marker = f"BOS ({bos}) that starts" if eos is None else f"EOS ({eos}) that ends"
+        _log.warning("%s has no %s a document.", paths[shard], marker)
 
     starts = np.array([layout.start for layout in layouts] + mask_starts, np.int64)
     settings = [*options.markers, options.truncate_at, options.fragment_at]
@@ -104,7 +113,7 @@ def _index(scanned: Files, layouts: Sequence[Layout], options: TokenOptions, hos
         ends: Iterable[Ints] = ()
         if options.sidecar:
             ends = listed_ends(scanned, file, layout.count, advance)
-        elif eos is not None:
+        elif eos is not None or bos is not None:
             ends = scanned_ends(layout, eos, bos, advance)
         else:
             advance(int(scanned.sizes[file]))
@@ -113,5 +122,14 @@ def _index(scanned: Files, layouts: Sequence[Layout], options: TokenOptions, hos
     return load_indexes(scanned, recipes, scan, host)
 
 
-_MIX = "mix_base_dir", "tokenizer"
-FORMAT = Format("tokens", "tokens", SUFFIXES, TokenOptions, _open, list_shards, choosing=_MIX)
+MIX_OPTIONS = "mix_base_dir", "tokenizer"
+FORMAT = Format(
+    "tokens",
+    "tokens",
+    SUFFIXES,
+    TokenOptions,
+    open_tokens,
+    list_shards,
+    choosing=MIX_OPTIONS,
+    recognizes=are_llmc,
+)

@@ -49,7 +49,7 @@ def check_samples(layout: Layout, options: TokenOptions) -> None:
         raise CorruptDataError(
             f"{path} holds nothing but zeros. Was it allocated and never filled? {UNLESS_UNCHECKED}"
         )
-    bare = not layout.start
+    bare = not layout.typed
     if bare and (found := _other_contents(tokens)):
         raise ConfigError(
             f"{path} holds {found}, not {layout.dtype} tokens; leave it out of the paths. "
@@ -83,16 +83,17 @@ def check_samples(layout: Layout, options: TokenOptions) -> None:
 
 
 def check_documents(layout: Layout, indexes: Indexes, options: TokenOptions) -> bool:
-    """Refuses a sidecar that does not fit, and tells whether the file lacks its EOS."""
+    """Refuses a sidecar that does not fit, and tells whether the file lacks its markers."""
     last_end = indexes.notes[layout.file]["last_end"]
     if options.sidecar:
         count = min(int(indexes.counts[layout.file]), 1 + _COMPARED_DOCUMENTS)
         [first_ends] = indexes.files.read(layout.file, [(0, 8 * count)])
         _check_sidecar(layout, options, np.frombuffer(first_ends, "<i8"), last_end)
-    if options.sidecar or options.eos_token_id is None or last_end or not layout.count:
+    eos, bos = options.markers
+    if (eos is None and bos is None) or last_end or not layout.count:
         return False
-    ends = layout.read([(0, 1), (layout.count - 1, 1)]).tolist()
-    return bool(ends != [options.bos_token_id, options.eos_token_id])  # or it is one document
+    first, last = layout.read([(0, 1), (layout.count - 1, 1)]).tolist()
+    return bool(first != bos or eos not in (None, last))  # or it is one document
 
 
 def _check_sidecar(layout: Layout, options: TokenOptions, first_ends: Ints, last_end: int) -> None:

@@ -1,9 +1,11 @@
-"""Finds the array in a file: all of it, or what follows the header that `np.save` writes."""
+"""Finds the array in a file: all of it, or what follows the header of `np.save` or llm.c."""
 
 import contextlib
 import io
+import logging
 import math
 import re
+import struct
 import tokenize
 import zlib
 from collections.abc import Iterable
@@ -26,11 +28,17 @@ from shardwire_server.storage.files import Files
 _MAGIC, _BYTE = b"\x93NUMPY", np.dtype(np.uint8)
 # NumPy itself refuses to read a header of over 10,000 bytes.
 _HEADER_BYTES = 12 << 10
+# An llm.c shard starts with 256 int32: a magic number, a version, the count of tokens, and zeros.
+LLMC_TYPES = {
+    struct.pack("<2i", 20240520, 1): np.dtype("<u2"),
+    struct.pack("<2i", 20240801, 7): np.dtype("<u4"),
+}
+_LLMC_BYTES = 1024
 # How other formats start. Each is four bytes or more, so tokens hardly ever start like one.
 _SIGNATURES = {
-    rb"(\x88\xd8\x34\x01|\xa1\xd9\x34\x01).\0\0\0": "an llm.c shard, with a 1,024-byte header",
+    rb"(\x88\xd8\x34\x01|\xa1\xd9\x34\x01).\0\0\0": "an llm.c shard of an unknown version",
     rb"\x8a\xd8\x34\x01.\0\0\0": "an llm.c evaluation file, with a header",
-    rb"MMIDIDX\0\0|TNTIDX\0\0": "a Megatron or fairseq index",
+    rb"MMIDIDX\0\0|TNTIDX\0\0": "a Megatron or fairseq index (see format=megatron)",
     rb"LITPKDS": "a LitGPT packed file, with a header",
     rb"\x28\xb5\x2f\xfd": "compressed with zstd",
     rb"\xfd7zXZ\0": "compressed with xz",
@@ -47,6 +55,8 @@ _SIGNATURES = {
     rb"version https://git-lfs": "a Git LFS pointer, whose data was not fetched",
 }
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -57,6 +67,7 @@ class Layout:
     start: int = 0
     count: int = 0
     dtype: Dtype = _BYTE
+    typed: bool = False  # whether the files state the type, and not the options
 
     @property
     def path(self) -> str:
@@ -75,6 +86,14 @@ def token_layout(files: Files, file: int, options: TokenOptions) -> Layout:
         return Layout(files, file)
     head = _head(files, file)
     layout = _saved_layout(files, file, head)
+    if options.check_tokens or (options.dtype is None and options.vocab_size is None):
+        layout = layout or _llmc_layout(files, file, head)
+    elif head[:8] in LLMC_TYPES:
+        _log.warning(
+            "The llm.c header of %s is read as tokens, since check_tokens is false and a type is "
+            "given. To skip it, leave out dtype and vocab_size.",
+            path,
+        )
     if layout is None:
         if options.check_tokens and (found := _other_format(head)):
             raise ConfigError(
@@ -98,7 +117,13 @@ def token_layout(files: Files, file: int, options: TokenOptions) -> Layout:
         return Layout(files, file)
     elif not is_token_type(layout.dtype):
         raise ConfigError(f"{path} holds {layout.dtype}, but tokens are little-endian integers.")
-    elif options.dtype is not None and options.dtype != layout.dtype:
+    return agreeing(layout, options)
+
+
+def agreeing(layout: Layout, options: TokenOptions) -> Layout:
+    """Returns the layout, unless its type contradicts the options."""
+    path = layout.path
+    if options.dtype is not None and options.dtype != layout.dtype:
         raise ConfigError(
             f"The header of {path} says {layout.dtype}, but the option dtype is {options.dtype}."
         )
@@ -134,7 +159,7 @@ def _head(files: Files, file: int) -> bytes:
 
 
 def _saved_layout(files: Files, file: int, head: bytes) -> Layout | None:
-    path, size = files.paths[file], int(files.sizes[file])
+    path = files.paths[file]
     if not head.startswith(_MAGIC):
         return None
     stream = io.BytesIO(head)
@@ -149,12 +174,23 @@ def _saved_layout(files: Files, file: int, head: bytes) -> Layout | None:
         ) from None
     if by_column and sum(length > 1 for length in shape) > 1:
         raise ConfigError(f"{path} is stored column by column; save np.ascontiguousarray of it.")
-    layout = Layout(files, file, stream.tell(), math.prod(shape), dtype)
-    expected = layout.start + layout.count * dtype.itemsize
-    if size != expected and not dtype.hasobject:
+    return _whole(Layout(files, file, stream.tell(), math.prod(shape), dtype, typed=True))
+
+
+def _llmc_layout(files: Files, file: int, head: bytes) -> Layout | None:
+    if (dtype := LLMC_TYPES.get(head[:8])) is None:
+        return None
+    count = int.from_bytes(head[8:12], "little")
+    return _whole(Layout(files, file, _LLMC_BYTES, count, dtype, typed=True))
+
+
+def _whole(layout: Layout) -> Layout:
+    size = int(layout.files.sizes[layout.file])
+    expected = layout.start + layout.count * layout.dtype.itemsize
+    if size != expected and not layout.dtype.hasobject:
         raise CorruptDataError(
-            f"{path} is {size:,} bytes, but its header makes it {expected:,}. Was the copy cut "
-            "short, or appended to?"
+            f"{layout.path} is {size:,} bytes, but its header makes it {expected:,}. Was the "
+            "copy cut short, or appended to?"
         )
     return layout
 

@@ -1,29 +1,50 @@
 """Lists a dataset's token files in order, with their labels, masks and sidecars."""
 
+import contextlib
 import random
+from collections.abc import Callable, Sequence
+from functools import partial
 
-from shardwire_core.errors import ConfigError
+from shardwire_core.errors import AuthError, ConfigError
 from shardwire_server.config.paths import split
 from shardwire_server.config.placement import Placement
 from shardwire_server.formats.format import FileSet, SideFiles
+from shardwire_server.formats.tokens.layout import LLMC_TYPES
 from shardwire_server.formats.tokens.masks import paired
 from shardwire_server.formats.tokens.mixes import is_mix, read_mix
 from shardwire_server.formats.tokens.options import TokenOptions
 from shardwire_server.formats.tokens.sidecars import SIDECAR_SUFFIX, sidecar_path
 from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.search import has_suffix
 
 SUFFIXES = (".npy",)
+_BIN = (".bin",)  # which too many other files have for it to show the format
 
 
-def list_shards(listing: Listing, options: TokenOptions, placement: Placement) -> FileSet:
+def are_llmc(listing: Listing) -> bool:
+    with contextlib.suppress(AuthError, ConfigError):
+        first = listing.expand(listing.paths, _BIN)[0]
+        return has_suffix(first, _BIN) and listing.read(first, 8) in LLMC_TYPES
+    return False
+
+
+def list_shards(
+    listing: Listing,
+    options: TokenOptions,
+    placement: Placement,
+    find: Callable[[Sequence[str]], list[list[str]]] | None = None,
+    index_of: Callable[[str], str] | None = None,
+) -> FileSet:
+    """`find` gives the token files of each path or pattern, and `index_of` the index of each."""
+    find = find or partial(_find, listing)
     items, mask_items = _items(listing, options), options.label_mask_paths
     placement.check([*(item for _, item in items), *mask_items], listing.folder)
     masks = listing.expand(mask_items, SUFFIXES, stars_only=True)
     not_tokens = set(masks)  # a glob or a folder finds these too, and the sidecars
     found = [
         (label, path)
-        for label, item in items
-        for path in listing.expand([item], SUFFIXES, stars_only=True)
+        for (label, _), paths in zip(items, find([item for _, item in items]), strict=True)
+        for path in paths
         if path not in not_tokens and not path.endswith(SIDECAR_SUFFIX)
     ]
     if not (shards := [path for _, path in found]):
@@ -40,9 +61,23 @@ def list_shards(listing: Listing, options: TokenOptions, placement: Placement) -
         sides["mask"] = SideFiles(masks, option="label_mask_paths")
     if options.sidecar:
         sides["sidecar"] = SideFiles([listing.beside(path, sidecar_path(path)) for path in shards])
+    if index_of:
+        sides["index"] = SideFiles([listing.beside(path, index_of(path)) for path in shards])
     files = FileSet(shards, sides, [label for label, _ in found if label is not None])
     seed = options.source_permutation_seed
     return files if seed is None else _permuted(files, seed)
+
+
+def _find(listing: Listing, items: Sequence[str]) -> list[list[str]]:
+    def files_of(item: str) -> list[str]:
+        try:
+            return listing.expand([item], SUFFIXES, stars_only=True)
+        except ConfigError:
+            if not are_llmc(listing):
+                raise
+            return listing.expand([item], _BIN, stars_only=True)
+
+    return list(map(files_of, items))
 
 
 def _permuted(files: FileSet, seed: int) -> FileSet:

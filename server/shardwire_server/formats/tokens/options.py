@@ -28,10 +28,6 @@ class TokenOptions(Options):
     check_tokens: bool = True
 
     def __post_init__(self) -> None:
-        if self.bos_token_id is not None and self.eos_token_id is None and not self.sidecar:
-            raise ConfigError(
-                "bos_token_id needs eos_token_id too. Without either, each file is one document."
-            )
         if self.dtype is not None:
             self.dtype = _token_type(self.dtype)
 

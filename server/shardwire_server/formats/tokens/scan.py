@@ -19,15 +19,19 @@ CHUNK_BYTES = 1 << 20
 BLOCK_ENDS = 1 << 16
 
 
-def scanned_ends(layout: Layout, eos: int, bos: int | None, advance: Advance) -> Iterator[Ints]:
-    """Yields the place after each EOS, or only after those that a BOS follows."""
+def scanned_ends(
+    layout: Layout, eos: int | None, bos: int | None, advance: Advance
+) -> Iterator[Ints]:
+    """Yields each place that is after an EOS and before a BOS, where either may be left out."""
     width = layout.dtype.itemsize
     step, overlap = max(1, CHUNK_BYTES // width), int(bos is not None)
     advance(layout.start)
     for first in range(0, layout.count, step):
         count = min(step + overlap, layout.count - first)
         tokens = layout.read([(first, count)])
-        ends = np.flatnonzero(tokens[: count - overlap] == eos)
+        ends = np.flatnonzero(
+            tokens[1:] == bos if eos is None else tokens[: count - overlap] == eos
+        )
         ends += 1
         for at in range(0, len(ends), BLOCK_ENDS):
             block = ends[at : at + BLOCK_ENDS]

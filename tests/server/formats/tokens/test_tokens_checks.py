@@ -113,7 +113,7 @@ def saved(save):
 
 
 OTHERS = {
-    "llm.c": np.r_[20240520, 1, 200, [0] * 253].astype("<i4").tobytes() + text(200).tobytes(),
+    "llm.c": np.r_[20240520, 2, 200, [0] * 253].astype("<i4").tobytes() + text(200).tobytes(),
     "Megatron": b"MMIDIDX\0\0\1" + bytes(24),
     "gzip": gzip.compress(text(200).tobytes()),
     "bzip2": bz2.compress(text(200).tobytes()),
@@ -138,8 +138,6 @@ def test_another_kind_of_file_among_tokens_is_named(name):
 @pytest.mark.parametrize(
     ("path", "name"),
     [
-        ("llmc/gpt2_val_000000.bin", "llm.c"),
-        ("llmc/llama3_val_000000.bin", "llm.c"),
         ("megatron/web_text_document.*", "Megatron"),
         ("jsonl/single.jsonl.zst", "zstd"),
         ("webdataset/pax.tar", "tar"),

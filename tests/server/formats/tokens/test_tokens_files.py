@@ -190,7 +190,6 @@ def test_a_file_may_be_listed_with_two_masks():
         ({"dtype": "float32"}, "integer type"),
         ({"dtype": "unit16"}, "integer type"),
         ({"dtype": 16}, "integer type"),
-        ({"eos_token_id": None, "bos_token_id": 1}, "needs eos_token_id"),
         ({"check_tokens": "maybe"}, "true or false"),
         ({"eos_token_id": 100257}, "ends at 65,535, but eos_token_id is 100,257"),
         ({"eos_token_id": -1}, "integer from 0"),
