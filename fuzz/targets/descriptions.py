@@ -9,17 +9,24 @@ from google.protobuf.message import DecodeError
 
 from fuzz.inputs import described, samples
 from fuzz.targets.rows import TABLES
+from shardwire.order.division import Division
 from shardwire.sources.kinds import decoder_for
 from shardwire_protos.description import Description
+from shardwire_protos.natural_blocks import NaturalBlocks
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 
 def seeds() -> list[bytes]:
     plain = described("pickle")
+    first = plain.shard_map.lengths[0]
     images = {"schema": pa.schema({"image": pa.binary()}).serialize().to_pybytes()}
     descriptions = [
         plain,
         replace(plain, shard_map=replace(plain.shard_map, interleaved=True)),
+        replace(
+            plain,
+            blocks=NaturalBlocks(np.array([0, 0]), np.array([1, first - 1]), np.array([9, 5])),
+        ),
         described("object"),
         described("bytes", {"dictionary": b"some words"}, compressed=1),
         described(
@@ -49,4 +56,5 @@ def run(data: bytes) -> None:
     if length := description.length:
         shards, indices = shard_map.locate(np.array([0, length // 2, length - 1]))
         assert ((indices >= 0) & (indices < shard_map.lengths[shards])).all()
+    assert Division.of_dataset(description).length == length
     decoder_for(description, allow_pickle=False)

@@ -24,9 +24,10 @@ class Description:
     details: Mapping[str, bytes] = field(default_factory=dict, repr=False)
     kind: str = "bytes"
     blocks: NaturalBlocks = field(default_factory=NaturalBlocks, repr=False)
-    # These two depend on where the files lie and on the caches, so no order may depend on them.
+    # These depend on where the files lie and on the caches, so no order may depend on them.
     takes_hints: bool = False
     over_cache: bool = False
+    cache_bytes: int = 0
 
     @property
     def length(self) -> int:
@@ -78,6 +79,7 @@ class Description:
             blocks=self.blocks.to_message(),
             takes_hints=self.takes_hints,
             over_cache=self.over_cache,
+            cache_bytes=self.cache_bytes,
         )
 
     @classmethod
@@ -113,6 +115,7 @@ class Description:
             NaturalBlocks.from_message(message.blocks, shards),
             message.takes_hints,
             message.over_cache,
+            message.cache_bytes,
         )
 
 

@@ -19,15 +19,24 @@ def advise(order: Order, step_size: int, given: set[str]) -> None:
     if short := [(each, count) for each, count in needs if each.count < count]:
         strands, count = max(short, key=lambda need: need[0].window_for(need[1]))
         _say(f"{strands.count} strands", _few_strands(strands, count), given)
-    if layout.over_cache and not shares:
+    if not layout.over_cache:
+        return
+    name, cache = layout.over_cache[0]
+    if not shares:
         where = "shardwire.mix" if layout.mixed else "the plan or the loader"
-        _say(
-            "over cache",
-            f"The dataset {layout.over_cache[0]!r} is larger than the cache, so a global shuffle "
-            "costs a request to the store, or the decoding of a block, for nearly every record. "
-            f"Pass shuffle='blocks' to {where}, or raise cache_size.",
-            given,
+        text = (
+            f"The dataset {name!r} is larger than the cache, so a global shuffle costs a request "
+            "to the store, or the decoding of a block, for nearly every record. Pass "
+            f"shuffle='blocks' to {where}, or raise cache_size."
         )
+        _say("global shuffle", text, given)
+    elif (size := max(each.open_size for each, _ in shares)) > cache:
+        text = (
+            f"The blocks that are open at once take {size:,} bytes, but the cache of {name!r} "
+            f"holds {cache:,}, so they will be loaded again and again. Raise cache_size to twice "
+            "the window, or pass a smaller one with shuffle=shardwire.Blocks(window=...)."
+        )
+        _say("window", text, given)
 
 
 def _few_strands(strands: Strands, needed: int) -> str:

@@ -30,8 +30,8 @@ class Layout:
     division: Division | None = None  # into blocks, if the block order was asked for
     # If all its records come from mixes in block order: each source's strands, and its share.
     strands: tuple[tuple[Strands, float], ...] = field(default=(), compare=False)
-    # The datasets that are too large for a global shuffle, by name. Only for advice.
-    over_cache: tuple[str, ...] = field(default=(), compare=False)
+    # The name of each dataset that exceeds its caches, and their bytes. Only for advice.
+    over_cache: tuple[tuple[str, int], ...] = field(default=(), compare=False)
 
 
 class Epochs(NamedTuple):

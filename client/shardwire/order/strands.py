@@ -58,6 +58,11 @@ class Strands:
         """The records of the blocks that are open at once."""
         return min(self.length, self.count * self.length // max(1, self.division.blocks))
 
+    @property
+    def open_size(self) -> int:
+        """The bytes of those blocks."""
+        return min(self.division.size, self.count * self.division.block_size)
+
     def window_for(self, count: int) -> int:
         """The least window that gives `count` strands."""
         if count > _STRANDS_MULTIPLE:

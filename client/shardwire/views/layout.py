@@ -20,6 +20,7 @@ def layout_of(view: View, content: str | None, blocks: Blocks | None) -> Layout:
                 f"The mix was made with shuffle={mix.blocks}, and a plan cannot change that to "
                 f"{blocks}; pass it to shardwire.mix."
             )
+    described = [dataset.description for dataset in view.datasets]
     return Layout(
         view.length,
         view.fingerprint,
@@ -28,5 +29,5 @@ def layout_of(view: View, content: str | None, blocks: Blocks | None) -> Layout:
         endless=view.reach > view.length,
         division=view.division if blocks and not mixes else None,
         strands=tuple(each for mix in mixes for each in mix.strands),
-        over_cache=tuple(each.name for each in view.datasets if each.description.over_cache),
+        over_cache=tuple((each.name, each.cache_bytes) for each in described if each.over_cache),
     )

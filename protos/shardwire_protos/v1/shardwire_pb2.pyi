@@ -34,7 +34,7 @@ class Lane(_message.Message):
     def __init__(self, port: _Optional[int] = ..., ticket: _Optional[bytes] = ..., grpc_port: _Optional[int] = ...) -> None: ...
 
 class Dataset(_message.Message):
-    __slots__ = ("name", "format", "length", "fingerprint", "interleaved", "shard_names", "shard_lengths", "shard_sizes", "shard_fingerprints", "shard_details", "details", "shard_contents", "kind", "blocks", "takes_hints", "over_cache")
+    __slots__ = ("name", "format", "length", "fingerprint", "interleaved", "shard_names", "shard_lengths", "shard_sizes", "shard_fingerprints", "shard_details", "details", "shard_contents", "kind", "blocks", "takes_hints", "over_cache", "cache_bytes")
     class ShardDetailsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,7 @@ class Dataset(_message.Message):
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     TAKES_HINTS_FIELD_NUMBER: _ClassVar[int]
     OVER_CACHE_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     name: str
     format: str
     length: int
@@ -81,7 +82,8 @@ class Dataset(_message.Message):
     blocks: Blocks
     takes_hints: bool
     over_cache: bool
-    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., interleaved: bool = ..., shard_names: _Optional[_Iterable[str]] = ..., shard_lengths: _Optional[_Iterable[int]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., shard_fingerprints: _Optional[_Iterable[int]] = ..., shard_details: _Optional[_Mapping[str, Numbers]] = ..., details: _Optional[_Mapping[str, bytes]] = ..., shard_contents: _Optional[_Iterable[int]] = ..., kind: _Optional[str] = ..., blocks: _Optional[_Union[Blocks, _Mapping]] = ..., takes_hints: bool = ..., over_cache: bool = ...) -> None: ...
+    cache_bytes: int
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[str] = ..., length: _Optional[int] = ..., fingerprint: _Optional[str] = ..., interleaved: bool = ..., shard_names: _Optional[_Iterable[str]] = ..., shard_lengths: _Optional[_Iterable[int]] = ..., shard_sizes: _Optional[_Iterable[int]] = ..., shard_fingerprints: _Optional[_Iterable[int]] = ..., shard_details: _Optional[_Mapping[str, Numbers]] = ..., details: _Optional[_Mapping[str, bytes]] = ..., shard_contents: _Optional[_Iterable[int]] = ..., kind: _Optional[str] = ..., blocks: _Optional[_Union[Blocks, _Mapping]] = ..., takes_hints: bool = ..., over_cache: bool = ..., cache_bytes: _Optional[int] = ...) -> None: ...
 
 class Blocks(_message.Message):
     __slots__ = ("shards", "records", "sizes")

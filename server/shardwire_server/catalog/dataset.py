@@ -23,7 +23,7 @@ from shardwire_protos.content import differing
 from shardwire_protos.description import Description
 from shardwire_protos.fetch import RECORDS, Request, Selection
 from shardwire_protos.limits import MAX_HINT_RUNS
-from shardwire_protos.shard_map import NOT_HELD, ShardMap
+from shardwire_protos.shard_map import MOST_TOTAL, NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.config.paths import short_names
 from shardwire_server.formats import choose_format
@@ -61,7 +61,7 @@ class Dataset:
         blocks = opened.blocks.merged().renumbered(np.flatnonzero(held))
         remote = any(each.files.remote for each in opened.stored)
         loaded = int(blocks.sizes.sum()) or shard_map.size * remote
-        self._cache_bytes = host.cache_size + (host.memory_cache_size if len(blocks) else 0)
+        cache_bytes = host.cache_size + (host.memory_cache_size if len(blocks) else 0)
         self.description = Description(
             name,
             format.name,
@@ -71,7 +71,8 @@ class Dataset:
             blocks,
             takes_hints=bool(loaded) and isinstance(opened.reader, Hintable),
             # No order saves a request where each record is a file.
-            over_cache=loaded > self._cache_bytes and files.shards_are_files,
+            over_cache=loaded > cache_bytes and files.shards_are_files,
+            cache_bytes=min(cache_bytes, MOST_TOTAL),
         )
         self._paths = paths
         self._reader, self._units = opened.reader, opened.units
@@ -125,7 +126,7 @@ class Dataset:
         if not (self.description.takes_hints and isinstance(self._reader, Hintable)):
             return
         each = shard_map.sizes[shards] / np.maximum(self._lengths(units.unit)[shards], 1)
-        fits = np.cumsum(each * units.counts) <= self._cache_bytes
+        fits = np.cumsum(each * units.counts) <= self.description.cache_bytes
         if len(at := np.flatnonzero(fits & (units.counts > 0))):
             starts, unit = request.indices[at], None if units.unit == RECORDS else units.unit
             self._reader.hint(self._numbers[shards[at]], starts, starts + units.counts[at], unit)

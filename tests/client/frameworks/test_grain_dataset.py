@@ -208,3 +208,15 @@ def test_the_example_reads_each_record_once():
     example = Path(__file__).parents[3] / "examples" / "grain_batches.py"
     output = subprocess.check_output([sys.executable, example], text=True, timeout=120)
     assert output == "320 records before the checkpoint, 680 after, 1000 distinct\n"
+
+
+@pytest.mark.filterwarnings("ignore:The window holds")
+def test_the_block_order_resumes_from_workers_on_another_batch_size(remote):
+    shuffle = shardwire.Blocks("600KB")
+    plan = Plan(remote, batch_size=500, shuffle=shuffle)
+    batches = reading(remote, plan, workers=TWO_WORKERS)
+    assert take(batches, 4) == planned(plan[:4])
+    state = plan_state(saved(batches))
+    batches.close()
+    other = Plan(remote, batch_size=1000, shuffle=shuffle)
+    assert list(reading(remote, other, state)) == planned(other[2:])

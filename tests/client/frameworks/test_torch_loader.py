@@ -624,3 +624,15 @@ def test_a_killed_job_leaves_nothing_in_the_way_of_the_next(server, remote, tmp_
     loader = DataLoader(remote.map(index_of), 500, **WORKERS)
     loader.load_state_dict(state)
     assert read(loader) == planned(remote, 500)[3:]
+
+
+@pytest.mark.parametrize("mode", [INLINE, WORKERS], ids=["inline", "workers"])
+def test_the_block_order_warns_once_and_resumes_with_another_batch_size(remote, mode):
+    source, shuffle = remote.map(index_of), shardwire.Blocks("600KB")
+    with pytest.warns(UserWarning, match="the 200 records") as caught:
+        first = DataLoader(source, 100, shuffle, rank=0, world_size=2, **mode)
+        assert read(first, 3) == planned(source, 100, shuffle=shuffle, world_size=2)[:3]
+        second = DataLoader(source, 70, shuffle, **mode)
+        second.load_state_dict(saved(first))
+        assert flat(read(second)) == flat(planned(source, 600, shuffle=shuffle)[1:])
+    assert sum("poorly mixed" in str(each.message) for each in caught) == 1

@@ -5,7 +5,7 @@ import itertools
 import pytest
 from torch.utils.data import DataLoader, Subset
 
-from shardwire import ConfigError, Plan
+from shardwire import Blocks, ConfigError, Plan
 from shardwire.torch import IterableDataset
 from support.shards import index_of
 from support.waiting import eventually
@@ -82,3 +82,14 @@ def test_an_iterable_dataset_fetches_ahead(remote, records):
 def test_an_iterable_dataset_needs_a_source():
     with pytest.raises(ConfigError, match="Expected a source"):
         IterableDataset([b"record"])
+
+
+def test_a_shuffled_iterable_dataset_follows_its_epoch_in_persistent_workers(remote):
+    shuffle, source = Blocks("600KB"), remote.map(index_of)
+    with pytest.warns(UserWarning, match="poorly mixed"):
+        dataset = IterableDataset(source, shuffle=shuffle, seed=3, rank=1, world_size=2)
+    loader = DataLoader(dataset, 64, num_workers=2, persistent_workers=True, collate_fn=list)
+    plan = Plan(source, 64, 3, shuffle, epochs=2, rank=1, world_size=2, tail="exact")
+    for epoch in range(2):
+        dataset.set_epoch(epoch)
+        assert list(loader) == [batch.tolist() for batch in plan.at_epoch(epoch).rest_of_epoch()]

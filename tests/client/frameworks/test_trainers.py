@@ -2,6 +2,7 @@
 batch size stands in for one of world size: a trainer sees either as a new length of the loader.
 """
 
+import functools
 import json
 import pickle
 import signal
@@ -280,6 +281,15 @@ def test_hugging_face_resumes_exactly_and_ends_its_schedule_on_time(
         assert batches == planned(batch_size, after=step)
         assert trainer.state.global_step == trainer.state.max_steps
         assert trainer.lr_scheduler.get_last_lr()[0] == 0
+
+
+def test_hugging_face_trains_and_resumes_in_block_order(dataset, tmp_path):
+    kind = functools.partial(Trainer, shuffle="blocks")
+    plan = shardwire.Plan(dataset, 4, shuffle="blocks", epochs=EPOCHS)
+    assert train(dataset, tmp_path, 4, kind=kind, save_steps=13)[0] == batches_of(plan)
+    batches, _ = train(dataset, tmp_path / "resumed", 9, tmp_path / "checkpoint-13", kind)
+    rest = shardwire.Plan(dataset, 9, shuffle="blocks", epochs=EPOCHS, state=plan.state(13))
+    assert batches == batches_of(rest)
 
 
 @pytest.mark.parametrize("restore_callbacks", [False, True])

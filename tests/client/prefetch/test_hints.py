@@ -174,3 +174,5 @@ def test_a_global_shuffle_of_a_table_beyond_the_caches_warns_once(table):
     assert plans[0][0].tolist() == Plan(len(source))[0].tolist()
     with pytest.warns(UserWarning, match=r"Pass shuffle='blocks' to shardwire\.mix"):
         Plan(shardwire.mix([source]))
+    with pytest.warns(UserWarning, match="holds 8,388,608, so they will be loaded again"):
+        Plan(source, shuffle="blocks")

@@ -97,6 +97,7 @@ def _united(first: Description, second: Description) -> Description:
         blocks=first.blocks.united(second.blocks),
         takes_hints=first.takes_hints or second.takes_hints,
         over_cache=first.over_cache or second.over_cache,
+        cache_bytes=first.cache_bytes + second.cache_bytes,
     )
 
 
