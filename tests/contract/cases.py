@@ -10,6 +10,9 @@ import shardwire
 from contract import registry
 from contract.site import CUTS, OTHER, WAYS, written
 from shardwire import ConfigError, CorruptDataError, DatasetChangedError, Plan
+from shardwire.inspection import sample
+from shardwire.inspection.preview import preview
+from shardwire.inspection.report import report_on
 
 every_way = pytest.mark.parametrize("way", WAYS)
 
@@ -71,6 +74,23 @@ class Contract:
             expected = [[dataset.records[at] for at in batch] for batch in plan]
             rest = source.stream(Plan(source, 6, seed=1, epochs=2, state=plan.state(3)))
             assert [dataset.plain(batch) for batch in rest] == expected[3:]
+
+    @pytest.mark.parametrize("way", ["opened", "grpc"])
+    def test_it_can_be_inspected(self, site, variant, way, monkeypatch):
+        monkeypatch.setattr(sample, "MOST_RECORDS", 5)
+        monkeypatch.setattr(sample, "MOST_SECONDS", 600)
+        dataset = site.dataset(variant, "whole")
+        with site.source(dataset, way) as source:
+            report = report_on(source._view, examples=5)
+            shown = source.get_batch([each.index for each in report.examples])
+            assert (report.format, report.records) == (variant.partition("-")[0], len(source))
+            assert report.files == len(dataset.files)
+            assert [each.preview for each in report.examples] == list(map(preview, shown))
+            [lengths] = report.lengths.values()
+            assert sum(each.records for each in lengths.histogram) == len(shown) == 5
+            keys = {key for record in shown if isinstance(record, dict) for key in record}
+            assert {each.name for each in report.columns} == keys
+            assert source.fingerprint in source._repr_html_()
 
     def test_served_and_opened_data_are_known_to_be_the_same(self, site, variant):
         dataset = site.dataset(variant, "whole")

@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardwire.cli import bench, check, demo, get, health, ls, pack, serve, snapshot, top
+from shardwire.cli import bench, check, demo, get, health, inspect, ls, pack, serve, snapshot, top
 from shardwire.cli.access import with_access
 from shardwire.cli.terminal import warn
 from shardwire_core.errors import ConfigError, ShardwireError
@@ -29,6 +29,7 @@ app = typer.Typer(
 )
 app.command()(demo.demo)
 app.command()(serve.serve)
+app.command()(with_access(inspect.inspect))
 app.command()(with_access(ls.ls))
 # To the parser, the index -1 is an unknown option.
 app.command(context_settings={"ignore_unknown_options": True})(with_access(get.get))

@@ -12,8 +12,9 @@ import shardwire
 from shardwire.cli import flags
 from shardwire.cli.access import Access
 from shardwire.cli.flags import flag, positive_seconds
-from shardwire.cli.terminal import counted, in_units, progress, rate, say
+from shardwire.cli.terminal import progress, rate, say
 from shardwire_core.errors import ConfigError
+from shardwire_core.text import counted, in_units
 
 if TYPE_CHECKING:
     from shardwire import Source
@@ -93,13 +94,11 @@ def _time_stream(
 
     A record that does not show its bytes counts as `stored`, the mean size.
     """
-    from shardwire.sources.kinds import kind_of
-
     # A new order for each run, or a second one would find its records in the server's page cache.
     plan = shardwire.Plan(source, batch_size=batch_size, seed=random.getrandbits(32), epochs=None)
     records = size = shown = 0
-    kind = kind_of(source._view.datasets[0].description)
-    size_of = kind.length if kind.unit == "bytes" else None
+    traits = source._view.datasets[0].traits
+    size_of = traits.length if traits.unit == "bytes" else None
     with progress("Streaming", int(seconds * 1000)) as advance:
         start = time.perf_counter()
         with source.stream(plan) as batches:

@@ -18,8 +18,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import shardwire
 from shardwire.cli import signals
 from shardwire.cli.flags import flag
-from shardwire.cli.terminal import counted, in_units, progress, rate, say
+from shardwire.cli.terminal import progress, rate, say
 from shardwire_core.errors import CorruptDataError, ShardwireError
+from shardwire_core.text import counted, in_units
 
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection

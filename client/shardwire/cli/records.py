@@ -1,9 +1,11 @@
 """Reads records as the commands need them, which is not always as a training job does."""
 
+from typing import Any
+
 import shardwire
-from shardwire.sources.kinds import kind_of
 from shardwire.sources.source import Source
 from shardwire.transport.credentials import Credentials
+from shardwire_core.errors import ConfigError
 
 
 def connect(
@@ -20,10 +22,22 @@ def connect(
     )
 
 
+def options_for_paths(options: list[str]) -> dict[str, Any]:
+    """Turns each --option into an argument of `shardwire.open`."""
+    from shardwire_server.config.spec import parse_options
+
+    parsed = parse_options(options)
+    if "paths" in parsed:
+        raise ConfigError("Paths are given as arguments, not with --option.")
+    if "allow_pickle" in parsed:
+        raise ConfigError("allow_pickle is the flag --allow-pickle, not an option.")
+    return parsed
+
+
 def for_inspection(source: Source, allow_pickle: bool) -> Source:
     """Returns the dataset with a placeholder for each record that may not be loaded."""
     [dataset] = source._view.datasets
-    lenient = kind_of(dataset.description).lenient
+    lenient = dataset.traits.lenient
     return (
         Source(dataset.decoded_by(lenient(dataset.description, allow_pickle)))
         if lenient
@@ -34,4 +48,4 @@ def for_inspection(source: Source, allow_pickle: bool) -> Source:
 def as_bytes(source: Source) -> Source:
     """Returns the dataset with each record as bytes, which are decompressed but not decoded."""
     [dataset] = source._view.datasets
-    return Source(dataset.decoded_by(kind_of(dataset.description).raw(dataset.description)))
+    return Source(dataset.decoded_by(dataset.traits.raw(dataset.description)))

@@ -5,8 +5,9 @@ from typing import Annotated
 
 from shardwire.cli import flags
 from shardwire.cli.flags import flag
-from shardwire.cli.terminal import counted, in_units, say
+from shardwire.cli.terminal import say
 from shardwire_core.errors import ConfigError
+from shardwire_core.text import counted, in_units
 
 
 def snapshot(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
 
 from shardwire_core.progress import on_terminal
-from shardwire_core.text import one_line
+from shardwire_core.text import in_units, one_line
 
 
 def say(line: str) -> None:
@@ -19,19 +19,6 @@ def say(line: str) -> None:
 
 def warn(sentence: str) -> None:
     print(f"shardwire: {one_line(sentence)}", file=sys.stderr, flush=True)
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def in_units(size: float) -> str:
-    """Writes a number of bytes in the largest decimal unit that leaves a whole one."""
-    for unit in ("B", "kB", "MB", "GB", "TB"):
-        if size < 999.95:
-            return f"{size:.{0 if unit == 'B' else 1}f} {unit}"
-        size /= 1000
-    return f"{size:,.1f} PB"
 
 
 def rate(records: int, size: int, seconds: float) -> str:

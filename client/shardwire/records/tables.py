@@ -117,6 +117,17 @@ def as_streams(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> R
     return Records(list(row_streams(packed[:1][0])), packed.size)
 
 
+def data_bytes(packed: Packed) -> int:
+    """The size of the rows' buffers, without the schema and the header that come before them."""
+    return int(pa.ipc.open_stream(packed[:1][0]).read_next_batch().get_total_buffer_size())
+
+
+def column_types(description: Description) -> dict[str, str]:
+    decoder = TableDecoder(description)
+    coded = {name: f"{codec.name} in " for name, codec in decoder.codecs.items()}
+    return {field.name: f"{coded.get(field.name, '')}{field.type}" for field in decoder.schema}
+
+
 class _Rows:
     def __init__(self, batch: pa.RecordBatch, tensors: dict[str, pa.Field]) -> None:
         self._batch, self._tensors = batch, tensors

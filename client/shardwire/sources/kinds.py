@@ -1,15 +1,16 @@
 """The table of the kinds of record. A description names its kind, and no format matters here."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
 
-from shardwire.records import DatasetDecoder, Decoder, as_stored
+from shardwire.records import DatasetDecoder
 from shardwire.records.json_lines import JsonDecoder
 from shardwire.records.objects import ObjectDecoder
 from shardwire.records.pickles import PickleDecoder
 from shardwire.records.plain import BytesDecoder
 from shardwire.records.tokens import TokenDecoder
+from shardwire.records.traits import Traits
 from shardwire.sources.objects import ObjectSource
 from shardwire.sources.source import Source
 from shardwire.sources.tokens import TokenSource
@@ -20,18 +21,10 @@ from shardwire_core.extras import require
 from shardwire_protos.description import Description
 
 
-class Kind(NamedTuple):
-    """Only `decoder` is required. The fields after `source` serve those who look at the data."""
-
+@dataclass(frozen=True)
+class Kind(Traits):
     decoder: Callable[[Description, bool], DatasetDecoder]  # also given `allow_pickle`
     source: Callable[[DatasetView], Source] = Source
-    # Gives each record as bytes, decompressed but not decoded.
-    raw: Callable[[Description], Decoder] = lambda _: as_stored
-    # Replaces `decoder` if that may refuse a sound record: it gives a placeholder instead.
-    lenient: Callable[[Description, bool], Decoder] | None = None
-    # A record's length in `unit`s, if the record itself shows it at no cost.
-    length: Callable[[Any], int] | None = None
-    unit: str = "bytes"
 
 
 def _bytes() -> Kind:
@@ -54,10 +47,16 @@ def _tokens() -> Kind:
 def _rows() -> Kind:
     """Imports pyarrow only for a table: it is optional, and slow to load."""
     require("pyarrow", "tables")
-    from shardwire.records.tables import TableDecoder, as_streams
+    from shardwire.records.tables import TableDecoder, as_streams, column_types, data_bytes
     from shardwire.sources.tables import TableSource
 
-    return Kind(lambda description, _: TableDecoder(description), TableSource, lambda _: as_streams)
+    return Kind(
+        lambda description, _: TableDecoder(description),
+        TableSource,
+        raw=lambda _: as_streams,
+        data_bytes=data_bytes,
+        columns=column_types,
+    )
 
 
 KINDS: dict[str, Callable[[], Kind]] = {
@@ -75,15 +74,15 @@ def source_for(
 ) -> Source:
     """Makes the source of a whole dataset. `servers` are those that it is read from, if any."""
     make_decoder = partial(decoder_for, allow_pickle=allow_pickle)
-    view = DatasetView(description, transport, make_decoder, servers or transport)
-    return kind_of(description).source(view)
+    view = DatasetView(description, transport, make_decoder, _kind_of, servers or transport)
+    return _kind_of(description).source(view)
 
 
 def decoder_for(description: Description, allow_pickle: bool) -> DatasetDecoder:
-    return kind_of(description).decoder(description, allow_pickle)
+    return _kind_of(description).decoder(description, allow_pickle)
 
 
-def kind_of(description: Description) -> Kind:
+def _kind_of(description: Description) -> Kind:
     if description.kind not in KINDS:
         raise ConfigError(
             f"The dataset {description.name!r} has records of the kind {description.kind!r}, which "

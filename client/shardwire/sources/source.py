@@ -106,6 +106,12 @@ class Source:
         # Grain compares this when it restores a checkpoint: it holds no address and never changes.
         return f"Source({self.name!r}, length={self._length}, fingerprint={self.fingerprint!r})"
 
+    def _repr_html_(self) -> str:
+        """What `shardwire inspect` prints, for a notebook. Runs no `map` and no pickle's code."""
+        from shardwire.inspection.display import as_html
+
+        return as_html(self._view)
+
     @overload
     def __getitem__(self, index: slice) -> "Source": ...
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from shardwire.order.division import Division
 from shardwire.records import DatasetDecoder, Decoder, Uniform, as_stored
+from shardwire.records.traits import Traits
 from shardwire.transport import Fetch, Transport
 from shardwire.transport.stats import Counters
 from shardwire.views.pieces import Pieces, cut_at_shards, cut_by_turns
@@ -57,9 +58,10 @@ class DatasetView:
         description: Description,
         transport: Transport,
         make_decoder: Callable[[Description], DatasetDecoder],
+        find_traits: Callable[[Description], Traits],
         waits_for: object,  # equal for datasets that one failure would hold up together
     ) -> None:
-        self._make_decoder = make_decoder
+        self._make_decoder, self._find_traits = make_decoder, find_traits
         self._other_decoder: Decoder | None = None
         self.description, self.transport, self.waits_for = description, transport, waits_for
         self.name, self.fingerprint = description.name, description.fingerprint
@@ -78,6 +80,10 @@ class DatasetView:
     @property
     def decoder(self) -> DatasetDecoder:
         return self._running().decode
+
+    @property
+    def traits(self) -> Traits:
+        return self._find_traits(self.description)
 
     def blank(self) -> Any:
         """An empty record with the fields and types of every record, or None if there is none."""
@@ -176,7 +182,9 @@ class DatasetView:
         blocks = self.description.blocks.renumbered(numbers)
         description = replace(self.description, shard_map=shard_map, details=details, blocks=blocks)
         transport = _Renumbered(self.transport, shards)
-        return DatasetView(description, transport, self._make_decoder, self.waits_for)
+        return DatasetView(
+            description, transport, self._make_decoder, self._find_traits, self.waits_for
+        )
 
     def _running(self) -> _Running:
         return self._per_process.get(self._start)

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from shardwire.order.division import Division
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints
@@ -34,6 +36,9 @@ class Mapped:
 
     def leaves(self, indices: Ints) -> Iterator[tuple[Leaf, Ints]]:
         return self._parent.leaves(indices)
+
+    def route(self, indices: Ints) -> tuple[Ints, Ints]:
+        return np.zeros_like(indices), indices
 
     def locate(self, indices: Ints) -> Ints:
         return self._parent.locate(indices)

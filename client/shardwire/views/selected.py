@@ -78,6 +78,9 @@ class Selected:
         whole = self._parent.division
         return self.length * whole.size < _SPARSE_SHARE * self.division.size * whole.length
 
+    def route(self, indices: Ints) -> tuple[Ints, Ints]:
+        return np.zeros_like(indices), self._picks[indices]
+
     def locate(self, indices: Ints) -> Ints:
         return self._parent.locate(self._picks[indices])
 

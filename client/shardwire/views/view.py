@@ -6,7 +6,7 @@ merging and the asyncio forms are all built on that call.
 
 import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from shardwire.order.division import Division
 from shardwire.transport.stats import add_wait
@@ -65,6 +65,14 @@ class Leaf(View, Protocol):
 
     def hint(self, starts: Ints, stops: Ints) -> bool:
         """Tells the servers of runs that will be read soon, and says whether they all heard."""
+
+
+@runtime_checkable
+class Routing(View, Protocol):
+    """A view whose `read` gives its parents' records as they are."""
+
+    def route(self, indices: Ints) -> tuple[Ints, Ints]:
+        """Which parent has each record, and at which of its indices."""
 
 
 def checked_for(view: View, indices: Indices) -> Ints:

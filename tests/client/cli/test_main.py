@@ -20,7 +20,7 @@ def test_version_is_that_of_the_distribution():
 def test_no_command_shows_the_commands_and_is_a_wrong_call():
     result = run()
     assert result.returncode == 2
-    for name in ("demo", "serve", "ls", "get", "bench", "pack", "check"):
+    for name in ("demo", "serve", "inspect", "ls", "get", "bench", "pack", "check"):
         assert f"\n  {name} " in result.stderr.decode()
 
 

@@ -6,8 +6,9 @@ from typing import Annotated
 
 from shardwire.cli import flags
 from shardwire.cli.flags import flag
-from shardwire.cli.terminal import counted, say, warn
+from shardwire.cli.terminal import say, warn
 from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError, list_some
+from shardwire_core.text import counted
 
 
 def check(

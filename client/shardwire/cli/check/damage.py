@@ -11,11 +11,11 @@ from typing import Any
 
 import shardwire
 from shardwire import Source
-from shardwire.cli.records import for_inspection
+from shardwire.cli.records import for_inspection, options_for_paths
 from shardwire.cli.terminal import progress, say
 from shardwire_core.errors import ConfigError, CorruptDataError, DatasetChangedError, ShardwireError
 from shardwire_server.config.placement import Placement
-from shardwire_server.config.spec import parse_options, spec_from_value
+from shardwire_server.config.spec import spec_from_value
 from shardwire_server.formats import choose_format
 from shardwire_server.formats.format import FileSet
 from shardwire_server.storage.listing import Listing
@@ -29,11 +29,7 @@ def list_files(
     paths: list[str], options: list[str], present_only: bool, allow_partial: bool
 ) -> tuple[FileSet, Mapping[str, Any]]:
     """Returns the dataset's files, and the options that open them one by one."""
-    parsed = parse_options(options)
-    if "paths" in parsed:
-        raise ConfigError("Paths are given as arguments, not with --option.")
-    if "allow_pickle" in parsed:
-        raise ConfigError("allow_pickle is the flag --allow-pickle, not an option.")
+    parsed = options_for_paths(options)
     listing = Listing(spec_from_value({**parsed, "paths": paths}))
     Placement(present_only=present_only).check(listing.paths, listing.folder)
     format = choose_format(listing)

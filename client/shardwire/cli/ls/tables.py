@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from shardwire.cli.ls.summary import Server, Summary
-from shardwire.cli.terminal import counted, in_units, print_table, say
+from shardwire.cli.terminal import print_table, say
 from shardwire_core.errors import list_some
+from shardwire_core.text import counted, in_units
 
 
 def show(datasets: list[Summary], servers: list[Server], shards: bool) -> None:

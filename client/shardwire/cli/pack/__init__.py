@@ -6,8 +6,9 @@ import typer
 
 from shardwire.cli import signals
 from shardwire.cli.flags import flag
-from shardwire.cli.terminal import counted, in_units, say, warn
+from shardwire.cli.terminal import say, warn
 from shardwire_core.errors import list_some
+from shardwire_core.text import counted, in_units
 
 
 def pack(

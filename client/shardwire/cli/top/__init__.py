@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Annotated
 from shardwire.cli import flags
 from shardwire.cli.access import Access
 from shardwire.cli.flags import flag, positive_seconds
-from shardwire.cli.terminal import in_units, print_table, say
+from shardwire.cli.terminal import print_table, say
 from shardwire_core.errors import UnavailableError, list_some
+from shardwire_core.text import in_units
 
 if TYPE_CHECKING:
     from shardwire.cli.top.rates import Rates
