@@ -22,6 +22,7 @@ libc = ctypes.CDLL(None, use_errno=True)
 libc.mmap.restype = ctypes.c_long
 libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long)
 libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 _MAP_FIXED = 0x10
 _SA_SIGINFO = 4
@@ -54,6 +55,35 @@ class Mappings:
                 self.addresses[file], self.sizes[file] = address, size
                 self._room -= 1
         self.usable[file] = self.sizes[file] == size
+
+    def lay(self, place: int, size: int, descriptor: int) -> bool:
+        """Maps a file's first `size` bytes over those of the last file in this place, if any.
+
+        The file may be shorter. A forked child does not get the mapping.
+        """
+        if address := int(self.addresses[place]):
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE | _MAP_FIXED
+        elif self._room > 0:
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        else:
+            return False
+        if (address := libc.mmap(address, size, mmap.PROT_READ, flags, descriptor, 0)) == -1:
+            return False
+        libc.madvise(address, size, mmap.MADV_DONTFORK)
+        self._room -= not self.addresses[place]
+        self.addresses[place], self.sizes[place], self.usable[place] = address, size, True
+        return True
+
+    def clear(self, place: int) -> None:
+        """Lays zeros over a file, so that a copy that is under way runs to its end."""
+        self.usable[place] = False
+        if self.addresses[place]:
+            _lay_zeros(int(self.addresses[place]), int(self.sizes[place]))
+
+
+def _lay_zeros(address: int, size: int) -> bool:
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
+    return bool(libc.mmap(address, size, mmap.PROT_READ, flags, -1, 0) == address)
 
 
 def _living() -> list[Mappings]:
@@ -94,9 +124,7 @@ def _mend(number: int, info: int, context: int) -> None:
         offsets = address - mappings.addresses
         for file in np.flatnonzero((offsets >= 0) & (offsets < mappings.sizes)):
             mappings.usable[file] = False
-            start, size = int(mappings.addresses[file]), int(mappings.sizes[file])
-            flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_FIXED
-            if libc.mmap(start, size, mmap.PROT_READ, flags, -1, 0) == start:
+            if _lay_zeros(int(mappings.addresses[file]), int(mappings.sizes[file])):
                 return
     libc.signal(signal.SIGBUS, None)  # not ours: the fault repeats, and ends the process
 

@@ -27,7 +27,6 @@ _LEAST_SHARE, _MOST_SHARE = 1 / 32, 1 / 4
 _MADV_POPULATE_READ = 22
 _PROCESS_MADVISE = 440  # the same number on every architecture
 
-libc.madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 libc.syscall.restype = ctypes.c_long
 
 

@@ -2,21 +2,30 @@
 
 Within a process, readers queue behind one download. Between processes that share a cache, one
 claims the piece and the others look for it in the cache.
+
+Hinted pieces wait in a queue. They start only while no read waits for a connection, and never take
+all the connections. One that a read needs leaves the queue and starts as that read's own.
 """
 
 import asyncio
 import copy
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from shardwire_core.errors import AuthError, UnavailableError
-from shardwire_server.storage.disk_cache import DiskCache
 from shardwire_server.storage.files import Entry
+from shardwire_server.storage.remote.cached import CachedPieces
 from shardwire_server.storage.remote.client import StoreClient
-from shardwire_server.storage.remote.pieces import Piece, into_requests
+from shardwire_server.storage.remote.pieces import (
+    BLOCK_BYTES,
+    MOST_REQUEST_BYTES,
+    Piece,
+    into_requests,
+)
 from shardwire_server.storage.remote.store import CONNECTIONS
 
 _CLAIM_POLL_SECONDS = 0.01
@@ -24,6 +33,9 @@ _CLAIM_POLL_SECONDS = 0.01
 _CLAIM_SECONDS = 5.0
 # Downloads under way hold at most about this much, since large ones take several of the slots.
 _MOST_BYTES = 128 << 20
+_HINTED_SLOTS = CONNECTIONS * 3 // 4
+# Beyond this many pieces, or this share of the cache, a hint would evict what it has just brought.
+MOST_QUEUED, _QUEUED_SHARE = 1 << 16, 0.9
 
 Deliver = Callable[[memoryview], None]
 
@@ -37,36 +49,47 @@ class _Download:
 class Downloads:
     """Downloads pieces of one set of objects, on this process's loop for stores."""
 
-    def __init__(
-        self,
-        store: StoreClient,
-        cache: DiskCache,
-        entries: Sequence[Entry],
-        key: Callable[[Piece], int],
-    ) -> None:
-        self._store, self._cache, self._entries, self._key = store, cache, entries, key
+    def __init__(self, store: StoreClient, cached: CachedPieces, entries: Sequence[Entry]) -> None:
+        self._store, self._cached, self._cache, self._entries = store, cached, cached.cache, entries
         self._running: dict[Piece, _Download] = {}
+        self._queued: OrderedDict[Piece, None] = OrderedDict()
+        self._queued_bytes = 0
+        # The pieces that are queued or running, but for exact ones, by their file and block.
+        self._coming: dict[tuple[int, int], tuple[Piece, ...]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        self._slots = asyncio.Semaphore(CONNECTIONS)
-        self._taking = asyncio.Lock()
+        self._slots, self._taking = asyncio.Semaphore(CONNECTIONS), asyncio.Lock()
+        self._waiting = self._hinted_slots = 0
+        self._unwritten: dict[Piece, memoryview] = {}
+        self._writing = asyncio.Lock()
 
-    def has(self, piece: Piece) -> bool:
-        """Whether it is on its way. Safe to call from any thread."""
+    def coming(self, block: Piece) -> tuple[Piece, ...]:
+        """Returns the block's pieces that are queued or running. Safe to call from any thread."""
+        return self._coming.get(_block_of(block), ())
+
+    def has_started(self, piece: Piece) -> bool:
+        """Safe to call from any thread."""
         return piece in self._running
+
+    async def queue(self, pieces: Iterable[Piece]) -> None:
+        """Takes hinted pieces, as far as there is room. Nobody hears of their failures."""
+        room = _QUEUED_SHARE * self._cache.capacity
+        for piece in pieces:
+            if len(self._queued) >= MOST_QUEUED or self._queued_bytes + piece.size > room:
+                break
+            if not any(other.holds(piece.start, piece.size) for other in self.coming(piece)):
+                self._queued[piece] = None
+                self._queued_bytes += piece.size
+                self._announce(piece)
+        self._start_hinted()
 
     async def fetch(self, wanted: Mapping[Piece, Deliver]) -> None:
         """Passes each piece's bytes to its function, which must not keep them."""
-        new = [piece for piece in wanted if piece not in self._running]
-        for piece in new:
-            self._running[piece] = _Download(asyncio.get_running_loop().create_future())
+        outage: list[Exception] = []
+        for pieces in into_requests([piece for piece in wanted if piece not in self._running]):
+            self._start(pieces, outage, hinted=False)
         joined = [(self._running[piece], deliver) for piece, deliver in wanted.items()]
         for download, deliver in joined:
             download.receivers.append(deliver)
-        outage: list[Exception] = []
-        for pieces in into_requests(new):
-            task = asyncio.create_task(self._download(pieces, outage))
-            self._tasks.add(task)
-            task.add_done_callback(self._tasks.discard)
         try:
             for download, _ in joined:
                 done = download.done
@@ -76,13 +99,65 @@ class Downloads:
             for download, deliver in joined:
                 download.receivers.remove(deliver)
 
-    async def _download(self, pieces: list[Piece], outage: list[Exception]) -> None:
-        """Fetches pieces. The requests of one read share `outage`, to give up together."""
-        left = {piece: self._key(piece) for piece in pieces}
+    def _start_hinted(self) -> None:
+        if not self._cache.writable:
+            self._forget_hints()
+        while self._queued and not self._waiting and self._hinted_slots < _HINTED_SLOTS:
+            run: list[Piece] = []
+            for piece in self._queued:
+                if run and not (
+                    (piece.file, piece.start) == (run[0].file, run[-1].start + run[-1].size)
+                    and piece.start + piece.size - run[0].start <= MOST_REQUEST_BYTES
+                ):
+                    break
+                run.append(piece)
+            self._start(run, [], hinted=True)
+
+    def _forget_hints(self) -> None:
+        for piece in self._queued:
+            self._withdraw(piece)
+        self._queued.clear()
+        self._queued_bytes = 0
+
+    def _start(self, pieces: list[Piece], outage: list[Exception], hinted: bool) -> None:
+        loop = asyncio.get_running_loop()
+        for piece in pieces:
+            self._running[piece] = _Download(loop.create_future())
+            if piece in self._queued:
+                del self._queued[piece]
+                self._queued_bytes -= piece.size
+            elif not piece.exact:
+                self._announce(piece)
         slots = 1 + sum(piece.size for piece in pieces) * CONNECTIONS // _MOST_BYTES
+        self._waiting += not hinted
+        self._hinted_slots += hinted * slots
+        task = loop.create_task(self._download(pieces, slots, outage, hinted))
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _announce(self, piece: Piece) -> None:
+        self._coming[_block_of(piece)] = (*self.coming(piece), piece)
+
+    def _withdraw(self, piece: Piece) -> None:
+        if others := tuple(other for other in self.coming(piece) if other != piece):
+            self._coming[_block_of(piece)] = others
+        else:
+            self._coming.pop(_block_of(piece), None)
+
+    def _finish(self, piece: Piece, error: Exception | None = None) -> None:
+        self._running.pop(piece).done.set_result(error)
+        if not piece.exact:
+            self._withdraw(piece)
+
+    async def _download(
+        self, pieces: list[Piece], slots: int, outage: list[Exception], hinted: bool
+    ) -> None:
+        """Fetches pieces. The requests of one read share `outage`, to give up together."""
+        left = {piece: self._cached.key(piece) for piece in pieces}
         async with self._taking:
             for _ in range(slots):
                 await self._slots.acquire()
+        self._waiting -= not hinted
         try:
             if outage:
                 raise outage[0]
@@ -91,7 +166,7 @@ class Downloads:
                 late = time.monotonic() > waited_out
                 ours = {piece: key for piece, key in left.items() if self._cache.claim(key) or late}
                 try:
-                    await self._bring(ours, left)
+                    await self._bring(list(ours), left)
                 finally:
                     for key in ours.values():
                         self._cache.unclaim(key)
@@ -100,33 +175,44 @@ class Downloads:
         except Exception as error:
             if isinstance(error, UnavailableError | AuthError):
                 outage.append(error)
+                self._forget_hints()
             for piece in left:
-                self._running.pop(piece).done.set_result(error)
+                self._finish(piece, error)
         finally:
             for _ in range(slots):
                 self._slots.release()
+            self._hinted_slots -= hinted * slots
+        self._start_hinted()
 
-    async def _bring(self, ours: dict[Piece, int], left: dict[Piece, int]) -> None:
-        def finish(piece: Piece, data: memoryview) -> None:
-            download = self._running[piece]
-            for deliver in download.receivers:
-                deliver(data)
-            del self._running[piece], left[piece]
-            download.done.set_result(None)
+    async def _bring(self, ours: list[Piece], left: dict[Piece, int]) -> None:
+        def deliver(piece: Piece, data: memoryview) -> None:
+            for receiver in self._running[piece].receivers:
+                receiver(data)
+            del left[piece]
+            self._finish(piece)
 
-        for piece, key in ours.items():  # it may have arrived since its reader looked
+        for piece in ours:  # it may have arrived since its reader looked
             data = np.empty(piece.size, np.uint8).data
-            if self._cache.read(key, piece.size, [(0, data)]):
-                finish(piece, data)
+            if self._cached.read_piece(piece, data):
+                deliver(piece, data)
         for pieces in into_requests([piece for piece in ours if piece in left]):
             start, end = pieces[0].start, max(piece.start + piece.size for piece in pieces)
             body = await self._store.read(self._entries[pieces[0].file], start, end - start)
             cut = {piece: memoryview(body)[piece.start - start :][: piece.size] for piece in pieces}
             if self._cache.writable:
-                await asyncio.to_thread(self._keep, {ours[piece]: cut[piece] for piece in pieces})
+                await self._keep(cut)
             for piece in pieces:
-                finish(piece, cut[piece])
+                deliver(piece, cut[piece])
 
-    def _keep(self, entries: Mapping[int, memoryview]) -> None:
-        for key, data in entries.items():
-            self._cache.write(key, data)
+    async def _keep(self, pieces: dict[Piece, memoryview]) -> None:
+        """Writes pieces to the cache, together with all that have arrived during the last write."""
+        unwritten = self._unwritten
+        unwritten |= pieces
+        async with self._writing:
+            if unwritten is self._unwritten:
+                self._unwritten = {}
+                await asyncio.to_thread(self._cached.keep, unwritten)
+
+
+def _block_of(piece: Piece) -> tuple[int, int]:
+    return piece.file, piece.start // BLOCK_BYTES

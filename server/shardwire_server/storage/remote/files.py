@@ -1,29 +1,55 @@
 """Objects in a store, read by ranges through the disk cache."""
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
 from shardwire_core import counters
-from shardwire_core.arrays import Bytes, Ints
+from shardwire_core.arrays import Bytes, Ints, any_of, fitting
 from shardwire_core.per_process import PerProcess
-from shardwire_server.storage.disk_cache import DiskCache, key_for
+from shardwire_protos.fetch import InPlace
+from shardwire_server.storage.disk_cache import DiskCache
 from shardwire_server.storage.files import Entry, read_by_gathering
 from shardwire_server.storage.local.syscall_lock import SyscallLock
+from shardwire_server.storage.remote.cached import CachedPieces, Ranges
 from shardwire_server.storage.remote.client import StoreClient, run
-from shardwire_server.storage.remote.downloads import Deliver, Downloads
-from shardwire_server.storage.remote.pieces import BLOCK_BYTES, Credit, Piece, Wanted, by_block
-
-_Ranges = list[tuple[int, memoryview]]
+from shardwire_server.storage.remote.downloads import MOST_QUEUED, Downloads
+from shardwire_server.storage.remote.pieces import (
+    BLOCK_BYTES,
+    Credit,
+    Hurry,
+    Parts,
+    Piece,
+    by_block,
+    cut,
+    hinted_pieces,
+)
 
 
 @dataclass(frozen=True)
 class _Running:
-    cache: DiskCache
+    cached: CachedPieces
     downloads: Downloads
     credit: Credit
+    hurry: Hurry = field(default_factory=Hurry)
+
+
+@dataclass
+class _Lacking:
+    """The ranges that a read did not find in the cache, by the piece that is to bring them."""
+
+    certain: dict[Piece, Ranges] = field(default_factory=dict)
+    # Hinted pieces that have not started, and blocks that credit may pay for.
+    queued: dict[Piece, Ranges] = field(default_factory=dict)
+    on_credit: dict[Piece, Ranges] = field(default_factory=dict)
+
+    def add_exact(self, file: int, ranges: Ranges) -> None:
+        for start, into in ranges:
+            piece = Piece(file, start, len(into), exact=True)
+            self.certain.setdefault(piece, []).append((start, into))
 
 
 class RemoteFiles:
@@ -56,63 +82,98 @@ class RemoteFiles:
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
         self._gather(files, starts, sizes, out, on_credit=True)
 
-    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> None:
-        """The cache's blocks are checked as they are copied."""
+    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
+        if found := self._per_process.get(self._start).cached.in_place(files, starts, sizes):
+            counters.add(("cache_hits", "objects"), len(sizes))
+        return found
 
     def check_unchanged(self, files: Ints) -> None:
         """Every request and every cache entry is tied to the ETag, so they cannot have changed."""
 
-    def _gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes, on_credit: bool) -> None:
+    def preload(self, files: Ints, starts: Ints, sizes: Ints) -> None:
         running = self._per_process.get(self._start)
-        blocks = by_block(files, starts, sizes, self.sizes)
-        with self._cache_reads.held_for(len(sizes)):
-            missing = self._from_cache(running, blocks, out, on_credit)
-        if missing:
-            receivers: dict[Piece, Deliver] = {
-                piece: partial(_copy, ranges) for piece, ranges in missing.items()
-            }
-            run(running.downloads.fetch(receivers))
-        running.credit.earn(len(out), missing)
+        cache = running.cached.cache
+        if not (cache.writable and len(sizes)):
+            return
+        most = min(cache.capacity, MOST_QUEUED * BLOCK_BYTES)
+        count = min(fitting(sizes, most), MOST_QUEUED)
+        parts = cut(files[:count], starts[:count], np.minimum(sizes[:count], most))
+        if any_of(absent := ~running.cached.mapped(parts)):
+            run(running.downloads.queue(hinted_pieces(parts.only(absent), self.sizes)))
 
-    def _from_cache(
-        self, running: _Running, blocks: Iterable[Wanted], out: Bytes, on_credit: bool
-    ) -> dict[Piece, _Ranges]:
-        """Copies what is cached. Returns the pieces to download, and where their bytes go."""
-        cache, credit, view = running.cache, running.credit, out.data
-        missing: dict[Piece, _Ranges] = {}
-        for wanted in blocks:
-            block = wanted.block
+    def _gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes, on_credit: bool) -> None:
+        running, parts = self._per_process.get(self._start), cut(files, starts, sizes)
+        count, missing, wanted = len(parts.sizes), 0, {}
+        if any_of(unmapped := ~running.cached.gather(parts, out)):
+            with self._cache_reads.held_for(np.count_nonzero(unmapped)):
+                lacking = self._from_disk(running, parts.only(unmapped), out, on_credit)
+            wanted = self._choose(running, lacking, count)
+            if missing := sum(map(len, wanted.values())):
+                counters.add(("cache_misses", "objects"), missing)
+                copies = {piece: partial(_copy, piece, ranges) for piece, ranges in wanted.items()}
+                run(running.downloads.fetch(copies))
+        counters.add(("cache_hits", "objects"), count - missing)
+        running.credit.earn(len(out), wanted)
+
+    def _from_disk(self, running: _Running, parts: Parts, out: Bytes, on_credit: bool) -> _Lacking:
+        """Copies the parts that are cached, and returns the others."""
+        cached, downloads, view, lacking = running.cached, running.downloads, out.data, _Lacking()
+        on_credit = on_credit and cached.cache.writable and running.credit.fits
+        for wanted in by_block(parts, self.sizes):
+            block, left = wanted.block, []
             ranges = [
-                (offset, view[place : place + size])
-                for offset, size, place in zip(*wanted[1:], strict=True)
+                (start, view[place : place + size])
+                for start, size, place in zip(*wanted[1:], strict=True)
             ]
-            if cache.read(self._key(block), block.size, ranges):
-                counters.add_look_up("objects", hit=True)
-                continue
-            whole = wanted.dense or running.downloads.has(block)
-            absent: dict[Piece, _Ranges] = {}
-            for offset, into in ranges:
-                piece = Piece(block.file, block.start + offset, len(into))
-                if piece == block or not cache.read(self._key(piece), piece.size, [(0, into)]):
-                    absent.setdefault(piece, []).append((0, into))
-                    if whole:
-                        break
-            counters.add_look_up("objects", hit=not absent)
-            if absent and (whole or (on_credit and cache.writable and credit.spend(block))):
-                missing[block] = ranges
-            else:
-                missing |= absent
-        return missing
+            coming = downloads.coming(block)  # first, or a piece could arrive between the two looks
+            for start, into in cached.read(block.file, ranges):
+                if piece := next((each for each in coming if each.holds(start, len(into))), None):
+                    group = lacking.certain if downloads.has_started(piece) else lacking.queued
+                    group.setdefault(piece, []).append((start, into))
+                else:
+                    left.append((start, into))
+            # If a block is wanted whole, its first range shows whether it was read this way before.
+            dense = len(left) == len(ranges) and wanted.dense
+            exact = partial(self._read_exact, cached, block)
+            if left and dense and not exact(*left[0]):
+                lacking.certain.setdefault(block, []).extend(left)
+            elif left := [each for each in left if not exact(*each)]:
+                if on_credit:
+                    lacking.on_credit[block] = left
+                else:
+                    lacking.add_exact(block.file, left)
+        return lacking
 
-    def _key(self, piece: Piece) -> int:
-        return key_for(self._place, *self._entries[piece.file], piece.start, piece.size)
+    @staticmethod
+    def _read_exact(cached: CachedPieces, block: Piece, start: int, into: memoryview) -> bool:
+        piece = Piece(block.file, start, len(into), exact=True)
+        return len(into) < block.size and cached.read_piece(piece, into)
+
+    @staticmethod
+    def _choose(running: _Running, lacking: _Lacking, count: int) -> dict[Piece, Ranges]:
+        """Returns the pieces to wait for in a read of `count` parts, and where their bytes go."""
+        larger = lacking.queued | lacking.on_credit
+        sizes = [len(into) for ranges in larger.values() for _, into in ranges]
+        piece_bytes = sum(piece.size for piece in larger)
+        cold = 2 * (len(sizes) + sum(map(len, lacking.certain.values()))) > count
+        hurried = cold and running.hurry.allows(
+            len(sizes), sum(sizes), piece_bytes, time.monotonic()
+        )
+        for group in lacking.queued, lacking.on_credit:
+            for piece, ranges in group.items():
+                if not hurried and (group is lacking.queued or running.credit.spend(piece)):
+                    lacking.certain.setdefault(piece, []).extend(ranges)
+                else:
+                    lacking.add_exact(piece.file, ranges)
+        return lacking.certain
 
     def _start(self) -> _Running:
-        cache, store = self._cache(), self._store()
-        downloads = Downloads(store, cache, self._entries, self._key)
-        return _Running(cache, downloads, Credit(int(self.sizes.sum()), cache.capacity))
+        cache = self._cache()
+        cached = CachedPieces(cache, self._place, self._entries, self.sizes)
+        downloads = Downloads(self._store(), cached, self._entries)
+        return _Running(cached, downloads, Credit(int(self.sizes.sum()), cache.capacity))
 
 
-def _copy(ranges: _Ranges, data: memoryview) -> None:
-    for offset, into in ranges:
-        into[:] = data[offset : offset + len(into)]
+def _copy(piece: Piece, ranges: Ranges, data: memoryview) -> None:
+    for start, into in ranges:
+        into[:] = data[start - piece.start :][: len(into)]

@@ -1,18 +1,25 @@
 """Decides which bytes to cache and to ask a store for. Numbers only: no I/O.
 
-A piece is the unit that is cached: an aligned block of an object, or else just a range that was
-asked for. Blocks make far fewer requests, but fetch bytes that nobody may read before they are
-evicted. So they are used where most of one is wanted anyway, and otherwise only on credit.
+A piece is the unit that is cached: an aligned block of an object, the part of one that a hint has
+named, or else the exact range that was asked for. Blocks make far fewer requests than exact ranges,
+but fetch bytes that nobody may read before they are evicted. So they are used where most of one is
+wanted anyway, and otherwise only on credit.
+
+A reader that has seen no hint must still find the hinted pieces. So a piece is filed under its
+node: the smallest aligned range, with a power of two as its size, that holds it. Pieces that don't
+overlap have different nodes, and a record's piece is under one of the few nodes above the record.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.arrays import Ints, Mask, any_of, numbers_in, starts_of
 
 BLOCK_BYTES = 1 << 20
+LEAST_NODE_BYTES = 16 << 10
 # A read that wants this share of a block fetches all of it.
 _DENSE_SHARE = 3 / 4
 MOST_REQUEST_BYTES = 8 << 20
@@ -23,46 +30,85 @@ _GAP_SHARE = 1 / 4
 _EARNED_SHARE = 1 / 4
 # Data fits if it takes this share of the cache, which also holds checksums and evicts in steps.
 _FITTING_SHARE = 0.9
+# A cold read is hurried if its pieces come to this much, and to this many times what it wants.
+_SLOW_BYTES, _SLOW_FACTOR = 4 << 20, 8
+# Reads are hurried until they have made this many requests, and again after a calm this long.
+_HURRIED_REQUESTS, _CALM_SECONDS = 256, 5.0
 
 
 class Piece(NamedTuple):
     file: int
     start: int
     size: int
+    exact: bool = False  # if so, it is filed under its own range, and serves only that
+
+    def holds(self, start: int, size: int) -> bool:
+        return self.start <= start and start + size <= self.start + self.size
+
+    @property
+    def node(self) -> tuple[int, int]:
+        """The start and the size of its node."""
+        size = max(LEAST_NODE_BYTES, 1 << (self.start ^ (self.start + self.size - 1)).bit_length())
+        return self.start & -size, size
+
+
+class Parts(NamedTuple):
+    """Ranges that each lie in one block, and their places in the output."""
+
+    files: Ints
+    starts: Ints
+    sizes: Ints
+    places: Ints
+
+    def only(self, chosen: Mask) -> "Parts":
+        return Parts(*(column[chosen] for column in self))
 
 
 class Wanted(NamedTuple):
-    """What one read wants of a block: offsets within it, sizes, and places in the output."""
+    """What one read wants of a block: starts in the file, sizes, and places in the output."""
 
     block: Piece
-    offsets: list[int]
+    starts: list[int]
     sizes: list[int]
     places: list[int]
 
     @property
     def dense(self) -> bool:
-        wanted = dict(zip(self.offsets, self.sizes, strict=True))  # a repeat counts once
+        wanted = dict(zip(self.starts, self.sizes, strict=True))  # a repeat counts once
         return sum(wanted.values()) >= _DENSE_SHARE * self.block.size
 
 
-def by_block(files: Ints, starts: Ints, sizes: Ints, file_sizes: Ints) -> Iterator[Wanted]:
+def cut(files: Ints, starts: Ints, sizes: Ints) -> Parts:
     """Cuts ranges, whose bytes go back to back into the output, at the borders of blocks."""
-    first = starts // BLOCK_BYTES
-    counts = np.where(sizes > 0, (starts + sizes - 1) // BLOCK_BYTES - first + 1, 0)
-    owners = np.repeat(np.arange(len(sizes)), counts)
-    blocks = (first[owners] + np.arange(len(owners)) - starts_of(counts)[owners]) * BLOCK_BYTES
-    begins = np.maximum(starts[owners], blocks)
-    ends = np.minimum((starts + sizes)[owners], blocks + BLOCK_BYTES)
-    places = starts_of(sizes)[owners] + begins - starts[owners]
-    order = np.lexsort((begins, files[owners]))
-    files, blocks = files[owners][order], blocks[order]
-    columns = [column[order].tolist() for column in (begins % BLOCK_BYTES, ends - begins, places)]
+    if any_of(((starts & (BLOCK_BYTES - 1)) + sizes > BLOCK_BYTES) | (sizes == 0)):
+        first, ends = starts // BLOCK_BYTES, starts + sizes
+        counts = np.where(sizes > 0, (ends - 1) // BLOCK_BYTES - first + 1, 0)
+        blocks = numbers_in(first, counts) * BLOCK_BYTES
+        files, starts = files.repeat(counts), np.maximum(starts.repeat(counts), blocks)
+        sizes = np.minimum(ends.repeat(counts), blocks + BLOCK_BYTES) - starts
+    return Parts(files, starts, sizes, starts_of(sizes)[:-1])
+
+
+def by_block(parts: Parts, file_sizes: Ints) -> Iterator[Wanted]:
+    order = np.lexsort((parts.starts, parts.files))
+    files, blocks = parts.files[order], parts.starts[order] & -BLOCK_BYTES
+    columns = [column[order].tolist() for column in parts[1:]]
     cuts = np.flatnonzero(np.diff(files, prepend=-1) | np.diff(blocks, prepend=-1))
     spans = np.minimum(BLOCK_BYTES, file_sizes[files[cuts]] - blocks[cuts])
     borders = [*cuts.tolist(), len(order)]
     pieces = map(Piece, files[cuts].tolist(), blocks[cuts].tolist(), spans.tolist())
     for block, low, high in zip(pieces, borders, borders[1:], strict=False):
         yield Wanted(block, *(column[low:high] for column in columns))
+
+
+def hinted_pieces(parts: Parts, file_sizes: Ints) -> list[Piece]:
+    """Makes a piece of each part. One that lies within a least node becomes all of that node."""
+    starts, ends = parts.starts, parts.starts + parts.sizes
+    nodes = starts & -LEAST_NODE_BYTES
+    small = ends <= nodes + LEAST_NODE_BYTES
+    starts = np.where(small, nodes, starts)
+    ends = np.where(small, np.minimum(nodes + LEAST_NODE_BYTES, file_sizes[parts.files]), ends)
+    return list(map(Piece, parts.files.tolist(), starts.tolist(), (ends - starts).tolist()))
 
 
 def into_requests(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -90,7 +136,7 @@ class Credit:
     def __init__(self, data_bytes: int, cache_bytes: int) -> None:
         # Data that fits is worth fetching once in blocks. If it is evicted after all, because the
         # cache is shared, the credit runs out.
-        self._fits = data_bytes <= _FITTING_SHARE * cache_bytes
+        self.fits = data_bytes <= _FITTING_SHARE * cache_bytes
         self._most = self._left = float(data_bytes)
         # Paid for and yet to arrive. Readers side by side, or tries in an outage, pay only once.
         self._ordered: set[Piece] = set()
@@ -101,8 +147,27 @@ class Credit:
 
     def spend(self, block: Piece) -> bool:
         if block not in self._ordered:
-            if not self._fits or block.size > self._left:
+            if not self.fits or block.size > self._left:
                 return False
             self._ordered.add(block)
             self._left -= block.size
         return True
+
+
+class Hurry:
+    """Decides which reads get exact ranges, although larger pieces would serve later reads too.
+
+    The first batch of a shuffle needs a little of very many pieces, and need not wait for them.
+    But each exact range is one more request, so the reads that follow do wait.
+    """
+
+    def __init__(self) -> None:
+        self._left, self._last = 0, -math.inf
+
+    def allows(self, ranges: int, wanted_bytes: int, piece_bytes: int, now: float) -> bool:
+        """Decides for a read that found little in the cache, and lacks these ranges."""
+        if piece_bytes < max(_SLOW_BYTES, _SLOW_FACTOR * wanted_bytes):
+            return False
+        left = _HURRIED_REQUESTS if now > self._last + _CALM_SECONDS else self._left
+        self._left, self._last = left - ranges, now
+        return left > 0

@@ -1,0 +1,135 @@
+"""Keeps entries mapped, each checked once, so that reading them costs what a local file costs.
+
+An entry lies in a slot, whose addresses stay readable for the life of the process. When the entry
+is changed or evicted, zeros take its place and the slot's generation rises. So a reader takes no
+lock while it copies: it asks afterwards whether its slots are still `sound`.
+"""
+
+import logging
+import os
+import threading
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwire_core.arrays import Ints, Mask
+from shardwire_server.storage.cache.entries import OpenEntry, mark_used
+from shardwire_server.storage.cache.watch import ADDED, EVERYTHING, Watch
+from shardwire_server.storage.local.mapping import Mappings
+
+SLOT_BYTES = 1 << 20
+# Each takes one of the process's mappings, of which it has about 65,000.
+_SLOTS = 16_384
+# With no slot free, an entry that is merely read replaces only one that has been idle this long.
+# Otherwise a shuffle of more entries than slots would check a whole entry for each record.
+_IDLE_SECONDS = 60.0
+# Times of use are written down whenever this share of the mapped entries has been added.
+_ADDED_SHARE = 1 / 16
+_WATCH_PAUSE_SECONDS = 0.02
+
+_log = logging.getLogger(__name__)
+
+
+class Slot(NamedTuple):
+    number: int
+    generation: int
+    address: int
+
+
+class MappedEntries:
+    """One process's mapped entries of a folder. It is safe to call from any thread."""
+
+    def __init__(self) -> None:
+        self._mappings = Mappings(_SLOTS)
+        self._generations = np.zeros(_SLOTS, np.int64)
+        # When each entry was last used, and when its file last said so. 0 is a free slot.
+        self._used, self._marked = np.zeros((2, _SLOTS))
+        self._slots: dict[str, int] = {}  # by the file's name
+        self._held: dict[int, tuple[str, int, int]] = {}  # each slot's path, label and size
+        self._added = 0
+        self._lock = threading.Lock()
+        self._watch: Watch | None = None
+        try:
+            watch = Watch()
+            threading.Thread(
+                target=self._listen, args=[watch], name="shardwire-cache", daemon=True
+            ).start()
+            self._watch = watch
+        except (OSError, RuntimeError) as error:
+            _log.info("Cached records are checked at every read, which is slower: %s.", error)
+
+    def add(self, entry: OpenEntry, needed: bool) -> tuple[Slot, memoryview] | None:
+        """Checks and maps an entry, and returns its data too. `needed` means for many reads."""
+        if not (self._watch and entry.size <= SLOT_BYTES):
+            return None
+        name, held = os.path.basename(entry.path), (entry.path, entry.label, entry.size)
+        with self._lock:
+            self._catch_up()
+            if (number := self._slots.get(name)) is None:
+                number = int(self._used.argmin())
+                busy = self._used[number] and time.monotonic() < self._used[number] + _IDLE_SECONDS
+                if (busy and not needed) or not self._watch.add(os.path.dirname(entry.path)):
+                    return None
+            if self._held.get(number) != held:
+                self._drop(number)
+                # From here on, no change goes unheard.
+                self._slots[name], self._held[number] = number, held
+            self._used[number] = time.monotonic()
+            generation = int(self._generations[number])
+        data = entry.read_all() if os.fstat(entry.descriptor).st_nlink else None
+        with self._lock:
+            if self._generations[number] != generation:
+                return None
+            if data is None or not self._mappings.lay(number, SLOT_BYTES, entry.descriptor):
+                self._drop(number)
+                return None
+            return Slot(number, generation, int(self._mappings.addresses[number])), data
+
+    def current(self, slots: Ints, generations: Ints) -> Mask:
+        """Tells which slots still hold their entries, as far as is known without asking."""
+        return (self._generations[slots] == generations) & self._mappings.usable[slots]
+
+    def sound(self, slots: Ints, generations: Ints) -> Mask:
+        """Tells which slots have held their entries unchanged until now, and counts that as use."""
+        with self._lock:
+            self._catch_up()
+            sound = self.current(slots, generations)
+            self._used[slots[sound]] = time.monotonic()
+        return sound
+
+    def forget(self, slots: Ints) -> None:
+        """Unmaps entries, of which one could not be read."""
+        with self._lock:
+            for number in set(slots.tolist()):
+                self._drop(number)
+
+    def _listen(self, watch: Watch) -> None:
+        """Lets go of evicted entries also while nobody reads, or they would keep their space."""
+        while True:
+            watch.wait()
+            time.sleep(_WATCH_PAUSE_SECONDS)
+            with self._lock:
+                self._catch_up()
+
+    def _catch_up(self) -> None:
+        for name in self._watch.news() if self._watch else ():
+            if name == ADDED:
+                self._added += 1
+            elif name == EVERYTHING:
+                for number in list(self._held):
+                    self._drop(number)
+            elif name in self._slots:
+                self._drop(self._slots[name])
+        if self._added > len(self._held) * _ADDED_SHARE:
+            self._added, stale = 0, np.flatnonzero(self._used > self._marked)
+            self._marked[stale] = self._used[stale]
+            for number in stale[np.argsort(self._used[stale])].tolist():
+                mark_used(self._held[number][0])
+
+    def _drop(self, number: int) -> None:
+        if held := self._held.pop(number, None):
+            del self._slots[os.path.basename(held[0])]
+            self._generations[number] += 1
+            self._used[number] = self._marked[number] = 0
+            self._mappings.clear(number)

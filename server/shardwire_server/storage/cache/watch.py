@@ -1,0 +1,62 @@
+"""Hears from the kernel, by inotify, which entries have been changed, deleted or added.
+
+One call tells about all of them, where a look at each entry's status would cost more than its
+record. An entry is read-only, so a change of its mode comes before a write by anyone but root.
+"""
+
+import ctypes
+import os
+import select
+import struct
+from collections.abc import Iterator
+
+from shardwire_server.storage.cache.entries import quick_libc
+
+_MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _DELETE = 0x2, 0x4, 0x8, 0x40, 0x200
+_MOVED_TO, _UNMOUNT, _OVERFLOW = 0x80, 0x2000, 0x4000
+_EVENTS = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _DELETE | _MOVED_TO
+_EVENT = struct.Struct("iIII")  # the watch, the kind, a cookie, and the length of the name
+_READ_BYTES = 64 << 10
+_FIONREAD = 0x541B
+
+ADDED, EVERYTHING = "+", "*"
+
+
+class Watch:
+    """Raises OSError if the system has no watch to spare."""
+
+    def __init__(self) -> None:
+        self._descriptor: int = quick_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
+        if self._descriptor < 0:
+            raise OSError("inotify is not available")
+
+    def add(self, folder: str) -> bool:
+        """Watches a folder from now on, if that is possible. Doing so again is harmless."""
+        return bool(
+            quick_libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _EVENTS) >= 0
+        )
+
+    def wait(self) -> None:
+        """Returns once there is news."""
+        poll = select.poll()
+        poll.register(self._descriptor, select.POLLIN)
+        poll.poll()
+
+    def news(self) -> Iterator[str]:
+        """Yields the name of each file that is not what it was, EVERYTHING, or ADDED for a file."""
+        while self._has_news():
+            events, at = os.read(self._descriptor, _READ_BYTES), 0
+            while at < len(events):
+                _, kind, _, length = _EVENT.unpack_from(events, at)
+                at += _EVENT.size + length
+                if kind & (_OVERFLOW | _UNMOUNT):
+                    yield EVERYTHING
+                elif kind & _MOVED_TO:
+                    yield ADDED
+                else:
+                    yield os.fsdecode(events[at - length : at].rstrip(b"\0"))
+
+    def _has_news(self) -> bool:
+        waiting = ctypes.c_int()
+        quick_libc.ioctl(self._descriptor, _FIONREAD, ctypes.byref(waiting))
+        return waiting.value > 0
