@@ -91,7 +91,7 @@ def run(
 def run_worker(settings: Settings, worker: Worker, on_ready: Callable[[Listening], None]) -> None:
     """Serves the datasets that its supervisor writes to the shared state."""
     logs.configure(settings.log_format, settings.log_level)
-    prepare_process()
+    prepare_process(settings.workers)
     state, catalog = SharedState(settings.workers, worker), Catalog()
     reloader = Reloader(partial(_open, settings), catalog.swap, in_worker=True)
     wanted = partial(state.read, DATASETS)

@@ -54,10 +54,10 @@ _OPTIONS = (
 _log = logging.getLogger(__name__)
 
 
-def prepare_process() -> None:
+def prepare_process(workers: int = 1) -> None:
     """Tunes this process for serving. Call it before any dataset is opened."""
     mapping.install_guard()
-    disk_cache.act_as_server()
+    disk_cache.act_as_server(workers)
     # gRPC logs a traceback when a client hangs up just as its reply is sent.
     logging.getLogger("grpc._cython.cygrpc").addFilter(
         lambda record: not record.getMessage().startswith("ExecuteBatchError")

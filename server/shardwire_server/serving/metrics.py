@@ -25,10 +25,11 @@ _COUNTERS = {
     "bytes": ("dataset", "Bytes of records sent."),
     "direct_bytes": (None, "Those of the bytes that took the direct lane."),
     "errors": ("kind", "Calls that failed or were refused."),
-    "cache_hits": ("cache", "Blocks of store objects, or decoded pages, found in a cache."),
-    "cache_misses": ("cache", "Blocks that had to be downloaded, or pages decoded."),
+    "cache_hits": ("cache", "Ranges of store objects, or decoded pages, found in a cache."),
+    "cache_misses": ("cache", "Ranges that had to wait for a download, or pages decoded."),
     "store_requests": (None, "Requests to object stores, retries included."),
     "store_bytes": (None, "Bytes read from object stores."),
+    "decoded_bytes": (None, "Bytes of the pages that were decoded from tables."),
 }
 _GAUGES = {
     "datasets": (None, "Datasets being served."),
@@ -41,6 +42,7 @@ _ZEROS: dict[Key, float] = {
     ("direct_bytes",): 0,
     ("store_requests",): 0,
     ("store_bytes",): 0,
+    ("decoded_bytes",): 0,
     **{("errors", kind): 0 for kind in (*errors.NAMES, errors.ShardwireError.__name__)},
     **{(f"cache_{n}", cache): 0 for n in ("hits", "misses") for cache in ("objects", "pages")},
 }

@@ -7,14 +7,15 @@ lock, and whatever a crash or a bad disk leaves is just a miss. The folder `cach
 import contextlib
 import fcntl
 import os
-from collections.abc import Callable, Iterable
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
 
-from shardwire_core.lazy import lazy
 from shardwire_core.per_process import PerProcess
 from shardwire_server.storage.cache import entries
 from shardwire_server.storage.cache.entries import OpenEntry, Ranges, mark_used, state_of
@@ -26,6 +27,7 @@ from shardwire_server.storage.cache_folder import cache_folder, wanted_folder
 _FOLDER = "data-2"
 # Entries that are written at one turn take at most this share of the cache, or else are one.
 _TURN_SHARE = 1 / 16
+CLAIM_POLL_SECONDS = 0.01
 
 _caches: PerProcess[dict[Path, "DiskCache"]] = PerProcess()
 
@@ -61,6 +63,8 @@ class DiskCache:
     def __init__(self, folder: Path) -> None:
         self._folder, self._room = str(folder), Room(folder)
         self._claims: int | None = None
+        self._mapped: MappedEntries | None = None
+        self._starting = threading.Lock()
         self.resize, self.count_indexes = self._room.resize, self._room.count_indexes
 
     @property
@@ -71,9 +75,12 @@ class DiskCache:
     def writable(self) -> bool:
         return self._room.writable
 
-    @lazy
+    @property
     def mapped(self) -> MappedEntries:
-        return MappedEntries()
+        if self._mapped is None:
+            with self._starting:
+                self._mapped = self._mapped or MappedEntries()
+        return self._mapped
 
     def open(self, key: int) -> OpenEntry | None:
         """Opens an entry, if there is one, and counts that as a use."""
@@ -139,6 +146,17 @@ class DiskCache:
         except OSError:
             pass  # without locks, the worst is a second fetch
         return True
+
+    @contextlib.contextmanager
+    def claimed(self, key: int, most_seconds: float) -> Iterator[None]:
+        """Waits for a claim, unless its holder takes so long that it may be frozen."""
+        waited_out = time.monotonic() + most_seconds
+        while not self.claim(key) and time.monotonic() < waited_out:
+            time.sleep(CLAIM_POLL_SECONDS)
+        try:
+            yield
+        finally:
+            self.unclaim(key)
 
     def unclaim(self, key: int) -> None:
         if self._claims is not None:

@@ -180,7 +180,7 @@ def test_an_index_is_as_private_as_its_file(mode):
         cache.data.chmod(mode)
         cache.load()
         assert mode_of(*cache.files("index")) == mode
-        assert [mode_of(cache.folder / name) for name in ("indexes", "data-1")] == [0o711, 0o700]
+        assert [mode_of(cache.folder / name) for name in ("indexes", "data-2")] == [0o711, 0o700]
 
 
 def rewrite_trailer(index, change):

@@ -4,6 +4,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 from hypothesis import given, settings
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 
 import shardwire
 from shardwire_server.storage import disk_cache
-from shardwire_server.storage.disk_cache import PAGE_BYTES, DiskCache, key_for
+from shardwire_server.storage.cache import room
+from shardwire_server.storage.cache.entries import PAGE_BYTES, OpenEntry
+from shardwire_server.storage.disk_cache import DiskCache, key_for
 from support.waiting import eventually
 
 CAPACITY = 1 << 20
@@ -69,7 +72,7 @@ def test_any_ranges_of_an_entry_read_back(tmp_path_factory, size, data):
 
 
 @settings(max_examples=50)
-@given(st.integers(0, SIZE + 31), st.booleans())
+@given(st.integers(0, SIZE + 39), st.booleans())
 def test_a_damaged_entry_is_a_miss_and_is_deleted(tmp_path_factory, at, cut):
     folder = tmp_path_factory.mktemp("cache")
     cache = opened(folder)
@@ -77,6 +80,7 @@ def test_a_damaged_entry_is_a_miss_and_is_deleted(tmp_path_factory, at, cut):
     [path] = folder.rglob("*.entry")
     stored = bytearray(path.read_bytes())
     stored[at] ^= 1
+    path.chmod(0o600)
     path.write_bytes(stored[:at] if cut else stored)
     assert read(cache, 0) is None
     assert not path.exists()
@@ -91,7 +95,7 @@ def test_a_reader_of_a_damaged_entry_spares_its_replacement(tmp_path, monkeypatc
         return False
 
     with monkeypatch.context() as patch:
-        patch.setattr(disk_cache, "_read_checked", damaged_and_replaced_meanwhile)
+        patch.setattr(OpenEntry, "_read", damaged_and_replaced_meanwhile)
         assert cache.locate(key_for(0)) is None
     assert read(cache, 0) == [content(0)]
 
@@ -113,6 +117,17 @@ def test_it_stays_within_its_size_and_keeps_the_latest_entry(tmp_path):
         assert read(cache, number, [(0, size)], size) == [content(number, size)]
         assert used(tmp_path) <= CAPACITY
     assert used(tmp_path) > CAPACITY / 2
+
+
+def test_the_entries_in_use_outlast_any_number_of_newer_ones(tmp_path):
+    cache = opened(tmp_path)
+    fill(cache, range(4))
+    for number in range(4, 100):
+        fill(cache, [number])
+        if number % 4 == 0:
+            time.sleep(0.01)  # a tick of the file system's clock
+        assert all(read(cache, early) for early in range(4))
+    assert read(cache, 4) is None
 
 
 def test_an_entry_larger_than_the_cache_evicts_nothing(tmp_path):
@@ -164,7 +179,7 @@ def test_an_open_leaves_the_cache_of_a_stopped_server_as_it_is(tmp_path):
 
 
 def test_the_default_size_does_not_shrink_a_larger_cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(disk_cache, "DEFAULT_CACHE_BYTES", 2 * SIZE)
+    monkeypatch.setattr(room, "DEFAULT_CACHE_BYTES", 2 * SIZE)
     fill(opened(tmp_path), range(15))
     full, cache = used(tmp_path), opened(tmp_path, 2 * SIZE)
     assert used(tmp_path) == full

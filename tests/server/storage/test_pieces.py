@@ -1,13 +1,19 @@
+import itertools
+
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardwire_server.storage.remote import pieces as module
 from shardwire_server.storage.remote.pieces import (
     BLOCK_BYTES,
+    LEAST_NODE_BYTES,
     MOST_REQUEST_BYTES,
     Credit,
+    Hurry,
     Piece,
     by_block,
+    hinted_pieces,
     into_requests,
 )
 
@@ -25,9 +31,12 @@ pieces = st.builds(
 )
 
 
+def parts_of(wanted):
+    return module.cut(*np.array([each[:3] for each in wanted], np.int64).reshape(-1, 3).T)
+
+
 def cut(wanted):
-    files, starts, sizes = np.array(wanted, np.int64).reshape(-1, 3).T
-    return list(by_block(files, starts, sizes, np.full(2, FILE_BYTES)))
+    return list(by_block(parts_of(wanted), np.full(2, FILE_BYTES)))
 
 
 def span(request):
@@ -36,16 +45,37 @@ def span(request):
 
 @given(st.lists(ranges, max_size=6))
 def test_ranges_cut_at_blocks_join_to_the_same_bytes(wanted):
-    expected = b"".join(DATA[file, start : start + size].tobytes() for file, start, size in wanted)
+    expected = b"".join(
+        DATA[file, start : start + size].tobytes() for file, start, size, _ in wanted
+    )
     out, parts = np.zeros(len(expected), np.uint8), cut(wanted)
     for block, *columns in parts:
         assert block.start % BLOCK_BYTES == 0
         assert block.size == min(BLOCK_BYTES, FILE_BYTES - block.start)
-        data = DATA[block.file, block.start : block.start + block.size]
-        for offset, size, place in zip(*columns, strict=True):
-            out[place : place + size] = data[offset : offset + size]
+        for start, size, place in zip(*columns, strict=True):
+            assert block.holds(start, size)
+            out[place : place + size] = DATA[block.file, start : start + size]
     assert out.tobytes() == expected
     assert len({part.block for part in parts}) == len(parts)
+
+
+@given(st.lists(places, min_size=2, max_size=30, unique=True).map(sorted))
+def test_hinted_neighbours_are_covered_by_pieces_with_nodes_of_their_own(borders):
+    parts = parts_of([(0, start, end - start) for start, end in itertools.pairwise(borders)])
+    found = hinted_pieces(parts, np.full(2, FILE_BYTES))
+    for piece, start, size in zip(found, parts.starts, parts.sizes, strict=True):
+        assert piece.holds(start, size) and piece.size <= max(size, LEAST_NODE_BYTES)
+        assert Piece(0, *piece.node).holds(piece.start, piece.size)
+        assert piece.node[1] <= BLOCK_BYTES and piece.start + piece.size <= FILE_BYTES
+    assert len({piece.node for piece in found}) == len(set(found))
+
+
+def test_only_the_first_cold_reads_after_a_calm_are_hurried():
+    hurry, batch = Hurry(), [4096] * 200
+    assert not hurry.allows([4096], BLOCK_BYTES, now=0)
+    assert not hurry.allows([BLOCK_BYTES // 2] * 200, 200 * BLOCK_BYTES, now=0)
+    hurried = [hurry.allows(batch, 200 * BLOCK_BYTES, now) for now in (0, 1, 2, 6, 60)]
+    assert hurried == [True, True, False, False, True]
 
 
 def test_a_repeated_range_does_not_make_its_block_dense():

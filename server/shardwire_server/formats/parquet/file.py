@@ -124,6 +124,18 @@ class ParquetFile:
         group = self._group_of(page)
         return range(self._first_pages[group], self._first_pages[group + 1])
 
+    def extents(self, pages: range, columns: Sequence[str]) -> list[tuple[int, int]]:
+        found = []
+        with contextlib.suppress(pa.ArrowException, OSError, ValueError):  # `read` reports it
+            group = self.metadata.row_group(self._group_of(pages.start))
+            for chunk in (
+                group.column(at) for name in columns for at in self._leaves.get(name, ())
+            ):
+                start = min(chunk.data_page_offset, chunk.dictionary_page_offset or self._size)
+                if 0 <= start < start + chunk.total_compressed_size <= self._size:
+                    found.append((start, chunk.total_compressed_size))
+        return found
+
     def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         group, rows = self._group_of(pages.start), int(self.page_rows[pages.start])
         with _naming_faults(self._path):

@@ -1,9 +1,11 @@
 """Keeps decoded pages, so that a shuffle decodes each of them once and not for every row.
 
 A page stays in memory while there is room. Otherwise it goes to the disk cache as plain Arrow and
-is mapped from there, so picking a row from it costs only that row.
+is mapped from there, so picking a row from it costs only that row. Where several workers share the
+disk cache, every page goes there at once.
 """
 
+import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
@@ -15,6 +17,8 @@ from shardwire_server.storage.disk_cache import DiskCache
 
 # Each takes one of the process's mappings, of which it has about 65,000.
 _MOST_MAPPED_PAGES = 8192
+# Another worker that takes longer to decode a row group may be frozen.
+_CLAIM_SECONDS = 20.0
 
 
 class PageCache:
@@ -41,10 +45,10 @@ class PageCache:
                 self._mapped.pop(key, None)
             if not (entry := self._disk().locate(key)):
                 return None
-            path, start, intact = entry
+            path, size, intact = entry
             try:
                 with pa.memory_map(path) as file:  # the buffer outlives it, with no descriptor
-                    data = file.read_buffer().slice(start)
+                    data = file.read_buffer().slice(0, size)
             except OSError:  # just evicted
                 return None
             mapped = pa.ipc.open_stream(data).read_next_batch(), intact
@@ -55,7 +59,26 @@ class PageCache:
                 self._mapped.popitem(last=False)
         return mapped[0]
 
+    def has(self, key: int) -> bool:
+        """Tells whether a page seems to be cached, and counts that as a use."""
+        with self._lock:
+            if key in self._held:
+                self._held.move_to_end(key)
+            if key in self._held or key in self._spilling:
+                return True
+        return self._disk().has(key)
+
+    def claimed(self, key: int) -> contextlib.AbstractContextManager[None]:
+        """Holds off the other workers, if there are any, while a page is decoded."""
+        if DiskCache.shared:
+            return self._disk().claimed(key, _CLAIM_SECONDS)
+        return contextlib.nullcontext()
+
     def put(self, key: int, page: pa.RecordBatch) -> None:
+        if DiskCache.shared and (disk := self._disk()).writable:
+            disk.write(key, memoryview(serialized(page)))
+            if disk.has(key):
+                return
         size, spilled = page.get_total_buffer_size(), {}
         with self._lock:
             if key not in self._held:

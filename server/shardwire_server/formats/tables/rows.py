@@ -1,9 +1,9 @@
 """Picks rows from decoded pages, as one Arrow batch in the order asked."""
 
-import threading
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +18,13 @@ from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
 from shardwire_server.formats.tables import values
+from shardwire_server.formats.tables.decoding import MOST_QUEUED, Decoder, Group
 from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.storage.disk_cache import key_for
-from shardwire_server.storage.files import Files
+from shardwire_server.storage.files import Files, Preloadable
 
-# Decoding holds a page and its makings outside the cache, so only this many are at it at once.
-_DECODERS = 4
+# Columns that lie this close are fetched together. Some writers put a column's metadata after it.
+_GAP_BYTES = 4 << 10
 _VERSION = 2  # of a page in the disk cache
 # The size of a row that has broken text, so that a reply ends before it.
 _BROKEN = 1 << 40
@@ -40,6 +41,14 @@ class TableFile(Protocol):
 
     def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Decodes what `decoded_with` gave, a page at a time, in any form of the schema's types."""
+
+
+@runtime_checkable
+class HasExtents(Protocol):
+    """A `TableFile` that knows which bytes it will read, so that they can be fetched ahead."""
+
+    def extents(self, pages: range, columns: Sequence[str]) -> list[tuple[int, int]]:
+        """Returns (start, size) ranges within the file. It skips columns that it does not have."""
 
 
 @dataclass(frozen=True)
@@ -92,26 +101,40 @@ class RowReader:
             key_for(recipe, path, files.identity(at), shard.sample_hash, page_rows[at].tolist())
             for at, (path, shard) in enumerate(zip(files.paths, shards, strict=True))
         ]
-        self._faults: dict[tuple[int, range], str] = {}  # so that damage is decoded only once
-        self._decoders: PerProcess[list[threading.Lock]] = PerProcess()
+        self._decoders: PerProcess[Decoder] = PerProcess()
         self._row_bytes = 1.0  # in the last reply
 
     def select(self, request: Request) -> Selection:
         count = max(1, int(request.max_bytes / self._row_bytes))
-        shards, rows = request.shards[:count], request.indices[:count]
-        if self._kept:
-            rows = read_numbers(self._kept, shards, rows * OFFSET_BYTES, 1)[:, 0]
-        rows = rows + self._first_rows[self._first_pages[shards]]
-        batch = self._pick(shards, rows, request.max_bytes)
+        shards = request.shards[:count]
+        batch = self._pick(shards, self._rows(shards, request.indices[:count]), request.max_bytes)
         data = np.frombuffer(serialized(batch), np.uint8)
         self._row_bytes = max(1.0, batch.nbytes / len(batch))
         sizes = np.zeros(len(batch), np.int64)
         sizes[0] = len(data)
         return Selection(len(batch), sizes, lambda out: np.copyto(out, data))
 
+    def hint(self, shards: Ints, starts: Ints, stops: Ints, unit: str | None = None) -> None:
+        firsts, lasts = (self._pages_of(self._rows(shards, at)) for at in (starts, stops - 1))
+        named = itertools.islice(self._groups_in(shards, firsts, lasts), MOST_QUEUED)
+        decoder = self._decoder()
+        wanted = list(filter(decoder.lacks, dict.fromkeys(named)))
+        self._preload(wanted)
+        decoder.queue(wanted)
+
+    def _rows(self, shards: Ints, indices: Ints) -> Ints:
+        """Returns the stored rows of some records, counted over all shards."""
+        if self._kept:
+            indices = read_numbers(self._kept, shards, indices * OFFSET_BYTES, 1)[:, 0]
+        rows: Ints = indices + self._first_rows[self._first_pages[shards]]
+        return rows
+
+    def _pages_of(self, rows: Ints) -> Ints:
+        return np.searchsorted(self._first_rows, rows, side="right") - 1
+
     def _pick(self, shards: Ints, rows: Ints, max_bytes: int) -> pa.RecordBatch:
         """Picks the leading rows that fit. Their sizes become known only page by page."""
-        pages = np.searchsorted(self._first_rows, rows, side="right") - 1
+        pages = self._pages_of(rows)
         count, total, sizes = len(rows), 0, np.zeros(len(rows), np.int64)
         pieces: list[pa.RecordBatch] = []
         places: list[Ints] = []
@@ -153,28 +176,47 @@ class RowReader:
 
     def _page(self, shard: int, page: int) -> pa.RecordBatch:
         """Returns a decoded page, with the size of each row as a last column."""
-        cache, key = self._cache(), self._keys[shard]
-        found = cache.get(key ^ page)
+        decoder = self._decoder()
+        found = decoder.cached(shard, page)
         counters.add_look_up("pages", hit=found is not None)
         if found is not None:
             return found
-        pages = self._shards[shard].file.decoded_with(page)
-        locks = self._decoders.get(lambda: [threading.Lock() for _ in range(_DECODERS)])
-        with locks[hash((shard, pages.start)) % _DECODERS]:
-            if (found := cache.get(key ^ page)) is not None:  # another thread was at it
-                return found
-            if fault := self._faults.get((shard, pages)):
-                raise CorruptDataError(fault)
-            batches = self._shards[shard].read(pages, self._schema)
-            try:
-                for number, batch in zip(pages, batches, strict=True):
-                    batch = batch.append_column("", pa.array(_row_sizes(batch)))
-                    cache.put(key ^ number, batch)
-                    found = batch if number == page else found
-            except CorruptDataError as error:
-                self._faults[shard, pages] = str(error)
-                raise
-        return found
+        return decoder.decoded(Group(shard, self._shards[shard].file.decoded_with(page)), page)
+
+    def _decoder(self) -> Decoder:
+        return self._decoders.get(lambda: Decoder(self._cache(), self._keys, self._decode))
+
+    def _decode(self, group: Group) -> Iterator[pa.RecordBatch]:
+        self._preload([group])
+        for batch in self._shards[group.shard].read(group.pages, self._schema):
+            yield batch.append_column("", pa.array(_row_sizes(batch)))
+
+    def _groups_in(self, shards: Ints, firsts: Ints, lasts: Ints) -> Iterator[Group]:
+        """Yields the groups of runs of pages, which count over all shards."""
+        firsts, lasts = firsts - self._first_pages[shards], lasts - self._first_pages[shards]
+        for shard, page, last in zip(shards.tolist(), firsts.tolist(), lasts.tolist(), strict=True):
+            while page <= last:
+                yield Group(shard, pages := self._shards[shard].file.decoded_with(page))
+                page = pages.stop
+
+    def _preload(self, wanted: Sequence[Group]) -> None:
+        """Has the bytes of the chosen columns fetched, with one request for those that touch."""
+        if not isinstance(self._files, Preloadable):
+            return
+        ranges: list[list[int]] = []
+        for shard, pages in wanted:
+            if isinstance(file := self._shards[shard].file, HasExtents):
+                for start, size in sorted(file.extents(pages, self._schema.names)):
+                    if (
+                        ranges
+                        and ranges[-1][0] == shard
+                        and 0 <= start - ranges[-1][2] <= _GAP_BYTES
+                    ):
+                        ranges[-1][2] = start + size
+                    else:
+                        ranges.append([shard, start, start + size])
+        files, starts, ends = np.array(ranges, np.int64).reshape(-1, 3).T
+        self._files.preload(files, starts, ends - starts)
 
 
 def _in_page(array: pa.Array, type: pa.DataType) -> pa.Array:

@@ -195,7 +195,7 @@ class Room:
         return sum(cost for _, cost, _ in self._entries(subfolder))
 
     def _entries(self, subfolder: int) -> Iterator[tuple[int, int, str]]:
-        """Yields each entry's time of last use, cost and path. Files by any other name are not ours."""
+        """Yields each entry's last use, cost and path. Files by other names are not ours."""
         indexes = subfolder == _INDEX_SUBFOLDER
         with (
             contextlib.suppress(FileNotFoundError, PermissionError),  # or another user's indexes

@@ -9,6 +9,7 @@ import ctypes
 import faulthandler
 import functools
 import mmap
+import os
 import platform
 import signal
 import sys
@@ -41,6 +42,7 @@ class Mappings:
         self.addresses = np.zeros(count, np.int64)
         self.sizes = np.zeros(count, np.int64)
         self.usable = np.zeros(count, np.bool_)
+        self.inherited = True  # by a forked child
         mapped = sum(np.count_nonzero(other.addresses) for other in _living())
         self._room = _most_mappings() - int(mapped)
         _all.add(weakref.ref(self, _all.discard))
@@ -69,6 +71,7 @@ class Mappings:
             return False
         if (address := libc.mmap(address, size, mmap.PROT_READ, flags, descriptor, 0)) == -1:
             return False
+        self.inherited = False
         libc.madvise(address, size, mmap.MADV_DONTFORK)
         self._room -= not self.addresses[place]
         self.addresses[place], self.sizes[place], self.usable[place] = address, size, True
@@ -88,6 +91,16 @@ def _lay_zeros(address: int, size: int) -> bool:
 
 def _living() -> list[Mappings]:
     return [mappings for reference in _all.copy() if (mappings := reference()) is not None]
+
+
+def _forget_parents() -> None:
+    """Forgets the mappings that a fork has left behind, since others will take their addresses."""
+    for mappings in _living():
+        if not mappings.inherited:
+            mappings.usable[:], mappings.addresses[:], mappings.sizes[:] = False, 0, 0
+
+
+os.register_at_fork(after_in_child=_forget_parents)
 
 
 def guarded() -> bool:

@@ -60,11 +60,8 @@ class CachedPieces:
         if not any_of(found):
             return found
         if any_of(~found):
-            addresses[~found], slots, generations = (
-                _ZEROS.ctypes.data,
-                slots[found],
-                generations[found],
-            )
+            addresses[~found] = _ZEROS.ctypes.data
+            slots, generations = slots[found], generations[found]
         mark = self._readahead.before(addresses, parts.sizes)
         if not gather(addresses, parts.sizes, out):
             self.cache.mapped.forget(slots)

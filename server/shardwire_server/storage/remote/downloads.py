@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardwire_core.errors import AuthError, UnavailableError
+from shardwire_server.storage.disk_cache import CLAIM_POLL_SECONDS
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.cached import CachedPieces
 from shardwire_server.storage.remote.client import StoreClient
@@ -28,7 +29,6 @@ from shardwire_server.storage.remote.pieces import (
 )
 from shardwire_server.storage.remote.store import CONNECTIONS
 
-_CLAIM_POLL_SECONDS = 0.01
 # Another process that takes longer may be frozen.
 _CLAIM_SECONDS = 5.0
 # Downloads under way hold at most about this much, since large ones take several of the slots.
@@ -171,7 +171,7 @@ class Downloads:
                     for key in ours.values():
                         self._cache.unclaim(key)
                 if left:
-                    await asyncio.sleep(_CLAIM_POLL_SECONDS)
+                    await asyncio.sleep(CLAIM_POLL_SECONDS)
         except Exception as error:
             if isinstance(error, UnavailableError | AuthError):
                 outage.append(error)

@@ -156,9 +156,7 @@ class RemoteFiles:
         sizes = [len(into) for ranges in larger.values() for _, into in ranges]
         piece_bytes = sum(piece.size for piece in larger)
         cold = 2 * (len(sizes) + sum(map(len, lacking.certain.values()))) > count
-        hurried = cold and running.hurry.allows(
-            len(sizes), sum(sizes), piece_bytes, time.monotonic()
-        )
+        hurried = cold and running.hurry.allows(sizes, piece_bytes, time.monotonic())
         for group in lacking.queued, lacking.on_credit:
             for piece, ranges in group.items():
                 if not hurried and (group is lacking.queued or running.credit.spend(piece)):

@@ -31,7 +31,7 @@ _EARNED_SHARE = 1 / 4
 # Data fits if it takes this share of the cache, which also holds checksums and evicts in steps.
 _FITTING_SHARE = 0.9
 # A cold read is hurried if its pieces come to this much, and to this many times what it wants.
-_SLOW_BYTES, _SLOW_FACTOR = 4 << 20, 8
+_SLOW_BYTES, _SLOW_FACTOR = 8 << 20, 16
 # Reads are hurried until they have made this many requests, and again after a calm this long.
 _HURRIED_REQUESTS, _CALM_SECONDS = 256, 5.0
 
@@ -164,10 +164,10 @@ class Hurry:
     def __init__(self) -> None:
         self._left, self._last = 0, -math.inf
 
-    def allows(self, ranges: int, wanted_bytes: int, piece_bytes: int, now: float) -> bool:
-        """Decides for a read that found little in the cache, and lacks these ranges."""
-        if piece_bytes < max(_SLOW_BYTES, _SLOW_FACTOR * wanted_bytes):
+    def allows(self, sizes: list[int], piece_bytes: int, now: float) -> bool:
+        """Decides for a read that found little in the cache, and lacks ranges of these sizes."""
+        if piece_bytes < max(_SLOW_BYTES, _SLOW_FACTOR * sum(sizes)):
             return False
         left = _HURRIED_REQUESTS if now > self._last + _CALM_SECONDS else self._left
-        self._left, self._last = left - ranges, now
+        self._left, self._last = left - len(sizes), now
         return left > 0

@@ -79,6 +79,7 @@ def test_a_harmed_spill_file_is_decoded_again(opened, tmp_path, monkeypatch, har
     source = opened()
     assert_shuffles(source)
     for path in spilled(tmp_path):
+        path.chmod(0o600)
         harm(path)
     decodes = count_decodes(monkeypatch)
     assert_shuffles(source)

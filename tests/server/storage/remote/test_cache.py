@@ -159,6 +159,7 @@ def test_damaged_entries_are_fetched_again_and_replaced(uploads, proxy, format, 
     expected = epoch(source)
     for number, path in enumerate(entries(tmp_path)):
         good = path.read_bytes()
+        path.chmod(0o600)
         path.write_bytes([good[::-1], good[:100], b"", bytes(len(good))][number % 4])
     assert epoch(source) == expected
     assert "is damaged" in caplog.text
