@@ -84,7 +84,7 @@ class Decoder:
         found = None
         try:
             for number, batch in zip(group.pages, self._decode(group), strict=True):
-                counters.add(("decoded_bytes",), batch.get_total_buffer_size())
+                counters.add(("decoded_bytes",), batch.nbytes)
                 self._cache.put(self._keys[group.shard] ^ number, batch)
                 found = batch if number == page else found
         except CorruptDataError as error:

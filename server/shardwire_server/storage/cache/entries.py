@@ -122,7 +122,7 @@ def write_entry(path: str, partial: str, data: memoryview, trailer: bytes) -> No
         try:
             os.replace(partial, path)
         except FileNotFoundError:
-            os.mkdir(os.path.dirname(path))
+            os.makedirs(os.path.dirname(path), exist_ok=True)
             os.replace(partial, path)
     except OSError:
         with contextlib.suppress(OSError):

@@ -4,6 +4,7 @@ One call tells about all of them, where a look at each entry's status would cost
 record. An entry is read-only, so a change of its mode comes before a write by anyone but root.
 """
 
+import contextlib
 import ctypes
 import os
 import select
@@ -11,6 +12,7 @@ import struct
 from collections.abc import Iterator
 
 from shardwire_server.storage.cache.entries import quick_libc
+from shardwire_server.storage.cache.room import SUBFOLDERS
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _DELETE = 0x2, 0x4, 0x8, 0x40, 0x200
 _MOVED_TO, _UNMOUNT, _OVERFLOW = 0x80, 0x2000, 0x4000
@@ -29,12 +31,21 @@ class Watch:
         self._descriptor: int = quick_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
         if self._descriptor < 0:
             raise OSError("inotify is not available")
+        self._numbers: set[int] = set()
 
-    def add(self, folder: str) -> bool:
-        """Watches a folder from now on, if that is possible. Doing so again is harmless."""
-        return bool(
-            quick_libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _EVENTS) >= 0
-        )
+    def add(self, subfolder: str) -> bool:
+        """Watches a subfolder and the others from now on. False if this one cannot be watched."""
+        if (number := self._add(subfolder)) >= 0 and number not in self._numbers:
+            self._numbers = {number}  # it is the first, or the folder has been made anew
+            for other in range(SUBFOLDERS):
+                path = f"{os.path.dirname(subfolder)}/{other:02}"
+                with contextlib.suppress(OSError):
+                    os.mkdir(path)
+                self._numbers.add(self._add(path))
+        return number >= 0
+
+    def _add(self, folder: str) -> int:
+        return int(quick_libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _EVENTS))
 
     def wait(self) -> None:
         """Returns once there is news."""

@@ -1,0 +1,147 @@
+"""Cached pieces are checked once, read from their pages, and dropped when their files change."""
+
+import os
+import shutil
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shardwire_server.storage.cache import mapped, watch
+from shardwire_server.storage.cache.entries import OpenEntry
+from shardwire_server.storage.disk_cache import disk_cache, key_for
+from shardwire_server.storage.files import Entry
+from shardwire_server.storage.remote.cached import CachedPieces
+from shardwire_server.storage.remote.pieces import cut, hinted_pieces
+from support.waiting import eventually
+
+SIZE, PIECE = 3 << 19, 100_000
+DATA = np.random.default_rng(0).integers(1, 256, SIZE, np.uint8)
+
+
+def cached_in(folder, capacity=1 << 30, name="a"):
+    cache = disk_cache(str(folder), capacity)
+    return CachedPieces(cache, "", [Entry(name, SIZE)], np.array([SIZE]))
+
+
+def parts_of(ranges):
+    starts, sizes = np.array(ranges, np.int64).reshape(-1, 2).T
+    return cut(np.zeros_like(starts), starts, sizes)
+
+
+def keep(cached, ranges):
+    pieces = hinted_pieces(parts_of(ranges), np.array([SIZE]))
+    cached.keep({piece: DATA[piece.start :][: piece.size].data for piece in pieces})
+
+
+def gathered(cached, ranges):
+    """Tells which parts were mapped, and checks their bytes."""
+    parts = parts_of(ranges)
+    found = cached.gather(parts, out := np.zeros(parts.sizes.sum(), np.uint8))
+    for _, start, size, place in zip(*parts.only(found), strict=True):
+        assert np.array_equal(out[place : place + size], DATA[start : start + size])
+    return found.tolist()
+
+
+def from_disk(cached, start, size):
+    out = np.zeros(size, np.uint8)
+    found = not cached.read(0, [(start, out.data)])
+    assert not found or np.array_equal(out, DATA[start : start + size])
+    return found
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+spans = st.tuples(st.integers(0, SIZE - 1), st.integers(1, 300_000)).map(
+    lambda span: (span[0], min(span[1], SIZE - span[0]))
+)
+
+
+@settings(max_examples=30)
+@given(st.lists(spans, min_size=1, max_size=6), st.lists(spans, max_size=6), st.uuids())
+def test_any_pieces_give_right_bytes_and_the_last_is_found(folder, kept, wanted, name):
+    cached = cached_in(folder, name=str(name))
+    for span in kept:
+        keep(cached, [span])
+    gathered(cached, wanted)
+    assert all(gathered(cached, kept[-1:]))
+    for _, start, size, _ in zip(*parts_of(kept[-1:]), strict=True):
+        assert from_disk(cached_in(folder, name=str(name)), int(start + size // 2), 1)
+
+
+def test_an_entry_is_checked_when_it_is_mapped_and_not_when_it_is_read(tmp_path, monkeypatch):
+    keep(cached_in(tmp_path), [(0, PIECE)])
+    cached = cached_in(tmp_path)
+    assert gathered(cached, [(5, 10)]) == [False]
+    assert from_disk(cached, 5, 10)
+    monkeypatch.delattr(OpenEntry, "read")
+    assert gathered(cached, [(5, 10), (PIECE - 1, 2), (50_000, 9)]) == [True, False, True]
+
+
+def overwrite(path):
+    with path.open("r+b") as file:
+        file.write(b"\0")
+
+
+@pytest.mark.parametrize(
+    "harm",
+    [
+        overwrite,
+        lambda path: os.truncate(path, 0),
+        lambda path: os.truncate(path, 5),
+        lambda path: shutil.rmtree(path.parent.parent),
+    ],
+    ids=["overwritten", "emptied", "cut", "deleted"],
+)
+def test_an_entry_that_is_harmed_while_mapped_is_a_miss(tmp_path, harm):
+    cached = cached_in(tmp_path)
+    keep(cached, [(0, PIECE)])
+    [path] = tmp_path.rglob("*.entry")
+    path.chmod(0o600)
+    assert from_disk(cached, 0, 10) and gathered(cached, [(0, 10)]) == [True]
+    harm(path)
+    assert gathered(cached, [(0, 10), (PIECE - 10, 10)]) == [False, False]
+    assert not from_disk(cached, 0, 10)
+    keep(cached, [(0, PIECE)])
+    assert gathered(cached, [(0, 10)]) == [True]
+
+
+def test_an_evicted_entry_frees_its_space_while_nobody_reads(tmp_path):
+    keep(cached_in(tmp_path), [(0, PIECE)])
+    [path] = tmp_path.rglob("*.entry")
+    assert str(path) in Path("/proc/self/maps").read_text()
+    path.unlink()
+    eventually(lambda: str(path) not in Path("/proc/self/maps").read_text())
+
+
+def test_reading_a_mapped_entry_keeps_it_from_eviction(tmp_path):
+    cached = cached_in(tmp_path, capacity=20 * PIECE)
+    keep(cached, [(0, PIECE), (PIECE, PIECE)])
+    for number in range(100):
+        cached.cache.write(key_for(number), bytes(PIECE))
+        assert gathered(cached, [(0, 10)]) == [True]
+        if number % 4 == 0:
+            time.sleep(0.01)  # a tick of the file system's clock
+    assert not from_disk(cached, PIECE, 10)
+
+
+def test_with_every_slot_taken_only_a_needed_piece_replaces_another(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapped, "_SLOTS", 2)
+    cached, firsts = cached_in(tmp_path), [(at * PIECE, 10) for at in range(3)]
+    keep(cached, [(at * PIECE, PIECE) for at in range(3)])
+    assert from_disk(cached, 0, 10)
+    assert gathered(cached, firsts) == [False, True, True]
+
+
+def test_without_inotify_every_read_is_checked(tmp_path, monkeypatch):
+    monkeypatch.setattr(watch.quick_libc, "inotify_init1", lambda _: -1)
+    cached = cached_in(tmp_path)
+    keep(cached, [(0, PIECE)])
+    assert from_disk(cached, 0, 10)
+    assert gathered(cached, [(0, 10)]) == [False]
