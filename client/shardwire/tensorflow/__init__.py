@@ -19,7 +19,7 @@ from shardwire.order.plan import Plan, check_plan_length
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
 from shardwire.sources.source import Source, check_source
 from shardwire.tensorflow.specs import spec_of
-from shardwire.tensorflow.tensors import batch_of
+from shardwire.tensorflow.tensors import batch_of, check_all_kept
 from shardwire_core.errors import ConfigError
 from shardwire_core.indices import Indices
 
@@ -43,7 +43,7 @@ def dataset(
 
     Columns keep their types, except that decimals are `float64`, dates `int32` days since 1970, and
     other times `int64` microseconds. Lists and token documents are ragged. Mapped and pickled
-    records are inferred from the first 32; a size that first differs later is an error.
+    records are inferred from the first 32; a size or a key that differs later is an error.
     Errors arrive as `tf.errors.OpError`, with the original class and text in the message.
 
     Args:
@@ -73,6 +73,8 @@ def dataset(
     def batches() -> Iterator[Any]:
         with source.stream(plan, max_bytes) as stream:
             for records in stream:
+                if element_spec is None:
+                    check_all_kept(records, spec, (source.name,))
                 yield batch_of(records, spec, fill or {}, (source.name,))
 
     result = tf.data.Dataset.from_generator(batches, output_signature=spec)

@@ -17,7 +17,7 @@ from shardwire.views.dataset import DatasetView
 from shardwire.views.joined import Joined
 from shardwire.views.selected import Selected
 from shardwire.views.view import View
-from shardwire_core.errors import ConfigError
+from shardwire_core.errors import ConfigError, list_some
 from shardwire_core.tables import codecs
 
 _SAMPLE_RECORDS = 32  # enough to notice most shapes that vary, and still one fetch
@@ -73,10 +73,15 @@ def _sample(source: Source) -> list[Any]:
 
 
 def _table_spec(source: Source, decoders: Sequence[_Tabular]) -> dict[str, Any]:
-    decoder = decoders[0]
+    decoder, names = decoders[0], [set(each.schema.names) for each in decoders]
+    if partial := sorted(set.union(*names) - set.intersection(*names)):
+        raise ConfigError(
+            f"Only some parts of {source.name!r} have {list_some(map(repr, partial))}. Make them "
+            "alike with `columns` or `map`, or give an element_spec of the columns to keep."
+        )
     spec, sample = {}, _sample(source) if decoder.codecs else []
     for name in decoder.schema.names:
-        column = _common_field([d.schema.field(name) for d in decoders if name in d.schema.names])
+        column = _common_field([d.schema.field(name) for d in decoders])
         path, codec = (source.name, column.name), decoder.codecs.get(column.name)
         if codec is None or (codec.name == codecs.SCALAR and not codec.dtype):
             spec[column.name] = _column_spec(column, [], path, any(d.tensors for d in decoders))

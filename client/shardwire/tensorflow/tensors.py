@@ -43,6 +43,26 @@ def batch_of(values: list[Any], spec: Any, fill: Mapping[str, Any], path: FieldP
         ) from None
 
 
+def check_all_kept(values: list[Any], spec: Any, path: FieldPath) -> None:
+    """Refuses a field that an inferred spec lacks, since the records it came from lacked it."""
+    if not isinstance(spec, Mapping | tuple):
+        return
+    keys = spec.keys() if isinstance(spec, Mapping) else range(len(spec))
+    for value in values:
+        if isinstance(value, list) and isinstance(spec, Mapping):  # of structs
+            check_all_kept(value, spec, path)
+        elif isinstance(value, Mapping | tuple) and len(value) > len(spec):
+            found = value if isinstance(value, Mapping) else range(len(value))
+            extra = next(key for key in found if key not in keys)
+            raise ConfigError(
+                f"Only some records have {named((*path, extra))}. Make them alike with `map`, or "
+                "give an element_spec of the fields to keep."
+            )
+    for key in keys:
+        if isinstance(spec[key], Mapping | tuple):
+            check_all_kept(field_of(values, key, path), spec[key], (*path, key))
+
+
 def field_of(values: list[Any], key: Any, path: FieldPath) -> list[Any]:
     """That field of each value. A list of structs gives a list of fields."""
 

@@ -189,6 +189,24 @@ def test_a_concat_has_the_types_that_hold_all_its_parts(tmp_path):
 
 
 @apart
+def test_a_field_that_only_later_records_have_is_not_left_out_unasked(tmp_path):
+    import tensorflow as tf
+
+    parts = [{"x": [1]}, {"x": [2], "extra": [3]}]
+    for at, columns in enumerate(parts):
+        (tmp_path / str(at)).mkdir()
+        parts[at] = shardwire.open(write_table(tmp_path / str(at), columns))
+    joined = shardwire.concat(parts)
+    with pytest.raises(shardwire.ConfigError, match=r"Only some parts .* 'extra'"):
+        whole(joined)
+    for shape in (dict, lambda row: tuple(row.values()), lambda row: {"boxes": [row]}):
+        with pytest.raises(tf.errors.OpError, match=r"Only some records have"):
+            whole(joined.map(shape))
+    _, batch = whole(joined, element_spec={"x": tf.TensorSpec([None], tf.int64)})
+    assert batch["x"].numpy().tolist() == [1, 2]
+
+
+@apart
 def test_codec_columns_are_decoded_and_filled(tmp_path):
     image = np.arange(6, dtype=np.uint8).reshape(2, 3)
     columns = {"image": [npy(image), None], "points": [npy(image), npy(image[:1])]}
