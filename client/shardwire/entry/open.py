@@ -15,7 +15,7 @@ from shardwire_core.progress import if_long
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.settings import Settings
 from shardwire_server.config.spec import PathLike, Paths, spec_from_value
-from shardwire_server.formats import choose_format, format_by_suffix
+from shardwire_server.formats import OPEN_FILE_FORMAT, choose_format, format_by_suffix
 from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing
 
@@ -75,7 +75,7 @@ def open(
     if is_open_file(paths):
         file = OnDisk(paths)
         if format is None and not format_by_suffix(file.path):
-            format = "pickle"
+            format = OPEN_FILE_FORMAT.name
         return opened(file.path, file)
     listed = list(paths) if isinstance(paths, Iterator) else paths  # it is looked at twice
     if not (instructions := instructions_in(listed)):

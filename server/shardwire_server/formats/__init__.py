@@ -39,6 +39,8 @@ _TABLE: tuple[Format[Any], ...] = (
     tokens.FORMAT,
 )
 FORMATS = {format.name: format for format in _TABLE}
+# Of an open file whose name shows none, as Chainer's datasets of pickles are given.
+OPEN_FILE_FORMAT: Format[Any] = pickles.FORMAT
 
 
 def choose_format(listing: Listing) -> Format[Any]:
