@@ -157,9 +157,7 @@ class Contract:
     def test_a_cut_file_is_named_or_is_other_data(self, site, variant, way, cut):
         dataset = site.dataset(variant, cut)
         if dataset.format.shows_cuts:
-            # A server that could not open a dataset tells its clients why, in a ConfigError.
-            errors = CorruptDataError if way == "opened" else (ConfigError, CorruptDataError)
-            with pytest.raises(errors, match=dataset.files[-1].name):
+            with pytest.raises(CorruptDataError, match=dataset.files[-1].name):
                 list(site.source(dataset, way))
             return
         whole = site.dataset(variant, "whole")

@@ -59,6 +59,7 @@ def connect(
         UnavailableError: No server answers, or some shards have no holder.
         DatasetChangedError: Two servers disagree about the data, or `fingerprint` differs.
         ConfigError: No server has the dataset, or there are several and none was named.
+        CorruptDataError: No server has the dataset, since its files are damaged.
         AuthError: A token or a certificate is missing or refused.
     """
     addresses = parse_endpoints(endpoints)
@@ -119,5 +120,5 @@ def _incomplete(description: Description, found: Discovery) -> UnavailableError:
         cause = f"there is no answer from {found.describe_down()}."
     elif found.refusals:
         reason = next(iter(found.refusals.values()))
-        cause = f"{list_some(map(str, found.refusals))} did not know the dataset. {reason}"
+        cause = f"{list_some(map(str, found.refusals))} did not have the dataset open. {reason}"
     return UnavailableError(f"No server holds {files} of {description.name!r}; {cause}")

@@ -2,7 +2,15 @@
 
 from google.protobuf.message import DecodeError
 
-from shardwire_core.errors import AuthError, UnavailableError, error_named
+from shardwire_core.errors import (
+    AuthError,
+    ConfigError,
+    CorruptDataError,
+    DatasetChangedError,
+    ShardwireError,
+    UnavailableError,
+    error_named,
+)
 from shardwire_core.text import one_line
 from shardwire_protos.checksum import GarbledError, check_seal
 from shardwire_protos.v1 import shardwire_pb2 as pb
@@ -20,6 +28,12 @@ class CredentialsError(AuthError):
     """This client and a server do not accept each other. Unlike a store's refusal, it is final."""
 
     reason = "credentials"
+
+
+def lacks_dataset(error: ShardwireError) -> bool:
+    """Whether this answer to Describe is from a server that is up, but has no such dataset open."""
+    reasons = ConfigError | CorruptDataError | DatasetChangedError | AuthError
+    return isinstance(error, reasons) and not isinstance(error, CredentialsError)
 
 
 def reported_error(message: bytes, seed: int, server: str) -> Exception:

@@ -4,7 +4,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from shardwire_core import counters
-from shardwire_core.errors import ConfigError, ShardwireError, list_some, unknown_name
+from shardwire_core.errors import (
+    ConfigError,
+    ShardwireError,
+    UnavailableError,
+    list_some,
+    unknown_name,
+)
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.format import Host
@@ -56,3 +62,15 @@ class Catalog:
                 f"Name one of the datasets: {list_some(live, 20) or 'there are none'}."
             )
         return next(iter(live.values()))
+
+    def find_again(self, name: str) -> Dataset:
+        """Like `find`, for a client that has seen the dataset described, here or elsewhere.
+
+        If it did not open, this server just lacks it, so that the client asks the others.
+        """
+        try:
+            return self.find(name)
+        except (ConfigError, UnavailableError):
+            raise
+        except ShardwireError as error:
+            raise ConfigError(*error.args) from None

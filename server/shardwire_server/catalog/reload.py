@@ -179,8 +179,6 @@ def _loading(name: str) -> UnavailableError:
 
 
 def _note_failure(name: str, slot: _Slot[_T], error: Exception) -> None:
-    known = isinstance(error, ShardwireError)
-    slot.fault = str(error) if known else f"Dataset {name!r} failed with {error!r}."
-    # To a client this server just lacks the dataset, so that it asks the others.
-    kind = UnavailableError if isinstance(error, UnavailableError) else ConfigError
-    slot.state = kind(slot.fault)
+    if not isinstance(error, ShardwireError):
+        error = ConfigError(f"Dataset {name!r} failed with {error!r}.")
+    slot.fault, slot.state = str(error), error.replace()

@@ -23,7 +23,7 @@ class Fetch:
 
     def __init__(self, catalog: Catalog, message: bytes, direct: bool = False) -> None:
         self.request = unpack_request(message)
-        self.dataset = catalog.find(self.request.dataset)
+        self.dataset = catalog.find_again(self.request.dataset)
         self._seed, self._direct = seed_for(message), direct
 
     def select(self, apart: bool = False) -> int:

@@ -1,4 +1,5 @@
 import contextlib
+import gzip
 import json
 import os
 import signal
@@ -6,10 +7,11 @@ import threading
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import shardwire
-from shardwire import ConfigError, DatasetChangedError, UnavailableError
+from shardwire import ConfigError, CorruptDataError, DatasetChangedError, UnavailableError
 from support.cluster import Node, endpoints, running
 from support.commands import endpoint_of, fails, run, started, succeeds
 from support.processes import SERVE, children_of, has_ended
@@ -159,6 +161,51 @@ def test_a_bad_entry_stops_the_start_unless_told_to_keep_going(tmp_path, other_p
         b"None of the datasets"
         in run("serve", "--config", config, "--keep-going", "--port=0").stderr
     )
+
+
+def test_a_replica_whose_copy_is_cut_says_so_and_is_passed_over(tmp_path):
+    nodes = []
+    for name in ("cut", "whole"):
+        write_shards(tmp_path / f"{name}.bagz", OTHER)
+        (config := tmp_path / f"{name}.toml").write_text(toml(a=f"{name}.bagz", b="whole.bagz"))
+        nodes.append(Node("--config", config, "--keep-going"))
+    os.truncate(tmp_path / "cut.bagz", 101)
+    with running(*nodes):
+        with pytest.raises(CorruptDataError, match=r"cut\.bagz"):
+            shardwire.connect(nodes[0].endpoint, "a")
+        with shardwire.connect(endpoints(nodes), "a") as source:
+            assert (list(source), source.stats()["retries"]) == (OTHER, 0)
+
+
+def test_side_files_that_change_count_only_once_the_dataset_is_added_again(tmp_path):
+    def publish(ends, mask):
+        rows = "".join(f"{start},{end}\n" for start, end in zip([0, *ends], ends, strict=False))
+        (tmp_path / "a.csv.gz").write_bytes(gzip.compress(rows.encode()))
+        np.array(mask, bool).tofile(tmp_path / "new")
+        os.rename(tmp_path / "new", tmp_path / "mask.npy")
+
+    def masks(records):
+        return [record["label_mask"].tolist() for record in records]
+
+    np.array([5, 6, 7], "uint16").tofile(tmp_path / "a.npy")
+    publish([1, 3], [1, 1, 0])
+    entry = toml(a="a.npy") + "dtype = 'uint16'\nsidecar = true\nlabel_mask_paths = 'mask.npy'\n"
+    (config := tmp_path / "data.toml").write_text(entry)
+    with following(config) as (_, endpoint, _):
+        old = shardwire.connect(endpoint, "a")
+        publish([2, 3], [0, 1, 1])
+        assert masks(old) == masks(read(endpoint, "a")) == [[1], [1, 0]]
+        config.write_text("[datasets]")
+        eventually(lambda: not read(endpoint, "a"))
+        config.write_text(entry)
+        assert masks(eventually(lambda: read(endpoint, "a"))) == [[0, 1], [1]]
+        with pytest.raises(DatasetChangedError):
+            old[0]
+        new = shardwire.connect(endpoint, "a")
+        with open(tmp_path / "mask.npy", "r+b") as mask:
+            mask.write(b"\1\0")
+        with pytest.raises(DatasetChangedError, match=r"mask\.npy"):
+            new[0]
 
 
 def test_a_slow_addition_holds_up_nothing_and_is_waited_for(tmp_path, train_paths, other_paths):

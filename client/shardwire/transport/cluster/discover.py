@@ -10,11 +10,11 @@ from typing import Any
 from shardwire.transport.cluster.retry import RetryTimer
 from shardwire.transport.credentials import Credentials
 from shardwire.transport.endpoints import Address, is_name
-from shardwire.transport.failures import CredentialsError
+from shardwire.transport.failures import CredentialsError, lacks_dataset
 from shardwire.transport.grpc.link import GrpcLink
 from shardwire.transport.lookup import look_up, without_other_families
 from shardwire_core.backoff import Backoff
-from shardwire_core.errors import AuthError, ConfigError, UnavailableError, list_some
+from shardwire_core.errors import AuthError, ShardwireError, UnavailableError, list_some
 from shardwire_core.threads import submit, to_server
 from shardwire_protos.description import Description
 
@@ -27,8 +27,8 @@ SILENT = "no answer yet"
 @dataclass
 class Discovery:
     answers: dict[Address, list[Description]] = field(default_factory=dict)
-    # Servers that answered, but do not know the dataset.
-    refusals: dict[Address, ConfigError] = field(default_factory=dict)
+    # Servers that answered, but do not know the dataset or could not open it.
+    refusals: dict[Address, ShardwireError] = field(default_factory=dict)
     # Why each of the others gave no answer. A name that has no address stands for itself.
     failures: dict[Address, str] = field(default_factory=dict)
 
@@ -79,7 +79,9 @@ def discover(
             found.failures[address] = str(error)
         except CredentialsError as error:
             raise AuthError(*error.args, reason=error.reason) from None
-        except ConfigError as error:
+        except ShardwireError as error:
+            if not lacks_dataset(error):
+                raise
             found.refusals[address] = error
         else:
             if isinstance(target, Address):

@@ -16,11 +16,11 @@ import numpy as np
 from shardwire.transport.cluster.assembly import compare
 from shardwire.transport.cluster.status import Status, is_replaced, probes_due
 from shardwire.transport.endpoints import Address, is_name
-from shardwire.transport.failures import CredentialsError
+from shardwire.transport.failures import CredentialsError, lacks_dataset
 from shardwire.transport.link import Link, LinkOptions
 from shardwire.transport.lookup import look_up
 from shardwire_core.arrays import Mask
-from shardwire_core.errors import ConfigError, ShardwireError
+from shardwire_core.errors import ShardwireError
 from shardwire_core.threads import submit, to_server
 from shardwire_protos.description import Description
 
@@ -108,21 +108,25 @@ class Prober:
         try:
             [theirs] = replica.link.grpc.describe(ours.name, _PROBE_DEADLINE_SECONDS)
             (held, changed), lacks = compare(ours, theirs), False
-        except ConfigError:  # it has retired the dataset, or has yet to be given it
-            held, changed, lacks = np.zeros_like(replica.held), replica.held | replica.changed, True
         except ShardwireError as error:
-            with self.lock:
-                replica.mark_down(str(error), now := time.monotonic())
-                replica.probed_at, replica.lacked_at = started, None
-                replica.next_probe = now + replica.backoff.next()
-                replica.refusal = error.replace() if isinstance(error, CredentialsError) else None
-            return
+            if not lacks_dataset(error):
+                self._note_down(replica, error, started)
+                return
+            # It has retired the dataset, has yet to be given it, or could not open it.
+            held, changed, lacks = np.zeros_like(replica.held), replica.held | replica.changed, True
         with self.lock:
             if (changed & ~replica.changed).any():
                 _log.warning("%s now has other data for %r.", replica.address, ours.name)
             replica.held, replica.changed = held, changed
             replica.down_since, replica.probed_at, replica.refusal = None, started, None
             replica.lacked_at = time.monotonic() if lacks else None
+
+    def _note_down(self, replica: Replica, error: ShardwireError, probed_at: float) -> None:
+        with self.lock:
+            replica.mark_down(str(error), now := time.monotonic())
+            replica.probed_at, replica.lacked_at = probed_at, None
+            replica.next_probe = now + replica.backoff.next()
+            replica.refusal = error.replace() if isinstance(error, CredentialsError) else None
 
     def _look_up(self, name: str) -> None:
         try:
