@@ -40,7 +40,7 @@ def inspect(
 ) -> None:
     """Describe a dataset: its size, columns, lengths and a few records.
 
-    The format, files, records, tokens and stored bytes are exact. The rest is from a random sample,
+    The format, files, records, tokens and bytes are exact. The rest is from a random sample,
     which ends at 1,000 records, 3 seconds or 256 MiB, and leaves out records of over 32 MiB. A
     pickle that needs --allow-pickle is shown as its size and class. Fails, after printing, if a
     sampled record cannot be read; `check` reads them all.

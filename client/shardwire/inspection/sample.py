@@ -71,6 +71,9 @@ def _read(
         parents, indices = view.route(indices)
         view = view.parents[parents[0]]
     if not isinstance(view, DatasetView):  # it makes records of its own, such as windows
+        size = sum(dataset.description.size for dataset in view.datasets)
+        if size > LARGEST_RECORD_BYTES * view.length:
+            return TooLarge()
         traits, records = view.datasets[0].traits, view.read(indices, MOST_BYTES, cancelled)
         return _with_length(records, traits, records.size)
     shards = view.description.shard_map

@@ -13,7 +13,7 @@ from shardwire.records.cells import Codec
 from shardwire.records.tensors import has_tensors, shaped_values
 from shardwire.records.unischema import codecs_of
 from shardwire_core.arrays import Ints
-from shardwire_core.errors import ConfigError, CorruptDataError
+from shardwire_core.errors import ConfigError, CorruptDataError, list_some
 from shardwire_core.tables import codecs
 from shardwire_core.tables.streams import row_streams
 from shardwire_protos.description import Description
@@ -124,8 +124,12 @@ def data_bytes(packed: Packed) -> int:
 
 def column_types(description: Description) -> dict[str, str]:
     decoder = TableDecoder(description)
-    coded = {name: f"{codec.name} in " for name, codec in decoder.codecs.items()}
-    return {field.name: f"{coded.get(field.name, '')}{field.type}" for field in decoder.schema}
+    types = {field.name: str(field.type) for field in decoder.schema}
+    for name, codec in decoder.codecs.items():
+        types[name] += f" ({codec.name})"
+    for name in types.keys() & decoder.class_names.keys():
+        types[name] += f" ({list_some(decoder.class_names[name])})"
+    return types
 
 
 class _Rows:

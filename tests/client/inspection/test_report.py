@@ -72,6 +72,11 @@ def test_a_table_has_its_declared_types_and_its_rows_do_not_count_the_schema(tmp
     assert [each.type for each in report_on(source[:0]._view).columns] == ["int64", "string"]
 
 
+def test_a_columns_type_names_its_classes(samples):
+    source = shardwire.open(samples / "more/arrow/hf_dict/train")
+    assert report_on(source._view).columns[1].type == "int64 (oak, fern)"
+
+
 def test_keys_that_are_data_do_not_make_endless_columns(tmp_path):
     values = [{f"{at}-{key}": 1 for key in range(150)} for at in range(3)]
     report = report_on(lines(tmp_path / "a.jsonl", values)._view)
@@ -102,6 +107,9 @@ def test_huge_records_are_passed_over(tmp_path):
     source = shardwire.open(tmp_path, format="objects")
     assert "It leaves out 1 of over 32 MiB" in Page(source).text
     assert source.stats()["bytes"] == 0
+    tokens = shardwire.open(tmp_path / "film", format="tokens", dtype="uint16", check_tokens=False)
+    assert report_on(tokens.windows(1 << 28)._view).too_large == 1
+    assert tokens.stats()["bytes"] == 0
 
 
 def test_a_huge_record_among_small_ones_is_not_decoded(tmp_path, monkeypatch):

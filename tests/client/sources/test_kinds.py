@@ -9,6 +9,7 @@ import pytest
 import shardwire
 from shardwire.cli.records import as_bytes, for_inspection
 from shardwire.sources.kinds import KINDS, Kind, source_for
+from shardwire.sources.scan import as_row
 from shardwire_protos.fetch import Records
 from support.shards import write_shards
 
@@ -39,6 +40,16 @@ def test_a_new_kind_is_one_decoder_and_one_line(tmp_path, monkeypatch):
     source = described_as(tmp_path / "b.bag", kind="trial")
     assert list(pickle.loads(pickle.dumps(source))) == source.get_batch(range(3)) == VALUES
     assert (list(for_inspection(source, False)), list(as_bytes(source))) == (VALUES, STORED)
+
+
+def test_a_record_of_any_kind_has_named_columns():
+    records = [b"a", shardwire.Object("b", "k", b"a"), {"x": 1}, [1]]
+    assert list(map(as_row, records)) == [
+        {"data": b"a"},
+        {"bucket": "b", "key": "k", "data": b"a"},
+        {"x": 1},
+        {"item": [1]},
+    ]
 
 
 def test_a_blank_record_has_the_fields_and_types_of_all(tmp_path):
