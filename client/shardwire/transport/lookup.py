@@ -3,8 +3,8 @@
 import socket
 from collections.abc import Iterable
 
+from shardwire.transport.call import NoAnswerError
 from shardwire.transport.endpoints import Address, is_name, split
-from shardwire.transport.failures import NoAnswerError
 from shardwire.transport.grpc import channels
 
 

@@ -1,13 +1,18 @@
-"""Asks one replica for records, and notes what its answer shows about it."""
+"""Asks the replicas of a route, and others too if they are late, and notes which ones fail."""
 
 import logging
+import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from functools import partial
 
 from shardwire.transport import Fetch
-from shardwire.transport.cluster.probes import Replica
-from shardwire.transport.cluster.replicas import Replicas
+from shardwire.transport.call import Call, CredentialsError, NoAnswerError
+from shardwire.transport.cluster.replicas import Replica, Replicas, Route
 from shardwire.transport.cluster.retry import RetryTimer
-from shardwire.transport.failures import CredentialsError, NoAnswerError
+from shardwire.transport.scatter import read_parts
 from shardwire_core.arrays import Ints, distinct
 from shardwire_core.errors import (
     AuthError,
@@ -17,11 +22,13 @@ from shardwire_core.errors import (
     ShardwireError,
     UnavailableError,
 )
+from shardwire_core.threads import Group, try_submit
 from shardwire_protos.checksum import GarbledError
-from shardwire_protos.fetch import Packed, Records
+from shardwire_protos.fetch import Packed, Records, pack_request
 
 # A link that damages this many messages in a row counts as down.
 _GARBLED_TRIES = 4
+_FIRST_CALLS, _HEDGES = Group("calls that may be hedged", 20), Group("hedges", 8)
 
 _log = logging.getLogger("shardwire")
 
@@ -38,18 +45,66 @@ class Attempt:
     """What the calls for one fetch share."""
 
     def __init__(self, replicas: Replicas, timer: RetryTimer) -> None:
-        self.replicas, self._timer = replicas, timer
+        self._replicas, self._timer = replicas, timer
         # Replicas that are up but cannot give these records, and what they said.
         self.refusals: dict[Replica, Exception] = {}
         self.started = time.monotonic()
 
-    def ask(self, replica: Replica, fetch: Fetch) -> Records:
+    def read(self, route: Route, fetch: Fetch) -> Records:
+        """Returns the leading records of a complete route, or raises TryElsewhere."""
+
+        def ask(replica: Replica, part: Fetch) -> Records:
+            started = time.perf_counter()
+            try:
+                return self._hedged(replica, part)
+            finally:
+                fetch.counters.note_call(replica.address.numeric, started)
+
+        return _ask_each(ask, route, fetch)
+
+    def _hedged(self, replica: Replica, fetch: Fetch) -> Records:
+        replicas = self._replicas
+        size = min(replicas.description.stored_size(len(fetch.shards)), fetch.reply_bytes)
+        if (delay := replicas.late_after(replica, fetch.shards, size)) is None:
+            return self._ask(replica, fetch)
+        racing = replace(fetch, cancelled=threading.Event())
+        if not (first := try_submit(_FIRST_CALLS, partial(self._ask, replica, racing))):
+            return self._ask(replica, fetch)
+        calls: dict[Future[Records], set[Replica]] = {first: {replica}}
+        overdue = False
+        try:
+            while not fetch.cancelled.is_set():
+                done, _ = wait(calls, timeout=delay, return_when=FIRST_COMPLETED)
+                for call in sorted(done, key=lambda call: call.exception() is not None):
+                    del calls[call]
+                    if not calls or not isinstance(call.exception(), TryElsewhere):
+                        return call.result()
+                if done:
+                    continue
+                if not overdue:  # other fetches avoid it from now on, with or without a hedge
+                    overdue = True
+                    replicas.count(replica, overdue=1)
+                    first.add_done_callback(lambda _: replicas.count(replica, overdue=-1))
+                route = replicas.route(fetch.shards, set(self.refusals).union(*calls.values()))
+                ask_others = partial(_ask_each, self._ask, route, racing)
+                if (
+                    route.complete
+                    and replicas.may_hedge()
+                    and (hedge := try_submit(_HEDGES, ask_others))
+                ):
+                    calls[hedge] = route.asked
+                    fetch.counters.add(replica.address.numeric, hedges=1)
+            raise TryElsewhere
+        finally:
+            racing.cancelled.set()
+
+    def _ask(self, replica: Replica, fetch: Fetch) -> Records:
         """Returns the replica's records, decoded, or raises TryElsewhere."""
         endpoint = replica.address.numeric
         try:
             packed = self._call(replica, fetch)
         except (UnavailableError, GarbledError) as error:
-            with self.replicas.lock:
+            with self._replicas.lock:
                 replica.mark_down(str(error), time.monotonic())
             fetch.counters.add(endpoint, retries=1)
             raise WentDown(f"no answer from {replica.address} ({error})") from None
@@ -64,7 +119,7 @@ class Attempt:
                 refusal = error.replace(f"{replica.address}: {error}")
         if isinstance(refusal, ConfigError):  # it had the dataset when the source was made
             refusal = DatasetChangedError(*refusal.args)
-            with self.replicas.lock:
+            with self._replicas.lock:
                 replica.mark_changed(slice(None))
         elif isinstance(refusal, DatasetChangedError):
             self._avoid_changed_shard(replica, fetch.shards, refusal)
@@ -74,32 +129,32 @@ class Attempt:
 
     def _avoid_changed_shard(self, replica: Replica, asked: Ints, error: ShardwireError) -> None:
         """Steers later fetches away from the shard at fault, where it is clear which that is."""
-        names = self.replicas.description.shard_map.names
+        names = self._replicas.description.shard_map.names
         shards = distinct(asked, len(names)).tolist()
         suspects = shards if len(shards) == 1 else [s for s in shards if names[s] == error.shard]
-        with self.replicas.lock:
+        with self._replicas.lock:
             if len(suspects) == 1 and replica.held[suspects[0]]:
                 _log.warning("%s", error)
                 replica.mark_changed(suspects[0])
 
     def _call(self, replica: Replica, fetch: Fetch) -> Packed:
-        replicas, timer, endpoint = self.replicas, self._timer, replica.address.numeric
-        request, started, garbled = fetch.request(replicas.description), time.monotonic(), 0
+        replicas, timer, endpoint = self._replicas, self._timer, replica.address.numeric
+        message = pack_request(fetch.request(replicas.description))
+        started, garbled = time.monotonic(), 0
 
         def keep_waiting() -> bool:
             nonlocal garbled
             garbled = 0
             timer.progressed()
-            timer.log_wait(request.dataset, lambda: f"{endpoint} is still loading them")
+            timer.log_wait(replicas.description.name, lambda: f"{endpoint} is still loading them")
             return not fetch.cancelled.is_set()
 
         replicas.count(replica, running=1)
         try:
             while not fetch.cancelled.is_set():
+                call = Call(message, len(fetch.shards), timer.deadline, fetch.apart, keep_waiting)
                 try:
-                    packed, direct = replica.link.fetch(
-                        request, timer.deadline, fetch.apart, keep_waiting
-                    )
+                    packed, direct = replica.link.fetch(call)
                 except NoAnswerError as error:
                     if error.reported:
                         timer.load_failed()
@@ -120,3 +175,13 @@ class Attempt:
             raise TryElsewhere
         finally:
             replicas.count(replica, running=-1)
+
+
+def _ask_each(ask: Callable[[Replica, Fetch], Records], route: Route, fetch: Fetch) -> Records:
+    if route.owners is None:
+        return ask(route.replicas[0], fetch)
+    return read_parts(
+        route.owners,
+        lambda owner, at, budget: ask(route.replicas[owner], fetch.part(at, budget)),
+        fetch.max_bytes,
+    )

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from shardwire.transport.call import CredentialsError, lacks_dataset
 from shardwire.transport.cluster.retry import RetryTimer
 from shardwire.transport.credentials import Credentials
 from shardwire.transport.endpoints import Address, is_name
-from shardwire.transport.failures import CredentialsError, lacks_dataset
 from shardwire.transport.grpc.link import GrpcLink
 from shardwire.transport.lookup import look_up, without_other_families
 from shardwire_core.backoff import Backoff

@@ -1,16 +1,46 @@
-"""Tells a fetch which replicas to ask for its records, or why there are none."""
+"""Keeps this process's list of a dataset's replicas, and tells a fetch which of them to ask.
 
+A replica that fails is left alone until it answers a describe call again. Those probes and the
+look-ups of names run in the background and are started by fetches, so an idle source has no thread.
+"""
+
+import logging
 import random
+import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from shardwire.transport.call import CredentialsError, lacks_dataset
 from shardwire.transport.cluster import routing, status
-from shardwire.transport.cluster.probes import Prober, Replica
-from shardwire_core.arrays import Ints, any_of, distinct
-from shardwire_core.errors import AuthError, list_some
+from shardwire.transport.cluster.assembly import compare
+from shardwire.transport.endpoints import Address, is_name
+from shardwire.transport.link import Link, LinkOptions
+from shardwire.transport.lookup import look_up
+from shardwire_core.arrays import Bytes, Ints, any_of, distinct
+from shardwire_core.errors import AuthError, ShardwireError, list_some
+from shardwire_core.threads import submit, to_server
+from shardwire_protos.description import Description
+
+_PROBE_DEADLINE_SECONDS = 5.0
+_NO_SHARDS = np.zeros(1, np.uint8)
+
+_log = logging.getLogger("shardwire")
+
+
+@dataclass(eq=False)
+class Replica(status.Status):
+    address: Address
+    link: Link
+
+    def mark_down(self, reason: str, now: float) -> None:
+        if self.down_since is None:
+            _log.info("%s is down: %s", self.address, reason)
+        super().mark_down(reason, now)
 
 
 class Route(NamedTuple):
@@ -31,18 +61,37 @@ class Route(NamedTuple):
 
 
 class Replicas:
-    """The replicas of one dataset, in this process. Hold `lock` to change the status of one."""
+    """`lock` guards the status of each replica, and is notified when a probe has ended.
 
-    def __init__(self, prober: Prober) -> None:
-        self.description, self.lock = prober.description, prober.lock
-        self._prober, self._all = prober, prober.replicas.values()
-        self._rng = random.Random()
-        self._hedges = routing.HedgeBudget(time.monotonic())
+    `holdings` has a bit for each shard, as servers held them at `connect`. So each worker need not
+    ask every server again.
+    """
+
+    def __init__(
+        self,
+        endpoints: Sequence[str],
+        options: LinkOptions,
+        description: Description,
+        holdings: Mapping[Address, Bytes],
+    ) -> None:
+        self.description, self._options = description, options
+        self.lock, self._rng = threading.Condition(), random.Random()
+        self._by_address: dict[str, Replica] = {}
+        self._all = self._by_address.values()
+        self._names = [endpoint for endpoint in endpoints if is_name(endpoint)]
+        self._running: set[Replica | str] = set()
+        self._looked_up_at = now = time.monotonic()
+        self._hedges = routing.HedgeBudget(now)
+        for address, bits in holdings.items():
+            self._add(address, bits)
+        for endpoint in endpoints:
+            if not is_name(endpoint):
+                self._add(Address(endpoint, endpoint))
 
     def route(self, shards: Ints, excluded: Collection[Replica]) -> Route:
         with self.lock:
             now = time.monotonic()
-            self._prober.start_due(now)
+            self._start_due(now)
             up = [r for r in self._all if r.down_since is None and r not in excluded]
             if len(up) > 1:
                 up = [up[at] for at in routing.preference([r.pace for r in up], now, self._rng)]
@@ -85,7 +134,7 @@ class Replicas:
         Raises AuthError if one that held any of the shards now refuses this client.
         """
         with self.lock:
-            self._prober.start_due(time.monotonic(), stranded=True)
+            self._start_due(time.monotonic(), stranded=True)
             self.lock.wait(seconds)
             for replica in self._all:
                 if replica.refusal and replica.probed_at >= since and replica.held[shards].any():
@@ -107,3 +156,75 @@ class Replicas:
     def close(self) -> None:
         for replica in list(self._all):
             replica.link.close()
+
+    def _start_due(self, now: float, stranded: bool = False) -> None:
+        """Starts the probes and look-ups that are due. The caller holds the lock."""
+        due, look_up_interval = status.probes_due(self._all, now, stranded)
+        for replica in due:
+            self._start(replica, partial(self._probe, replica))
+        if now - self._looked_up_at > look_up_interval:
+            self._looked_up_at = now
+            for name in self._names:
+                self._start(name, partial(self._look_up, name))
+
+    def _add(self, address: Address, bits: Bytes = _NO_SHARDS) -> None:
+        """Lists a server. One without shards is down until a probe has found what it holds."""
+        if bits.any() or address.numeric not in self._by_address:
+            held = np.unpackbits(bits, count=len(self.description.shard_map)).view(np.bool_)
+            link, now = Link(address, self._options), time.monotonic()
+            replica = Replica(address, link, held=held, changed=np.zeros_like(held))
+            replica.down_since, replica.probed_at = (None, now) if bits.any() else (now, 0.0)
+            self._by_address[address.numeric] = replica
+
+    def _start(self, key: Replica | str, work: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                work()
+            finally:
+                with self.lock:
+                    self._running.discard(key)
+                    self.lock.notify_all()
+
+        if key not in self._running:
+            self._running.add(key)
+            submit(to_server(key if isinstance(key, str) else key.address.numeric), run)
+
+    def _probe(self, replica: Replica) -> None:
+        ours, started = self.description, time.monotonic()
+        try:
+            [theirs] = replica.link.grpc.describe(ours.name, _PROBE_DEADLINE_SECONDS)
+            (held, changed), lacks = compare(ours, theirs), False
+        except ShardwireError as error:
+            if not lacks_dataset(error):
+                self._note_down(replica, error, started)
+                return
+            # It has retired the dataset, has yet to be given it, or could not open it.
+            held, changed, lacks = np.zeros_like(replica.held), replica.held | replica.changed, True
+        with self.lock:
+            if (changed & ~replica.changed).any():
+                _log.warning("%s now has other data for %r.", replica.address, ours.name)
+            replica.held, replica.changed = held, changed
+            replica.down_since, replica.probed_at, replica.refusal = None, started, None
+            replica.lacked_at = time.monotonic() if lacks else None
+
+    def _note_down(self, replica: Replica, error: ShardwireError, probed_at: float) -> None:
+        with self.lock:
+            replica.mark_down(str(error), now := time.monotonic())
+            replica.probed_at, replica.lacked_at = probed_at, None
+            replica.next_probe = now + replica.backoff.next()
+            replica.refusal = error.replace() if isinstance(error, CredentialsError) else None
+
+    def _look_up(self, name: str) -> None:
+        try:
+            addresses = look_up(name)
+        except ShardwireError:
+            return  # the addresses that are known may still work
+        with self.lock:
+            for address in addresses:
+                self._add(address)
+            for numeric, replica in list(self._by_address.items()):
+                gone = replica.address.endpoint == name and replica.address not in addresses
+                # Until it is replaced it stays, so that errors can say who is missing.
+                if gone and status.is_replaced(replica, self._all):
+                    del self._by_address[numeric]
+                    submit(to_server(numeric), replica.link.close)

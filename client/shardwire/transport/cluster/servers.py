@@ -12,8 +12,6 @@ import numpy as np
 
 from shardwire.transport import Fetch
 from shardwire.transport.cluster.attempt import Attempt, TryElsewhere, WentDown
-from shardwire.transport.cluster.hedging import read_route
-from shardwire.transport.cluster.probes import Prober
 from shardwire.transport.cluster.replicas import Replicas
 from shardwire.transport.cluster.retry import RetryTimer, Step, next_step
 from shardwire.transport.endpoints import Address
@@ -43,10 +41,9 @@ class Servers:
         holdings: Mapping[Address, Mask],
         timeout: float,
     ) -> None:
-        self._endpoints, self._options = tuple(endpoints), options
         self._description, self._timeout = description, timeout
-        # As they were at `connect`, so that each worker need not ask every server again.
-        self._holdings = {address: np.packbits(held) for address, held in holdings.items()}
+        bits = {address: np.packbits(held) for address, held in holdings.items()}
+        self._first_replicas = partial(Replicas, tuple(endpoints), options, description, bits)
         self._replicas: PerProcess[Replicas] = PerProcess()
 
     def fetch(self, fetch: Fetch) -> Records:
@@ -57,7 +54,7 @@ class Servers:
             route = replicas.route(fetch.shards, attempt.refusals)
             if route.owners is None or route.complete:
                 try:
-                    return read_route(attempt, route, fetch)
+                    return attempt.read(route, fetch)
                 except WentDown as failure:
                     if timer.expired():
                         raise self._timed_out(str(failure)) from None
@@ -97,14 +94,6 @@ class Servers:
 
     def close(self) -> None:
         (self._replicas.peek() or self._first_replicas()).close()
-
-    def _first_replicas(self) -> Replicas:
-        count = len(self._description.shard_map)
-        holdings = {
-            address: np.unpackbits(bits, count=count).astype(np.bool_)
-            for address, bits in self._holdings.items()
-        }
-        return Replicas(Prober(self._endpoints, self._options, self._description, holdings))
 
     def _timed_out(self, reason: str) -> UnavailableError:
         text = f"No records of {self._description.name!r} for {self._timeout:g} s: {reason}."

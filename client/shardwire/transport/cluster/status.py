@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import numpy as np
 
+from shardwire.transport.call import CredentialsError
 from shardwire.transport.cluster import routing
-from shardwire.transport.failures import CredentialsError
 from shardwire_core.arrays import Mask
 from shardwire_core.backoff import Backoff
 

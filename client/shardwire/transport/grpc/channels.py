@@ -17,9 +17,9 @@ from typing import NamedTuple
 
 import grpc
 
+from shardwire.transport.call import CredentialsError
 from shardwire.transport.credentials import ClearTextToken, Tls
 from shardwire.transport.endpoints import split
-from shardwire.transport.failures import CredentialsError
 from shardwire_core.errors import ConfigError
 from shardwire_protos.limits import MAX_FETCH_BYTES
 from shardwire_protos.methods import TOKEN_METADATA, TOKEN_SCHEME, keepalive_options
@@ -44,6 +44,7 @@ _QUIET_SECONDS = 5.0
 # A server that is at its limit of calls refuses the next while it still winds up the last.
 _REFUSED, _MOST_REFUSALS = "RST_STREAM with error code 7", 20
 
+_OFF = ("0", "f", "false", "n", "no")  # as gRPC reads a switch
 _NOWHERE = "ipv4:127.0.0.1:1"  # the anchor makes no call, so it never connects
 
 
@@ -165,15 +166,12 @@ def _prepare_for_forks() -> None:
 
 def check_usable() -> None:
     """Raises ConfigError in a process in which any call would hang."""
-    if _anchor is not None and _anchor_process != os.getpid() and _fork_support_is_off():
+    forked = _anchor is not None and _anchor_process != os.getpid()
+    if forked and os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in _OFF:
         raise ConfigError(
             "GRPC_ENABLE_FORK_SUPPORT is off, so gRPC would hang in this forked process; "
             "unset that variable, or start workers with spawn."
         )
-
-
-def _fork_support_is_off() -> bool:
-    return os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("0", "f", "false", "n", "no")
 
 
 def _close_before_fork() -> None:

@@ -7,10 +7,9 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health_pb2
 
-from shardwire.transport.call import Call
+from shardwire.transport.call import Call, CredentialsError, NoAnswerError, reported_error
 from shardwire.transport.credentials import Credentials
 from shardwire.transport.endpoints import Address, split
-from shardwire.transport.failures import CredentialsError, NoAnswerError, reported_error
 from shardwire.transport.grpc import channels, handshake
 from shardwire_core.errors import ShardwireError
 from shardwire_core.text import one_line

@@ -10,8 +10,7 @@ import socket
 import time
 import weakref
 
-from shardwire.transport.call import Call
-from shardwire.transport.failures import NoAnswerError
+from shardwire.transport.call import Call, NoAnswerError
 from shardwire_core.buffers import many_empty_bytes
 from shardwire_protos import lane
 from shardwire_protos.checksum import (

@@ -7,9 +7,8 @@ dialled in the background. So a lane that a firewall hides costs nothing.
 import threading
 import time
 
-from shardwire.transport.call import Call
+from shardwire.transport.call import Call, NoAnswerError
 from shardwire.transport.endpoints import split
-from shardwire.transport.failures import NoAnswerError
 from shardwire.transport.grpc.link import GrpcLink
 from shardwire.transport.lane.connection import LaneSocket
 from shardwire_core.errors import ShardwireError
