@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardwire
-from shardwire.cli.top.rates import quantile, rates
+from shardwire.cli.top import quantile, rates
 from shardwire_core.text import one_line
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from support.cluster import Node, endpoints, running

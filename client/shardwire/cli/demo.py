@@ -10,8 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -25,7 +24,6 @@ from shardwire_core.text import counted, in_units
 if TYPE_CHECKING:
     from multiprocessing.connection import Connection
 
-    from shardwire import Source
 
 SHARDS = 8
 BATCH_RECORDS = 32
@@ -33,14 +31,6 @@ BATCH_RECORDS = 32
 EPOCHS = 10
 
 _NOT_THE_LIBRARY = {"site-packages", "dist-packages", "__pycache__"}
-
-
-@dataclass(frozen=True)
-class Job:
-    source: "Source"
-    files: list[str]
-    rank: int
-    workers: int
 
 
 def demo(
@@ -78,7 +68,7 @@ def demo(
         ):
             say(f"serving them on {server.endpoint}")
             with progress("Reading", None):
-                shares, seconds = _run([Job(source, files, r, workers) for r in range(workers)])
+                shares, seconds = _run(source, files, workers)
 
     reads = Counter(index for share in shares for index in share)
     if reads != dict.fromkeys(range(len(files)), EPOCHS):
@@ -98,75 +88,56 @@ def _python_files(library: str) -> Iterator[str]:
         yield from filter(os.path.isfile, paths)  # a distribution may leave dangling links
 
 
-def _run(jobs: list[Job]) -> tuple[list[list[int]], float]:
-    """Runs a worker for each job, and returns the indices that each read, and the seconds."""
+def _run(
+    source: "shardwire.Source", files: list[str], workers: int
+) -> tuple[list[list[int]], float]:
+    """Runs the workers, and returns the indices that each has read, and the seconds."""
+    import multiprocessing.resource_tracker
+
+    def exchange(message: object) -> list[Any]:
+        for pipe in pipes:
+            pipe.send(message)
+        answers = [pipe.recv() for pipe in pipes]
+        for error in (answer for answer in answers if isinstance(answer, Exception)):
+            raise error
+        return answers
+
+    multiprocessing.resource_tracker.ensure_running()  # its start would unblock Ctrl-C below
+    context, pipes = multiprocessing.get_context("spawn"), []
     with ExitStack() as stack:
-        pipes = [stack.enter_context(_worker()) for _ in jobs]
+        for rank in range(workers):
+            ours, theirs = context.Pipe()
+            pipes.append(stack.enter_context(ours))
+            process = context.Process(target=_work, args=(theirs, rank, workers), daemon=True)
+            with theirs, signals.hidden_from_children():
+                process.start()
+                stack.callback(process.join)
+                stack.callback(process.kill)
         try:
-            for pipe, job in zip(pipes, jobs, strict=True):
-                pipe.send(job)
-            for pipe in pipes:
-                _receive(pipe)
+            exchange((source, files))
             start = time.perf_counter()
-            for pipe in pipes:
-                pipe.send("go")
-            return [_receive(pipe) for pipe in pipes], time.perf_counter() - start
+            return exchange("go"), time.perf_counter() - start
         except (EOFError, ConnectionError):
             raise ShardwireError("A worker ended early; did the memory run out?") from None
 
 
-@contextmanager
-def _worker() -> Iterator["Connection"]:
-    import multiprocessing.resource_tracker
-
-    multiprocessing.resource_tracker.ensure_running()  # its start would unblock Ctrl-C below
-    context = multiprocessing.get_context("spawn")
-    ours, theirs = context.Pipe()
-    process = context.Process(target=_work, args=(theirs,), daemon=True)
-    with theirs, signals.hidden_from_children():
-        process.start()
-    with ours:
-        try:
-            yield ours
-        finally:
-            process.kill()
-            process.join()
-
-
-def _receive(pipe: "Connection") -> Any:
-    message = pipe.recv()
-    if isinstance(message, Exception):
-        raise message
-    return message
-
-
-def _work(pipe: "Connection") -> None:
+def _work(pipe: "Connection", rank: int, workers: int) -> None:
     try:
-        job = pipe.recv()
-        expected = [Path(file).read_bytes() for file in job.files]
-        job.source[0]  # connects
+        source, files = pipe.recv()
+        expected, read = [Path(file).read_bytes() for file in files], []
+        plan = shardwire.Plan(
+            source, BATCH_RECORDS, epochs=EPOCHS, rank=rank, world_size=workers, tail="exact"
+        )
+        source[0]  # connects
         pipe.send("ready")
         pipe.recv()
-        pipe.send(_read_share(job, expected))
+        with source.stream(plan) as batches:
+            for indices, batch in zip(plan, batches, strict=True):
+                for index, record in zip(indices.tolist(), batch, strict=True):
+                    if record != expected[index]:
+                        raise CorruptDataError(f"Record {index} differs from {files[index]}.")
+                    read.append(index)
+        pipe.send(read)
     except Exception as error:
         with suppress(ConnectionError):  # the demo itself is gone
             pipe.send(error)
-
-
-def _read_share(job: Job, expected: list[bytes]) -> list[int]:
-    plan = shardwire.Plan(
-        job.source,
-        batch_size=BATCH_RECORDS,
-        epochs=EPOCHS,
-        rank=job.rank,
-        world_size=job.workers,
-        tail="exact",
-    )
-    read: list[int] = []
-    with job.source.stream(plan) as batches:
-        for indices, batch in zip(plan, batches, strict=True):
-            for index, record in zip(indices.tolist(), batch, strict=True):
-                if record != expected[index]:
-                    raise CorruptDataError(f"Record {index} differs from {job.files[index]}.")
-                read.append(index)
-    return read

@@ -8,7 +8,6 @@ import hashlib
 import json
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -16,7 +15,7 @@ import msgspec
 
 from shardwire.cli import signals
 from shardwire.cli.terminal import progress
-from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.replacement import replace_with_lines
 from shardwire_core.text import read_text
 from shardwire_server.config.paths import is_address, short_names
@@ -39,8 +38,7 @@ class Key(NamedTuple):
         return f"the {self.role} file" + (f" of {self.shard}" if self.shard else "")
 
 
-@dataclass(frozen=True)
-class Digest:
+class Digest(NamedTuple):
     size: int
     sha256: str
 
@@ -52,8 +50,7 @@ class _Entry(msgspec.Struct):
     sha256: Annotated[str, msgspec.Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 
 
-@dataclass(frozen=True)
-class Expected:
+class Expected(NamedTuple):
     digests: dict[Key, Digest]
     # Whether some come from version 1, which has none for masks, sidecars and _common_metadata.
     incomplete: bool
@@ -88,28 +85,22 @@ def take(files: Mapping[Key, str], report: Callable[[object], None]) -> dict[Key
     found = {}
     with progress("Hashing", sum(map(os.path.getsize, files.values()))) as advance:
         for key, path in files.items():
+            hashed, size = hashlib.sha256(), 0
             try:
-                found[key] = _digest_of(path, advance)
-            except CorruptDataError as error:
-                report(error)
+                with open(path, "rb", buffering=0) as file:
+                    before = os.fstat(file.fileno())
+                    while chunk := file.read(_CHUNK_BYTES):
+                        hashed.update(chunk)
+                        size += len(chunk)
+                        advance(len(chunk))
+                    after = os.fstat(file.fileno())
+                if (before.st_size, before.st_mtime_ns) == (size, after.st_mtime_ns):
+                    found[key] = Digest(size, hashed.hexdigest())
+                else:
+                    report(f"{path} was written to while it was read.")
+            except OSError as error:
+                report(f"Cannot read {path}: {error.strerror}.")
     return found
-
-
-def _digest_of(path: str, advance: Callable[[int], None]) -> Digest:
-    hashed, size = hashlib.sha256(), 0
-    try:
-        with open(path, "rb", buffering=0) as file:
-            before = os.fstat(file.fileno())
-            while chunk := file.read(_CHUNK_BYTES):
-                hashed.update(chunk)
-                size += len(chunk)
-                advance(len(chunk))
-            after = os.fstat(file.fileno())
-    except OSError as error:
-        raise CorruptDataError(f"Cannot read {path}: {error.strerror}.") from None
-    if (before.st_size, before.st_mtime_ns) != (size, after.st_mtime_ns):
-        raise CorruptDataError(f"{path} was written to while it was read.")
-    return Digest(size, hashed.hexdigest())
 
 
 def differences(
@@ -137,9 +128,17 @@ def load(paths: Sequence[Path]) -> Expected:
     digests: dict[Key, Digest] = {}
     incomplete = False
     for path in paths:
-        version, entries = _parse(path)
+        try:
+            document = json.loads(read_text(path))
+            if (version := document[_VERSION_KEY]) not in (1, VERSION):
+                raise ConfigError(
+                    f"{path} has version {version!r}, but this release reads only up to {VERSION}."
+                )
+            entries = msgspec.convert(document["files"], list[_Entry])
+        except (json.JSONDecodeError, msgspec.ValidationError, KeyError, TypeError, RecursionError):
+            raise ConfigError(f"{path} is not a file of digests from --write-digests.") from None
         incomplete |= version == 1
-        for key, digest in entries:
+        for key, digest in ((Key(e.role, e.shard), Digest(e.size, e.sha256)) for e in entries):
             if digests.setdefault(key, digest) != digest:
                 raise ConfigError(f"{path} contradicts an earlier digest of {key}.")
     return Expected(digests, incomplete)
@@ -160,23 +159,10 @@ def check_writable(path: Path) -> None:
 
 def save(path: Path, digests: Mapping[Key, Digest], sources: Collection[str]) -> None:
     """Replaces the file in one step. Each digest has a line of its own, for `diff`."""
-    lines = ",\n".join(json.dumps(key._asdict() | vars(each)) for key, each in digests.items())
+    lines = ",\n".join(json.dumps(key._asdict() | each._asdict()) for key, each in digests.items())
     document = f'{{"{_VERSION_KEY}": {VERSION}, "files": [', lines, "]}"
     try:
         with signals.deferred():
             replace_with_lines(path, document, no_wider_than(sources, path.parent))
     except OSError as error:
         raise ShardwireError(f"Cannot write {path}: {error.strerror}.") from None
-
-
-def _parse(path: Path) -> tuple[int, list[tuple[Key, Digest]]]:
-    try:
-        document = json.loads(read_text(path))
-        if (version := document[_VERSION_KEY]) not in (1, VERSION):
-            raise ConfigError(
-                f"{path} has version {version!r}, but this release reads only up to {VERSION}."
-            )
-        entries = msgspec.convert(document["files"], list[_Entry])
-    except (json.JSONDecodeError, msgspec.ValidationError, KeyError, TypeError, RecursionError):
-        raise ConfigError(f"{path} is not a file of digests from --write-digests.") from None
-    return version, [(Key(e.role, e.shard), Digest(e.size, e.sha256)) for e in entries]

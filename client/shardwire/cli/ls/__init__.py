@@ -36,24 +36,19 @@ def ls(
     `too_few_holders` (shard names); `disagreement` (a sentence or null); `idle_seconds`; and
     `shards`, each with `name`, `records`, `bytes`, `holders` and `copies_differ`.
     """
-    from shardwire.cli.ls.servers import all_heard, distinct, health_of, idle_seconds
     from shardwire.cli.ls.summary import summarize
     from shardwire.cli.ls.tables import show
-    from shardwire.transport.cluster.discover import discover
     from shardwire.transport.endpoints import parse_endpoints
 
     credentials = access.credentials()
-    found = discover(parse_endpoints(endpoints), credentials, None, timeout, all_heard)
-    answers = {str(address): found.answers[address] for address in distinct(found.answers)}
-    servers = health_of(found, credentials, timeout)
-    datasets = summarize(answers, replicas, idle_seconds(found, credentials, timeout))
+    datasets, servers, found = summarize(parse_endpoints(endpoints), credentials, timeout, replicas)
     if as_json:
         document = {"datasets": datasets, "servers": servers}
         print(json.dumps(document, default=asdict, indent=2), flush=True)
     else:
         show(datasets, servers, shards)
 
-    if not answers:
+    if not found.answers:
         raise found.nobody_answered(timeout)
     if unreadable := [repr(each.name) for each in datasets if each.fingerprint is None]:
         raise UnavailableError(f"{list_some(unreadable)} cannot be read from these servers.")

@@ -1,13 +1,21 @@
-"""Works out what `ls` shows from the servers' answers. No I/O.
+"""Asks servers what they hold and how they are, and sums that up for `ls`.
 
 The fields of these classes are the keys of `ls --json`.
 """
 
-from collections.abc import Mapping
+import contextlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from shardwire.transport.cluster.assembly import assemble
-from shardwire_core.errors import ConfigError, DatasetChangedError
+from shardwire.transport.cluster.discover import SILENT, Discovery, discover
+from shardwire.transport.credentials import Credentials
+from shardwire.transport.endpoints import Address
+from shardwire.transport.grpc.link import GrpcLink
+from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError
+from shardwire_core.threads import in_thread
 from shardwire_protos.description import Description
 
 
@@ -48,16 +56,34 @@ class Summary:
 
 
 def summarize(
-    answers: Mapping[str, list[Description]],
-    replicas: int | None,
-    idle_seconds: Mapping[str, float],
-) -> list[Summary]:
+    endpoints: Sequence[str], credentials: Credentials, timeout: float, replicas: int | None
+) -> tuple[list[Summary], list[Server], Discovery]:
     """Sums up each dataset. `replicas` defaults to the most holders that any of its shards has."""
+
+    def all_heard(found: Discovery) -> bool:  # one that is merely slow must not be listed as down
+        return bool(found.answers) and SILENT not in found.down.values()
+
+    found = discover(endpoints, credentials, None, timeout, all_heard)
+    links = {at: GrpcLink(at, credentials) for at in [*found.answers, *found.refusals]}
+    checks = {at: in_thread(partial(links[at].health, timeout)) for at in _distinct(links)}
+    stats = {at: in_thread(partial(links[at].stats, timeout)) for at in _distinct(found.answers)}
+    servers = [Server(str(at), check.result()) for at, check in checks.items()]
+    servers += [Server(str(at), "down", found.down[at]) for at in _distinct(found.down)]
     by_name: dict[str, dict[str, Description]] = {}
-    for server, descriptions in answers.items():
-        for description in descriptions:
-            by_name.setdefault(description.name, {})[server] = description
-    return [_summary(each, replicas, idle_seconds.get(name)) for name, each in by_name.items()]
+    idle: dict[str, float] = {}
+    for address, call in stats.items():
+        for description in found.answers[address]:
+            by_name.setdefault(description.name, {})[str(address)] = description
+        with contextlib.suppress(UnavailableError):
+            for name, seconds in call.result().idle_seconds.items():
+                if 0 <= seconds < idle.get(name, math.inf):
+                    idle[name] = seconds
+    return [_summary(by_name[name], replicas, idle.get(name)) for name in by_name], servers, found
+
+
+def _distinct(addresses: Iterable[Address]) -> list[Address]:
+    """Keeps one address of a server that is listed under several names."""
+    return list({address.numeric: address for address in sorted(addresses)}.values())
 
 
 def _summary(

@@ -40,11 +40,11 @@ class Destination:
         self._check_free()
 
     def owns(self, path: str) -> bool:
-        """Whether this is output of the same name, old or unfinished, or a link to it."""
-        if os.path.basename(path).startswith(STAGING_PREFIX):
-            return True
-        return self._is_shard(path) or (
-            os.path.islink(path) and self._is_shard(os.path.realpath(path))
+        """Says whether this is output of the same name, old or unfinished, or a link to it."""
+        places = [path, os.path.realpath(path)] if os.path.islink(path) else [path]
+        return os.path.basename(path).startswith(STAGING_PREFIX) or any(
+            _family(name) == self._family and os.path.realpath(folder) == self._real_folder
+            for folder, name in map(os.path.split, places)
         )
 
     def other_shards(self) -> list[str]:
@@ -59,11 +59,15 @@ class Destination:
         missing = [path for path in (self._folder, *self._folder.parents) if not path.exists()]
         folder = None
         try:
-            with signals.deferred(), self._writing():
+            with signals.deferred():
                 self._folder.mkdir(parents=True, exist_ok=True)
                 folder = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=self._real_folder))
-            with self._writing():
-                yield folder
+            yield folder
+        except OSError as error:
+            reason = error.strerror
+            if isinstance(error, FileExistsError):  # what mkdir says of a file in the way
+                reason = f"{error.filename} is not a folder"
+            raise ShardwireError(f"Cannot write {self.name}: {reason}.") from error
         finally:
             with signals.deferred():
                 if folder:
@@ -89,10 +93,6 @@ class Destination:
                 undo.callback(os.replace, shard, new)
             undo.pop_all()
 
-    def _is_shard(self, path: str) -> bool:
-        folder, name = os.path.split(path)
-        return _family(name) == self._family and os.path.realpath(folder) == self._real_folder
-
     def _check_free(self) -> None:
         taken = [str(shard) for shard in self.shards if os.path.lexists(shard)]
         for path in taken:
@@ -100,16 +100,6 @@ class Destination:
                 raise ConfigError(f"{path} exists and is not a file; choose another output.")
         if taken and not self._force:
             raise ConfigError(f"The output exists ({list_some(taken, 2)}); --force replaces it.")
-
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            reason = error.strerror
-            if isinstance(error, FileExistsError):  # what mkdir says of a file in the way
-                reason = f"{error.filename} is not a folder"
-            raise ShardwireError(f"Cannot write {self.name}: {reason}.") from error
 
 
 def _check_name(name: str) -> None:

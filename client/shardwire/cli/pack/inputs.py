@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from io import BufferedReader
 from pathlib import Path
 
 from shardwire.cli.pack.lines import count_lines, split_lines, text_of, too_large
@@ -129,7 +128,7 @@ def line_records(inputs: Inputs, spool: Path) -> Records:
 
 
 def _read_file(path: str) -> bytes:
-    with _opened(path) as file:
+    with _reading(path), open(path, "rb") as file:
         record = file.read()
     if len(record) > MAX_RECORD_BYTES:  # it grew after it was measured
         raise too_large(path)
@@ -137,7 +136,7 @@ def _read_file(path: str) -> bytes:
 
 
 def _read_chunks(path: str) -> Iterator[bytes]:
-    with _opened(path) as file:
+    with _reading(path), open(0 if path == STDIN else path, "rb", closefd=path != STDIN) as file:
         # read1, because read would sleep through a signal that arrives between two of its calls.
         yield from iter(partial(file.read1, CHUNK_BYTES), b"")
 
@@ -152,13 +151,6 @@ def _copied(chunks: Iterable[bytes], path: str) -> Iterator[bytes]:
         raise ShardwireError(
             f"Cannot keep a copy of the stream beside the output: {error.strerror}."
         ) from error
-
-
-@contextmanager
-def _opened(path: str) -> Iterator[BufferedReader]:
-    is_stdin = path == STDIN
-    with _reading(path), open(0 if is_stdin else path, "rb", closefd=not is_stdin) as file:
-        yield file
 
 
 @contextmanager

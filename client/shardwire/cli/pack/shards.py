@@ -5,9 +5,10 @@ shard can end. The input is therefore gone through twice: once to count it and r
 be packed, and once to write it. Neither pass keeps a list of records.
 """
 
+import errno
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
@@ -15,9 +16,10 @@ import bagz  # type: ignore[import-untyped, unused-ignore]
 import zstandard
 
 from shardwire.cli.pack.destination import Destination
-from shardwire.cli.pack.inputs import Inputs, Records, file_records, line_records
+from shardwire.cli.pack.inputs import Inputs, file_records, line_records
 from shardwire.cli.terminal import progress
 from shardwire_core.errors import ConfigError, ShardwireError, list_some
+from shardwire_core.progress import Advance
 from shardwire_server.storage.local.permissions import no_wider_than
 
 
@@ -41,7 +43,14 @@ def write_dataset(
 
         staged = [folder / f"new-{n}{shard.suffix}" for n, shard in enumerate(destination.shards)]
         with progress("Packing", records.count) as advance:
-            _write_shards(records, staged, destination.name, advance)
+            remaining, written = records.read(), 0
+            each, extra = divmod(records.count, len(staged))
+            for number, path in enumerate(staged):
+                written += _write_shard(islice(remaining, each + (number < extra)), path, advance)
+            if written != records.count or next(remaining, None) is not None:
+                raise ShardwireError(
+                    f"The input changed while it was packed, so {destination.name} was not written."
+                )
         size = sum(path.stat().st_size for path in staged)
         for path in staged:
             path.chmod(mode)
@@ -49,26 +58,12 @@ def write_dataset(
     return records.count, size
 
 
-def _write_shards(
-    records: Records, paths: Sequence[Path], name: str, advance: Callable[[int], None]
-) -> None:
-    remaining = records.read()
-    each, extra = divmod(records.count, len(paths))
-    written = 0
-    for number, path in enumerate(paths):
-        written += _write_shard(islice(remaining, each + (number < extra)), path, name, advance)
-    if written != records.count or next(remaining, None) is not None:
-        raise ShardwireError(f"The input changed while it was packed, so {name} was not written.")
-
-
-def _write_shard(
-    records: Iterable[bytes], path: Path, name: str, advance: Callable[[int], None]
-) -> int:
+def _write_shard(records: Iterable[bytes], path: Path, advance: Advance) -> int:
     if path.suffix == ".bagz":
         # bagz.Writer's own frames have no checksum, and it gives an empty record no frame.
         records = map(zstandard.ZstdCompressor(write_checksum=True).compress, records)
     written = 0
-    with _writer_errors(name):
+    try:
         writer = bagz.Writer(path, bagz.Writer.Options(compression=bagz.CompressionNone()))
         try:
             for record in records:
@@ -80,18 +75,10 @@ def _write_shard(
                 writer.close()
             raise
         writer.close()
+    except ShardwireError:
+        raise
+    except ValueError as error:  # bagz says "CODE: Failed to write: reason; call"
+        raise OSError(errno.EIO, str(error).partition("; ")[0].rpartition(": ")[2]) from error
     with path.open("rb") as file:
         os.fsync(file.fileno())  # or a power cut could leave the final name on an empty file
     return written
-
-
-@contextmanager
-def _writer_errors(name: str) -> Iterator[None]:
-    """Rewords bagz's ValueError("CODE: Failed to write: reason; call"), as for a full disk."""
-    try:
-        yield
-    except ShardwireError:
-        raise
-    except ValueError as error:
-        reason = str(error).partition("; ")[0].rpartition(": ")[2]
-        raise ShardwireError(f"Cannot write {name}: {reason}.") from error

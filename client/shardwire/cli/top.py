@@ -2,10 +2,11 @@
 
 import itertools
 import json
+import math
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,13 +18,26 @@ from shardwire_core.errors import UnavailableError, list_some
 from shardwire_core.text import in_units
 
 if TYPE_CHECKING:
-    from shardwire.cli.top.rates import Rates
     from shardwire.transport.credentials import Credentials
     from shardwire_protos.v1.shardwire_pb2 import StatsResponse
 
 # A frozen server holds up the others' figures this long.
 _ANSWER_SECONDS = 2.0
 _CLEAR = "\x1b[H\x1b[2J"
+
+
+@dataclass(frozen=True)
+class Rates:
+    """One server's row. The fields are keys of `top --json`."""
+
+    records_per_second: float
+    bytes_per_second: float
+    calls_per_second: float
+    errors_per_second: float
+    store_requests_per_second: float
+    median_seconds: float | None
+    p99_seconds: float | None
+    cache_hit_share: float | None
 
 
 def top(
@@ -48,70 +62,56 @@ def top(
     `store_requests`, and `median_seconds`, `p99_seconds` and `cache_hit_share`, which are null if
     nothing happened to measure them by.
     """
-    from shardwire.cli.top.rates import rates
     from shardwire.transport.endpoints import parse_endpoints
 
-    credentials = access.credentials()
-    ask = partial(_ask, parse_endpoints(endpoints), credentials, timeout)
-    known = _answered(answers := ask())
+    ask = partial(_ask, parse_endpoints(endpoints), access.credentials(), timeout)
+    known, down = ask()
     if not known:
-        reasons = list_some(f"{server} ({reason})" for server, reason in answers.items())
+        reasons = list_some(f"{server} ({reason})" for server, reason in down.items())
         raise UnavailableError(f"No answer from {reasons}; is a server running there?")
     live = sys.stdout.isatty()
     for _ in itertools.count() if live and not count else range(count or 1):
         time.sleep(interval)
-        answers = ask()
-        rows = {
-            server: answer if isinstance(answer, str) else rates(known.get(server), answer)
-            for server, answer in answers.items()
-        }
-        known |= _answered(answers)
+        answers, down = ask()
+        rows = {server: rates(known.get(server), answer) for server, answer in answers.items()}
+        known |= answers
         if as_json:
-            print(json.dumps({"servers": [_fields(*row) for row in rows.items()]}), flush=True)
+            servers = [
+                {"endpoint": at, "down": down.get(at), **(vars(rows[at]) if at in rows else {})}
+                for at in sorted(rows | down)
+            ]
+            print(json.dumps({"servers": servers}), flush=True)
         else:
             print(_CLEAR if live else "", end="")
-            print_table(_cells(name, row) for name, row in rows.items() if not isinstance(row, str))
-            for server, row in rows.items():
-                if isinstance(row, str):
-                    say(f"{server} is down ({row})")
+            print_table(itertools.starmap(_cells, rows.items()))
+            for server, reason in down.items():
+                say(f"{server} is down ({reason})")
 
 
 def _ask(
     endpoints: Sequence[str], credentials: "Credentials", timeout: float
-) -> "dict[str, StatsResponse | str]":
-    """Returns each server's answer, or why it gave none. Names are looked up anew each time."""
+) -> "tuple[dict[str, StatsResponse], dict[str, str]]":
+    """Returns the servers' answers, and why the others gave none. Names are looked up anew."""
     from shardwire.transport.grpc.link import GrpcLink
     from shardwire.transport.lookup import look_up, without_other_families
     from shardwire_core.threads import in_thread
 
-    answers: dict[str, StatsResponse | str] = {}
-    calls = {}
+    calls, reasons = {}, {}
     for endpoint in endpoints:
         try:
             for address in look_up(endpoint):
                 calls[address] = in_thread(partial(GrpcLink(address, credentials).stats, timeout))
         except UnavailableError as error:
-            answers[endpoint] = str(error)
+            reasons[endpoint] = str(error)
     down = [each for each, call in calls.items() if isinstance(call.exception(), UnavailableError)]
     up = [each for each in calls if each not in down]
-    answers |= {str(each): calls[each].result() for each in up}
-    answers |= {
-        str(each): str(calls[each].exception()) for each in without_other_families(down, up)
-    }
-    return dict(sorted(answers.items()))
+    reasons |= {str(at): str(calls[at].exception()) for at in without_other_families(down, up)}
+    return {str(at): calls[at].result() for at in sorted(up, key=str)}, dict(
+        sorted(reasons.items())
+    )
 
 
-def _answered(answers: "Mapping[str, StatsResponse | str]") -> "dict[str, StatsResponse]":
-    return {server: answer for server, answer in answers.items() if not isinstance(answer, str)}
-
-
-def _fields(server: str, row: "Rates | str") -> dict[str, object]:
-    if isinstance(row, str):
-        return {"endpoint": server, "down": row}
-    return {"endpoint": server, "down": None, **asdict(row)}
-
-
-def _cells(server: str, row: "Rates") -> dict[str, str]:
+def _cells(server: str, row: Rates) -> dict[str, str]:
     def milliseconds(seconds: float | None) -> str:
         return "-" if seconds is None else f"{1000 * seconds:,.1f} ms"
 
@@ -126,3 +126,41 @@ def _cells(server: str, row: "Rates") -> dict[str, str]:
         ">STORE/S": f"{row.store_requests_per_second:,.0f}",
         ">ERRORS/S": f"{row.errors_per_second:,.1f}",
     }
+
+
+def rates(before: "StatsResponse | None", after: "StatsResponse") -> Rates:
+    """Computes rates between two answers, or since the server's start if it is new or restarted."""
+    if (
+        before is None
+        or before.uptime_seconds >= after.uptime_seconds
+        or before.records > after.records
+    ):
+        before = type(after)()
+    seconds = max(after.uptime_seconds - before.uptime_seconds, 1e-3)
+    earlier = before.latency_counts or [0] * len(after.latency_counts)
+    calls = [now - then for now, then in zip(after.latency_counts, earlier, strict=False)]
+    buckets = list(zip(after.latency_bounds, calls, strict=False))
+    hits = after.cache_hits - before.cache_hits
+    look_ups = hits + after.cache_misses - before.cache_misses
+    return Rates(
+        (after.records - before.records) / seconds,
+        (after.bytes - before.bytes) / seconds,
+        max(calls, default=0) / seconds,
+        (after.errors - before.errors) / seconds,
+        (after.store_requests - before.store_requests) / seconds,
+        quantile(buckets, 0.5),
+        quantile(buckets, 0.99),
+        hits / look_ups if look_ups > 0 else None,
+    )
+
+
+def quantile(buckets: list[tuple[float, int]], share: float) -> float | None:
+    """Estimates a quantile from bounds and the calls up to each, spread evenly in a bucket."""
+    wanted = share * buckets[-1][1] if buckets else 0
+    low, below = 0.0, 0
+    for bound, count in buckets:
+        if count >= wanted > below:
+            width = 0 if math.isinf(bound) else bound - low
+            return low + width * (wanted - below) / (count - below)
+        low, below = bound, count
+    return None
