@@ -2,7 +2,7 @@
 
 import atexit
 from collections.abc import Mapping
-from typing import Self
+from contextlib import AbstractContextManager
 
 from shardwire_core.arguments import absolute_path, checked_flag, is_set, parse_size
 from shardwire_core.errors import ConfigError
@@ -80,7 +80,7 @@ def serve(
     return Server(Child(specs, settings))
 
 
-class Server:
+class Server(AbstractContextManager["Server"]):
     """A server in a child process. It runs until `close`, or until this process ends in any way.
 
     Attributes:
@@ -102,9 +102,6 @@ class Server:
 
     def __repr__(self) -> str:
         return f"Server({self.endpoint!r})"
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

@@ -10,14 +10,13 @@ require("pyarrow", "ray")
 
 if TYPE_CHECKING:
     from shardwire.ray.reading import read
-    from shardwire.ray.servers import Servers
-    from shardwire.ray.serving import serve
+    from shardwire.ray.serving import Servers, serve
 
 __all__ = ["Servers", "read", "serve"]
 
 # Modules load on first use: Ray Data would delay every restart of a server's actor by seconds, and
 # a read task needs no server.
-_HOMES = {"Servers": "servers", "read": "reading", "serve": "serving"}
+_HOMES = {"Servers": "serving", "read": "reading", "serve": "serving"}
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
 

@@ -43,18 +43,13 @@ class ShardwireDatasource(ray.data.Datasource):  # Ray shows this name in plans 
 
     def get_read_tasks(self, parallelism: int, *_: Any, **__: Any) -> list[ray.data.ReadTask]:
         length = len(self._source)
-        tasks = max(1, min(parallelism, length))
-        bounds = [length * task // tasks for task in range(tasks + 1)]
-        return [self._task(range(start, stop)) for start, stop in itertools.pairwise(bounds)]
-
-    def _task(self, indices: range) -> ray.data.ReadTask:
-        metadata = BlockMetadata(
-            num_rows=len(indices),
-            size_bytes=int(self._record_bytes * len(indices)),
-            input_files=None,
-            exec_stats=None,
-        )
-        return ray.data.ReadTask(functools.partial(_read_range, self._source, indices), metadata)
+        count, tasks = max(1, min(parallelism, length)), []
+        for start, stop in itertools.pairwise(length * at // count for at in range(count + 1)):
+            rows, size = stop - start, int(self._record_bytes * (stop - start))
+            about = BlockMetadata(num_rows=rows, size_bytes=size, input_files=None, exec_stats=None)
+            work = functools.partial(_read_range, self._source, range(start, stop))
+            tasks.append(ray.data.ReadTask(work, about))
+        return tasks
 
 
 def _read_range(source: Source, indices: range) -> Iterator[Block]:
