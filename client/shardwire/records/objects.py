@@ -10,9 +10,10 @@ from shardwire_protos.fetch import Packed, Records
 
 # What an Object takes beyond its data and its name.
 _OBJECT_BYTES = 400
+_Plain: Any = io.BufferedIOBase
 
 
-class Object(io.BufferedIOBase):
+class Object(io.BytesIO):
     """An object's bytes as a seekable, read-only binary file that is already in memory.
 
     Attributes:
@@ -23,7 +24,7 @@ class Object(io.BufferedIOBase):
 
     def __init__(self, bucket: str, key: str, data: bytes) -> None:
         self.bucket, self.key, self.data = bucket, key, data
-        self._file = io.BytesIO(data)  # which shares them
+        super().__init__(data)  # which shares them
 
     def __repr__(self) -> str:
         return f"Object(bucket={self.bucket!r}, key={self.key!r}, size={len(self.data)})"
@@ -40,29 +41,9 @@ class Object(io.BufferedIOBase):
     def prefetch(self) -> None:
         """Does nothing, as the data is here. Transforms for s3torchconnector call it."""
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        return self._file.read(size)
-
-    def read1(self, size: int = -1, /) -> bytes:
-        return self._file.read(size)
-
-    def readinto(self, buffer: Any, /) -> int:
-        return self._file.readinto(buffer)
-
-    def readline(self, size: int | None = -1, /) -> bytes:
-        return self._file.readline(size)
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET, /) -> int:
-        return self._file.seek(offset, whence)
-
-    def tell(self) -> int:
-        return self._file.tell()
+    # As in a file that cannot be written. Closing frees nothing, so it may be read again.
+    write, writelines, truncate = _Plain.write, _Plain.writelines, _Plain.truncate
+    writable, close = _Plain.writable, _Plain.close
 
 
 class ObjectDecoder:
