@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 from shardwire_server.formats.carbon.thrift import Struct
 
 _DECIMAL, _DATE, _ARRAY, _STRUCT, _MAP = 5, 7, 20, 21, 23
@@ -43,7 +42,7 @@ def top_columns(listed: list[Struct]) -> list[Column]:
         if not fields.get(14):
             columns.append((fields.get(16, chunk), column))
     if len({column.name for _, column in columns}) < len(columns):
-        raise Damaged("two of its columns have one name")
+        raise ValueError("two of its columns have one name")
     return [column for _, column in sorted(columns, key=lambda each: each[0])]
 
 
@@ -52,22 +51,26 @@ def _column(
 ) -> Column:
     kind, name = fields[1], fields[2].decode()
     if _DICTIONARY in fields.get(5, ()) and kind != _DATE:
-        raise Unsupported(f"a global dictionary or dictionary timestamp, in the column {name!r}")
+        raise NotImplementedError(
+            f"a global dictionary or dictionary timestamp, in the column {name!r}"
+        )
     if kind in (_ARRAY, _STRUCT, _MAP):
         if depth == _DEEPEST:
-            raise Damaged(f"its columns are nested more than {_DEEPEST} deep")
+            raise ValueError(f"its columns are nested more than {_DEEPEST} deep")
         children = []
         for _ in range(fields.get(10, 0)):
             if (child := next(remaining, None)) is None:
-                raise Damaged(f"the column {name!r} has more children than there are columns")
+                raise ValueError(f"the column {name!r} has more children than there are columns")
             children.append(_column(*child, remaining, depth + 1))
         return Column(name, _nested_type(kind, name, children), chunk, tuple(children))
     if kind == _DECIMAL:
         if not 0 <= fields[8] <= fields[9]:
-            raise Damaged(f"the column {name!r} has {fields[8]} of {fields[9]} digits as decimals")
+            raise ValueError(
+                f"the column {name!r} has {fields[8]} of {fields[9]} digits as decimals"
+            )
         return Column(name, pa.decimal128(fields[9], fields[8]), chunk)
     if kind not in _TYPES:
-        raise Unsupported(f"the type {kind}, in the column {name!r}")
+        raise NotImplementedError(f"the type {kind}, in the column {name!r}")
     return Column(name, _TYPES[kind], chunk)
 
 
@@ -78,4 +81,4 @@ def _nested_type(kind: int, name: str, children: list[Column]) -> pa.DataType:
         return pa.list_(children[0].type)
     if kind == _MAP and len(children) == 1 and len(children[0].children) == 2:
         return pa.map_(*(part.type for part in children[0].children))
-    raise Damaged(f"the column {name!r} has {len(children)} children, which its type cannot")
+    raise ValueError(f"the column {name!r} has {len(children)} children, which its type cannot")

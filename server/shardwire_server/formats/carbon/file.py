@@ -5,7 +5,6 @@ import functools
 import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,6 @@ import pyarrow as pa
 from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
 from shardwire_server.formats.carbon import pages, thrift
 from shardwire_server.formats.carbon.columns import Column, top_columns
-from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 from shardwire_server.formats.carbon.pages import MOST_PAGE_ROWS
 from shardwire_server.formats.tables import values
 
@@ -27,12 +25,8 @@ _NONSENSE = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError
 _parse_remembered = functools.lru_cache(maxsize=64)(thrift.parse)
 _MOST_REMEMBERED_BYTES = 64 << 10
 
-
-@dataclass(frozen=True)
-class _Blocklet:
-    chunk_starts: list[int]
-    # Of each chunk's own header, which its pages follow.
-    header_sizes: list[int]
+# Where each chunk starts, and the size of its own header, which its pages follow.
+_Blocklet = tuple[list[int], list[int]]
 
 
 class CarbonFile:
@@ -51,16 +45,20 @@ class CarbonFile:
             self._pages: list[tuple[_Blocklet, int]] = []
             rows: list[int] = []
             for fields in footer.get(4, ()):
-                blocklet = _Blocklet(fields[2], fields[3])
+                blocklet = fields[2], fields[3]
                 if not len(listed) == len(fields[2]) == len(fields[3]):
-                    raise Damaged(f"a blocklet has {len(fields[2])} of its {len(listed)} columns")
+                    raise ValueError(
+                        f"a blocklet has {len(fields[2])} of its {len(listed)} columns"
+                    )
                 counts = fields.get(7) or [page[11] for page in self._chunk(blocklet, 0)[1]]
                 if sum(counts) != fields[1] or not all(0 <= n <= MOST_PAGE_ROWS for n in counts):
-                    raise Damaged("the rows of a blocklet's pages do not add up")
+                    raise ValueError("the rows of a blocklet's pages do not add up")
                 self._pages += [(blocklet, page) for page in range(len(counts))]
                 rows += counts
             if sum(rows) != footer[1]:
-                raise Damaged(f"its footer counts {footer[1]:,} rows and its pages {sum(rows):,}")
+                raise ValueError(
+                    f"its footer counts {footer[1]:,} rows and its pages {sum(rows):,}"
+                )
             self.page_rows = np.array(rows, np.int64)
 
     def decoded_with(self, page: int) -> range:
@@ -74,7 +72,7 @@ class CarbonFile:
 
         def page_of(column: Column) -> pages.Page:
             chunk = self._chunk(blocklet, column.chunk)
-            start = blocklet.chunk_starts[column.chunk] + blocklet.header_sizes[column.chunk]
+            start = sum(each[column.chunk] for each in blocklet)
             body = self._read(start + chunk[2][number], chunk[3][number])
             return pages.Page(chunk[1][number], body, chunk.get(4), self._old_writer)
 
@@ -88,30 +86,32 @@ class CarbonFile:
     def _header(self) -> thrift.Struct:
         try:
             header = self._metadata(0, min(self._size, _HEADER_GUESS_BYTES))
-        except Damaged:  # it does not say how long it is
+        except ValueError:  # it does not say how long it is
             header = self._metadata(0, min(self._size, _MOST_METADATA_BYTES))
         if not isinstance(header.get(1), int) or not isinstance(header.get(2), list):
-            raise Damaged("it does not start with a CarbonData header")
+            raise ValueError("it does not start with a CarbonData header")
         if header[1] != _VERSION:
-            raise Unsupported(f"version {header[1]} of the format, where only {_VERSION} is read")
+            raise NotImplementedError(
+                f"version {header[1]} of the format, where only {_VERSION} is read"
+            )
         if header.get(3) is False:
-            raise Unsupported("the streaming row format")
+            raise NotImplementedError("the streaming row format")
         return header
 
     def _chunk(self, blocklet: _Blocklet, chunk: int) -> thrift.Struct:
-        start, size = blocklet.chunk_starts[chunk], blocklet.header_sizes[chunk]
+        start, size = (each[chunk] for each in blocklet)
         if size <= _MOST_REMEMBERED_BYTES:
             return _parse_remembered(bytes(self._read(start, size)))
         return self._metadata(start, size)
 
     def _metadata(self, start: int, size: int) -> thrift.Struct:
         if size > _MOST_METADATA_BYTES:
-            raise Damaged(f"it claims {size:,} bytes of metadata")
+            raise ValueError(f"it claims {size:,} bytes of metadata")
         return thrift.parse(self._read(start, size))
 
     def _read(self, start: int, size: int) -> bytes:
         if not 0 <= start <= start + size <= self._size:
-            raise Damaged(f"it points to byte {max(start, start + size):,} of {self._size:,}")
+            raise ValueError(f"it points to byte {max(start, start + size):,} of {self._size:,}")
         return self._read_bytes(start, size)
 
     @contextlib.contextmanager
@@ -120,12 +120,12 @@ class CarbonFile:
             yield
         except ShardwireError:
             raise
-        except Unsupported as what:
-            raise ConfigError(
-                f"{self._path} uses {what}, which cannot be read; export the table to Parquet."
-            ) from None
-        except (Damaged, pa.ArrowException, *_NONSENSE) as error:
-            found = error if isinstance(error, Damaged) else f"it makes no sense ({error!r:.200})"
+        except (pa.ArrowException, NotImplementedError, *_NONSENSE) as error:
+            if type(error) is NotImplementedError:
+                raise ConfigError(
+                    f"{self._path} uses {error}, which cannot be read; export the table to Parquet."
+                ) from None
+            found = error if type(error) is ValueError else f"it makes no sense ({error!r:.200})"
             raise CorruptDataError(
                 f"{self._path} is cut, damaged or not CarbonData V3: {found}."
             ) from None

@@ -7,7 +7,6 @@ import pyarrow as pa
 import zstandard
 
 from shardwire_core.arrays import Mask
-from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 
 MOST_PAGE_BYTES = 1 << 30
 # Snappy's longest copy is 64 bytes, and takes 3 to state.
@@ -28,13 +27,13 @@ def inflate(data: bytes, compressor: str, limit: int = MOST_PAGE_BYTES) -> bytes
             stream = zlib.decompressobj(wbits=31)
             inflated = stream.decompress(data, limit + 1)
             if not stream.eof and len(inflated) <= limit:
-                raise Damaged("a gzip block breaks off")
+                raise ValueError("a gzip block breaks off")
         else:
-            raise Unsupported(f"the compressor {compressor[:40]!r}")
+            raise NotImplementedError(f"the compressor {compressor[:40]!r}")
     except (OSError, zlib.error, zstandard.ZstdError):
-        raise Damaged(f"a {compressor} block does not decompress") from None
+        raise ValueError(f"a {compressor} block does not decompress") from None
     if len(inflated) > limit:
-        raise Damaged(f"a block decompresses to more than the {limit:,} bytes that it may have")
+        raise ValueError(f"a block decompresses to more than the {limit:,} bytes that it may have")
     return inflated
 
 
@@ -51,7 +50,7 @@ def _snappy(data: bytes, limit: int) -> bytes:
         if byte < 0x80:
             break
     if size > min(limit, _MOST_SNAPPY_EXPANSION * len(data)):
-        raise Damaged(f"a snappy block of {len(data):,} bytes claims to hold {size:,}")
+        raise ValueError(f"a snappy block of {len(data):,} bytes claims to hold {size:,}")
     return bytes(pa.decompress(data, size, "snappy", asbytes=True)) if size else b""
 
 
@@ -62,5 +61,5 @@ def _zstd(data: bytes, limit: int) -> bytes:
         pieces.append(piece)
         size += len(piece)
     if size <= limit and zstandard.frame_content_size(data) not in (-1, size):
-        raise Damaged("a zstd block breaks off")
+        raise ValueError("a zstd block breaks off")
     return b"".join(pieces)

@@ -9,7 +9,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwire_core.arrays import Mask
-from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 
 DIRECT, _INTEGRAL, _DELTA_INTEGRAL, _FLOATING, _DELTA_FLOATING = 6, 7, 8, 11, 13
 ENCODINGS = (DIRECT, _INTEGRAL, _DELTA_INTEGRAL, _FLOATING, _DELTA_FLOATING)
@@ -38,7 +37,7 @@ class Meta:
         start = 2 + int.from_bytes(data[:2])
         value_type, kind, store_type, places = struct.unpack_from(">BB8xBix", data, start)
         if store_type == _OLD_BINARY:
-            raise Unsupported("the store type 19, of writers before 1.5.1")
+            raise NotImplementedError("the store type 19, of writers before 1.5.1")
         return cls(value_type, kind, store_type, places, data[start + 16 :])
 
     @property
@@ -52,7 +51,7 @@ def decode(data: bytes, count: int, encoding: int, meta: Meta, type: pa.DataType
     """Decodes the values of a page. A decimal is a row of two 64-bit halves."""
     if meta.store_type == _DECIMAL:
         if type.precision <= _MOST_LONG_DIGITS:
-            raise Unsupported(f"the store type {_DECIMAL} for {type}")
+            raise NotImplementedError(f"the store type {_DECIMAL} for {type}")
         width = (10**type.precision - 1).bit_length() // 8 + 1
         return big_endian(data, count, width, WIDEST_BYTES, signed=True)
     stored: NDArray[Any]
@@ -62,12 +61,12 @@ def decode(data: bytes, count: int, encoding: int, meta: Meta, type: pa.DataType
         stored = fixed(data, count, "<" + _TYPES[meta.store_type])
         stored = stored.astype(np.int64) if stored.dtype.kind == "i" else stored
     else:
-        raise Unsupported(f"the store type {meta.store_type}")
+        raise NotImplementedError(f"the store type {meta.store_type}")
     if encoding == _DELTA_INTEGRAL:
         stored = int(meta.largest) - stored
     elif encoding in (_FLOATING, _DELTA_FLOATING):
         if abs(meta.decimal_places) > _MOST_DECIMAL_PLACES:
-            raise Damaged(f"a page claims {meta.decimal_places} decimal places")
+            raise ValueError(f"a page claims {meta.decimal_places} decimal places")
         factor = 10.0**meta.decimal_places
         if encoding == _DELTA_FLOATING:  # truncated, and in the column's own precision, as Java did
             real = np.float32 if type == pa.float32() else np.float64
@@ -94,7 +93,7 @@ def to_arrow(values: NDArray[Any], nulls: Mask, type: pa.DataType) -> pa.Array:
 
 def fixed(data: bytes, count: int, dtype: str) -> NDArray[Any]:
     if len(data) != count * np.dtype(dtype).itemsize:
-        raise Damaged(f"a page of {count:,} values of the type {dtype} is {len(data):,} bytes")
+        raise ValueError(f"a page of {count:,} values of the type {dtype} is {len(data):,} bytes")
     return np.frombuffer(data, dtype)
 
 

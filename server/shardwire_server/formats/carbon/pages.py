@@ -9,7 +9,6 @@ import pyarrow as pa
 from shardwire_core.arrays import Ints, Mask, starts_of
 from shardwire_server.formats.carbon import numbers, strings
 from shardwire_server.formats.carbon.columns import Column
-from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 from shardwire_server.formats.carbon.inflate import MOST_PAGE_BYTES, bitmap, inflate
 from shardwire_server.formats.carbon.thrift import Struct
 
@@ -50,10 +49,10 @@ def decode(column: Column, count: int, page_of: Callable[[Column], Page]) -> pa.
     """Decodes a page. `count` comes from the parent, since a child's header may have it wrong."""
     page = page_of(column)
     for encoding in set(page.encodings) - _KNOWN:
-        raise Unsupported(f"the encoding {encoding}, in the column {column.name!r}")
+        raise NotImplementedError(f"the encoding {encoding}, in the column {column.name!r}")
     sizes = [page.header[3], page.header.get(4, 0), page.header.get(5, 0)]
     if min(sizes) < 0 or max(sizes) > len(page.body):
-        raise Damaged(f"the parts of a page of {column.name!r} do not fit into it")
+        raise ValueError(f"the parts of a page of {column.name!r} do not fit into it")
     if pa.types.is_struct(column.type):
         numbers.fixed(page.data(2 * count), count, ">i2")
         members = [decode(child, count, page_of) for child in column.children]
@@ -71,7 +70,7 @@ def _list(column: Column, count: int, page: Page, page_of: Callable[[Column], Pa
     lengths, starts = entries[::2], entries[1::2]
     misplaced = (lengths > 0) & (starts != starts_of(lengths)[:-1])
     if lengths.min(initial=0) < 0 or lengths.sum() > _MOST_VALUES or misplaced.any():
-        raise Damaged(f"the lengths of the arrays in {column.name!r} are impossible")
+        raise ValueError(f"the lengths of the arrays in {column.name!r} are impossible")
     elements = decode(column.children[0], int(lengths.sum()), page_of)
     nulls = (lengths == 1) & np.append(_nulls(elements), False)[starts_of(lengths)[:-1]]
     elements = elements.filter(np.repeat(~nulls, lengths))
@@ -80,7 +79,7 @@ def _list(column: Column, count: int, page: Page, page_of: Callable[[Column], Pa
         return pa.ListArray.from_arrays(offsets, elements, mask=pa.array(nulls))
     keys, items = elements.flatten()
     if keys.null_count:
-        raise Unsupported(f"a map with a null key, in the column {column.name!r}")
+        raise NotImplementedError(f"a map with a null key, in the column {column.name!r}")
     return pa.MapArray.from_arrays(offsets, keys, items, mask=pa.array(nulls))
 
 
@@ -91,12 +90,16 @@ def _leaf(column: Column, count: int, page: Page) -> pa.Array:
     if encodings and encodings[0] in numbers.ENCODINGS:
         meta = numbers.Meta.parse(page.header[9][0])
     elif type not in _STORED_AS_BYTES:
-        raise Unsupported(f"a plain page of {type} in {column.name!r}, as by writers before 1.5.0")
+        raise NotImplementedError(
+            f"a plain page of {type} in {column.name!r}, as by writers before 1.5.0"
+        )
     if meta and meta.store_type != numbers.BYTE_ARRAY:
         if type in _STORED_AS_BYTES:
-            raise Unsupported(f"the store type {meta.store_type} for {type}, in {column.name!r}")
+            raise NotImplementedError(
+                f"the store type {meta.store_type} for {type}, in {column.name!r}"
+            )
         if page.old_writer and page.compressor == "zstd":
-            raise Unsupported("zstd pages of numbers from a writer before 1.5.1")
+            raise NotImplementedError("zstd pages of numbers from a writer before 1.5.1")
         data = page.data(stored * numbers.WIDEST_BYTES)
         values = numbers.decode(data, stored, encodings[0], meta, type)
         return numbers.to_arrow(
@@ -124,7 +127,7 @@ def _places(page: Page, count: int) -> tuple[int, Ints | None]:
     if _RLE in page.encodings and (size := page.header.get(5, 0)) > 0:
         runs = np.frombuffer(page.body[runs_at : runs_at + size], ">i2")[1::2].astype(np.int64)
         if runs.min(initial=0) < 0 or runs.sum() != count or count > MOST_PAGE_ROWS:
-            raise Damaged(f"the runs of a page do not add up to its {count:,} rows")
+            raise ValueError(f"the runs of a page do not add up to its {count:,} rows")
         stored, places = len(runs), np.repeat(np.arange(len(runs)), runs)
     if _INVERTED_INDEX in page.encodings:
         sorted_at = np.argsort(_sorted_rows(page.body[ids_at:runs_at], count))
@@ -144,7 +147,7 @@ def _sorted_rows(block: bytes, count: int) -> Ints:
         rows = np.repeat(ids - starts_of(lengths)[:-1], lengths) + np.arange(count)
         if np.array_equal(np.sort(rows), np.arange(count)):
             return rows
-    raise Damaged("the inverted index of a page does not list each row once")
+    raise ValueError("the inverted index of a page does not list each row once")
 
 
 def _nulls(array: pa.Array) -> Mask:

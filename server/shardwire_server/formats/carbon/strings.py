@@ -6,7 +6,6 @@ import pyarrow.compute as pc
 
 from shardwire_core.arrays import Ints
 from shardwire_server.formats.carbon import numbers
-from shardwire_server.formats.carbon.faults import Damaged, Unsupported
 from shardwire_server.formats.carbon.inflate import bitmap, inflate
 from shardwire_server.formats.carbon.thrift import Struct
 
@@ -20,14 +19,14 @@ _KEY_OF_1970 = 1_073_741_823
 def prefixed(data: bytes, count: int, width: int) -> pa.Array:
     """Decodes values that each follow their length, which is `width` bytes."""
     if count * width > len(data):
-        raise Damaged(f"a page of {len(data):,} bytes cannot hold {count:,} values")
+        raise ValueError(f"a page of {len(data):,} bytes cannot hold {count:,} values")
     borders, at, number = [0], 0, int.from_bytes
     for _ in range(count):
         start = at + width
         at = start + number(data[at:start])
         borders += (start, at)
     if at != len(data):
-        raise Damaged(f"the values of a page end at byte {at:,} of {len(data):,}")
+        raise ValueError(f"the values of a page end at byte {at:,} of {len(data):,}")
     buffers = [None, pa.py_buffer(np.array(borders, np.int32)), pa.py_buffer(data)]
     return pa.Array.from_buffers(pa.binary(), 2 * count, buffers).take(np.arange(1, 2 * count, 2))
 
@@ -42,7 +41,7 @@ def looked_up(
     entries = prefixed(inflate(dictionary[2], compressor), len(used), 4 if long else 2)
     places, null = np.searchsorted(used, keys), keys == _NULL_KEY
     if (~null & (np.append(used, -1)[places] != keys)).any():
-        raise Damaged("a page has a key that is not in its dictionary")
+        raise ValueError("a page has a key that is not in its dictionary")
     return entries, pa.array(places, mask=null)
 
 
@@ -68,7 +67,7 @@ def to_arrow(values: pa.Array, type: pa.DataType) -> pa.Array:
     if pa.types.is_decimal(type):
         unscaled = b"".join(_unscaled(value or b"\0", type.scale) for value in listed)
         return numbers.to_arrow(np.frombuffer(unscaled, "<i8").reshape(-1, 2), nulls, type)
-    raise Unsupported(f"{type} values stored as bytes, as by writers before 1.5.0")
+    raise NotImplementedError(f"{type} values stored as bytes, as by writers before 1.5.0")
 
 
 def dates(keys: Ints) -> pa.Array:

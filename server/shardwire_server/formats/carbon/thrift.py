@@ -2,8 +2,6 @@
 
 from typing import Any, TypeAlias
 
-from shardwire_server.formats.carbon.faults import Damaged
-
 Struct: TypeAlias = dict[int, Any]
 
 _DEEPEST = 16
@@ -42,7 +40,7 @@ class _Parser:
         if kind == _DOUBLE:
             return self._take(8)  # no field that is used has one
         if depth == _DEEPEST:
-            raise Damaged("its metadata is nested too deeply")
+            raise ValueError("its metadata is nested too deeply")
         if kind == _STRUCT:
             return self.struct(depth + 1)
         if kind in (_LIST, _SET):
@@ -55,18 +53,18 @@ class _Parser:
             return {
                 self._value(key, depth + 1): self._value(value, depth + 1) for _ in range(count)
             }
-        raise Damaged(f"its metadata has a field of the unknown type {kind}")
+        raise ValueError(f"its metadata has a field of the unknown type {kind}")
 
     def _count(self, values: int) -> int:
         self._values += values
         if self._values > _MOST_VALUES:
-            raise Damaged(f"its metadata claims more than {_MOST_VALUES:,} values")
+            raise ValueError(f"its metadata claims more than {_MOST_VALUES:,} values")
         return values
 
     def _take(self, size: int) -> bytes:
         start, self._at = self._at, self._at + size
         if self._at > len(self._data):
-            raise Damaged("its metadata breaks off")
+            raise ValueError("its metadata breaks off")
         return self._data[start : self._at]
 
     def _varint(self) -> int:
@@ -76,7 +74,7 @@ class _Parser:
             number |= (byte & 0x7F) << shift
             if byte < 0x80:
                 return number
-        raise Damaged("a number in its metadata does not end")
+        raise ValueError("a number in its metadata does not end")
 
     def _signed(self) -> int:
         number = self._varint()
