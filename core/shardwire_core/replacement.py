@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import uuid
-import weakref
 from collections.abc import Iterable
 from typing import BinaryIO
 
@@ -29,31 +28,13 @@ def replace_with_lines(path: str | os.PathLike[str], lines: Iterable[str], mode:
 
 
 class Replacement:
-    """Write to `file`, then call `finish` or `abandon`. A link stays, and its target changes."""
+    """Write to `file`, then call `finish` or `abandon`. A link stays, and its target changes.
+
+    The new file is at `_new` until it is shown; from then on the old one is at `_old`.
+    """
 
     def __init__(self, path: str) -> None:
-        self._files = files = _Files(path)
-        self.file, self.show = files.file, files.show
-        self._unfinished = weakref.finalize(self, files.leave, os.getpid())
-
-    def finish(self) -> None:
-        try:
-            self._files.finish()
-        except BaseException:
-            self.abandon()
-            raise
-        self._unfinished.detach()
-
-    def abandon(self) -> None:
-        self._unfinished.detach()
-        self._files.abandon()
-
-
-class _Files:
-    """Moves both files. The new one is at `_new` until shown; then the old one is at `_old`."""
-
-    def __init__(self, path: str) -> None:
-        self._path = os.path.realpath(path)
+        self._path, self._process = os.path.realpath(path), os.getpid()
         hidden = os.path.join(os.path.dirname(self._path), f".shardwire-{uuid.uuid4().hex}")
         self._new, self._old = f"{hidden}.new", f"{hidden}.old"
         self._has_old = os.path.isfile(self._path)
@@ -103,9 +84,9 @@ class _Files:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._new)
 
-    def leave(self, owner: int) -> None:
+    def leave(self) -> None:
         """Keeps both files of an unclosed writer, since the new one may or may not be complete."""
-        if os.getpid() != owner:
+        if self.file.closed or os.getpid() != self._process:
             return
         self.file.close()
         if not self._has_old:

@@ -5,7 +5,7 @@ import re
 from typing import NoReturn, TypeAlias
 
 from shardwire_core.errors import ConfigError
-from shardwire_core.memory_file import memory_file
+from shardwire_core.temporary import memory_file
 from shardwire_core.text import read_text
 
 # A path, or the PEM text itself.

@@ -1,18 +1,23 @@
-"""Makes a temporary folder that a forked worker leaves to its parent."""
+"""Makes files and folders that do not outlast their process."""
 
 import os
 import shutil
 import tempfile
 import weakref
+from typing import IO
 
 
 def temporary_folder(owner: object) -> str:
-    """Makes a folder that is removed when `owner` is dropped, or else when this process ends."""
-    folder = tempfile.mkdtemp(prefix="shardwire-")
-    weakref.finalize(owner, _remove, folder, os.getpid())
+    """Makes a folder that goes with `owner` or with this process, but not with a forked one."""
+    folder, process = tempfile.mkdtemp(prefix="shardwire-"), os.getpid()
+    weakref.finalize(
+        owner, lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True)
+    )
     return folder
 
 
-def _remove(folder: str, process: int) -> None:
-    if os.getpid() == process:
-        shutil.rmtree(folder, ignore_errors=True)
+def memory_file() -> IO[bytes]:
+    """Makes a file that is on no disk, for secrets and for containers that can write nowhere."""
+    if not hasattr(os, "memfd_create"):  # Python was built against an old C library
+        return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
+    return open(os.memfd_create("shardwire"), "r+b", buffering=0)

@@ -6,8 +6,10 @@ whatever it declines or drops is asked again over gRPC, which says what is wrong
 """
 
 import enum
+import hmac
 import socket
 import struct
+import time
 
 import xxhash
 
@@ -47,6 +49,17 @@ def read_header(data: bytes) -> tuple[int, int, int]:
     if magic != _MAGIC or data != header(kind, size, head_size) or head_size > size:
         raise GarbledError("a frame's header is damaged")
     return kind, size, head_size
+
+
+def issue_ticket(secret: bytes, expiry: bytes = b"") -> bytes:
+    """Signs a time of expiry, so that any worker can check the tickets of any other."""
+    expiry = expiry or (int(time.monotonic()) + TICKET_SECONDS).to_bytes(8, "little")
+    return expiry + hmac.digest(secret, expiry, "sha256")
+
+
+def is_valid_ticket(secret: bytes, ticket: bytes) -> bool:
+    genuine = hmac.compare_digest(ticket, issue_ticket(secret, ticket[:8]))
+    return genuine and time.monotonic() < int.from_bytes(ticket[:8], "little")
 
 
 def tune(connection: socket.socket, seconds: float) -> None:

@@ -1,10 +1,10 @@
 import time
 
-from shardwire_server.lane import tickets
+from shardwire_protos import lane
 
 
 def test_a_ticket_expires(monkeypatch):
-    ticket, now = tickets.issue(b"secret"), time.monotonic()
-    assert tickets.is_valid(b"secret", ticket)
+    ticket, now = lane.issue_ticket(b"secret"), time.monotonic()
+    assert lane.is_valid_ticket(b"secret", ticket)
     monkeypatch.setattr(time, "monotonic", lambda: now + 61)
-    assert not tickets.is_valid(b"secret", ticket)
+    assert not lane.is_valid_ticket(b"secret", ticket)

@@ -2,7 +2,9 @@
 
 import os
 import pickle
-from typing import BinaryIO, Self
+import weakref
+from contextlib import AbstractContextManager
+from typing import BinaryIO
 
 from shardwire.entry.open_files import check_open_file, is_open_file
 from shardwire_core.errors import ConfigError
@@ -45,7 +47,7 @@ def write_pickles(path: str | os.PathLike[str] | BinaryIO, protocol: int = 5) ->
     return PickleWriter(replacement.file, protocol, replacement)
 
 
-class PickleWriter:
+class PickleWriter(AbstractContextManager["PickleWriter"]):
     """Writes records as pickles. `write_pickles` returns one, which is a context manager."""
 
     def __init__(
@@ -53,6 +55,8 @@ class PickleWriter:
     ) -> None:
         self._file, self._protocol, self._replacement = file, protocol, replacement
         self._closed = False
+        if replacement:
+            weakref.finalize(self, replacement.leave)
 
     def write(self, record: object) -> None:
         """Adds a record. One that cannot be pickled leaves the file as it was."""
@@ -75,21 +79,21 @@ class PickleWriter:
 
     def close(self) -> None:
         """Replaces the old file with the new one. A file that was passed in stays open."""
-        if self._closed:
-            return
-        self._closed = True
-        if self._replacement:
-            self._replacement.finish()
-        elif not getattr(self._file, "closed", False):
-            self._file.flush()
+        try:
+            if self._replacement and not self._closed:
+                self._replacement.finish()
+            elif not (self._closed or getattr(self._file, "closed", False)):
+                self._file.flush()
+        except BaseException:
+            self._abandon()
+            raise
+        finally:
+            self._closed = True
 
     def _abandon(self) -> None:
         if self._replacement and not self._closed:
             self._closed = True
             self._replacement.abandon()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         if kind:

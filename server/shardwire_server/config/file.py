@@ -7,9 +7,7 @@ reached through a link that was swapped, as a ConfigMap's is.
 import os
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
-
-import msgspec
+from collections.abc import Mapping
 
 from shardwire_core.errors import ConfigError, ShardwireError, unknown_name
 from shardwire_core.text import read_text
@@ -22,12 +20,8 @@ from shardwire_server.config.spec import (
 )
 
 _SOME_SETTING = re.compile(r"^\s*[^\s#]", re.MULTILINE)
+# In a Windows path such as "data\train.bagz", TOML reads a tab.
 _CONTROL = re.compile(r"[^\s,][\b\t\n\f\r]\S")
-
-
-class _Document(msgspec.Struct):
-    # Each table is checked on its own, so that a bad one does not take the others down.
-    datasets: dict[str, object] = {}
 
 
 class ConfigFile:
@@ -63,12 +57,10 @@ def _entries(text: str, path: PathLike) -> dict[str, DatasetSpec | ShardwireErro
         raise ConfigError(f"{path} is not valid TOML: {error}{hint}.") from None
     for key in document.keys() - {"datasets"}:
         raise unknown_name("key", key, ["datasets"], f" in {path}")
-    try:
-        tables = msgspec.convert(document, _Document).datasets
-    except msgspec.ValidationError:
-        raise ConfigError(f"{path} must have one [datasets.NAME] table for each dataset.") from None
+    if not isinstance(tables := document.get("datasets", {}), dict):
+        raise ConfigError(f"{path} must have one [datasets.NAME] table for each dataset.")
     entries: dict[str, DatasetSpec | ShardwireError] = {}
-    for name, table in tables.items():
+    for name, table in tables.items():  # one by one, so that a bad one does not take down the rest
         try:
             entries[name] = _spec(name, table, path)
         except ConfigError as error:
@@ -88,17 +80,12 @@ def _spec(name: str, table: object, path: PathLike) -> DatasetSpec:
         spec = spec_from_value(table, os.path.dirname(os.path.abspath(path)))
         # A filter may well run over several lines.
         others = [value for key, value in spec.options.items() if key != "where"]
-        _check_escapes([*spec.paths, *others])
+        for value in (*spec.paths, *others):
+            if isinstance(value, str) and _CONTROL.search(value):
+                raise ConfigError(
+                    f"TOML reads a backslash in {value!r} as an escape; "
+                    "write paths with forward slashes."
+                )
     except ConfigError as error:
         raise ConfigError(f"In [datasets.{name}] of {path}: {error}") from None
     return spec
-
-
-def _check_escapes(values: Iterable[object]) -> None:
-    r"""Refuses a Windows path such as "data\train.bagz", which TOML reads with a tab in it."""
-    for value in values:
-        if isinstance(value, str) and _CONTROL.search(value):
-            raise ConfigError(
-                f"TOML reads a backslash in {value!r} as an escape; "
-                "write paths with forward slashes."
-            )

@@ -15,8 +15,6 @@ LOG_FORMATS = ("plain", "json")
 LOG_LEVELS = ("warning", "error", "info", "debug")
 DEFAULT_CACHE_BYTES = 10 << 30
 DEFAULT_MEMORY_CACHE_BYTES = 1 << 30
-LOG_FORMATS = ("plain", "json")
-LOG_LEVELS = ("warning", "error", "info", "debug")
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,6 @@ from shardwire_protos import lane
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.datasets import Catalog
 from shardwire_server.config.settings import Settings
-from shardwire_server.lane import tickets
 from shardwire_server.lane.connection import Connection
 from shardwire_server.lane.send_queue import SendQueue
 from shardwire_server.serving import auth, connections
@@ -49,7 +48,7 @@ class Lane:
 
     def offer(self) -> bytes:
         """Returns a serialized DescribeResponse with a new ticket."""
-        settings, ticket = self._settings, tickets.issue(self._secret)
+        settings, ticket = self._settings, lane.issue_ticket(self._secret)
         offer = pb.Lane(port=settings.direct_port, ticket=ticket, grpc_port=settings.port)
         return pb.DescribeResponse(lane=offer).SerializeToString()
 
@@ -98,7 +97,7 @@ class Lane:
                 self._connections.add(connection)
 
     def _refusal(self, client: socket.socket, ticket: bytes) -> str | None:
-        if not tickets.is_valid(self._secret, ticket):
+        if not lane.is_valid_ticket(self._secret, ticket):
             return "Its ticket is not valid."
         ends = client.getpeername()[:2], [client.getsockname()[:2]]
         return auth.user_refusal(self._settings.guard, *ends)

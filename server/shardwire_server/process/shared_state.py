@@ -12,7 +12,7 @@ import time
 from typing import Any, NamedTuple
 
 from shardwire_core import counters
-from shardwire_core.memory_file import memory_file
+from shardwire_core.temporary import memory_file
 from shardwire_protos.checksum import GarbledError, check_seal, sealed
 
 # The supervisor's slots. Worker n has the slot _FIRST_WORKER + n.

@@ -30,7 +30,7 @@ def parse(text: object) -> Tree:
     if not isinstance(text, str) or len(text) > _LONGEST:
         raise ConfigError("The option 'where' is text of up to 1 MiB, such as \"label = 3\".")
     parser = _Parser(text)
-    tree = parser.either(0)
+    tree = parser.joined("or", 0)
     parser.expect("", "AND, OR or the end")
     return tree
 
@@ -46,21 +46,16 @@ class _Parser:
         self._text, self._end = text.rstrip(), 0
         self._advance()
 
-    def either(self, depth: int) -> Tree:
-        parts = [self._both(depth)]
-        while self._accept("or"):
-            parts.append(self._both(depth))
-        return ("or", *parts) if len(parts) > 1 else parts[0]
+    def joined(self, word: str, depth: int) -> Tree:
+        """Parses parts with "or" between them, each of which has parts with "and" between them."""
+        parts: list[Tree] = []
+        while not parts or self._accept(word):
+            parts.append(self.joined("and", depth) if word == "or" else self._test(depth))
+        return (word, *parts) if len(parts) > 1 else parts[0]
 
     def expect(self, token: str, wanted: str) -> None:
         if not self._accept(token):
             raise self._error(wanted)
-
-    def _both(self, depth: int) -> Tree:
-        parts = [self._test(depth)]
-        while self._accept("and"):
-            parts.append(self._test(depth))
-        return ("and", *parts) if len(parts) > 1 else parts[0]
 
     def _test(self, depth: int) -> Tree:
         if depth > _DEEPEST:
@@ -68,7 +63,7 @@ class _Parser:
         if self._accept("not"):
             return "not", self._test(depth + 1)
         if self._accept("("):
-            tree = self.either(depth + 1)
+            tree = self.joined("or", depth + 1)
             self.expect(")", "a closing bracket")
             return tree
         left = self._operand()
