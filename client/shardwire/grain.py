@@ -155,7 +155,7 @@ class _BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         self._due: int = self._workers - 1 if follows_own_batch else self._worker
 
     def _share(self) -> dict[str, Any]:
-        """What decides which records the other workers read between two batches of this one."""
+        """Returns the settings that decide what other workers read between two of our batches."""
         return {
             "index": self._worker,
             "num_workers": self._workers,
@@ -181,7 +181,7 @@ class _BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
 
 
 def _resumed(plan: Plan, state: Mapping[str, Any]) -> Plan:
-    """Like `plan.resume`, but a slice such as `plan[:100]` still ends where it did."""
+    """Resumes a plan so that a slice such as `plan[:100]` still ends where it did."""
     rest = plan._from(plan._read(state))  # a pipeline at its end is restored as it was
     if plan.num_batches is None:
         return rest

@@ -1,4 +1,4 @@
-"""A token source as one of OLMo-core's document sources.
+"""Wraps a token source as one of OLMo-core's document sources.
 
 documents = shardwire.olmo.document_source(source, work_dir)
 instances = PackingInstanceSource(documents, sequence_length=4096, ...)
@@ -40,7 +40,7 @@ def document_source(
 
 
 class ShardwireDocumentSource(DocumentSource):  # type: ignore[misc]
-    """It pickles as its source does, which packing needs: that runs in a pool of processes."""
+    """Serves a token source to OLMo-core. It pickles, since packing runs in other processes."""
 
     def __init__(self, source: TokenSource, work_dir: str | os.PathLike[str], label: str) -> None:
         super().__init__(work_dir=os.fspath(work_dir), label=label)

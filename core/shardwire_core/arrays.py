@@ -13,7 +13,7 @@ Bytes: TypeAlias = NDArray[np.uint8]
 
 
 def any_of(mask: Mask) -> bool:
-    """Like `mask.any()`, which takes several times as long to set up, in code for every message."""
+    """Says whether any is true. `mask.any()` takes several times as long to set up."""
     return b"\1" in mask.tobytes()
 
 

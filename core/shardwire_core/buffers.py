@@ -28,7 +28,7 @@ def empty_bytes(size: int) -> tuple[bytes, Bytes]:
 
 
 def many_empty_bytes(sizes: Iterable[int]) -> tuple[list[bytes], list[memoryview]]:
-    """Like `empty_bytes`, for many. These views do not keep their `bytes` alive."""
+    """Makes a `bytes` of each size, and views to fill them by, which do not keep them alive."""
     made: list[bytes] = list(map(_new_bytes, repeat(None), sizes))
     first = _DATA_OFFSET - 1
     return made, [_EVERYWHERE[id(each) + first : id(each) + first + len(each)] for each in made]

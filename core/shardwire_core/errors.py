@@ -67,17 +67,7 @@ class DatasetChangedError(ShardwireError):
     reason = "changed"
 
 
-_BY_NAME: dict[str, type[Exception]] = {
-    kind.__name__: kind
-    for kind in (
-        ConfigError,
-        UnavailableError,
-        AuthError,
-        CorruptDataError,
-        DatasetChangedError,
-        IndexError,
-    )
-}
+_BY_NAME = {kind.__name__: kind for kind in (*ShardwireError.__subclasses__(), IndexError)}
 NAMES = tuple(_BY_NAME)
 
 

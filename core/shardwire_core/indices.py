@@ -29,7 +29,7 @@ def checked_index(index: SupportsIndex, length: int, name: str, reach: int = 0) 
 
 
 def checked_indices(indices: Indices, length: int, name: str, reach: int = 0) -> Ints:
-    """Like `checked_index`, for many."""
+    """Checks many indices, as `checked_index` does one."""
     array = as_array(indices, length, name, reach)
     # As unsigned numbers, negative indices are out of range too: one pass clears most batches.
     if array.view(np.uint64).max(initial=0) < (reach or length):

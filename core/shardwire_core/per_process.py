@@ -21,7 +21,7 @@ class PerProcess(Generic[_T]):
         return PerProcess, ()
 
     def get(self, make: Callable[[], _T]) -> _T:
-        """Threads that race may each call `make`, but all get the same value."""
+        """Returns the value. Threads that race may each call `make`, but all get the same one."""
         process = os.getpid()
         if process not in self._values:
             self._values.setdefault(process, make())

@@ -146,7 +146,7 @@ class Outline(NamedTuple):
 
 
 def outline(record: bytes) -> Outline:
-    """Raises ValueError unless this is one pickle, which stands alone and states no false size."""
+    """Outlines a pickle. Raises ValueError unless it stands alone and states no false size."""
     run = _runs(_NOTED + NESTING, _SMALL_MEMO).match
     builds: list[int] = []
     hashings: list[int] = []
@@ -219,7 +219,7 @@ def _runs(without: bytes, others: tuple[bytes, ...]) -> re.Pattern[bytes]:
 
 @functools.cache
 def _counting_runs(held: int) -> re.Pattern[bytes]:
-    """Like `_runs`, but of numbered opcodes takes only references to the first `held` values."""
+    """Matches runs whose only numbered opcodes are references to the first `held` values."""
     return _runs(_GETS + _PUTS, (rb"h[\0-\x%02x]" % (held - 1),) if held else ())
 
 

@@ -62,7 +62,6 @@ def find_tokens(
 
 
 def read_authorities(source: Pem) -> bytes:
-    """Reads and checks CA certificates."""
     import ssl  # slow to load, and most programs have no certificates
 
     pem, name = _read_pem(source, "CA certificate")

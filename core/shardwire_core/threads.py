@@ -43,7 +43,6 @@ def in_thread(call: Callable[[], _T]) -> Future[_T]:
 
 
 def submit(group: Group, call: Callable[[], _T]) -> Future[_T]:
-    """Queues `call` for a shared thread."""
     future: Future[_T] = Future()
     _pool.get(_Pool).submit(group, (call, future), may_wait=True)
     return future

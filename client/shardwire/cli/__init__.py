@@ -98,7 +98,6 @@ def _forget_service_links() -> None:
 
 
 def _explain(error: Exception) -> tuple[str, int]:
-    """Returns the sentence and the exit status for an error."""
     if isinstance(error, typer.TyperException):
         return error.format_message(), error.exit_code
     if isinstance(error, ConfigError | IndexError):

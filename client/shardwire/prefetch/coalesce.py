@@ -1,7 +1,7 @@
 """Merges single reads from many threads into batches.
 
-There is no thread of its own and no timer. A caller that finds a free turn reads for itself and
-for everyone who is queued, so a lone caller pays nothing and a crowd shares its messages.
+There is no thread of its own and no timer. A caller that becomes a leader reads for itself and for
+everyone who is queued, so a lone caller pays nothing and a crowd shares its messages.
 """
 
 import threading
@@ -14,15 +14,15 @@ from shardwire.prefetch.window import RECORD_ERRORS
 from shardwire.views.view import View, read_all
 from shardwire_core.errors import ShardwireError
 
-# One batch travels while the next is unpacked. More turns would only make the batches smaller.
-_TURNS = 2
+# One batch travels while the next is unpacked. More leaders would only make the batches smaller.
+_MOST_LEADERS = 2
 
 
 @dataclass(eq=False)
 class _Read:
     index: int
     woken: threading.Event = field(default_factory=threading.Event)
-    has_turn: bool = False
+    leads: bool = False
     # Both stay empty if the caller has to read for itself.
     record: list[Any] = field(default_factory=list)
     error: ShardwireError | None = None
@@ -33,32 +33,32 @@ class Coalescer:
         self._view = view
         self._lock = threading.Lock()
         self._queued: list[_Read] = []
-        self._free_turns = _TURNS
+        self._vacancies = _MOST_LEADERS
 
     def read(self, index: int) -> Any:
         read = _Read(index)
         try:
             with self._lock:
                 self._queued.append(read)
-                self._give_turn()
+                self._appoint_leader()
             read.woken.wait()
-            if read.has_turn:
+            if read.leads:
                 self._read_for_all(read)
-        finally:  # also after Ctrl-C, so that no turn is lost
+        finally:  # also after Ctrl-C, so that no vacancy is lost
             with self._lock:
                 if read in self._queued:
                     self._queued.remove(read)
-                self._free_turns += read.has_turn
-                self._give_turn()
+                self._vacancies += read.leads
+                self._appoint_leader()
         if read.error:
             raise read.error.replace()
         return (read.record or self._fetch([read]))[0]
 
-    def _give_turn(self) -> None:
-        if self._free_turns and self._queued:
-            self._free_turns -= 1
+    def _appoint_leader(self) -> None:
+        if self._vacancies and self._queued:
+            self._vacancies -= 1
             read = self._queued.pop(0)
-            read.has_turn = True
+            read.leads = True
             read.woken.set()
 
     def _read_for_all(self, own: _Read) -> None:

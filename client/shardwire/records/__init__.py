@@ -26,7 +26,7 @@ class Uniform(Protocol):
     """A decoder whose records all have the same fields and types."""
 
     def blank(self) -> Any:
-        """An empty record with those fields and types."""
+        """Makes an empty record with those fields and types."""
 
 
 def as_stored(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:

@@ -38,7 +38,7 @@ def has_views(schema: pa.Schema) -> bool:
 
 
 def read_batch(data: pa.Buffer, schema: pa.Schema, rows: int, views: bool) -> pa.RecordBatch:
-    """Raises ValueError, or any error of Arrow's. `views` is what `has_views` says."""
+    """Reads the batch, or raises ValueError or Arrow's errors. `views` is from `has_views`."""
     messages = pa.ipc.MessageReader.open_stream(data)
     first, second = next(messages, None), next(messages, None)
     if first is None or second is None or (first.type, second.type) != ("schema", "record batch"):
@@ -67,13 +67,13 @@ def read_batch(data: pa.Buffer, schema: pa.Schema, rows: int, views: bool) -> pa
 
 
 def _stated_sizes(metadata: bytes) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The length of each array and the size of each buffer, in a header that Arrow has verified."""
+    """Reads the lengths of arrays and the sizes of buffers in a header that Arrow has verified."""
 
     def number(form: str, at: int) -> int:
         return int(struct.unpack_from(form, metadata, at)[0])
 
     def child(table: int, field: int) -> int:
-        """Where a table's field points, or 0 if it is absent."""
+        """Returns where a table's field points, or 0 if it is absent."""
         slots, slot = table - number("<i", table), 4 + 2 * field
         offset = number("<H", slots + slot) if slot < number("<H", slots) else 0
         return offset and table + offset + number("<I", table + offset)
@@ -102,7 +102,7 @@ def _types_in(schema: pa.Schema) -> list[pa.DataType]:
 
 
 def _values(array: pa.Array) -> NDArray[np.float64]:
-    """How many values each item comes to once every view is followed. A viewed byte is one."""
+    """Counts the values of each item once every view is followed. A viewed byte is one."""
     type, counts = array.type, np.ones(len(array))
     if isinstance(type, pa.BaseExtensionType):
         return _values(array.storage)

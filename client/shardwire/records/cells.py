@@ -34,7 +34,7 @@ class Codec:
             require("PIL", "tables")
 
     def decode(self, cell: Any) -> Any:
-        """Raises any kind of error if the cell is not what the codec wrote."""
+        """Decodes a cell, or raises any kind of error if the codec did not write it."""
         if cell is None:
             return None
         if self.name == codecs.SCALAR:
@@ -55,7 +55,7 @@ class Codec:
 
 
 def _array(file: IO[bytes], most_bytes: int) -> np.ndarray:
-    """Like np.load, which would allocate whatever the header claims."""
+    """Loads an array without np.load, which would allocate whatever the header claims."""
     formats = np.lib.format
     old = formats.read_magic(file) == (1, 0)
     read_header = formats.read_array_header_1_0 if old else formats.read_array_header_2_0

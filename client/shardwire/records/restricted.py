@@ -54,7 +54,7 @@ class ForeignError(Exception):
 
 
 def load_restricted(record: bytes, outline: Outline) -> Any:
-    """Raises ForeignError, or any other error if the pickle is damaged."""
+    """Loads a pickle. Raises ForeignError, or any other error if it is damaged."""
     if outline.extensions:  # their cache would get around `find_class`
         raise ForeignError("a class from copyreg's extension registry")
     pieces: list[bytes | memoryview] = []
@@ -71,7 +71,7 @@ def load_restricted(record: bytes, outline: Outline) -> Any:
 
 
 def in_one_frame(*pieces: bytes | memoryview) -> io.BytesIO:
-    """A file from which the unpickler takes a pickle in one read, not in one for each opcode."""
+    """Frames a pickle, so that the unpickler takes it in one read and not one for each opcode."""
     size = sum(map(len, pieces))
     return io.BytesIO(b"".join((pickle.FRAME, size.to_bytes(8, "little"), *pieces)))
 
@@ -79,7 +79,7 @@ def in_one_frame(*pieces: bytes | memoryview) -> io.BytesIO:
 def array_over(
     data: bytes | bytearray, dtype: np.dtype[Any], shape: Any, order: Any, axes: Any = None
 ) -> np.ndarray:
-    """A writable array from what NumPy pickles at protocol 5."""
+    """Makes a writable array from what NumPy pickles at protocol 5."""
     # frombuffer keeps a bytearray from being resized under the array, which ndarray does not.
     memory = np.frombuffer(data if isinstance(data, bytearray) else bytearray(data), np.uint8)
     array = np.ndarray(shape, dtype, memory, order="F" if order == "F" else "C")
@@ -141,7 +141,7 @@ class _Maker:
         return target
 
     def set_items(self, target: Any, items: tuple[Any, ...]) -> Any:
-        """`items` are keys and values in turn."""
+        """Fills a dict from keys and values in turn."""
         if (type(target) is not dict and type(target) is not OrderedDict) or len(items) % 2:
             raise ValueError("it describes a dict wrongly")
         for at in range(0, len(items), 2):
@@ -191,7 +191,7 @@ class _Maker:
         return OrderedDict(pairs)
 
     def instance(self, *arguments: Any) -> NoReturn:
-        """Old protocols name this before the class, which is the name that a user wants to hear."""
+        """Refuses only when called, so that an error names the class that comes after this."""
         raise ForeignError("'copyreg._reconstructor'")
 
     def ndarray(self, *arguments: Any) -> NoReturn:
@@ -224,7 +224,7 @@ class _Maker:
         return np.ndarray((), dtype, bytes(self._contents(data, dtype, ())))[()]
 
     def _contents(self, data: Any, dtype: Any, shape: Any) -> bytes | bytearray:
-        """The data, which is exactly that of an array of this dtype and shape."""
+        """Returns the data, if it is exactly that of an array of this dtype and shape."""
         if type(data) is str:  # from Python 2
             data = self.bytes_(data)
         _expect(id(dtype) in self._dtypes and dtype.subdtype is None, "an array's dtype")
@@ -234,7 +234,7 @@ class _Maker:
         return data  # type: ignore[no-any-return]
 
     def _dtype_of(self, blank: np.dtype[Any], state: Any) -> tuple[np.dtype[Any], int]:
-        """The dtype that `state` describes, from NumPy's constructor, which checks what it gets.
+        """Builds the dtype of `state` with NumPy's constructor, which checks what it gets.
 
         With it comes a weight: twice that of its parts, so that it bounds both width and depth.
         """
@@ -283,7 +283,7 @@ class _Maker:
         return items
 
     def _keys(self, keys: Sequence[Any]) -> Sequence[Any]:
-        """The same keys, once they are known to be quick to hash and to compare."""
+        """Returns the keys, once they are known to be quick to hash and to compare."""
         level = [key for key in keys if type(key) in _NESTED]
         for _ in range(_DEEPEST_KEY + 1):
             if not level:

@@ -147,7 +147,7 @@ class _Rows:
 
 
 def _values(name: str, column: pa.Array, tensors: pa.Field | None) -> list[Any]:
-    """What `to_pylist` gives, by a shorter way for plain columns, and with tensors in shape."""
+    """Lists a column's values: faster than `to_pylist` if plain, and with tensors in shape."""
     type = column.type
     number = pa.types.is_integer(type) or pa.types.is_floating(type) or pa.types.is_boolean(type)
     if (number and not column.null_count) or type in _BYTES_AND_TEXT:

@@ -14,12 +14,12 @@ from shardwire_core.tables.types import fields_in, members_of
 
 
 def has_tensors(field: pa.Field) -> bool:
-    """Raises ValueError if a shape is unsound."""
+    """Says whether a field holds tensors at any depth. Raises ValueError for an unsound shape."""
     return bool([inner for inner in fields_in(field) if tensor_of(inner)])
 
 
 def item_type(tensor: pa.DataType) -> pa.DataType:
-    """The type of the numbers in a tensor."""
+    """Returns the type of the numbers in a tensor."""
     members = members_of(tensor)
     if not members:
         return tensor
@@ -27,7 +27,7 @@ def item_type(tensor: pa.DataType) -> pa.DataType:
 
 
 def shaped_values(field: pa.Field, array: pa.Array, lists: bool = False) -> list[Any]:
-    """Like `to_pylist`, with an array for each tensor inside, or with `lists` nested lists."""
+    """Lists the values, with an array for each tensor inside, or with `lists` nested lists."""
     if not has_tensors(field):
         return list(array.to_pylist())
     array, values = storage_of(array), list[Any]()
@@ -54,7 +54,7 @@ def shaped_values(field: pa.Field, array: pa.Array, lists: bool = False) -> list
 
 
 def _tensors(tensor: Tensor, array: pa.Array, lists: bool) -> list[Any]:
-    """An array each, but nested lists for one that has nulls or holds no numbers."""
+    """Makes an array of each tensor, but nested lists of one that has nulls or holds no numbers."""
     shapes: list[Any] = [[-1 if size is None else size for size in tensor.stored]] * len(array)
     if pa.types.is_struct(array.type):
         shapes, array = array.field("shape").to_pylist(), array.field("data")

@@ -47,7 +47,7 @@ class TokenDecoder:
         return Records(_Uncut(self, packed.buffer, bounds, equal_bytes), packed.size)
 
     def blank(self, count: int = 0) -> TokenRecord:
-        """A record of `count` tokens, to be filled in."""
+        """Makes a record of `count` tokens, to be filled in."""
         mask = {"label_mask": np.empty(count, _BOOL)} if self.masked else {}
         return {"input_ids": np.empty(count, self.dtype), **mask}
 
@@ -113,7 +113,7 @@ def _check_details(description: Description) -> None:
 
 
 def _dtype(description: Description) -> np.dtype[Any]:
-    """The type of the shards that hold any tokens. Each server has checked only its own."""
+    """Finds the one type of all shards that hold tokens. Each server has checked only its own."""
     shard_map = description.shard_map
     signed, widths = shard_map.details["signed"].tolist(), shard_map.details["token_bytes"].tolist()
     types = {

@@ -11,7 +11,7 @@ _MOST_CHUNK_RECORDS = 4096  # bounds a chunk of records that compress very well
 
 
 def stored_bytes(source: Source) -> float:
-    """What a record takes in its files, on average."""
+    """Returns the bytes that a record takes in its files, on average."""
     maps = [dataset.description.shard_map for dataset in source._view.datasets]
     return sum(each.size for each in maps) / max(1, sum(each.length for each in maps))
 
@@ -22,7 +22,7 @@ def chunks(source: Source, indices: range) -> Iterator[range]:
 
 
 def columns(source: Source, indices: range) -> Iterator[dict[str, list[Any]]]:
-    """The records of each chunk, by column, fetched ahead."""
+    """Yields the records of each chunk, by column, fetched ahead."""
     with source.stream(chunks(source, indices)) as batches:
         for batch in batches:
             rows = [as_row(record) for record in batch]

@@ -1,4 +1,4 @@
-"""Works out a source's element spec: from a blank record, a table's schema, or a few records."""
+"""Works out a source's element spec: from an empty record, a table's schema, or a few records."""
 
 import contextlib
 import datetime
@@ -44,19 +44,18 @@ class _Tabular(Protocol):
 
 
 def spec_of(source: Source) -> Any:
-    """Returns the spec of a batch of the source's records."""
     path = (source.name,)
     if stored := _stored(source._view):
         tables = [view.decoder for view in stored if isinstance(view.decoder, _Tabular)]
         if len(tables) == len(stored):
             return _table_spec(source, tables)
-        blanks = [view.blank() for view in stored]
-        if all(isinstance(blank, Mapping) for blank in blanks):  # of arrays of any length
-            names = dict.fromkeys(itertools.chain(*blanks))
-            arrays = {name: np.concatenate(field_of(blanks, name, path)) for name in names}
+        examples = [view.blank() for view in stored]
+        if all(isinstance(each, Mapping) for each in examples):  # of arrays of any length
+            names = dict.fromkeys(itertools.chain(*examples))
+            arrays = {name: np.concatenate(field_of(examples, name, path)) for name in names}
             return {name: _leaf([None], _dtype_of(each, path)) for name, each in arrays.items()}
-        if blanks[0] is not None and len(set(map(type, blanks))) == 1:
-            return _inferred(blanks, path)
+        if examples[0] is not None and len(set(map(type, examples))) == 1:
+            return _inferred(examples, path)
     return _inferred(_sample(source), path)
 
 
@@ -193,7 +192,7 @@ def _common(sizes: Iterable[int]) -> int | None:
 
 
 def _leaf(shape: Shape, dtype: tf.DType) -> Any:
-    """The spec of a batch of values of that shape: ragged up to the last size that varies."""
+    """Makes the spec of a batch of that shape of value: ragged up to the last size that varies."""
     ragged = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=0)
     if not ragged:
         return tf.TensorSpec([None, *shape], dtype)

@@ -64,7 +64,7 @@ def check_all_kept(values: list[Any], spec: Any, path: FieldPath) -> None:
 
 
 def field_of(values: list[Any], key: Any, path: FieldPath) -> list[Any]:
-    """That field of each value. A list of structs gives a list of fields."""
+    """Takes one field of each value. A list of structs gives a list of fields."""
 
     def part(value: Any) -> Any:
         if isinstance(value, list) and isinstance(key, str):
@@ -146,7 +146,7 @@ def _dense(values: Any, shape: tf.TensorShape, dtype: tf.DType, fill: Any) -> np
 
 
 def _number(value: Any) -> Any:
-    """Dates as days since 1970, and other times as microseconds."""
+    """Converts dates to days since 1970, and other times to microseconds."""
     if getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):  # of pandas
         raise ValueError("it has nanoseconds, and the tensor counts microseconds")
     if isinstance(value, datetime.datetime):

@@ -21,7 +21,7 @@ checking: weakref.WeakSet[object] = weakref.WeakSet()  # the loaders that are in
 
 
 def is_dealt_by_accelerate() -> bool:
-    """Whether the caller runs under a prepared loader that deals records to several ranks.
+    """Says whether the caller runs under a prepared loader that deals records to several ranks.
 
     A forked worker has its parent's stack, and a spawned one is pickled under it.
     """

@@ -69,7 +69,7 @@ def _with_masked_labels(batch: Any, wanted: torch.Tensor) -> Any:
 
 
 def _has_plain_labels(batch: Any) -> bool:
-    """Whether each label stands where its token does."""
+    """Says whether each label stands where its token does."""
     ids, labels = batch.get("input_ids"), batch.get("labels", batch.get("input_ids"))
     if not (isinstance(ids, torch.Tensor) and isinstance(labels, torch.Tensor)):
         return False
@@ -83,7 +83,7 @@ def _has_plain_labels(batch: Any) -> bool:
 
 
 def _places(batch: Any, records: list[Any], lengths: list[int]) -> torch.Tensor | None:
-    """Where the batch holds the records' tokens and not padding, if it holds them all."""
+    """Marks where the batch holds the records' tokens and not padding, if it holds them all."""
     ids = batch.get("input_ids") if isinstance(batch, Mapping) else None
     if not isinstance(ids, torch.Tensor):
         return None

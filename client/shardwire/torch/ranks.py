@@ -83,7 +83,7 @@ class Ranks:
 
 
 def _launched() -> tuple[int | None, int]:
-    """RANK, if it is set, and WORLD_SIZE."""
+    """Reads RANK, if it is set, and WORLD_SIZE."""
     rank, world_size = os.environ.get("RANK", ""), os.environ.get("WORLD_SIZE") or "1"
     if world_size == "1":
         return 0, 1

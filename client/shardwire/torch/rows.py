@@ -74,7 +74,7 @@ def _collate_arrays(arrays: list[np.ndarray]) -> Any:
 
 
 def _holds(promoted: np.ndarray, array: np.ndarray) -> bool:
-    """Whether no value was rounded, as when NumPy promotes large integers to float64."""
+    """Checks that no value was rounded, as when NumPy promotes large integers to float64."""
     if array.dtype.kind not in "iu" or promoted.dtype.kind in "iu":
         return True
     return bool(promoted.tolist() == array.tolist())

@@ -54,7 +54,7 @@ class Fetch:
 
 
 class Transport(Protocol):
-    """Pickles with nothing open, and opens what it needs on first use."""
+    """Fetches records. It pickles with nothing open, and opens what it needs on first use."""
 
     def fetch(self, fetch: Fetch) -> Records:
         """Returns the leading records that fit the budget, at least one."""

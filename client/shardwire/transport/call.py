@@ -21,7 +21,7 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 
 
 class Call(NamedTuple):
-    """Either link's `fetch` raises NoAnswerError on silence, and GarbledError on damage."""
+    """A request for either link, which raises NoAnswerError on silence, GarbledError on damage."""
 
     message: bytes
     asked: int  # records

@@ -23,7 +23,7 @@ class OpenDataset(Protocol):
 
 
 class InProcess:
-    """A forked child shares the open files. Any other process calls `open_dataset` again.
+    """Reads a dataset. A forked child shares its files, and any other process opens it again.
 
     `keep` lives as long as this transport, as a temporary copy of the data must.
     """

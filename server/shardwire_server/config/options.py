@@ -49,7 +49,6 @@ def parse(given: Mapping[str, object], kind: type[_S]) -> _S:
 
 
 def names(kind: type[msgspec.Struct]) -> tuple[str, ...]:
-    """Returns the names of the options that `kind` declares."""
     return kind.__struct_fields__
 
 

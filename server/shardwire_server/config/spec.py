@@ -80,7 +80,7 @@ def parse_options(options: Sequence[str]) -> dict[str, object]:
 def specs_from_arguments(
     arguments: Sequence[str], options: Sequence[str]
 ) -> dict[str, DatasetSpec]:
-    """Each NAME=PATHS is a dataset. All bare PATHS are one more, since shells expand globs."""
+    """Makes a dataset of each NAME=PATHS, and one of all bare PATHS, as shells expand globs."""
     shared = parse_options(options)
     if "paths" in shared:
         raise ConfigError("Give paths as arguments, not as an option.")

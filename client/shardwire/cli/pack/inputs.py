@@ -90,7 +90,6 @@ class Inputs:
 
 
 def file_records(inputs: Inputs) -> Records:
-    """Makes a record of each file."""
 
     def paths() -> Iterator[str]:
         for path, size in inputs.walk():

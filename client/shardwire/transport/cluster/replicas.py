@@ -61,10 +61,9 @@ class Route(NamedTuple):
 
 
 class Replicas:
-    """`lock` guards the status of each replica, and is notified when a probe has ended.
+    """Tracks replicas under `lock`, which is notified when a probe has ended.
 
-    `holdings` has a bit for each shard, as servers held them at `connect`. So each worker need not
-    ask every server again.
+    `holdings` has a bit for each shard that a server held at `connect`, so no worker asks again.
     """
 
     def __init__(

@@ -21,7 +21,7 @@ _LOOK_UP_SHARE = 0.25
 
 @dataclass(eq=False, kw_only=True)
 class Status:
-    """The masks are replaced and never changed in place, so they can be read without a lock."""
+    """What is known of a replica. Masks are replaced and never changed, so reads need no lock."""
 
     held: Mask
     # Shards for which it has other data. It is asked for them last, and then says what is wrong.

@@ -26,7 +26,7 @@ _M = TypeVar("_M", bound=Message)
 
 
 class GrpcLink:
-    """Raises NoAnswerError, CredentialsError, or the error that the server reports."""
+    """Makes calls. Raises NoAnswerError, CredentialsError, or the error that the server reports."""
 
     def __init__(self, address: Address, credentials: Credentials) -> None:
         self._label, self._token, tls = str(address), credentials.token, credentials.tls

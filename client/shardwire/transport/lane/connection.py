@@ -48,7 +48,7 @@ def silence_allowed(timeout: float) -> float:
 
 
 class LaneSocket:
-    """Raises NoAnswerError, GarbledError, or an OSError with a number if it is closed."""
+    """Dials a lane. Raises NoAnswerError, GarbledError, or a numbered OSError if it is closed."""
 
     def __init__(self, host: str, port: int, ticket: bytes) -> None:
         self._socket = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)

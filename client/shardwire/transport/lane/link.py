@@ -30,7 +30,7 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.25, 60.0
 
 
 class LaneLink:
-    """`port` is where the lane is for this client, if a proxy or a port mapping has moved it."""
+    """Pools connections to a lane, which is at `port` if a proxy or a mapping has moved it."""
 
     def __init__(self, grpc: GrpcLink, address: str, port: int | None) -> None:
         self._grpc, self._port = grpc, port

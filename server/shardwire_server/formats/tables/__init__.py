@@ -24,7 +24,6 @@ class TableOptions(Options):
 
 
 def table_files(listing: Listing, found: list[str]) -> FileSet:
-    """Makes a table's set of files from those that a search has found."""
     shards = without_markers(found)
     metadata = listing.beside(shards[0], f"{table_folder(shards[0])}/{COMMON_METADATA}")
     return FileSet(shards, {COMMON_METADATA: SideFiles([metadata], shared=True, optional=True)})

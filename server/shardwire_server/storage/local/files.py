@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import xxhash
 
-from shardwire_core.arrays import Bytes, Ints, any_of, distinct, starts_of
+from shardwire_core.arrays import Bytes, Ints, any_of, distinct, groups, starts_of
 from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_protos.checksum import record_hash
 from shardwire_protos.fetch import InPlace
@@ -185,13 +185,9 @@ class LocalFiles:
             self._handles.add(file, descriptor)
 
     def _gather_by_reading(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
-        order = np.argsort(files, kind="stable")
         ranges = np.stack([starts, sizes, starts_of(sizes)[:-1]], axis=1)
         view = out.data
-        for group in np.split(order, np.flatnonzero(np.diff(files[order])) + 1):
-            if not len(group):
-                continue
-            file = int(files[group[0]])
+        for file, group in groups(files):
             with self._reopened(file) as descriptor:
                 for start, size, at in ranges[group].tolist():
                     if os.preadv(descriptor, [view[at : at + size]], start) != size:

@@ -29,7 +29,6 @@ class ServedFolder:
         self._sound_folders: set[str] = set()
 
     def check(self, path: str) -> None:
-        """Raises a ConfigError if `path` leads where it must not."""
         folder = os.path.dirname(path)
         if folder not in self._sound_folders and not self._fault(folder, os.path.realpath(folder)):
             self._sound_folders.add(folder)
