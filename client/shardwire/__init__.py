@@ -10,57 +10,31 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shardwire.entry.connect import connect
-    from shardwire.entry.open import open
-    from shardwire.entry.pickle_writer import PickleWriter, write_pickles
-    from shardwire.entry.serve import Server, serve
-    from shardwire.order.blocks import Blocks
-    from shardwire.order.plan import Plan
-    from shardwire.prefetch.async_stream import AsyncStream
-    from shardwire.prefetch.stream import Stream
-    from shardwire.records.examples import parse_example
-    from shardwire.records.objects import Object
-    from shardwire.sources.combine import Mix, concat, mix
-    from shardwire.sources.source import Source
-    from shardwire.sources.tokens import TokenSource
-    from shardwire.transport.credentials import Tls
-    from shardwire_core.errors import (
-        AuthError,
-        ConfigError,
-        CorruptDataError,
-        DatasetChangedError,
-        ShardwireError,
-        UnavailableError,
-    )
-    from shardwire_protos.shard_map import ShardMap
-
-__all__ = [
-    "AsyncStream",
-    "AuthError",
-    "Blocks",
-    "ConfigError",
-    "CorruptDataError",
-    "DatasetChangedError",
-    "Mix",
-    "Object",
-    "PickleWriter",
-    "Plan",
-    "Server",
-    "ShardMap",
-    "ShardwireError",
-    "Source",
-    "Stream",
-    "Tls",
-    "TokenSource",
-    "UnavailableError",
-    "concat",
-    "connect",
-    "mix",
-    "open",
-    "parse_example",
-    "serve",
-    "write_pickles",
-]
+    from shardwire.entry.connect import connect as connect
+    from shardwire.entry.open import open as open
+    from shardwire.entry.pickle_writer import PickleWriter as PickleWriter
+    from shardwire.entry.pickle_writer import write_pickles as write_pickles
+    from shardwire.entry.serve import Server as Server
+    from shardwire.entry.serve import serve as serve
+    from shardwire.order.blocks import Blocks as Blocks
+    from shardwire.order.plan import Plan as Plan
+    from shardwire.prefetch.async_stream import AsyncStream as AsyncStream
+    from shardwire.prefetch.stream import Stream as Stream
+    from shardwire.records.examples import parse_example as parse_example
+    from shardwire.records.objects import Object as Object
+    from shardwire.sources.combine import Mix as Mix
+    from shardwire.sources.combine import concat as concat
+    from shardwire.sources.combine import mix as mix
+    from shardwire.sources.source import Source as Source
+    from shardwire.sources.tokens import TokenSource as TokenSource
+    from shardwire.transport.credentials import Tls as Tls
+    from shardwire_core.errors import AuthError as AuthError
+    from shardwire_core.errors import ConfigError as ConfigError
+    from shardwire_core.errors import CorruptDataError as CorruptDataError
+    from shardwire_core.errors import DatasetChangedError as DatasetChangedError
+    from shardwire_core.errors import ShardwireError as ShardwireError
+    from shardwire_core.errors import UnavailableError as UnavailableError
+    from shardwire_protos.shard_map import ShardMap as ShardMap
 
 # Modules load on first use, so that the command line starts at once and a process that only
 # connects never loads the server.
@@ -80,11 +54,19 @@ _HOMES = {
     "shardwire.sources.source": ("Source",),
     "shardwire.sources.tokens": ("TokenSource",),
     "shardwire.transport.credentials": ("Tls",),
-    "shardwire_core.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    "shardwire_core.errors": (
+        "AuthError",
+        "ConfigError",
+        "CorruptDataError",
+        "DatasetChangedError",
+        "ShardwireError",
+        "UnavailableError",
+    ),
     "shardwire_protos.shard_map": ("ShardMap",),
 }
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
+    __all__ = sorted(name for names in _HOMES.values() for name in names)
 
     def __getattr__(name: str) -> object:
         if name in _ADAPTERS:

@@ -11,7 +11,7 @@ import resource
 from collections import OrderedDict
 from typing import Any, TypeAlias
 
-from shardwire_core.memory_file import memory_file
+from shardwire_core.temporary import memory_file
 
 # Where some bytes of the real file start, and those bytes.
 Placed: TypeAlias = tuple[int, bytes]

@@ -10,6 +10,7 @@ from shardwire_core.indices import checked_indices
 from shardwire_protos.checksum import sealed, seed_for
 from shardwire_protos.compression import MOST_EXPANSION, Decompressor, compressed_shards
 from shardwire_protos.fetch import check_count, parse_request, read_selection, request_for
+from shardwire_protos.kinds import DIVIDERS
 from shardwire_protos.limits import MAX_GET_BYTES
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.dataset import Dataset
@@ -59,8 +60,8 @@ def _select(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable[[],
             )
         return records
 
-    if description.kind == "rows":
-        rows = checked(_rows(dataset, shards, indices, max_bytes))
+    if description.kind in DIVIDERS:
+        rows = checked(_divided(dataset, shards, indices, max_bytes))
         return sum(map(len, rows)), lambda: rows
     selection = dataset.select(request_for(description, shards, indices, max_bytes))
     shards, indices = shards[: selection.count], indices[: selection.count]
@@ -76,15 +77,12 @@ def _select(dataset: Dataset, request: pb.GetRequest) -> tuple[int, Callable[[],
     return max(size, min(size * MOST_EXPANSION, max_bytes)) if compressed else size, read
 
 
-def _rows(dataset: Dataset, shards: Ints, indices: Ints, max_bytes: int) -> list[bytes]:
-    """Reads the leading rows of a table that fit, each as an Arrow stream."""
-    from shardwire_core.tables.streams import row_streams  # needs the extra `tables`
-
-    rows: list[bytes] = []
-    left = max_bytes
+def _divided(dataset: Dataset, shards: Ints, indices: Ints, max_bytes: int) -> list[bytes]:
+    """Reads the leading records that fit, of a kind whose replies must be divided."""
+    divide, rows, left = DIVIDERS[dataset.description.kind], list[bytes](), max_bytes
     while (done := len(rows)) < len(indices):  # a table may answer with fewer rows than fit
         request = request_for(dataset.description, shards[done:], indices[done:], max(1, left))
-        for row in row_streams(read_selection(dataset.select(request)).buffer):
+        for row in divide(read_selection(dataset.select(request)).buffer):
             if (left := left - len(row)) < 0 and rows:
                 return rows
             rows.append(row)

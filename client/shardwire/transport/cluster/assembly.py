@@ -7,9 +7,9 @@ import numpy as np
 
 from shardwire_core.arrays import Mask
 from shardwire_core.errors import DatasetChangedError
-from shardwire_core.extras import require
 from shardwire_protos.content import differing
 from shardwire_protos.description import Description
+from shardwire_protos.kinds import CAUSES, UNITERS
 
 
 def assemble(described: Mapping[str, Description]) -> Description:
@@ -21,11 +21,9 @@ def assemble(described: Mapping[str, Description]) -> Description:
         if _difference(whole, theirs):
             for earlier in servers[:number]:
                 if difference := _difference(described[earlier], theirs):
-                    if whole.details.get("listing") != theirs.details.get("listing"):
-                        difference = (
-                            "they listed different objects; freeze one listing for all of them "
-                            "with `shardwire snapshot`"
-                        )
+                    for key, cause in CAUSES.items():
+                        if whole.details.get(key) != theirs.details.get(key):
+                            difference = cause
                     raise DatasetChangedError(
                         f"{earlier} and {server} disagree about {whole.name!r}: {difference}."
                     )
@@ -68,8 +66,7 @@ def _difference(first: Description, second: Description) -> str | None:
             if one.names[shard] != other.names[shard]:
                 return f"one lists {one.names[shard]} where the other has {other.names[shard]}"
     for key in sorted({*first.details, *second.details}):
-        same = first.details.get(key) == second.details.get(key)
-        if other.held.any() and not same and not (key == "schema" and _schema(first, second)):
+        if other.held.any() and _united_detail(first, second, key) is None:
             return f"their {key} differs"
     return None
 
@@ -78,8 +75,8 @@ def _united(first: Description, second: Description) -> Description:
     one, other = first.shard_map, second.shard_map
     if not other.held.any():
         return first
-    if first.details.get("schema") != second.details.get("schema"):
-        first = replace(first, details={**first.details, "schema": _schema(first, second) or b""})
+    keys = UNITERS.keys() & {*first.details, *second.details}
+    details = {key: _united_detail(first, second, key) or b"" for key in keys}
     shard_map = replace(
         one,
         lengths=np.where(one.held, one.lengths, other.lengths),
@@ -94,6 +91,7 @@ def _united(first: Description, second: Description) -> Description:
     return replace(
         first,
         shard_map=shard_map,
+        details={**first.details, **details},
         blocks=first.blocks.united(second.blocks),
         takes_hints=first.takes_hints or second.takes_hints,
         over_cache=first.over_cache or second.over_cache,
@@ -101,9 +99,9 @@ def _united(first: Description, second: Description) -> Description:
     )
 
 
-def _schema(first: Description, second: Description) -> bytes | None:
-    """Finds a schema for the rows of two servers, each of which has its own files' types."""
-    require("pyarrow", "tables")
-    from shardwire_core.tables.types import united_schema
-
-    return united_schema(first.details.get("schema", b""), second.details.get("schema", b""))
+def _united_detail(first: Description, second: Description, key: str) -> bytes | None:
+    """Returns the value of a detail that fits both servers, if there is one."""
+    one, other = first.details.get(key), second.details.get(key)
+    if one != other and key in UNITERS:
+        return UNITERS[key](one or b"", other or b"")
+    return one if one == other else None
