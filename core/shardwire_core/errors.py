@@ -67,7 +67,8 @@ class DatasetChangedError(ShardwireError):
     reason = "changed"
 
 
-_BY_NAME = {kind.__name__: kind for kind in (*ShardwireError.__subclasses__(), IndexError)}
+_KINDS: list[type[Exception]] = [*ShardwireError.__subclasses__(), IndexError]
+_BY_NAME = {kind.__name__: kind for kind in _KINDS}
 NAMES = tuple(_BY_NAME)
 
 

@@ -10,9 +10,12 @@ from typing import IO
 def temporary_folder(owner: object) -> str:
     """Makes a folder that goes with `owner` or with this process, but not with a forked one."""
     folder, process = tempfile.mkdtemp(prefix="shardwire-"), os.getpid()
-    weakref.finalize(
-        owner, lambda: os.getpid() == process and shutil.rmtree(folder, ignore_errors=True)
-    )
+
+    def remove() -> None:
+        if os.getpid() == process:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    weakref.finalize(owner, remove)
     return folder
 
 
