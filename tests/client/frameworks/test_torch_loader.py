@@ -18,6 +18,8 @@ import torch
 import shardwire
 from shardwire import ConfigError, Plan
 from shardwire.torch import DataLoader
+from shardwire.transport.grpc.link import GrpcLink
+from support.parquet_files import numbered, write
 from support.ports import held_port
 from support.programs import run_python, start_python
 from support.shards import index_of, make_records, write_shards
@@ -636,3 +638,12 @@ def test_the_block_order_warns_once_and_resumes_with_another_batch_size(remote, 
         second.load_state_dict(saved(first))
         assert flat(read(second)) == flat(planned(source, 600, shuffle=shuffle)[1:])
     assert sum("poorly mixed" in str(each.message) for each in caught) == 1
+
+
+def test_workers_hint_the_blocks_of_a_served_table(tmp_path, monkeypatch):
+    arrived, send = [], GrpcLink.hint
+    monkeypatch.setattr(GrpcLink, "hint", lambda *arguments: arrived.append(send(*arguments)))
+    path = write(tmp_path / "a.parquet", numbered(0, 100), row_group_size=10)
+    with shardwire.serve({"train": path}) as server, shardwire.connect(server.endpoint) as source:
+        options = {"collate_fn": lambda _: eventually(lambda: arrived)[0], **WORKERS}
+        assert list(DataLoader(source, 50, "blocks", **options)) == [True, True]

@@ -9,13 +9,15 @@ import pytest
 
 import shardwire
 from shardwire import Blocks, Plan
+from shardwire.transport.grpc.link import GrpcLink
 from shardwire_core.errors import CorruptDataError
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.formats.tokens.runs import RunReader
-from support.parquet_files import write
+from support import cluster
+from support.parquet_files import ids, write
 from support.shards import index_of, write_bag
-from support.waiting import eventually
+from support.waiting import eventually, settled
 
 SMALL = Blocks(window="2MiB")  # 8 blocks
 LENGTHS = [700, 0, 1, 806]  # in blocks of 15 records
@@ -68,11 +70,11 @@ VIEWS = {
 @pytest.mark.parametrize("view", VIEWS)
 def test_each_block_is_hinted_about_once_and_before_it_is_read(paths, heard, view):
     source = VIEWS[view](shardwire.open(paths))
-    plan = Plan(source, batch_size=4, shuffle=SMALL)
+    plan = Plan(source, batch_size=8, shuffle=SMALL)
     with source.stream(plan, max_bytes=1) as batches:  # which fetches nothing ahead
         for number, _ in enumerate(batches):
-            if number + 2 < len(plan) and number % 8 == 0:
-                soon = set(map(index_of, source.get_batch(plan[number + 2])))
+            if number + 1 < len(plan) and number % 8 == 0:
+                soon = set(map(index_of, source.get_batch(plan[number + 1])))
                 eventually(lambda soon=soon: soon <= set(hinted(heard)))
             if number == 0:  # the open blocks and a few more, not the whole epoch
                 assert len(hinted(heard)) < 25 * 15
@@ -159,6 +161,34 @@ def table(tmp_path_factory):
         rows = pa.table({"id": range(230 * file, 230 * (file + 1)), "data": [bytes(16_384)] * 230})
         write(folder / f"{file}.parquet", rows, row_group_size=20 + file, use_dictionary=False)
     return folder
+
+
+def test_each_holder_hears_of_its_own_blocks_and_the_order_is_that_of_local_files(
+    table, monkeypatch
+):
+    told, send = {}, GrpcLink.hint
+
+    def hint(self, request, timeout):
+        if arrived := send(self, request, timeout):
+            runs = zip(request.shards.tolist(), request.indices.tolist(), strict=True)
+            told.setdefault(self._target.address, set()).update(runs)
+        return arrived
+
+    monkeypatch.setattr(GrpcLink, "hint", hint)
+    with cluster.running(*cluster.parts(table, servers=3, replicas=2)) as nodes:
+        source = shardwire.connect(cluster.endpoints(nodes))
+        plan = Plan(source, batch_size=4, shuffle=SMALL)
+        local = Plan(shardwire.open(table), batch_size=4, shuffle=SMALL)
+        assert plan.state(7) == local.state(7)
+        with source.stream(plan[:25], max_bytes=1) as batches:
+            assert ids(next(batches)) == local[0].tolist()
+            settled(lambda: sum(map(len, told.values())))
+            for shard, index in zip(*source.shard_map.locate(plan[3]), strict=True):
+                block = shard, index - index % (20 + shard)
+                assert sum(block in blocks for blocks in told.values()) == 2
+            nodes[0].kill()
+            assert list(map(ids, batches)) == [batch.tolist() for batch in local[1:25]]
+        source.close()
 
 
 def test_a_global_shuffle_of_a_table_beyond_the_caches_warns_once(table):
