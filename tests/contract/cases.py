@@ -4,12 +4,13 @@ import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 
 import shardwire
 from contract import registry
 from contract.site import CUTS, OTHER, WAYS, written
-from shardwire import ConfigError, CorruptDataError, DatasetChangedError, Plan
+from shardwire import Blocks, ConfigError, CorruptDataError, DatasetChangedError, Plan
 from shardwire.inspection import sample
 from shardwire.inspection.preview import preview
 from shardwire.inspection.report import report_on
@@ -74,6 +75,16 @@ class Contract:
             expected = [[dataset.records[at] for at in batch] for batch in plan]
             rest = source.stream(Plan(source, 6, seed=1, epochs=2, state=plan.state(3)))
             assert [dataset.plain(batch) for batch in rest] == expected[3:]
+
+    @pytest.mark.parametrize("way", ["opened", "grpc"])
+    def test_its_blocks_are_those_of_a_copy_on_disk_and_can_be_hinted(self, site, variant, way):
+        dataset = site.dataset(variant, "whole")
+        with dataset.on_disk() as copy, site.source(dataset, way) as source:
+            plan, local = (Plan(each, 1, shuffle=Blocks(1)) for each in (source, copy))
+            assert [*plan] == [*local]
+            assert source._view.hint(np.array([0, 7]), np.array([7, len(source)]))
+            read = [dataset.plain(batch)[0] for batch in source.stream(plan)]
+            assert read == [dataset.records[at] for [at] in plan]
 
     @pytest.mark.parametrize("way", ["opened", "grpc"])
     def test_it_can_be_inspected(self, site, variant, way, monkeypatch):
