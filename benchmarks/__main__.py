@@ -26,6 +26,7 @@ SUITES = (
     "pickles",
     "s3",
     "tables",
+    "indexed_files",
     "loaders",
 )
 # Suites whose peers cannot share an environment with the rest, and the name of the one they need.

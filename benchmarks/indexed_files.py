@@ -1,0 +1,150 @@
+"""Shuffled records of Megatron and `save_to_disk` files, against each one's own reader.
+
+The peers write the files, and the page cache is warm. Each peer reads as its data loader has it
+do: Megatron's `IndexedDataset` by index, and Hugging Face's `Dataset` by `__getitems__`.
+"""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import shardwire
+from benchmarks import harness
+from benchmarks.datasets import Batches
+from benchmarks.report import TIMES, Row, ratios, spread
+
+BATCH_SIZE, QUICK_DIVISOR = 256, 20
+DOCUMENTS, MEAN_TOKENS, VOCAB_SIZE = 100_000, 600, 50_280
+TEXT_ROWS, MEAN_TEXT_BYTES, TOKEN_ROWS, ROW_TOKENS = 100_000, 1000, 20_000, 256
+SHARDS = 4
+
+Read = Callable[[Batches], Iterator[list[Any]]]
+Contender = Callable[[Path], contextlib.AbstractContextManager[Read]]
+
+
+def run(settings: harness.Settings) -> Iterator[Row]:
+    for module in "datasets", "megatron":
+        if not importlib.util.find_spec(module):
+            raise harness.MissingToolError(f"{module} is not installed; use `make bench`.")
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_DISABLE_PROGRESS_BARS": "1"}
+    divisor = QUICK_DIVISOR if settings.quick else 1
+    for name, write, count, peer, reader in (
+        ("Megatron documents", _write_megatron, DOCUMENTS, "IndexedDataset", _megatron),
+        ("Arrow rows of text", _write_text, TEXT_ROWS, "datasets", _hugging_face),
+        ("Arrow rows of token lists", _write_tokens, TOKEN_ROWS, "datasets", _hugging_face),
+    ):
+        with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
+            path = Path(folder, "data")
+            write(path, count // divisor)
+            setups = {
+                label: (_client, contender, path)
+                for label, contender in ((peer, reader), ("opened", _opened), ("served", _served))
+            }
+            timings = harness.race(setups, settings.rounds)
+            theirs, measure = timings.pop(peer), f"shuffled {name}"
+            yield harness.rate_row(f"{measure}: {peer}", theirs)
+            for way, ours in timings.items():
+                yield harness.rate_row(f"{measure}: shardwire, {way}", ours, theirs, peer, 2)
+            yield _reopening(name, path, settings.rounds)
+
+
+def _indexed_dataset() -> Any:
+    with warnings.catch_warnings(action="ignore"):  # of the GPU libraries that it lacks
+        return importlib.import_module("megatron.core.datasets.indexed_dataset")
+
+
+def _write_megatron(path: Path, count: int) -> None:
+    rng = np.random.default_rng(0)
+    builder = _indexed_dataset().IndexedDatasetBuilder(f"{path}.bin", np.uint16)
+    for length in rng.geometric(1 / MEAN_TOKENS, count).tolist():
+        builder.add_document(rng.integers(0, VOCAB_SIZE, length, np.uint16), [length])
+    builder.finalize(f"{path}.idx")
+
+
+def _write_text(path: Path, count: int) -> None:
+    rng = np.random.default_rng(0)
+    lengths = rng.geometric(2 / MEAN_TEXT_BYTES, count).tolist()
+    texts = [rng.bytes(length).hex() for length in lengths]
+    _save(path, {"id": np.arange(count), "text": texts, "label": rng.integers(0, 10, count)})
+
+
+def _write_tokens(path: Path, count: int) -> None:
+    ids = np.random.default_rng(0).integers(0, VOCAB_SIZE, (count, ROW_TOKENS), np.int32)
+    _save(path, {"input_ids": list(ids), "attention_mask": list(np.ones_like(ids, np.int8))})
+
+
+def _save(path: Path, columns: dict[str, Any]) -> None:
+    dataset = importlib.import_module("datasets").Dataset.from_dict(columns)
+    dataset.save_to_disk(path, num_shards=SHARDS)
+
+
+@contextlib.contextmanager
+def _megatron(path: Path) -> Iterator[Read]:
+    dataset = _indexed_dataset().IndexedDataset(str(path))
+    yield lambda batches: ([dataset[index] for index in batch.tolist()] for batch in batches)
+
+
+@contextlib.contextmanager
+def _hugging_face(path: Path) -> Iterator[Read]:
+    dataset = importlib.import_module("datasets").load_from_disk(path)
+    yield lambda batches: (dataset.__getitems__(batch.tolist()) for batch in batches)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[Read]:
+    with shardwire.open(path, cache_dir=path.parent) as source:
+        yield functools.partial(harness.streamed, source)
+
+
+@contextlib.contextmanager
+def _served(path: Path) -> Iterator[Read]:
+    with harness.served(path, cache_dir=path.parent) as source:
+        yield functools.partial(harness.streamed, source)
+
+
+@contextlib.contextmanager
+def _client(contender: Contender, path: Path) -> Iterator[Callable[[], harness.Timing]]:
+    """Checks a batch and reads an epoch, which warms both sides, and yields a timed epoch."""
+    harness.warm_allocator()
+    with shardwire.open(path, cache_dir=path.parent) as source:
+        batches = list(shardwire.Plan(len(source), BATCH_SIZE))
+        expected = source.get_batch(batches[0])
+    with contender(path) as read:
+        [first] = read(batches[:1])
+        np.testing.assert_equal(
+            [each if isinstance(each, dict) else {"input_ids": each} for each in first], expected
+        )
+        harness.time_batches(read(batches))
+        yield lambda: harness.time_batches(read(batches))
+
+
+def _reopening(name: str, path: Path, rounds: int) -> Row:
+    """Compares with reading the files once, which any scan of them would have to do."""
+
+    def opening(cache: str) -> float:
+        start = time.perf_counter()
+        shardwire.open(path, cache_dir=cache).close()
+        return 1000 * (time.perf_counter() - start)
+
+    first, again, reading = [], [], []
+    for _ in range(rounds):
+        with tempfile.TemporaryDirectory() as cache:
+            first.append(opening(cache))
+            again.append(opening(cache))
+        start = time.perf_counter()
+        for file in [*path.parent.glob("data.*"), *path.glob("*.arrow")]:
+            with file.open("rb", buffering=0) as stream:
+                while stream.read(1 << 20):
+                    pass
+        reading.append(1000 * (time.perf_counter() - start))
+    figures = f"{spread(again, ' ms')}; the first opening {spread(first, ' ms')}"
+    return Row(f"reopening {name}", figures, ratios(again, reading), f"{TIMES} one read", under=1)
