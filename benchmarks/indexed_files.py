@@ -16,11 +16,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 
 import shardwire
 from benchmarks import harness
 from benchmarks.datasets import Batches
-from benchmarks.report import TIMES, Row, ratios, spread
+from benchmarks.report import Row, spread
 
 BATCH_SIZE, QUICK_DIVISOR = 256, 20
 DOCUMENTS, MEAN_TOKENS, VOCAB_SIZE = 100_000, 600, 50_280
@@ -128,23 +129,20 @@ def _client(contender: Contender, path: Path) -> Iterator[Callable[[], harness.T
 
 
 def _reopening(name: str, path: Path, rounds: int) -> Row:
-    """Compares with reading the files once, which any scan of them would have to do."""
+    """Counts the bytes that opening asks the kernel for, of which a scan would need them all."""
 
-    def opening(cache: str) -> float:
-        start = time.perf_counter()
+    def opening(cache: str) -> tuple[float, int]:
+        start, before = time.perf_counter(), psutil.Process().io_counters().read_chars
         shardwire.open(path, cache_dir=cache).close()
-        return 1000 * (time.perf_counter() - start)
+        read = psutil.Process().io_counters().read_chars - before
+        return 1000 * (time.perf_counter() - start), read
 
-    first, again, reading = [], [], []
+    first, again = [], []
     for _ in range(rounds):
         with tempfile.TemporaryDirectory() as cache:
-            first.append(opening(cache))
+            first.append(opening(cache)[0])
             again.append(opening(cache))
-        start = time.perf_counter()
-        for file in [*path.parent.glob("data.*"), *path.glob("*.arrow")]:
-            with file.open("rb", buffering=0) as stream:
-                while stream.read(1 << 20):
-                    pass
-        reading.append(1000 * (time.perf_counter() - start))
-    figures = f"{spread(again, ' ms')}; the first opening {spread(first, ' ms')}"
-    return Row(f"reopening {name}", figures, ratios(again, reading), f"{TIMES} one read", under=1)
+    size = sum(file.stat().st_size for file in [*path.parent.glob("data.*"), *path.glob("*.arrow")])
+    figures = f"{spread([ms for ms, _ in again], ' ms')}; the first opening {spread(first, ' ms')}"
+    shares = [100 * read / size for _, read in again]
+    return Row(f"reopening {name}", figures, shares, "% of the bytes read", under=5)

@@ -2,6 +2,7 @@
 
 import json
 import struct
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -16,6 +17,7 @@ from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError, CorruptDataError, list_some
 from shardwire_core.tables import codecs
 from shardwire_core.tables.streams import row_streams
+from shardwire_core.tables.types import LISTS
 from shardwire_protos.description import Description
 from shardwire_protos.fetch import Packed, Records
 
@@ -34,11 +36,31 @@ _ARROW_ERRORS = (
 )
 
 
+@dataclass(frozen=True)
+class _Json(Codec):
+    """Parses the JSON at any depth of a column, as Hugging Face does for its feature `Json`."""
+
+    type: pa.DataType = None
+
+    def decode(self, cell: Any) -> Any:
+        return _parsed(self.type, cell)
+
+
+def _parsed(type: pa.DataType, value: Any) -> Any:
+    if value is not None and isinstance(type, pa.JsonType):
+        return json.loads(value)
+    if isinstance(value, dict) and pa.types.is_struct(type):
+        return {member.name: _parsed(member.type, value[member.name]) for member in type}
+    if isinstance(value, list) and isinstance(type, (*LISTS, pa.FixedSizeListType)):
+        return [_parsed(type.value_type, item) for item in value]
+    return value
+
+
 class TableDecoder:
     apart = False
 
     def __init__(self, description: Description) -> None:
-        self.expands = bool({"codecs", "unischema"} & description.details.keys())
+        self.expands = bool({"codecs", "unischema", "json"} & description.details.keys())
         self._names = description.shard_map.names
         try:
             self.schema = pa.ipc.read_schema(pa.py_buffer(description.details.get("schema", b"")))
@@ -51,6 +73,7 @@ class TableDecoder:
             declared = json.loads(description.details.get("codecs") or b"null")
             classes = description.details.get("classes", b"{}")
             self.class_names = msgspec.json.decode(classes, type=dict[str, list[str]])
+            parsed = msgspec.json.decode(description.details.get("json", b"[]"), type=list[str])
             version = description.details.get("version")
             self.version = None if version is None else int(version)
         except _ARROW_ERRORS as error:
@@ -74,6 +97,9 @@ class TableDecoder:
                 type = next((member.type for member in type if member.name == "bytes"), type)
             if codec.name != codecs.SCALAR and type not in _CELLS:
                 raise ConfigError(f"The codec {codec.name} needs binary, but {name!r} is {type}.")
+        for field in self.schema:
+            if field.name in parsed:
+                self.codecs.setdefault(field.name, _Json("json", type=field.type))
 
     def batch(self, packed: Packed) -> pa.RecordBatch:
         try:
@@ -141,9 +167,14 @@ class _Rows:
 
     def __getitem__(self, span: slice, /) -> list[dict[str, Any]]:
         batch = self._batch[span]
-        names = batch.schema.names
-        columns = map(_values, names, batch.columns, map(self._tensors.get, names))
-        return [dict(zip(names, row, strict=True)) for row in zip(*columns, strict=True)]
+        rows: list[dict[str, Any]] = [{} for _ in range(len(batch))]
+        # By columns, which takes a third of the time of a `dict(zip(...))` for each row.
+        for name, column in zip(batch.schema.names, batch.columns, strict=True):
+            for row, value in zip(
+                rows, _values(name, column, self._tensors.get(name)), strict=True
+            ):
+                row[name] = value
+        return rows
 
 
 def _values(name: str, column: pa.Array, tensors: pa.Field | None) -> list[Any]:

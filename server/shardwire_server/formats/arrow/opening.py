@@ -1,4 +1,4 @@
-"""Opens Arrow files as a table: indexes their batches once, and reads the names of classes."""
+"""Opens Arrow files as a table: indexes their batches once, and reads Hugging Face's features."""
 
 import contextlib
 import json
@@ -23,6 +23,7 @@ from shardwire_server.storage.files import Files, each_file
 
 # The folder of such a file is a dataset's name, and no partition even if it is called `lr=0.1`.
 _SAVED = re.compile(r"/data-\d{5,}-of-\d{5,}\.arrow\Z")
+_FEATURES = b"huggingface"  # their key in a schema's metadata
 _UNREAD = (pa.UnionType, pa.RunEndEncodedType, pa.ListViewType, pa.LargeListViewType)
 
 
@@ -47,7 +48,7 @@ def open_arrow(part: Part[Any], flat_tensors: bool, allow_partial: bool) -> Open
     for at, table in enumerate(tables):
         if count := int(indexes.counts[at]):
             table.use_index(np.frombuffer(indexes.files.read(at, [(0, 8 * count)])[0], "<i8"))
-    held, classes = {table.path: table for table in tables}, {}
+    held, features = {table.path: table for table in tables}, dict[str, object]()
 
     def open_file(path: str, size: int, read: Callable[[int, int], bytes]) -> ArrowFile:
         return held.get(path) or ArrowFile(path, size, read, not flat_tensors)
@@ -55,7 +56,8 @@ def open_arrow(part: Part[Any], flat_tensors: bool, allow_partial: bool) -> Open
     def reconcile(seen: list[ArrowFile], read: Sequence[str] | None) -> None:
         for table in seen:
             _check_types(table, read)
-        classes.update(_agreed_classes(seen, read))
+        features["classes"] = _agreed_classes(seen, read)
+        features["json"] = seen and _json_columns(seen[0])
 
     def in_place(shards: list[Shard], schema: pa.Schema, kept: Files | None) -> Reader | None:
         if not tables or not all(t.in_place and t.nodes == tables[0].nodes for t in tables):
@@ -76,7 +78,9 @@ def open_arrow(part: Part[Any], flat_tensors: bool, allow_partial: bool) -> Open
         constants={path: {} for path in every} if saved else None,
         in_place=in_place,
     )
-    details = {"classes": json.dumps(classes, sort_keys=True).encode()} if classes else {}
+    details = {
+        k: json.dumps(value, sort_keys=True).encode() for k, value in features.items() if value
+    }
     decoded = np.array([-1 if table.in_place else at for at, table in enumerate(tables)], np.int64)
     blocks = opened.blocks.renumbered(decoded)  # any run of the others can be read alone
     return replace(opened, details={**opened.details, **details}, blocks=blocks)
@@ -93,10 +97,18 @@ def _check_types(table: ArrowFile, read: Sequence[str] | None) -> None:
                 )
 
 
+def _json_columns(table: ArrowFile) -> list[str]:
+    """Returns the columns with JSON that Hugging Face would parse. pyarrow leaves it as text."""
+    if _FEATURES not in (table.stored.metadata or {}):
+        return []
+    inner = ((column.name, field) for column in table.stored for field in fields_in(column))
+    return sorted({name for name, field in inner if isinstance(field.type, pa.JsonType)})
+
+
 def _agreed_classes(tables: list[ArrowFile], read: Sequence[str] | None) -> dict[str, list[str]]:
     """Refuses files in which one number stands for different classes."""
     agreed: dict[str, tuple[list[str], str]] = {}
-    features = {(t.stored.metadata or {}).get(b"huggingface", b""): t.path for t in tables}
+    features = {(t.stored.metadata or {}).get(_FEATURES, b""): t.path for t in tables}
     for stored, path in features.items():
         for column, names in _classes(stored).items():
             if not read or column in read:

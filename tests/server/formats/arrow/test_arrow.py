@@ -162,6 +162,18 @@ def test_a_saved_dataset_keeps_its_own_splits_and_columns():
     assert list(shardwire.open("d", split="hard")) == [{"n": 0, "text": "row 0"}]
 
 
+def test_json_is_parsed_where_hugging_face_wrote_it():
+    texts = pa.array(['{"a": [1]}', None, "{"], pa.json_())
+    calls = pa.ListArray.from_arrays([0, 2, 2, 3], pa.StructArray.from_arrays([texts], ["args"]))
+    save("d", table := pa.table({"top": texts, "calls": calls}))
+    source = shardwire.open("d")
+    first = {"top": {"a": [1]}, "calls": [{"args": {"a": [1]}}, {"args": None}]}
+    assert source.get_batch([0, 1]) == [first, {"top": None, "calls": []}]
+    with pytest.raises(CorruptDataError, match="'top' in row 2"):
+        source[2]
+    assert list(shardwire.open(write(table))) == table.to_pylist()
+
+
 def test_saved_datasets_with_other_classes_are_not_joined():
     save("a", NUMBERS)
     save("b", NUMBERS, classes=("yes", "no"))
