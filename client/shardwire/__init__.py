@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from shardwire.prefetch.async_stream import AsyncStream as AsyncStream
     from shardwire.prefetch.stream import Stream as Stream
     from shardwire.records.examples import parse_example as parse_example
+    from shardwire.records.extensions import decode_parts as decode_parts
     from shardwire.records.objects import Object as Object
     from shardwire.sources.combine import Mix as Mix
     from shardwire.sources.combine import concat as concat
@@ -49,6 +50,7 @@ _HOMES = {
     "shardwire.prefetch.async_stream": ("AsyncStream",),
     "shardwire.prefetch.stream": ("Stream",),
     "shardwire.records.examples": ("parse_example",),
+    "shardwire.records.extensions": ("decode_parts",),
     "shardwire.records.objects": ("Object",),
     "shardwire.sources.combine": ("Mix", "concat", "mix"),
     "shardwire.sources.source": ("Source",),

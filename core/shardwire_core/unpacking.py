@@ -92,17 +92,23 @@ def unpacked(
                         f"{label} does not unpack before byte {taken:,} ({error})."
                     ) from None
                 step, given = member.unused_data, given + len(out)
-                if limited and given > _FREE_BYTES + _MOST_RATIO * taken:
-                    raise CorruptDataError(
-                        f"The first {taken:,} bytes of {label} unpack to {given:,}, but the limit "
-                        f"is {_FREE_BYTES >> 20} MiB plus {_MOST_RATIO} times their size. If that "
-                        "is real data, unpack the file yourself."
-                    )
+                if limited:
+                    check_ratio(label, taken, given)
                 if out:
                     yield out
     if not member.eof:
         raise CorruptDataError(
             f"{label} ends inside its compressed data, at byte {taken:,}. Was the copy cut short?"
+        )
+
+
+def check_ratio(label: str, packed: int, size: int) -> None:
+    """Refuses a compression bomb."""
+    if size > _FREE_BYTES + _MOST_RATIO * packed:
+        raise CorruptDataError(
+            f"The first {packed:,} bytes of {label} unpack to {size:,}, but the limit "
+            f"is {_FREE_BYTES >> 20} MiB plus {_MOST_RATIO} times their size. If that "
+            "is real data, unpack the file yourself."
         )
 
 

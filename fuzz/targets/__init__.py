@@ -17,6 +17,8 @@ NAMES = (
     "megatron",
     "indexes",
     "where",
+    "tars",
+    "mds",
     "json_lines",
     "tfrecords",
     "riegeli",

@@ -40,7 +40,7 @@ class Codec:
         if self.name == codecs.SCALAR:
             return np.dtype(self.dtype).type(cell) if self.dtype else cell
         if self.name == codecs.ARRAY:
-            return _array(io.BytesIO(cell), len(cell))
+            return read_array(io.BytesIO(cell), len(cell))
         if self.name == codecs.COMPRESSED_ARRAY:
             with zipfile.ZipFile(io.BytesIO(cell)) as archive:
                 [member] = archive.infolist()
@@ -48,13 +48,13 @@ class Codec:
                 known = member.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
                 if not known or member.file_size > MAX_RECORD_BYTES:
                     raise ValueError("the array is over 1 GiB, or NumPy did not compress it")
-                return _array(archive.open(member), member.file_size)
+                return read_array(archive.open(member), member.file_size)
         if isinstance(cell, dict) and (cell := cell["bytes"]) is None:
             raise ValueError("only the path of the image is stored")
         return _image(cell)
 
 
-def _array(file: IO[bytes], most_bytes: int) -> np.ndarray:
+def read_array(file: IO[bytes], most_bytes: int) -> np.ndarray:
     """Loads an array without np.load, which would allocate whatever the header claims."""
     formats = np.lib.format
     old = formats.read_magic(file) == (1, 0)

@@ -56,34 +56,50 @@ class PickleDecoder:
                 size = found.payload + _OBJECT_EXPANSION * (len(record) - found.payload)
                 if values and total + size > max_bytes:
                     break
-                if self._allow_pickle:
-                    value = _Trusting(in_one_frame(record), encoding="latin1").load()
-                else:
-                    value = load_restricted(record, found)
+                value = _load(record, found, self._allow_pickle, self._placeholders)
             except Exception as error:
-                if not (self._placeholders and isinstance(error, ForeignError)):
-                    raise self._failure(error, shards[len(values)], indices[len(values)]) from error
-                value = Unloaded(len(stored), str(error))
+                at = len(values)
+                where = f"Record {indices[at]} of {self._names[shards[at]]}"
+                raise _failure(error, where) from error
             values.append(value)
             total += size
         return Records(values, total)
 
-    def _failure(self, error: Exception, shard: int, index: int) -> Exception:
-        where = f"Record {index} of {self._names[shard]}"
-        if isinstance(error, ForeignError):
-            return ConfigError(
-                f"{where} needs {error}, which is not a plain value or array; if you trust the "
-                "data to run code here, pass allow_pickle=True."
-            )
-        if isinstance(error, _MissingError):
-            return ConfigError(f"{where} needs {error}; install or define it in this program.")
-        reason = " ".join(excerpt(error).split()).rstrip(".") or type(error).__name__
-        if reason.startswith(_NOT_REMEMBERED):
-            reason = (
-                "it refers to a value outside itself, as when one pickle.Pickler writes several "
-                "records without clear_memo()"
-            )
-        return CorruptDataError(f"{where} does not unpickle ({reason}).")
+
+def load_pickle(stored: bytes, allow_pickle: bool, where: str, placeholders: bool = False) -> Any:
+    """Loads a pickle that is a part of a record. An error's sentence starts with `where`."""
+    try:
+        return _load(*_outlined(stored), allow_pickle, placeholders)
+    except Exception as error:
+        raise _failure(error, where) from error
+
+
+def _load(record: bytes, found: Outline, allow_pickle: bool, placeholders: bool) -> Any:
+    if allow_pickle:
+        return _Trusting(in_one_frame(record), encoding="latin1").load()
+    try:
+        return load_restricted(record, found)
+    except ForeignError as error:
+        if placeholders:
+            return Unloaded(len(record), str(error))
+        raise
+
+
+def _failure(error: Exception, where: str) -> Exception:
+    if isinstance(error, ForeignError):
+        return ConfigError(
+            f"{where} needs {error}, which is not a plain value or array; if you trust the "
+            "data to run code here, pass allow_pickle=True."
+        )
+    if isinstance(error, _MissingError):
+        return ConfigError(f"{where} needs {error}; install or define it in this program.")
+    reason = " ".join(excerpt(error).split()).rstrip(".") or type(error).__name__
+    if reason.startswith(_NOT_REMEMBERED):
+        reason = (
+            "it refers to a value outside itself, as when one pickle.Pickler writes several "
+            "records without clear_memo()"
+        )
+    return CorruptDataError(f"{where} does not unpickle ({reason}).")
 
 
 def _outlined(record: bytes) -> tuple[bytes, Outline]:

@@ -5,12 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardwire.records import DatasetDecoder
+from shardwire.records.images import ImageDecoder
 from shardwire.records.json_lines import JsonDecoder
+from shardwire.records.mds import MdsDecoder, column_encodings
 from shardwire.records.objects import ObjectDecoder
+from shardwire.records.parts import PartsDecoder
 from shardwire.records.pickles import PickleDecoder
 from shardwire.records.plain import BytesDecoder
 from shardwire.records.tokens import TokenDecoder
 from shardwire.records.traits import Traits
+from shardwire.sources.images import ImageSource
 from shardwire.sources.objects import ObjectSource
 from shardwire.sources.source import Source
 from shardwire.sources.tokens import TokenSource
@@ -33,6 +37,16 @@ def _bytes() -> Kind:
 
 def _objects() -> Kind:
     return Kind(lambda *_: ObjectDecoder(), ObjectSource, length=lambda record: len(record.data))
+
+
+def _images() -> Kind:
+    return Kind(lambda *_: ImageDecoder(), ImageSource, length=lambda record: len(record["image"]))
+
+
+def _mds() -> Kind:
+    return Kind(
+        MdsDecoder, lenient=partial(MdsDecoder, placeholders=True), columns=column_encodings
+    )
 
 
 def _tokens() -> Kind:
@@ -61,8 +75,11 @@ def _rows() -> Kind:
 
 KINDS: dict[str, Callable[[], Kind]] = {
     "bytes": _bytes,
+    "image": _images,
     "json": lambda: Kind(lambda description, _: JsonDecoder(description)),
+    "mds": _mds,
     "object": _objects,
+    "parts": lambda: Kind(lambda description, _: PartsDecoder(description)),
     "pickle": lambda: Kind(PickleDecoder, lenient=partial(PickleDecoder, placeholders=True)),
     "rows": _rows,
     "tokens": _tokens,

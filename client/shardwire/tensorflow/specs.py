@@ -50,8 +50,8 @@ def spec_of(source: Source) -> Any:
         if len(tables) == len(stored):
             return _table_spec(source, tables)
         examples = [view.blank() for view in stored]
-        if all(isinstance(each, Mapping) for each in examples):  # of arrays of any length
-            names = dict.fromkeys(itertools.chain(*examples))
+        if all(isinstance(each, Mapping) and "input_ids" in each for each in examples):
+            names = dict.fromkeys(itertools.chain(*examples))  # of arrays of any length
             arrays = {name: np.concatenate(field_of(examples, name, path)) for name in names}
             return {name: _leaf([None], _dtype_of(each, path)) for name, each in arrays.items()}
         if examples[0] is not None and len(set(map(type, examples))) == 1:

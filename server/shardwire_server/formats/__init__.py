@@ -11,13 +11,16 @@ from shardwire_server.formats import (
     bagz,
     carbon,
     delta,
+    imagefolder,
     jsonl,
+    mds,
     megatron,
     objects,
     parquet,
     pickles,
     tfrecord,
     tokens,
+    webdataset,
 )
 from shardwire_server.formats.format import Format
 from shardwire_server.storage.listing import Listing
@@ -30,13 +33,16 @@ _TABLE: tuple[Format[Any], ...] = (
     bagz.FORMAT,
     carbon.FORMAT,
     delta.FORMAT,
+    imagefolder.FORMAT,
     jsonl.FORMAT,
+    mds.FORMAT,
     megatron.FORMAT,
     objects.FORMAT,
     parquet.FORMAT,
     pickles.FORMAT,
     tfrecord.FORMAT,
     tokens.FORMAT,
+    webdataset.FORMAT,
 )
 FORMATS = {format.name: format for format in _TABLE}
 # Of an open file whose name shows none, as Chainer's datasets of pickles are given.
@@ -64,7 +70,8 @@ def _detected(listing: Listing) -> str:
         return snapshot.format
     unlogged = search_options(listing.options).ignore_log
     for each in () if unlogged or format_by_suffix(first) else FORMATS.values():
-        if each.marker and listing.holds(first, each.marker):
+        marked = each.marker and listing.holds(first, each.marker)
+        if marked and (not each.recognizes or each.recognizes(listing)):
             return each.name
     try:
         return _by_suffixes(listing)

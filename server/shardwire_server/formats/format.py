@@ -170,7 +170,8 @@ class Format(Generic[_P]):
     grows: bool = False
     # Its options that only choose files, so that a snapshot's list stands for them.
     choosing: tuple[str, ...] = ()
-    # Tells its files by more than a suffix. It is asked only if no suffix shows a format.
+    # Tells its files by more than a suffix. It confirms a marker, and is otherwise asked only if no
+    # suffix shows a format.
     recognizes: Callable[[Listing], bool] | None = None
 
     def list_files(self, listing: Listing, placement: Placement | None = None) -> FileSet:

@@ -45,12 +45,24 @@ def _list_shards(listing: Listing, options: ObjectOptions, placement: Placement)
     if placement.present_only:
         raise ConfigError("Objects cannot be served as they are present; use a part I/N.")
     addresses = [path for path in listing.paths if path.strip()]  # "" is the current folder
-    entries = listing.objects(addresses, listing.spec.listed, _suffixes(options.suffixes or ()))
-    count = min(len(entries), _MOST_SHARDS)
-    return FileSet([f"objects-{at:03}-of-{count:03}" for at in range(count)], records=entries)
+    entries = listing.objects(
+        addresses, listing.spec.listed, parse_suffixes(options.suffixes or ())
+    )
+    return FileSet(shard_names(len(entries)), records=entries)
 
 
-def _suffixes(value: object) -> tuple[str, ...]:
+def shard_names(objects: int) -> list[str]:
+    count = min(objects, _MOST_SHARDS)
+    return [f"objects-{at:03}-of-{count:03}" for at in range(count)]
+
+
+def borders_of(files: FileSet) -> list[int]:
+    """Returns the first record of each shard, and the end of the last."""
+    count = len(files.shards)
+    return [len(files.records) * shard // count for shard in range(count + 1)]
+
+
+def parse_suffixes(value: object) -> tuple[str, ...]:
     items = value.split(",") if isinstance(value, str) else value
     if not isinstance(items, list | tuple | set) or not all(isinstance(i, str) for i in items):
         raise ConfigError(f"The option 'suffixes' is a list such as '.jpg,.png', not {value!r}.")
@@ -58,8 +70,7 @@ def _suffixes(value: object) -> tuple[str, ...]:
 
 
 def _open(part: Part[ObjectOptions]) -> Opened:
-    entries, count = part.files.records, len(part.files.shards)
-    borders = [len(entries) * shard // count for shard in range(count + 1)]
+    entries, borders = part.files.records, borders_of(part.files)
     groups = [entries[start:end] for start, end in itertools.pairwise(borders)]
     fingerprints = np.array(list(map(_fingerprint, groups)), "<u8")
     held = [entry for shard in part.held for entry in groups[shard]]

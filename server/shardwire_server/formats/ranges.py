@@ -104,19 +104,23 @@ class RangeReader:
             firsts, ends = self.bounds(shards, starts)[0], self.bounds(shards, stops - 1)[1]
             self.data.preload(shards, firsts, np.maximum(ends - firsts, 0))
 
-    def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
-        """Returns where each record starts and ends, and checks that both lie within its shard."""
+    def offsets(self, shards: Ints, indices: Ints) -> Ints:
+        """Reads the records' starts and their ends, as two rows."""
         places = self.table_starts[shards] + indices * (OFFSET_BYTES << self.gaps)
         if self.gaps:
-            starts, ends = read_numbers(self.tables, shards, places, 2).T
-        elif not any_of(indices == 0):
-            starts, ends = read_numbers(self.tables, shards, places - OFFSET_BYTES, 2).T
-        else:  # a shard's first record has no offset before its own
-            first, later = np.flatnonzero(indices == 0), np.flatnonzero(indices)
-            starts, ends = np.zeros((2, len(indices)), np.int64)
-            ends[first] = read_numbers(self.tables, shards[first], places[first], 1)[:, 0]
-            pairs = read_numbers(self.tables, shards[later], places[later] - OFFSET_BYTES, 2)
-            starts[later], ends[later] = pairs.T
+            return read_numbers(self.tables, shards, places, 2).T
+        if not any_of(indices == 0):
+            return read_numbers(self.tables, shards, places - OFFSET_BYTES, 2).T
+        # A shard's first record has no offset before its own.
+        first, later = np.flatnonzero(indices == 0), np.flatnonzero(indices)
+        pairs = np.zeros((len(indices), 2), np.int64)
+        pairs[first, 1:] = read_numbers(self.tables, shards[first], places[first], 1)
+        pairs[later] = read_numbers(self.tables, shards[later], places[later] - OFFSET_BYTES, 2)
+        return pairs.T
+
+    def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
+        """Returns where each record starts and ends, and checks that both lie within its shard."""
+        starts, ends = self.offsets(shards, indices)
         wrong = (starts < 0) | (starts > ends) | (ends > self.data_sizes[shards])
         if any_of(wrong):
             at = wrong.argmax()

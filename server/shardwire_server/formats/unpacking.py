@@ -18,10 +18,10 @@ from shardwire_core.progress import Advance
 from shardwire_core.unpacking import GZIP, Codec, codec_of, in_pieces, unpacked, with_head
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_server.formats.format import Host, Opened, Reader, Stored
-from shardwire_server.formats.indexes import Emit, Indexes, Notes, load_indexes
+from shardwire_server.formats.indexes import Emit, Indexes, Notes, Scan, load_indexes
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.storage.disk_cache import disk_cache
-from shardwire_server.storage.files import Files, chunks_of, each_file, sample
+from shardwire_server.storage.files import SAMPLE_SIZE_BYTES, Files, chunks_of, each_file, sample
 from shardwire_server.storage.unpacked import (
     FITTING_SHARE,
     PIECE_BYTES,
@@ -57,8 +57,12 @@ def scan_unpacked(
     host: Host,
     codec_for: Callable[[bytes], Codec | None] = codec_of,
     gaps: bool = False,
+    scan_plain: Scan | None = None,
 ) -> Scanned:
-    """Scans each file once, as `scan_ranges` does. `codec_for` judges a file by its first bytes."""
+    """Scans each file once, as `scan_ranges` does. `codec_for` judges a file by its first bytes.
+
+    `scan_plain` takes the files that are not compressed, for a format that can skip most bytes.
+    """
     cache = partial(disk_cache, host.cache_dir, host.cache_size)
     pieces: PerProcess[Pieces] = PerProcess()
     kept = int(data.remote * data.sizes.sum())
@@ -84,6 +88,8 @@ def scan_unpacked(
                 starts.append((start, packed))
 
         path, starts, layout = data.paths[file], [(0, 0)], None
+        if scan_plain and not codec_for(sample(data, file)[SAMPLE_SIZE_BYTES:]):
+            return {**scan_plain(file, emit, advance), "layout": None}
         head, chunks = with_head(reported())
         if codec := codec_for(head):
             layout = {"size": 0, "starts": starts, "gzip": codec is GZIP}

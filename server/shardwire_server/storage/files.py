@@ -11,6 +11,7 @@ from shardwire_core.progress import Progress, silent
 from shardwire_protos.fetch import InPlace
 
 # What a quick fingerprint reads of a file. Saved plan states depend on these numbers.
+SAMPLE_SIZE_BYTES = 8  # its size, which comes before its first bytes
 _END_SAMPLE_BYTES = 16 << 10
 _INNER_SAMPLE_BYTES = 4 << 10
 _INNER_SAMPLES = 3
@@ -107,7 +108,9 @@ def chunks_of(files: Files, file: int, start: int = 0, stop: int | None = None) 
 def sample(files: Files, file: int) -> bytes:
     """Reads the file's size and fixed pieces of it: both ends, and three between them."""
     size = int(files.sizes[file])
-    return size.to_bytes(8, "little") + b"".join(files.read(file, sample_ranges(size)))
+    return size.to_bytes(SAMPLE_SIZE_BYTES, "little") + b"".join(
+        files.read(file, sample_ranges(size))
+    )
 
 
 def sample_ranges(size: int) -> list[tuple[int, int]]:

@@ -90,12 +90,17 @@ class Listing:
         self._findings.checked = True
 
     def objects(
-        self, addresses: Sequence[str], listed: bool, suffixes: tuple[str, ...] = ()
+        self,
+        addresses: Sequence[str],
+        listed: bool,
+        suffixes: tuple[str, ...] = (),
+        split: str = "",
     ) -> list[Entry]:
         """Lists the objects with any `suffixes` that addresses, folders and snapshots name.
 
         In a list an address names one object, unless it ends in a slash, or is alone and names
-        none. Files without the `suffixes` will not be read, so they may be links.
+        none. Files without the `suffixes` will not be read, so they may be links. `split`
+        replaces the option of that name.
         """
         exact = [each for each in addresses if listed and is_address(each) and names_object(each)]
         if len(addresses) == len(exact) == 1 and not self.exists(exact[0]):
@@ -116,7 +121,7 @@ class Listing:
         if not entries:
             raise ConfigError(f"No object under {addresses[0]} ends in {' or '.join(suffixes)}.")
         chosen = splits.chosen(
-            [each.path for each in entries], roots, self._rules.split, objects=True
+            [each.path for each in entries], roots, split or self._rules.split, objects=True
         )
         return list(itertools.compress(entries, chosen))
 
@@ -182,6 +187,10 @@ class Listing:
                 return True
             self._known[path] = None
         return self._known[path] is not None
+
+    def look_up(self, addresses: Sequence[str]) -> None:
+        """Asks a store about many objects at once, so that `exists` need not wait for each."""
+        self._store.look_up(addresses)
 
     def holds(self, item: str, name: str) -> bool:
         """Whether `item`, as it was typed, is a folder with this file, or this folder `name/`."""

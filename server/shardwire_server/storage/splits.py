@@ -80,6 +80,12 @@ def check_objects(where: str, files: Sequence[str]) -> None:
     _check_one(where, _clear_words([_Name.of(top) for top in tops if "=" not in top]))
 
 
+def are_splits(folders: Iterable[str]) -> bool:
+    """Whether each of these folders' names shows a split clearly."""
+    names = [_Name.of(folder.lower() + "/") for folder in folders]
+    return {name.word for name in names} <= _clear_words(names)
+
+
 def chosen(
     files: Sequence[str], roots: Sequence[str], wanted: str | None, objects: bool = False
 ) -> list[bool]:
