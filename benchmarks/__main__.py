@@ -24,6 +24,7 @@ SUITES = (
     "greedy",
     "tokens",
     "pickles",
+    "record_files",
     "s3",
     "tables",
     "indexed_files",
