@@ -6,11 +6,11 @@ cut file for a whole one, so this drives their decompressors itself.
 
 import itertools
 import re
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import zstandard
+from isal import isal_zlib
 
 from shardwire_core.errors import CorruptDataError
 
@@ -27,7 +27,8 @@ class Codec(NamedTuple):
     step_bytes: int
 
 
-GZIP = Codec(lambda: zlib.decompressobj(32 + zlib.MAX_WBITS), 64 << 10)  # or zlib's own header
+# ISA-L is over twice as fast as zlib. This also takes zlib's own header.
+GZIP = Codec(lambda: isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS), 64 << 10)
 ZSTD = Codec(
     lambda: zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES).decompressobj(), 4 << 10
 )
@@ -87,7 +88,7 @@ def unpacked(
                     on_member(taken - len(step), given)
                 try:
                     out = member.decompress(step)
-                except (zlib.error, zstandard.ZstdError, OSError) as error:
+                except (isal_zlib.error, zstandard.ZstdError, OSError) as error:
                     raise CorruptDataError(
                         f"{label} does not unpack before byte {taken:,} ({error})."
                     ) from None

@@ -25,7 +25,7 @@ from shardwire_server.formats import (
 from shardwire_server.formats.format import Format
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.options import COMMON_OPTIONS, search_options
-from shardwire_server.storage.search import has_suffix
+from shardwire_server.storage.search import NO_FILES, has_suffix
 
 _TABLE: tuple[Format[Any], ...] = (
     arrayrecord.FORMAT,
@@ -74,17 +74,19 @@ def _detected(listing: Listing) -> str:
         if marked and (not each.recognizes or each.recognizes(listing)):
             return each.name
     try:
-        return _by_suffixes(listing)
-    except ConfigError:
+        return _by_suffixes(listing, [each for each in FORMATS.values() if not each.yields])
+    except ConfigError as error:
         for each in FORMATS.values():
             if each.recognizes and each.recognizes(listing):
                 return each.name
-        raise
+        if error.reason != NO_FILES:
+            raise
+    return _by_suffixes(listing, list(FORMATS.values()))
 
 
-def _by_suffixes(listing: Listing) -> str:
-    suffixes = tuple(suffix for each in FORMATS.values() for suffix in each.suffixes)
-    nested = tuple(s for each in FORMATS.values() if each.is_table for s in each.suffixes)
+def _by_suffixes(listing: Listing, sought: list[Format[Any]]) -> str:
+    suffixes = tuple(suffix for each in sought for suffix in each.suffixes)
+    nested = tuple(s for each in sought if each.is_table for s in each.suffixes)
     examples: dict[str, str] = {}
     for file in without_markers(listing.expand(listing.paths, suffixes, nested)):
         if not (format := format_by_suffix(file)):

@@ -25,6 +25,7 @@ from shardwire_core.per_process import PerProcess
 from shardwire_core.progress import Advance
 from shardwire_protos.fetch import Request, Selection, read_selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
+from shardwire_protos.natural_blocks import BLOCK_BYTES, NaturalBlocks
 from shardwire_server.config.options import Options
 from shardwire_server.formats.format import Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
@@ -57,12 +58,25 @@ def _open(part: Part[Options]) -> Opened:
     assert isinstance(opened.reader, RangeReader)
     reader = _Reader(opened.reader, indexes.notes, part.host.memory_cache_size)
     lengths = np.array([notes["records"] for notes in indexes.notes], np.int64)
-    return replace(opened, reader=reader, lengths=lengths)
+    return replace(opened, reader=reader, lengths=lengths, blocks=_blocks(indexes.notes))
+
+
+def _blocks(every: Sequence[Notes]) -> NaturalBlocks:
+    """Makes blocks of whole groups, for the files whose groups have several records."""
+    found = []
+    for shard, notes in enumerate(every):
+        if (group := notes["group"]) > 1:
+            length, mean = notes["records"], 1 + notes["decoded"] // notes["records"]
+            step = group * max(1, BLOCK_BYTES // (group * mean))
+            counts = (min(step, length - start) for start in range(0, length, step))
+            found += [(shard, count, count * mean) for count in counts]
+    return NaturalBlocks(*np.array(found, np.int64).reshape(-1, 3).T)
 
 
 def _scan(data: Files, file: int, emit: Emit, advance: Advance) -> Notes:
     """Lists the chunks of records. The last two of that type are the footer and its address."""
-    path, found = data.paths[file], []
+    path = data.paths[file]
+    found: list[tuple[int, int, int, int]] = []
     notes = {"records": 0, "decoded": 0, "group": 0, "largest": 0}
 
     def flush() -> None:

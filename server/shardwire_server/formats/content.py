@@ -12,9 +12,8 @@ import xxhash
 from shardwire_core.arrays import Hashes
 from shardwire_protos.content import FULLY_HASHED_BYTES
 from shardwire_server.formats.format import Host, Opened
-from shardwire_server.formats.stream import chunks
 from shardwire_server.storage.disk_cache import disk_cache, key_for
-from shardwire_server.storage.files import Files
+from shardwire_server.storage.files import Files, chunks_of
 
 _SAMPLED_FILES, _SAMPLES, _SAMPLE_BYTES = 16, 32, 4 << 10  # of a shard, of a file, of a sample
 # Less than this is hashed about as fast as the cache is asked.
@@ -30,26 +29,32 @@ def content_hashes(opened: Opened, host: Host) -> Hashes:
     if not opened.stored or any(stored.files.remote for stored in opened.stored):
         return np.zeros(len(opened.lengths), np.uint64)
     shards: list[list[_File]] = [[] for _ in opened.lengths]
-    for files, owners in opened.stored:
+    known: dict[_File, int | None] = {}
+    for files, owners, scanned in opened.stored:
+        known |= {(files, file): value for file, value in enumerate(scanned)}
         for file, shard in enumerate(owners.tolist()):
             shards[shard].append((files, file))
     size = int(opened.sizes.sum())
     full = size <= FULLY_HASHED_BYTES
     if size < _CACHED_BYTES and sum(map(len, shards)) < _CACHED_FILES:
-        return _hashed(shards, size, full, host)
+        return _hashed(shards, size, full, host, known)
     read = [shard if full else _spread(shard) for shard in shards]
     key = key_for("content 1", full, [[files.identity(at) for files, at in each] for each in read])
     cache, hashes = disk_cache(host.cache_dir, host.cache_size), np.empty(len(shards), np.uint64)
     if not cache.read(key, hashes.nbytes, [(0, hashes.view(np.uint8).data)]):
-        hashes = _hashed(shards, size, full, host)
+        hashes = _hashed(shards, size, full, host, known)
         cache.write(key, hashes.tobytes())
     return hashes
 
 
-def _hashed(shards: Sequence[list[_File]], size: int, full: bool, host: Host) -> Hashes:
+def _hashed(
+    shards: Sequence[list[_File]], size: int, full: bool, host: Host, known: dict[_File, int | None]
+) -> Hashes:
     def hash_of(shard: list[_File]) -> int:
         samples = _half(piece for file in _spread(shard) for piece in _samples(*file))
-        every = _half(piece for file in shard for piece in chunks(*file)) if full else 0
+        if full and len(shard) == 1 and (value := known.get(shard[0])):
+            return samples << 32 | (value & 0xFFFFFFFF or 1)
+        every = _half(piece for file in shard for piece in chunks_of(*file)) if full else 0
         return samples << 32 | every
 
     threaded = size > _THREADED_SHARD_BYTES * sum(map(len, shards)) or not full

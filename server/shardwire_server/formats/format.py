@@ -124,6 +124,8 @@ class Stored(NamedTuple):
 
     files: Files
     shards: Ints
+    # Each file's XXH3-64, where a scan has read it all anyway.
+    hashes: Sequence[int | None] = ()
 
     @classmethod
     def in_order(cls, files: Files, each: int = 1) -> "Stored":
@@ -170,6 +172,8 @@ class Format(Generic[_P]):
     grows: bool = False
     # Its options that only choose files, so that a snapshot's list stands for them.
     choosing: tuple[str, ...] = ()
+    # Its files often describe other data, so a folder has this format only if it has no other.
+    yields: bool = False
     # Tells its files by more than a suffix. It confirms a marker, and is otherwise asked only if no
     # suffix shows a format.
     recognizes: Callable[[Listing], bool] | None = None

@@ -37,6 +37,7 @@ from shardwire_server.storage.local.permissions import no_wider_than
 
 VERSION = 2
 _CHUNK_BYTES = 1 << 20
+_WRITTEN_BYTES = 128 << 10  # at a time, since each write has a fixed cost
 _MOST_THREADS = 8  # each holds a few chunks of its file
 _LOCK_POLL_SECONDS = 0.05
 # Between its check and its opening, an index may be deleted, or replaced by a process that sees
@@ -107,8 +108,17 @@ class _Index:
             with _writing(self.path):  # not around the scan, whose errors are its own
                 file.write(data)
 
+        waiting = bytearray()
+
+        def emit(numbers: Ints, least: int = _WRITTEN_BYTES) -> None:
+            waiting.extend(numbers.astype(np.int64, copy=False).tobytes())
+            if len(waiting) >= least:
+                write(with_checks(np.frombuffer(bytes(waiting), np.int64), seed, file.tell() // 8))
+                waiting.clear()
+
         try:
-            notes = scan(lambda numbers: write(with_checks(numbers, seed, file.tell() // 8)))
+            notes = scan(emit)
+            emit(np.empty(0, np.int64), least=0)
             text = json.dumps({"stamp": self.stamp, "count": file.tell() // 8, "notes": notes})
             write(text.encode() + len(text).to_bytes(8, "little"))
             write(digest.intdigest().to_bytes(8, "little"))

@@ -26,7 +26,7 @@ from shardwire_server.formats.indexes import Emit, Notes
 from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
 from shardwire_server.formats.unpacking import Scanned, scan_unpacked
 
-_RECIPE = "jsonl ends 1"
+_RECIPE = "jsonl ends 2"
 _SUFFIXES = (
     *(name + end for name in (".jsonl", ".ndjson") for end in ("", ".gz", ".zst", ".zstd")),
     *(".json.gz", ".json.zst"),
@@ -41,7 +41,7 @@ _DOCUMENTS = {
 }
 
 
-class JsonlOptions(Options, frozen=True):
+class JsonlOptions(Options):
     check_lines: bool = True
 
 
@@ -103,7 +103,7 @@ def scan_lines(path: str, chunks: Iterator[bytes], emit: Emit) -> Notes:
                 head = chunk = chunk.replace(codecs.BOM_UTF8, b"   ", 1)
             text = np.frombuffer(chunk, np.uint8)
             marks = marks if len(marks) == len(text) else np.empty(len(text), np.bool_)
-            breaks = np.equal(text, ending, out=marks).nonzero()[0]
+            breaks = _places(np.equal(text, ending, out=marks))
             filled = _filled(text, breaks)
             filled[0] |= begun
             begun, [kept] = filled[-1], filled[:-1].nonzero()
@@ -124,6 +124,14 @@ def scan_lines(path: str, chunks: Iterator[bytes], emit: Emit) -> Notes:
             emit(np.frombuffer(some, np.int64))
     document = _document(head.lstrip(), tail.rstrip(), records, ending)
     return {"records": records, "document": document}
+
+
+def _places(marks: Mask) -> Ints:
+    """Does what `np.flatnonzero` does, twice as fast where marks are few."""
+    eights = np.packbits(marks)
+    [some] = (eights != 0).nonzero()
+    [bits] = np.unpackbits(eights[some]).view(np.bool_).nonzero()
+    return some[bits >> 3] << 3 | bits & 7
 
 
 def _filled(text: Bytes, breaks: Ints) -> Mask:
@@ -162,4 +170,4 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-FORMAT = Format("jsonl", "json", _SUFFIXES, JsonlOptions, _open)
+FORMAT = Format("jsonl", "json", _SUFFIXES, JsonlOptions, _open, yields=True)

@@ -1,18 +1,13 @@
 """Reads through a file: in chunks, or as a Python file for libraries that want one."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from shardwire_core.progress import Advance
 from shardwire_server.storage.files import Files
 
 _CHUNK_BYTES = 1 << 20
-
-
-def chunks(files: Files, file: int, start: int = 0, step: int = _CHUNK_BYTES) -> Iterator[bytes]:
-    for at in range(start, size := int(files.sizes[file]), step):
-        yield from files.read(file, [(at, min(step, size - at))])
 
 
 class Stream(io.RawIOBase):

@@ -3,32 +3,36 @@
 A scan hops from length to length and checks each. The data's checksum is checked at every read.
 """
 
+import contextlib
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwire_core.arrays import Bytes, Ints, any_of, starts_of
-from shardwire_core.buffers import empty_bytes
-from shardwire_core.errors import CorruptDataError
-from shardwire_core.unpacking import GZIP, Codec, codec_of
+from shardwire_core.arrays import Bytes, Ints, Mask, any_of, fitting, starts_of
+from shardwire_core.errors import AuthError, ConfigError, CorruptDataError
+from shardwire_core.unpacking import GZIP, Codec, codec_of, unpacked
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.config.options import Options
-from shardwire_server.formats.format import Format, Opened, Part
+from shardwire_server.config.placement import Placement
+from shardwire_server.formats.format import FileSet, Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.formats.unpacking import scan_unpacked
+from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.search import has_suffix
 
-_RECIPE = "tfrecord ends 1"
+_RECIPE = "tfrecord ends 2"
 _SUFFIXES = tuple(
     name + end
     for name in (".tfrecord", ".tfrecords", ".tfrec")
     for end in ("", ".gz", "-i-of-n", "-i-of-n.gz", ".gz-i-of-n")
 )
-_LENGTH_BYTES, _HEAD_BYTES, _FRAME_BYTES = 8, 12, 16
+_HEAD = np.dtype([("length", "V8"), ("checksum", "<u4")])
+_HEAD_BYTES, _CHECKSUM_BYTES, _FRAME_BYTES = 12, 4, 16
+_RECOGNIZED_BYTES = 4096
 _MASK = np.uint32(0xA282EAD8)
 _length_at = struct.Struct("<Q").unpack_from
 
@@ -40,7 +44,7 @@ def _open(part: Part[Options]) -> Opened:
 
 def _codec_for(head: bytes) -> Codec | None:
     """Tries the first length's checksum first, since some lengths look like a magic number."""
-    if len(head) >= _HEAD_BYTES and not _bad_lengths(head, np.zeros(1, np.int64))[0]:
+    if _starts_a_record(head):
         return None
     zlib = head.startswith(b"\x78") and int.from_bytes(head[:2]) % 31 == 0
     return GZIP if zlib else codec_of(head)
@@ -81,48 +85,88 @@ def scan_records(path: str, chunks: Iterator[bytes], emit: Emit) -> Notes:
     return {"records": records}
 
 
-def _bad_lengths(data: bytes, starts: Ints) -> NDArray[np.bool_]:
-    lengths = np.ndarray(len(data) - _LENGTH_BYTES + 1, f"V{_LENGTH_BYTES}", data, strides=(1,))
-    return _differing(lengths[starts].tolist(), data, starts + _LENGTH_BYTES)
+def _bad_lengths(data: bytes, starts: Ints) -> Mask:
+    heads = np.ndarray(len(data) - _HEAD_BYTES + 1, _HEAD, data, strides=(1,))[starts]
+    return _differing(heads["length"].tolist(), heads["checksum"])
 
 
-def _differing(parts: Iterable[bytes | memoryview], data: bytes, places: Ints) -> NDArray[np.bool_]:
-    """Compares the checksums of `parts` with the masked ones at those places of `data`."""
+def _differing(parts: Iterable[bytes | memoryview], masked: NDArray[np.uint32]) -> Mask:
     import google_crc32c
 
-    found = np.fromiter(map(google_crc32c.value, parts), np.uint32, len(places))
-    stored = np.ndarray(len(data) - 3, "<u4", data, strides=(1,))
-    differing: NDArray[np.bool_] = (found >> 15 | found << 17) + _MASK != stored[places]
+    found = np.fromiter(map(google_crc32c.value, parts), np.uint32, len(masked))
+    differing: Mask = (found >> 15 | found << 17) + _MASK != masked
     return differing
 
 
 class _CheckingReader:
-    """Reads whole frames, which takes one range for each record, and gives their checked data."""
+    """Gives the data of the frames that `ranges` finds, and checks it."""
 
     def __init__(self, ranges: RangeReader) -> None:
         self._ranges, self.hint = ranges, ranges.hint
 
     def select(self, request: Request) -> Selection:
-        frames = self._ranges.select(request)
+        data, (starts, ends) = (
+            self._ranges.data,
+            self._ranges.bounds(request.shards, request.indices),
+        )
+        count = fitting(ends - starts, request.max_bytes)
+        shards, starts = request.shards[:count], starts[:count] + _HEAD_BYTES
+        sizes = ends[:count] - starts - _CHECKSUM_BYTES
 
         def copy_to(out: Bytes) -> None:
-            data, array = empty_bytes(frames.size)
-            frames.copy_to(array)
-            borders, view = starts_of(frames.sizes), memoryview(data)
-            ends = borders[1:] - (_FRAME_BYTES - _HEAD_BYTES)
-            spans = zip((borders[:-1] + _HEAD_BYTES).tolist(), ends.tolist(), strict=True)
-            records = [view[start:end] for start, end in spans]
-            if any_of(bad := _differing(records, data, ends)):
-                at = int(bad.argmax())
-                path, index = self._ranges.data.paths[request.shards[at]], int(request.indices[at])
+            masked, fours = np.empty(count, "<u4"), np.full(count, _CHECKSUM_BYTES)
+            if data.remote:  # where a second range would be a second request
+                both = np.empty(len(out) + masked.nbytes, np.uint8)
+                data.gather(shards, starts, sizes + fours, both)
+                is_data = np.tile([True, False], count).repeat(np.stack([sizes, fours], 1).ravel())
+                out[:], masked.view(np.uint8)[:] = both[is_data], both[~is_data]
+            else:
+                data.gather(shards, starts, sizes, out)
+                data.gather(shards, starts + sizes, fours, masked.view(np.uint8))
+            data.check_unchanged(shards)
+            view, borders = out.data, starts_of(sizes).tolist()
+            records = map(view.__getitem__, map(slice, borders, borders[1:]))
+            if any_of(bad := _differing(records, masked)):
+                path, index = data.paths[shards[bad][0]], int(request.indices[bad.argmax()])
                 raise CorruptDataError(
                     f"Record {index:,} of {path} does not match its checksum.",
                     shard=path,
                     index=index,
                 )
-            out.data[:] = b"".join(records)
 
-        return replace(frames, sizes=frames.sizes - _FRAME_BYTES, copy_to=copy_to, in_place=None)
+        return Selection(count, sizes, copy_to)
 
 
-FORMAT = Format("tfrecord", "bytes", _SUFFIXES, Options, _open)
+def _list_shards(listing: Listing, _: Options, __: Placement) -> FileSet:
+    return FileSet(_files(listing))
+
+
+def _files(listing: Listing) -> list[str]:
+    """Shards are often named like `train-00000-of-01024`, with no suffix."""
+    try:
+        return listing.expand(listing.paths, _SUFFIXES)
+    except ConfigError as error:
+        with contextlib.suppress(ConfigError):
+            return listing.expand(listing.paths, ("-i-of-n", "-i-of-n.gz"))
+        raise error
+
+
+def _recognizes(listing: Listing) -> bool:
+    """Tells whether the first file starts with a length and its checksum, packed or not."""
+    with contextlib.suppress(AuthError, ConfigError, CorruptDataError):
+        first = _files(listing)[0]
+        data = listing.open([first], None, 0, mapped=False)
+        [head] = data.read(0, [(0, min(int(data.sizes[0]), _RECOGNIZED_BYTES))])
+        if codec := _codec_for(head):
+            head = next(unpacked([head], codec, first), b"")
+        return _starts_a_record(head) and not has_suffix(first, _SUFFIXES)
+    return False
+
+
+def _starts_a_record(head: bytes) -> bool:
+    return len(head) >= _HEAD_BYTES and not _bad_lengths(head, np.zeros(1, np.int64))[0]
+
+
+FORMAT = Format(
+    "tfrecord", "bytes", _SUFFIXES, Options, _open, _list_shards, recognizes=_recognizes
+)

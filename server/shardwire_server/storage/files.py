@@ -19,6 +19,7 @@ _INNER_SAMPLES = 3
 _REMOTE_THREADS = 32
 # Of a file that is read through. A store gets fewer, larger requests.
 _CHUNK_BYTES, _REMOTE_CHUNK_BYTES = 1 << 20, 8 << 20
+_CHUNKS_AHEAD = 3
 
 _T = TypeVar("_T")
 
@@ -102,6 +103,12 @@ def chunks_of(files: Files, file: int, start: int = 0, stop: int | None = None) 
         _REMOTE_CHUNK_BYTES if files.remote else _CHUNK_BYTES,
     )
     for at in range(start, size, step):
+        if (
+            files.remote
+            and isinstance(files, Preloadable)
+            and (ahead := min(_CHUNKS_AHEAD * step, size - at - step)) > 0
+        ):
+            files.preload(*np.array([[file], [at + step], [ahead]]))
         yield from files.read(file, [(at, min(step, size - at))])
 
 

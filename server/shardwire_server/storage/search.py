@@ -20,6 +20,7 @@ Kind: TypeAlias = Literal["file", "folder"] | None
 # Says of a file's or a folder's name, relative to where a search began, whether it is wanted.
 Wanted: TypeAlias = Callable[[str], bool]
 
+NO_FILES = "no files"  # the reason of the error for a folder without the suffixes
 _DOTTED = re.compile(r"(^|/)\.(?!\.?(/|\Z))")  # in a key, `.` and `..` are ordinary names
 _APPLE_DOUBLE = re.compile(r"(^|/)\._")
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=[^/]*\Z)")
@@ -124,7 +125,8 @@ def _in_folder(root: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
         plain = [suffix for suffix in search.suffixes if suffix[1:].replace("_", "").isalnum()]
         raise ConfigError(
             f"The folder {root} holds no file that ends in {' or '.join(plain)}. To make "
-            "a record of each file, set format=objects."
+            "a record of each file, set format=objects.",
+            reason=NO_FILES,
         )
     return Found(sorted(root + name for name in names), root)
 

@@ -13,7 +13,6 @@ import bisect
 import contextlib
 import itertools
 import threading
-import time
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,30 +21,30 @@ from typing import TypeAlias
 
 import numpy as np
 
-from shardwire_core.arrays import Bytes, Ints, any_of, starts_of
+from shardwire_core.arrays import Bytes, Ints, any_of
 from shardwire_core.errors import CorruptDataError, ShardwireError
 from shardwire_core.lazy import lazy
 from shardwire_core.per_process import PerProcess
 from shardwire_core.threads import Group, try_submit
 from shardwire_core.unpacking import Codec, codec_of, in_pieces, unpacked, with_head
 from shardwire_server.config.settings import DEFAULT_MEMORY_CACHE_BYTES
-from shardwire_server.storage.disk_cache import DiskCache, key_for
-from shardwire_server.storage.files import Files, Preloadable, chunks_of, read_by_gathering
+from shardwire_server.storage.disk_cache import DiskCache, NewEntry
+from shardwire_server.storage.files import Entry, Files, Preloadable, chunks_of, read_by_gathering
+from shardwire_server.storage.remote.cached import CachedPieces, Ranges
+from shardwire_server.storage.remote.pieces import BLOCK_BYTES, Piece, cut
 
-PIECE_BYTES = 1 << 20
+PIECE_BYTES = BLOCK_BYTES
 _BLOCKS_A_STRETCH, _LEAST_BLOCK_PIECES = 8, 4
 # Data fits if it takes this share of the cache, which also holds indexes and evicts in steps.
 FITTING_SHARE = 0.8
 _THREADS = 4  # that unpack files for one read
 _PRELOAD_THREADS, _MOST_ANNOUNCED = 2, 4096
-_CLAIM_POLL_SECONDS = 0.02
 # Another process that takes longer may be frozen.
 _CLAIM_SECONDS = 20.0
 # A file that no scan has checked waits in memory until its end. A larger one is read twice.
 _MOST_HELD_BYTES = 256 << 20
 
-# For each piece, where to copy from which offset in it.
-_Wanted: TypeAlias = dict[int, list[tuple[int, memoryview]]]
+_Wanted: TypeAlias = dict[int, Ranges]  # by the number of their piece
 
 
 @dataclass(frozen=True)
@@ -77,56 +76,54 @@ class Layout:
 class Pieces:
     """One process's unpacked pieces. They stay in memory only while the disk cache takes none."""
 
-    def __init__(self, data: Files, cache: DiskCache, memory: int) -> None:
-        self.cache, self._data, self._memory = cache, data, memory
-        self._held: OrderedDict[int, bytes] = OrderedDict()
-        self._keys: dict[int, int] = {}
-        self._lock = threading.Lock()
-        self._turns: dict[int, threading.Lock] = {}
+    def __init__(self, data: Files, sizes: Ints, cache: DiskCache, memory: int) -> None:
+        # Keys must not depend on a file's unpacked size, which a scan does not know yet.
+        names = [Entry(path, 1 << 62, data.identity(at)) for at, path in enumerate(data.paths)]
+        self.cached = CachedPieces(cache, "unpacked 1", names, sizes)
         self.kept_whole: set[int] = set()
         self.announced: deque[list[int]] = deque(maxlen=_MOST_ANNOUNCED)
+        self._cache, self._memory = cache, memory
+        self._held: OrderedDict[tuple[int, int], bytes] = OrderedDict()
+        self._lock = threading.Lock()
+        self._turns: dict[int, threading.Lock] = {}
 
     @property
     def capacity(self) -> int:
-        return self.cache.capacity if self.cache.writable else self._memory
+        return self._cache.capacity if self._cache.writable else self._memory
 
-    def read(
-        self, file: int, piece: int, size: int, ranges: Sequence[tuple[int, memoryview]]
-    ) -> bool:
-        key = self._key(file, piece)
-        if (held := self._held.get(key)) is None:
-            return self.cache.read(key, size, ranges)
-        _copy(held, ranges)
-        return True
+    def missing(self, file: int, wanted: _Wanted) -> _Wanted:
+        """Copies what is kept, and returns the rest."""
+        left = {}
+        for piece, ranges in wanted.items():
+            if held := self._held.get((file, piece)):
+                _copy(piece, held, ranges)
+            elif self.cached.read(file, ranges):
+                left[piece] = ranges
+        return left
 
-    def write(self, file: int, piece: int, data: bytes) -> None:
-        key = self._key(file, piece)
-        self.cache.write(key, data)
-        if not self.cache.writable:
+    def write(self, file: int, piece: int, data: bytes, mapped: bool = True) -> None:
+        whole = Piece(file, piece * PIECE_BYTES, len(data))
+        if mapped:
+            self.cached.keep({whole: memoryview(data)})
+        else:
+            self._cache.write_many(
+                [NewEntry(self.cached.key(whole), memoryview(data), whole.start)]
+            )
+        if not self._cache.writable:
             with self._lock:
-                self._held[key] = data
+                self._held[file, piece] = data
                 while len(self._held) > max(1, self._memory // PIECE_BYTES):
                     self._held.popitem(last=False)
 
     @contextlib.contextmanager
     def turn(self, file: int) -> Iterator[None]:
         """Waits for other threads and processes that unpack a file, and may bring the piece."""
-        claim = self._key(file, -1)
-        with self._turns.setdefault(file, threading.Lock()):
-            waited_out = time.monotonic() + _CLAIM_SECONDS
-            while not self.cache.claim(claim) and time.monotonic() < waited_out:
-                time.sleep(_CLAIM_POLL_SECONDS)
-            try:
-                yield
-            finally:
-                self.cache.unclaim(claim)
-
-    def _key(self, file: int, piece: int) -> int:
-        if file not in self._keys:
-            self._keys[file] = key_for(
-                "unpacked 1", self._data.paths[file], self._data.identity(file)
-            )
-        return self._keys[file] ^ (piece + 1)
+        claim = self.cached.key(Piece(file, 0, 0, exact=True))
+        with (
+            self._turns.setdefault(file, threading.Lock()),
+            self._cache.claimed(claim, _CLAIM_SECONDS),
+        ):
+            yield
 
 
 class UnpackedFiles:
@@ -140,10 +137,9 @@ class UnpackedFiles:
         layouts: Sequence[Layout | None],
         cache: Callable[[], DiskCache],
         memory: int = DEFAULT_MEMORY_CACHE_BYTES,
-        pieces: PerProcess[Pieces] | None = None,
     ) -> None:
         self._data, self._layouts, self._cache, self._memory = data, layouts, cache, memory
-        self._pieces = pieces or PerProcess()
+        self._pieces: PerProcess[Pieces] = PerProcess()
         self._packed = np.array([layout is not None for layout in layouts], np.bool_)
         self.paths, self.sizes = data.paths, data.sizes.copy()
         self.sizes[self._packed] = [layout.size for layout in layouts if layout]
@@ -157,21 +153,18 @@ class UnpackedFiles:
         return read_by_gathering(self.gather, file, ranges)
 
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
-        view, packed = out.data, self._packed[files]
-        ranges = np.stack([files, starts, sizes, starts_of(sizes)[:-1]], axis=1)
-        if any_of(plain := ~packed):
-            read = np.empty(int(sizes[plain].sum()), np.uint8)
-            self._data.gather(files[plain], starts[plain], sizes[plain], read)
-            out[plain.repeat(sizes)] = read
+        pieces, parts = self._running(), cut(files, starts, sizes)
+        packed = self._packed[parts.files]
+        unmapped = ~pieces.cached.gather(parts, out) & packed
+        if any_of(~packed):
+            plain = parts.only(~packed)
+            read = np.empty(int(plain.sizes.sum()), np.uint8)
+            self._data.gather(plain.files, plain.starts, plain.sizes, read)
+            out[~packed.repeat(parts.sizes)] = read
         wanted: dict[int, _Wanted] = defaultdict(lambda: defaultdict(list))
-        for file, start, size, place in ranges[packed][np.argsort(starts[packed])].tolist():
-            while size:
-                piece, offset = divmod(start, PIECE_BYTES)
-                some = min(size, PIECE_BYTES - offset)
-                wanted[file][piece].append((offset, view[place : place + some]))
-                start, size, place = start + some, size - some, place + some
-        missing = {file: left for file in wanted if (left := self._from_cache(file, wanted[file]))}
-        if missing:
+        for file, start, size, place in np.stack(parts, axis=1)[unmapped].tolist():
+            wanted[file][start // PIECE_BYTES].append((start, out.data[place : place + size]))
+        if missing := {at: left for at in wanted if (left := pieces.missing(at, wanted[at]))}:
             with ThreadPoolExecutor(_THREADS, "shardwire-unpack") as pool:
                 list(pool.map(self._bring, missing, missing.values()))
 
@@ -182,11 +175,12 @@ class UnpackedFiles:
         announced.extend(np.stack([files, starts, starts + sizes], axis=1)[packed].tolist())
 
         def unpack() -> None:
+            byte = memoryview(bytearray(1))
             with contextlib.suppress(IndexError, ShardwireError):  # which a read will meet too
                 while True:
                     file, start, end = announced.popleft()
                     covered = range(start // PIECE_BYTES, -(-end // PIECE_BYTES))
-                    self._bring(file, {piece: [] for piece in covered})
+                    self._bring(file, {piece: [(piece * PIECE_BYTES, byte)] for piece in covered})
 
         for _ in range(_PRELOAD_THREADS):
             try_submit(Group(("unpacking", id(self)), _PRELOAD_THREADS), unpack)
@@ -198,22 +192,13 @@ class UnpackedFiles:
         self._data.check_unchanged(files)
 
     def _running(self) -> Pieces:
-        return self._pieces.get(lambda: Pieces(self._data, self._cache(), self._memory))
-
-    def _from_cache(self, file: int, wanted: _Wanted) -> _Wanted:
-        """Copies what is cached, and returns the rest."""
-        pieces, size = self._running(), int(self.sizes[file])
-        return {
-            piece: ranges
-            for piece, ranges in wanted.items()
-            if not pieces.read(file, piece, min(PIECE_BYTES, size - piece * PIECE_BYTES), ranges)
-        }
+        return self._pieces.get(lambda: Pieces(self._data, self.sizes, self._cache(), self._memory))
 
     def _bring(self, file: int, wanted: _Wanted) -> None:
         pieces, layout = self._running(), self._layouts[file]
         assert layout
         with pieces.turn(file):
-            if not (wanted := self._from_cache(file, wanted)):
+            if not (wanted := pieces.missing(file, wanted)):
                 return
             count = -(-layout.size // PIECE_BYTES)
             block = max(1, min(layout.block_bytes, pieces.capacity // 3) // PIECE_BYTES)
@@ -234,7 +219,7 @@ class UnpackedFiles:
                 first, *_, end = itertools.chain(*together)
                 for piece, data in self._pass(file, layout, first, end):
                     if kept[piece]:
-                        _copy(data, wanted.get(piece, ()))
+                        _copy(piece, data, wanted.get(piece, []))
                         pieces.write(file, piece, data)
 
     def _pass(self, file: int, layout: Layout, first: int, end: int) -> Iterator[tuple[int, bytes]]:
@@ -266,6 +251,6 @@ class UnpackedFiles:
         return itertools.islice(unpack(), end - first)
 
 
-def _copy(data: bytes, ranges: Sequence[tuple[int, memoryview]]) -> None:
-    for offset, into in ranges:
-        into[:] = memoryview(data)[offset : offset + len(into)]
+def _copy(piece: int, data: bytes, ranges: Ranges) -> None:
+    for start, into in ranges:
+        into[:] = memoryview(data)[start - piece * PIECE_BYTES :][: len(into)]

@@ -5,14 +5,18 @@ import random
 import tracemalloc
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import zstandard
 
 import shardwire
 from shardwire import CorruptDataError
 from shardwire_core import unpacking
+from shardwire_server import formats
 from shardwire_server.formats import jsonl
 from support.record_files import json_lines
+from support.shards import write_bag
 
 VALUES = [{"text": "a\u2028b", "n": 1}, [1, 2], None, "é", {"text": ""}]
 CLEAN = "".join(json.dumps(value, ensure_ascii=False) + "\n" for value in VALUES).encode()
@@ -182,3 +186,23 @@ def test_indexing_ten_times_as_much_takes_no_more_memory(tmp_path, pack):
     some = pack(json_lines(rng.randbytes(20).hex() for _ in range(20_000)).replace(b"\n", b"\n\n"))
     peak(1)
     assert peak(50) < 1.25 * peak(5)
+
+
+def test_a_folder_has_this_format_only_if_it_has_no_other(tmp_path):
+    (tmp_path / "metadata.jsonl").write_bytes(CLEAN)
+    assert list(shardwire.open(tmp_path)) == VALUES
+    (tmp_path / "year=1").mkdir()
+    pq.write_table(pa.table({"a": [7]}), tmp_path / "year=1/part.parquet")
+    assert list(shardwire.open(tmp_path)) == [{"a": 7, "year": 1}]
+    write_bag(tmp_path / "a.bag", [b"one"])
+    assert list(shardwire.open(tmp_path)) == [b"one"]
+    assert list(shardwire.open(tmp_path, format="jsonl")) == VALUES
+    with pytest.raises(shardwire.ConfigError, match="one format"):
+        shardwire.open(tmp_path / "*.*")
+
+
+def test_the_scan_gives_the_content_hash_that_a_second_pass_would(opened, tmp_path, monkeypatch):
+    source = opened(CLEAN)
+    monkeypatch.setattr(formats.unpacking, "FULLY_HASHED_BYTES", 0)
+    again = shardwire.open(tmp_path, cache_dir=tmp_path / "other")
+    assert source.content_hash == again.content_hash and source.content_hash.count("-") == 2

@@ -15,6 +15,5 @@ def test_records_are_those_of_the_formats_own_reader(samples, format):
     cases = [c for c in json.loads((folder / "cases.json").read_text()) if c["format"] == format]
     assert len(cases) >= 4
     for case in cases:
-        named = format if case["name"].endswith("no_suffix") else None
-        source = shardwire.open(folder / case["paths"], format=named)
+        source = shardwire.open(folder / case["paths"])
         assert (case["name"], list(map(digest, source))) == (case["name"], case["records"])

@@ -61,3 +61,10 @@ def test_a_length_over_the_limit_is_refused_at_once(opened):
         header = tfrecords([struct.pack("<Q", length)])[12:]
         with pytest.raises(CorruptDataError, match=r"Record 3 of .* the limit is 1 GiB"):
             opened(WHOLE + header)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_files_without_a_suffix_are_known_by_their_start(tmp_path, pack):
+    for name in "train-00000-of-00002", "train-00001-of-00002":
+        (tmp_path / name).write_bytes(pack(WHOLE))
+    assert list(shardwire.open(tmp_path)) == list(shardwire.open(tmp_path / "tr*")) == RECORDS * 2

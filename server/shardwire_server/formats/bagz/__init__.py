@@ -23,8 +23,7 @@ from shardwire_server.formats.bagz.frames import FrameReader, check_table_start
 from shardwire_server.formats.format import FileSet, Format, Host, Opened, Part, SideFiles, Stored
 from shardwire_server.formats.indexes import Emit, Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
-from shardwire_server.formats.stream import chunks
-from shardwire_server.storage.files import Files, each_file, sample
+from shardwire_server.storage.files import Files, chunks_of, each_file, sample
 from shardwire_server.storage.index_files import LARGEST_NUMBER
 from shardwire_server.storage.listing import Listing
 
@@ -32,7 +31,6 @@ _SUFFIXES = (".bag", ".bagz")
 _LIMITS_PREFIX = "limits."
 # Checked at each end of a table when it is opened. The rest are checked as they are used.
 _CHECKED_LIMITS = 2048
-_COPIED_BYTES = 8 << 20
 # A file of zeros reads as empty records. Up to the first number of them it is always believed, and
 # up to the second unless it has more records than every shard that holds data.
 _FEW_EMPTY_RECORDS, _MOST_EMPTY_RECORDS = 8, 511
@@ -118,7 +116,7 @@ def _copied(tables: Files, starts: Ints, host: Host) -> Files:
 
     def copy(file: int, emit: Emit, advance: Advance) -> Notes:
         advance(first := int(starts[file]))
-        for piece in chunks(tables, file, first, step=_COPIED_BYTES):
+        for piece in chunks_of(tables, file, first):
             emit(np.frombuffer(piece, "<i8").clip(-1, LARGEST_NUMBER))  # damage stays out of range
             advance(len(piece))
         return {}

@@ -22,8 +22,7 @@ import xxhash
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.extras import require
 from shardwire_core.tables.types import plain
-from shardwire_server.formats.stream import chunks
-from shardwire_server.storage.files import each_file
+from shardwire_server.storage.files import chunks_of, each_file
 from shardwire_server.storage.listing import Listing
 
 _COMMIT = re.compile(r"(\d{20})\.json")
@@ -121,7 +120,7 @@ def _replay(listing: Listing, log: str, names: list[str], number: int) -> bytes:
             path, digest = Path(copy, "_delta_log", names[file]), xxhash.xxh3_128()
             path.parent.mkdir(parents=True, exist_ok=True)
             with path.open("wb") as out:
-                for chunk in chunks(files, file):
+                for chunk in chunks_of(files, file):
                     digest.update(chunk)
                     out.write(chunk)
             return names[file], digest.intdigest()

@@ -15,9 +15,9 @@ from numpy.typing import NDArray
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_server.formats.indexes import Indexes
-from shardwire_server.formats.stream import chunks
 from shardwire_server.formats.tokens.layout import Layout
 from shardwire_server.formats.tokens.options import UNLESS_UNCHECKED, TokenOptions
+from shardwire_server.storage.files import chunks_of
 
 # How many of a sidecar's first documents are compared with the EOS, and the fewest that tell.
 _COMPARED_DOCUMENTS, _TELLING_DOCUMENTS = 64, 16
@@ -43,7 +43,7 @@ def check_samples(layout: Layout, options: TokenOptions) -> None:
     if not layout.count:
         return
     path, tokens = layout.path, _sample(layout)
-    everything = chunks(layout.files, layout.file, layout.start)
+    everything = chunks_of(layout.files, layout.file, layout.start)
     all_zero = layout.count >= _TELLING_ZEROS and not tokens.any()
     if all_zero and not any(np.frombuffer(chunk, np.uint8).any() for chunk in everything):
         raise CorruptDataError(
