@@ -85,7 +85,7 @@ def _read(
 
 
 def _measured(dataset: DatasetView, allow_pickle: bool) -> DatasetView:
-    """The dataset with a `Read` or a `TooLarge` for each record, which must be asked for alone."""
+    """Wraps a dataset to give a `Read` or a `TooLarge` for a record that is asked for alone."""
     traits = dataset.traits
     lenient = traits.lenient and traits.lenient(dataset.description, allow_pickle)
     return dataset.decoded_by(partial(_measure, lenient or dataset.decoder, traits))

@@ -86,7 +86,7 @@ class Cut:
         return self.short_steps[step - self.full_steps].start - self.offset
 
     def positions(self, steps: Ints) -> Ints:
-        """A row for each step. That of a short step counts only up to the step's size."""
+        """Returns a row for each step. That of a short step counts only up to the step's size."""
         if self.full_steps:
             starts = steps * self.step_size + (self.offset + self.rank * self.batch_size)
             grid = starts[:, None] + np.arange(self.width, dtype=np.int64)
@@ -102,7 +102,7 @@ class Cut:
         return grid
 
     def short_rows(self, steps: Ints) -> Iterator[tuple[Ints, _ShortStep]]:
-        """Each short step that is among `steps`, and where."""
+        """Yields each short step that is among `steps`, and where."""
         for number, short in enumerate(self.short_steps, self.full_steps):
             if len(rows := np.flatnonzero(steps == number)):
                 yield rows, short

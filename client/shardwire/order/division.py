@@ -108,7 +108,7 @@ class Division:
         return ",".join(f"{count}x{records}" for count, records in pairs.tolist())
 
     def as_saved(self, text: str) -> Self | None:
-        """The division of these records that a state names, or None if it cannot be rebuilt."""
+        """Rebuilds the division of these records that a state names, or else returns None."""
         if text == self.text:
             return self
         if not _WRITTEN.fullmatch(text):
@@ -126,7 +126,7 @@ class Division:
         return hash(self.text)
 
     def around(self, places: Ints) -> tuple[Ints, Ints]:
-        """The first place of the block that each place lies in, and that block's stretch."""
+        """Finds the first place of the block that each place is in, and that block's stretch."""
         stretches, within = locate_in(self.starts, places)
         return places - within % self.records[stretches], stretches
 

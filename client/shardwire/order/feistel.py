@@ -32,7 +32,7 @@ _Words: TypeAlias = NDArray[np.uint32]
 
 
 def _word(value: int) -> _Words:
-    """A constant that NumPy need not convert on each use, and that 1.x and 2.x promote alike."""
+    """Makes a constant that NumPy need not convert, and that 1.x and 2.x promote alike."""
     return np.array(value, np.uint32)
 
 
@@ -77,7 +77,7 @@ class Permutation:
         self._double_rounds = next(rounds for most, rounds in _DOUBLE_ROUNDS if bits <= most)
 
     def take(self, positions: Ints, epoch: int | Ints | Hashes = 0) -> Ints:
-        """The indices at `positions` of an epoch's order, in a new array of the same shape.
+        """Returns the indices at `positions` of an epoch's order, in a new array of the same shape.
 
         `epoch` is one number, or an array that broadcasts to the shape of `positions`.
         """
@@ -96,7 +96,7 @@ class Permutation:
         return indices.reshape(positions.shape)
 
     def _epoch_keys(self, epoch: int | Ints | Hashes) -> Hashes:
-        """Output number `epoch` of SplitMix64."""
+        """Computes output number `epoch` of SplitMix64."""
         if isinstance(epoch, int):
             keys = np.array([epoch % 2**64], np.uint64)
         else:
@@ -147,7 +147,7 @@ class Permutation:
 
 
 def _hash(words: _Words, key: _Words, out: _Words, scratch: _Words) -> None:
-    """MurmurHash3's finaliser of `words ^ key`, without allocating."""
+    """Computes MurmurHash3's finaliser of `words ^ key`, without allocating."""
     np.bitwise_xor(words, key, out)
     out ^= np.right_shift(out, _16, scratch)
     out *= _MURMUR_A

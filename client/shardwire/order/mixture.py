@@ -52,7 +52,7 @@ class WeightTree:
         self._shares = np.array([node[2] for node in nodes], np.uint64)
 
     def sources_at(self, positions: Ints) -> tuple[Ints, Ints]:
-        """The source of each position, and how many records that source gave before it."""
+        """Returns the source of each position, and how many records that source gave before it."""
         nodes, before = np.full(len(positions), self._root), positions.astype(np.uint64)
         while len(inner := np.flatnonzero(nodes >= self._sources)):
             shares, count = self._shares[nodes[inner]], before[inner]
@@ -63,7 +63,7 @@ class WeightTree:
         return nodes, before.astype(np.int64)
 
     def counts(self, position: int) -> list[int]:
-        """How many records each source gives before `position`."""
+        """Returns how many records each source gives before `position`."""
         counts = [0] * len(self._shares)
         counts[self._root] = position
         for node in reversed(range(self._sources, len(counts))):
@@ -74,7 +74,7 @@ class WeightTree:
 
 
 def _rounded_product(counts: Hashes, shares: Hashes) -> Hashes:
-    """(count * share + 2^63) >> 64, from 32-bit halves, since NumPy has no wider integer."""
+    """Computes (count * share + 2^63) >> 64 by halves, since NumPy has no wider integer."""
     bits, mask = np.uint64(32), np.uint64(0xFFFFFFFF)
     count_high, count_low = counts >> bits, counts & mask
     share_high, share_low = shares >> bits, shares & mask

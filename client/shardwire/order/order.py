@@ -43,7 +43,7 @@ class Epochs(NamedTuple):
     records_each: int  # that it reads in each of these epochs
 
     def numbers(self) -> Hashes:
-        """Each row's epoch modulo 2**64, in a shape that broadcasts to the positions."""
+        """Returns each row's epoch modulo 2**64, in a shape that broadcasts to the positions."""
         passed = self.passed if self.passed[-1] else self.passed[:1]
         passed = passed % 2**64 if passed.dtype == object else passed
         return passed.astype(np.uint64)[:, None] + np.uint64(self.first % 2**64)
@@ -61,7 +61,7 @@ class Order(ABC):
 
     @classmethod
     def fits(cls, layout: Layout) -> bool:
-        """Whether it can order this source."""
+        """Says whether it can order this source."""
         return True
 
     @classmethod
@@ -71,7 +71,7 @@ class Order(ABC):
 
     @classmethod
     def saved_setting(cls, state: Mapping[str, Any]) -> Any:
-        """The `setting` of the run that saved a state."""
+        """Returns the `setting` of the run that saved a state."""
         return cls.shuffle
 
     @property
@@ -85,9 +85,9 @@ class Order(ABC):
         return self.layout.strands
 
     def saved(self) -> dict[str, Any]:
-        """What a state keeps of it."""
+        """Returns what a state keeps of it."""
         return {"order": self.name, "seed": self.seed}
 
     @abstractmethod
     def indices(self, positions: Ints, epochs: Epochs) -> Ints:
-        """The index at each of `positions`, which has a row for each step and may be reused."""
+        """Finds the index at each of `positions`, which has a row a step and may be reused."""

@@ -170,7 +170,7 @@ class Plan(Sequence[Ints]):
         return f"Plan({self.length}, {text}){self._range if sliced else ''}"
 
     def valid(self, k: SupportsIndex) -> Mask:
-        """A mask over batch k: False for the repeats that pad it."""
+        """Returns a mask over batch k: False for the repeats that pad it."""
         _, cut, step = self._steps.locate(self._range.step(k))
         if step < cut.full_steps:
             return np.ones(self.batch_size, np.bool_)
@@ -178,11 +178,11 @@ class Plan(Sequence[Ints]):
         return np.arange(short.size) < len(short.share)
 
     def epoch(self, k: SupportsIndex) -> int:
-        """The epoch of batch k, counted from the start of the run."""
+        """Returns the epoch of batch k, counted from the start of the run."""
         return self._steps.locate(self._range.step(k))[0]
 
     def state(self, k: SupportsIndex) -> dict[str, Any]:
-        """The position after k batches, as a JSON dict that is the same on every rank.
+        """Returns the position after k batches, as a JSON dict that is the same on every rank.
 
         Count the batches that were trained on, not those that were fetched.
         """
@@ -194,16 +194,16 @@ class Plan(Sequence[Ints]):
         return write_state(self._steps.position(self._range.step(k, or_end=True)))
 
     def resume(self, state: Mapping[str, Any]) -> Self:
-        """The plan with these settings that goes on from `state`."""
+        """Returns the plan with these settings that goes on from `state`."""
         return self._from(self._in_run(self._read(state)))
 
     def at_epoch(self, epoch: int) -> Self:
-        """The plan with these settings that begins at the start of `epoch`."""
+        """Returns the plan with these settings that begins at the start of `epoch`."""
         start = self._steps.start_of(checked_integer("epoch", epoch, least=0))
         return self._from(self._in_run(start))
 
     def rest_of_epoch(self) -> Self:
-        """The batches of this plan that lie in `start_epoch`."""
+        """Returns the batches of this plan that lie in `start_epoch`."""
         return self[self._range.below(self._steps.first.steps)]
 
     def _open_records(self) -> float | None:

@@ -22,7 +22,7 @@ class StepRange:
         return f"[{self.first}:{'' if stop < 0 else stop}:{self.stride}]"
 
     def step(self, k: SupportsIndex, or_end: bool = False) -> int:
-        """The step of batch k, which is checked like an index of a list."""
+        """Returns the step of batch k, which is checked like an index of a list."""
         number = as_integer(k)
         if number is None:
             raise TypeError(f"A batch number must be an integer, not {brief(k)}.")
@@ -50,7 +50,7 @@ class StepRange:
         )
 
     def below(self, step: int) -> slice:
-        """The batches whose steps lie before `step`."""
+        """Returns the batches whose steps lie before `step`."""
         if self.stride > 0:
             return slice(max(0, -((self.first - step) // self.stride)))
         return slice(max(0, (self.first - step) // -self.stride + 1), None)

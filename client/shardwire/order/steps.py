@@ -36,21 +36,21 @@ class Steps:
         return max(1, min(CHUNK // width, _CHUNK_BATCHES))
 
     def total(self, epochs: int | None) -> int | None:
-        """The number of steps up to the end of a run of `epochs`."""
+        """Returns the number of steps up to the end of a run of `epochs`."""
         if epochs is None:
             return None
         later = epochs - self.start.epoch - 1
         return 0 if later < 0 else self.first.steps + later * self.whole.steps
 
     def locate(self, step: int) -> tuple[int, Cut, int]:
-        """A step's epoch, how that is cut, and the step's number within it."""
+        """Returns a step's epoch, how that is cut, and the step's number within it."""
         if step < self.first.steps:
             return self.start.epoch, self.first, step
         passed, within = divmod(step - self.first.steps, max(self.whole.steps, 1))
         return self.start.epoch + 1 + passed, self.whole, within
 
     def start_of(self, epoch: int) -> Position:
-        """Where `epoch` starts. Earlier epochs are taken to have been cut as these are."""
+        """Returns where `epoch` starts. Earlier epochs are taken to have been cut as these are."""
         later = epoch - self.start.epoch - 1
         if later < 0:
             return Position(self.start.order, epoch, 0, epoch * self.whole.records)
@@ -58,7 +58,7 @@ class Steps:
         return Position(self.start.order, epoch, 0, seen)
 
     def position(self, step: int) -> Position:
-        """The position just before `step`."""
+        """Returns the position just before `step`."""
         if step == 0:
             return self.start
         epoch, cut, within = self.locate(step)
@@ -66,18 +66,18 @@ class Steps:
         return replace(base, offset=base.offset + taken, records_seen=base.records_seen + taken)
 
     def _entry(self, epoch: int) -> Position:
-        """Where these steps enter `epoch`."""
+        """Returns where these steps enter `epoch`."""
         return self.start if epoch == self.start.epoch else self.start_of(epoch)
 
     def batches(self, steps: range) -> list[Ints]:
-        """The batches of `steps`, as views that overlap neither each other nor anything else."""
+        """Computes the batches of `steps`, as views that overlap nothing, nor each other."""
         if steps.step < 0:
             return self.batches(steps[::-1])[::-1]
         early = len(range(steps.start, min(steps.stop, self.first.steps), steps.step))
         return self._alike(steps[:early]) + self._alike(steps[early:])
 
     def _alike(self, steps: range) -> list[Ints]:
-        """The batches of rising steps whose epochs are all cut the same way."""
+        """Returns the batches of rising steps whose epochs are all cut the same way."""
         if not steps:
             return []
         epoch, cut, within = self.locate(steps[0])
@@ -122,7 +122,7 @@ class BatchCache:
         return batches[chunk.index(step)].copy()
 
     def _chunk_around(self, step: int, stride: int) -> range:
-        """The next steps of a reader that keeps a stride, or else the neighbours of `step`."""
+        """Picks the next steps of a reader with a stride, or else the neighbours of `step`."""
         size = self._steps.chunk_batches
         start, stride = (step, stride) if stride else (step - step % size, 1)
         stop = max(start + size * stride, -1)

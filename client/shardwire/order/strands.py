@@ -64,7 +64,7 @@ class Strands:
         return min(self.division.size, self.count * self.division.block_size)
 
     def window_for(self, count: int) -> int:
-        """The least window that gives `count` strands."""
+        """Returns the least window that gives `count` strands."""
         if count > _STRANDS_MULTIPLE:
             count += -count % _STRANDS_MULTIPLE
         return min(count * self.division.block_size, self.division.size)
@@ -111,7 +111,7 @@ class Strands:
         return at
 
     def _stretches_at(self, at: Ints, keys: Hashes) -> tuple[Ints, Ints]:
-        """The stretch at each place of the shuffled sequence, and the offset in it."""
+        """Returns the stretch at each place of the shuffled sequence, and the offset in it."""
         stretches, within = np.empty_like(at), np.empty_like(at)
         distinct, numbers = np.unique(keys, return_inverse=True)
         for number, some in groups(numbers) if len(distinct) > 1 else [(0, slice(None))]:
@@ -132,7 +132,7 @@ class Strands:
 
 
 def _draw(keys: Hashes, numbers: int | Ints | Hashes) -> Hashes:
-    """Output number `numbers` of SplitMix64, started from `keys`."""
+    """Computes output number `numbers` of SplitMix64, started from `keys`."""
     drawn: Hashes = keys + np.atleast_1d(numbers).astype(np.uint64) * _GOLDEN
     drawn ^= drawn >> np.uint64(30)
     drawn *= _MIX_A

@@ -29,7 +29,7 @@ def new_order(source: object, seed: int, shuffle: bool | Blocks) -> Order:
 
 
 def said_of(source: object) -> set[str]:
-    """The advice that has been given about a source."""
+    """Returns the advice that has been given about a source."""
     return source._advice if isinstance(source, _Source) else set()
 
 

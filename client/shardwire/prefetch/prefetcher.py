@@ -48,7 +48,7 @@ class Prefetcher:
                 _start(partial(self._feed, self._window, plan), "shardwire-plan")
 
     def take(self, wait: bool = True) -> tuple[Ints, list[Any]] | None:
-        """The next batch's indices and records. Raises StopIteration at the end."""
+        """Returns the next batch's indices and records. Raises StopIteration at the end."""
         with self._lock:
             if (batch := self._poll()) or not wait:
                 return batch

@@ -94,11 +94,11 @@ class Window:
             self._first_batch = self._first_batch or len(batch)
 
     def end(self, error: BaseException | None = None) -> None:
-        """The plan has no more batches, or failed to give the next."""
+        """Notes that the plan has no more batches, or failed to give the next."""
         self._complete, self._plan_error = True, error
 
     def claim(self) -> Span | None:
-        """The next span to fetch, if there is one and room for it."""
+        """Returns the next span to fetch, if there is one and room for it."""
         start = self._again[0].start if self._again else self._claimed
         available = len(self._again[0].indices) if self._again else self._fed - start
         if not available or (self._failure and start > self._failure[0]):
@@ -140,7 +140,7 @@ class Window:
             self._failure = span.start, error
 
     def take(self) -> tuple[Ints, list[Any]] | None:
-        """The next batch's indices and records, or None if they are not all here yet.
+        """Returns the next batch's indices and records, or None if they are not all here yet.
 
         Raises StopIteration at the end, and a fetch's error in the place of its batch.
         """

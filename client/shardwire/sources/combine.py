@@ -15,7 +15,7 @@ from shardwire_core.errors import ConfigError
 
 
 def concat(sources: Iterable[Source]) -> Source:
-    """The records of each source in turn. The sources may be on different servers.
+    """Returns the records of each source in turn. The sources may be on different servers.
 
     A plan shuffles them all together, unless one is a mix. Then it reads them in turn: each mix in
     its own order, and the sources between two mixes shuffled together.
@@ -33,7 +33,7 @@ class Mix(Source):
         self._mixed = view
 
     def counts(self, position: int) -> list[int]:
-        """The records taken from each source before `position`, the mix's `start` included.
+        """Returns the records taken from each source before `position`, the mix's `start` included.
 
         For a plan of this mix, the position is a state's "records_seen".
         """
@@ -41,7 +41,7 @@ class Mix(Source):
 
 
 def is_mix(source: Source) -> bool:
-    """Whether a source holds records in a mix's own order: mapped, sliced or concatenated too."""
+    """Says whether a source has records in a mix's order: mapped, sliced or concatenated too."""
     return bool(source._view.mixed)
 
 

@@ -17,7 +17,7 @@ class ObjectSource(Source):
         self._dataset = view
 
     def keys(self) -> list[str]:
-        """The key of each record, in order. No object is downloaded for them."""
+        """Returns the key of each record, in order. No object is downloaded for them."""
         runs = self._dataset.listing("keys", MAX_KEYS_IN_A_RUN, MESSAGE_BYTES)
         return [key for _, count, run in runs for key in self._keys_in(run, count)]
 

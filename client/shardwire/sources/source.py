@@ -44,7 +44,7 @@ class _SourceMap(ShardMap):
     view: View
 
     def locate(self, indices: Indices) -> tuple[Ints, Ints]:
-        """The shard of each of the source's records, and the record's index within that shard."""
+        """Returns the shard of each of these records, and its index within that shard."""
         whole = self.view.datasets[0].description.shard_map
         return whole.locate(self.view.locate(checked_for(self.view, indices)))
 
@@ -130,7 +130,7 @@ class Source:
         return self._finish(np.array([checked]), [record], started)[0]
 
     def get_batch(self, indices: Indices) -> list[Any]:
-        """The records at `indices`, in that order."""
+        """Returns the records at `indices`, in that order."""
         return self._batch(checked_for(self._view, indices), threading.Event())
 
     def _batch(self, indices: Ints, cancelled: threading.Event) -> list[Any]:
@@ -150,7 +150,7 @@ class Source:
     __getitems__ = get_batch
 
     async def aget_batch(self, indices: Indices) -> list[Any]:
-        """Like `get_batch`, without blocking the event loop."""
+        """Reads as `get_batch` does, without blocking the event loop."""
         import asyncio  # which is a tenth of the time to the first batch
 
         checked, cancelled = checked_for(self._view, indices), threading.Event()
@@ -163,7 +163,7 @@ class Source:
             cancelled.set()
 
     def __iter__(self) -> Iterator[Any]:
-        """Every record in order, fetched ahead."""
+        """Yields every record in order, fetched ahead."""
         return self._records(Plan(self, _ITERATION_BATCH, shuffle=False), DEFAULT_MAX_BYTES)
 
     def _records(self, plan: Iterable[Indices], max_bytes: int) -> Iterator[Any]:
@@ -172,7 +172,7 @@ class Source:
                 yield from batch
 
     def stream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> Stream:
-        """A batch of records for each batch of indices in `plan`, fetched in the background.
+        """Fetches a batch of records for each batch of indices in `plan`, in the background.
 
             with source.stream(plan) as batches:
                 for batch in batches:
@@ -189,7 +189,7 @@ class Source:
         return stream._start(plan)
 
     def astream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> "AsyncStream":
-        """Like `stream`, for `async with` and `async for`."""
+        """Streams as `stream` does, for `async with` and `async for`."""
         from shardwire.prefetch.async_stream import AsyncStream
 
         return AsyncStream(self.stream(plan, max_bytes))
@@ -199,7 +199,7 @@ class Source:
         function: Callable[[Any], Any],
         on_error: Callable[[Any, Exception], Any] | None = None,
     ) -> Self:
-        """A source of `function(record)`, with the same fingerprint.
+        """Returns a source of `function(record)`, with the same fingerprint.
 
         The function runs in the thread that takes the records. If it raises, `on_error(record,
         error)` may return a substitute, which is logged and counted.
@@ -211,7 +211,7 @@ class Source:
         return mapped
 
     def select(self, indices: Indices) -> "Source":
-        """A source of the records at `indices`, which it keeps, at 8 bytes each unless a range."""
+        """Makes a source of the records at `indices`, kept at 8 bytes each unless a range."""
         if isinstance(indices, range) and indices:
             ends = sorted((indices[0], indices[-1]))
             if ends[0] >= 0 and ends[1] < self._length:
@@ -222,7 +222,7 @@ class Source:
         return Source(Selected(self._view, picks))
 
     def stats(self) -> dict[str, Any]:
-        """What this process has fetched and how long it waited, in all and for each endpoint.
+        """Says what this process has fetched and how long it waited, in all and by endpoint.
 
         | key | counts |
         |---|---|

@@ -59,7 +59,7 @@ class TableSource(Source):
         return self._decoder.version
 
     def get_table(self, indices: Indices) -> pa.Table:
-        """The rows at `indices`, in that order, as they are stored: before any codec or map."""
+        """Reads the rows at `indices`, in that order, as stored: before any codec or map."""
         checked, started = checked_indices(indices, len(self), self.name), time.perf_counter()
         batches = list(in_pieces(self._leading_rows, checked))
         count_wait(self._dataset, time.perf_counter() - started)

@@ -47,7 +47,7 @@ class TokenSource(Source):
         return self._tokens.count
 
     def get_token_range(self, start: SupportsIndex, end: SupportsIndex) -> TokenRecord:
-        """The tokens from `start` up to `end`. A negative bound counts from the last token.
+        """Returns the tokens from `start` up to `end`. A negative bound counts from the last token.
 
         An empty or reversed range is a ValueError, and one outside the data an IndexError.
         """
@@ -63,7 +63,7 @@ class TokenSource(Source):
         return record
 
     def get_document_offsets(self) -> Iterator[tuple[int, int]]:
-        """The token range of each document in turn, fetched a block at a time."""
+        """Yields the token range of each document in turn, fetched a block at a time."""
         most_bytes = _OFFSETS_AT_ONCE * _OFFSETS_BYTES
         runs = self._dataset.listing("offsets", _OFFSETS_AT_ONCE, most_bytes, _OFFSETS_BYTES)
         for shard, _, run in runs:
@@ -71,7 +71,7 @@ class TokenSource(Source):
             yield from zip(offsets[::2].tolist(), offsets[1::2].tolist(), strict=True)
 
     def windows(self, length: int) -> Source:
-        """A source of sequences of `length` tokens, cut across documents and files.
+        """Returns a source of sequences of `length` tokens, cut across documents and files.
 
             sequences = source.windows(2048)
 
@@ -80,7 +80,7 @@ class TokenSource(Source):
         return Source(Windows(self._tokens, checked_integer("A window's length", length, least=1)))
 
     def split_by_source(self, group_size: int = 1) -> list["TokenSource"]:
-        """A token source for each `group_size` files in turn.
+        """Returns a token source for each `group_size` files in turn.
 
         Each keeps every option, and has the fingerprint that its files would have if opened alone.
         """
@@ -89,7 +89,7 @@ class TokenSource(Source):
         return [self._part(shards[at : at + size], labels) for at in range(0, len(shards), size)]
 
     def split_by_label(self) -> dict[str, "TokenSource"]:
-        """A token source for each label of a mix, in the order of their first files."""
+        """Returns a token source for each label of a mix, in the order of their first files."""
         labels = self._labels()
         if not labels:
             raise ConfigError(f"The dataset {self.name!r} has no labels: only a mix gives them.")

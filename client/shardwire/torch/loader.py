@@ -181,7 +181,7 @@ class DataLoader:
         return len(self._position.onward().rest_of_epoch())
 
     def __len__(self) -> int:
-        """The number of this rank's batches in a whole epoch, wherever the position is."""
+        """Returns the number of this rank's batches in a whole epoch, wherever the position is."""
         note_length_asked()
         return self._position.onward().batches_per_epoch
 

@@ -51,11 +51,11 @@ class Position:
         return not self._rewind and (not self.plan.shuffle or self._is_mix)
 
     def state(self, unread: int = 0) -> dict[str, Any]:
-        """The state to save, with the last `unread` batches counted as not handed out."""
+        """Returns the state to save, with the last `unread` batches counted as not handed out."""
         return self.plan.state(max(self.taken - unread, 0))
 
     def onward(self, state: dict[str, Any] | None = None) -> Plan:
-        """The plan from the position on, for the ranks as they are known now.
+        """Returns the plan from the position on, for the ranks as they are known now.
 
         It pads instead of spreading, which takes the same steps and is never refused.
         """
@@ -115,7 +115,7 @@ class Position:
         return self.use == "evaluation" if self.use else not self.plan.shuffle
 
     def _restart(self) -> Plan | None:
-        """Where the last pass began, if it was an evaluation and was abandoned."""
+        """Returns where the last pass began, if it was an evaluation and was abandoned."""
         goes_on = self._rewind is not None or (self.use is None and self._is_mix)
         if goes_on or self._origin is None or not self._evaluates():
             return None

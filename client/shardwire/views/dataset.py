@@ -86,11 +86,11 @@ class DatasetView:
         return self._find_traits(self.description)
 
     def blank(self) -> Any:
-        """An empty record with the fields and types of every record, or None if there is none."""
+        """Makes an empty record with the fields and types that all have, or returns None."""
         return decoder.blank() if isinstance(decoder := self.decoder, Uniform) else None
 
     def decoded_by(self, decoder: Decoder) -> Self:
-        """The same dataset, with another decoder than that of its kind."""
+        """Returns the same dataset, with another decoder than that of its kind."""
         other = copy.copy(self)
         other._other_decoder = decoder
         return other
@@ -166,7 +166,7 @@ class DatasetView:
         return records
 
     def part(self, shards: Ints, details: Mapping[str, bytes]) -> "DatasetView":
-        """A dataset of some of the shards, just as if only they had been opened."""
+        """Returns a dataset of some of the shards, just as if only they had been opened."""
         whole = self.description.shard_map
         shard_map = ShardMap(
             tuple(whole.names[shard] for shard in shards),

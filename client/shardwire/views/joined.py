@@ -41,7 +41,7 @@ class Joined(ABC):
 
     @abstractmethod
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
-        """Which parent has each record, and at which of its indices."""
+        """Returns which parent has each record, and at which of its indices."""
 
     def leaves(self, indices: Ints) -> Iterator[tuple[Leaf, Ints]]:
         parts, local = self.route(indices)

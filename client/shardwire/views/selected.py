@@ -92,7 +92,7 @@ class Selected:
 
 
 def _mixed_within(mixed: tuple[range, ...], picks: Picks) -> tuple[range, ...]:
-    """Where a parent's mixed ranges lie among `picks`, if those rise or fall one by one.
+    """Returns where a parent's mixed ranges lie among `picks`, if those rise or fall one by one.
 
     Only neighbours keep a mix's weights: every other record of an even mix is from one source.
     """

@@ -45,16 +45,16 @@ class View(Protocol):
         """Its blocks. Raises ConfigError if it holds a mix, which has none."""
 
     def leaves(self, indices: Ints) -> Iterator[tuple["Leaf", Ints]]:
-        """The views that read these records themselves, each with its own indices of them.
+        """Yields the views that read these records themselves, each with its own indices of them.
 
         It leaves out those whose blocks are not worth loading whole.
         """
 
     def locate(self, indices: Ints) -> Ints:
-        """The index that each of these records has in its dataset."""
+        """Returns the index that each of these records has in its dataset."""
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
-        """The leading records that fit, at least one. The indices are in range."""
+        """Returns the leading records that fit, at least one. The indices are in range."""
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         """Applies the user's functions to records that `read` gave."""
@@ -72,7 +72,7 @@ class Routing(View, Protocol):
     """A view whose `read` gives its parents' records as they are."""
 
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
-        """Which parent has each record, and at which of its indices."""
+        """Returns which parent has each record, and at which of its indices."""
 
 
 def checked_for(view: View, indices: Indices) -> Ints:

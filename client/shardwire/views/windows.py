@@ -31,7 +31,7 @@ class Tokens:
     def read_runs(
         self, firsts: Ints, count: int, max_bytes: int, cancelled: threading.Event
     ) -> Records:
-        """The leading runs of `count` tokens that fit, at least one."""
+        """Returns the leading runs of `count` tokens that fit, at least one."""
         size = count * self.decoder.bytes_per_token
         if size > MESSAGE_BYTES:
             return Records([self.read_range(int(firsts[0]), count, cancelled)], size)

@@ -82,7 +82,7 @@ class Tree(Protocol):
 
 
 def has_suffix(name: str, suffixes: tuple[str, ...]) -> bool:
-    """Whether a name ends in one of the lower-case `suffixes`, in any case.
+    """Says whether a name ends in one of the lower-case `suffixes`, in any case.
 
     In a suffix, `-i-of-n` stands for any numbers, such as `-00003-of-00008`.
     """

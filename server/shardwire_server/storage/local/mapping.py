@@ -104,7 +104,7 @@ os.register_at_fork(after_in_child=_forget_parents)
 
 
 def guarded() -> bool:
-    """Whether this process survives touching the pages of a file that was cut."""
+    """Says whether this process survives touching the pages of a file that was cut."""
     return _guarded
 
 
