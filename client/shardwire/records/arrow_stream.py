@@ -5,13 +5,12 @@ buffer of any size, or billions of nulls, and many buffers or views can lie over
 the batch's header, a FlatBuffer (Arrow's Message.fbs), is measured before Arrow acts on it.
 """
 
-import struct
-
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardwire_core.tables.arrays import conformed_batch
+from shardwire_core.tables.flatbuffers import Table
 from shardwire_core.tables.types import DifferentTypes, united_members
 
 # Values that a batch may have beyond one a row in each column. Nulls take no bytes, and bools a
@@ -68,27 +67,13 @@ def read_batch(data: pa.Buffer, schema: pa.Schema, rows: int, views: bool) -> pa
 
 def _stated_sizes(metadata: bytes) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Reads the lengths of arrays and the sizes of buffers in a header that Arrow has verified."""
-
-    def number(form: str, at: int) -> int:
-        return int(struct.unpack_from(form, metadata, at)[0])
-
-    def child(table: int, field: int) -> int:
-        """Returns where a table's field points, or 0 if it is absent."""
-        slots, slot = table - number("<i", table), 4 + 2 * field
-        offset = number("<H", slots + slot) if slot < number("<H", slots) else 0
-        return offset and table + offset + number("<I", table + offset)
-
-    def pairs(at: int) -> tuple[int, ...]:
-        return struct.unpack_from(f"<{2 * number('<I', at)}q", metadata, at + 4) if at else ()
-
-    message = number("<I", 0)
-    batch = child(message, _HEADER)
-    if not batch:
+    message = Table.root(metadata)
+    if not (batch := message.child(_HEADER)):
         raise ValueError("its batch has no header")
     # Before Arrow 1.0, custom metadata named the compression.
-    if child(batch, _COMPRESSION) or child(message, _CUSTOM_METADATA):
+    if batch.child(_COMPRESSION) or message.child(_CUSTOM_METADATA):
         raise ValueError("its buffers are compressed")
-    return pairs(child(batch, _NODES))[::2], pairs(child(batch, _BUFFERS))[1::2]
+    return batch.structs(_NODES, 2)[::2], batch.structs(_BUFFERS, 2)[1::2]
 
 
 def _types_in(schema: pa.Schema) -> list[pa.DataType]:

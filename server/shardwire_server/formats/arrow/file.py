@@ -1,6 +1,5 @@
 """Reads one Arrow file or stream, given an index of its messages. A page is a run of a batch."""
 
-import contextlib
 import struct
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardwire_core.arrays import Ints, starts_of
-from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.tables.types import plain
 from shardwire_server.formats.arrow.columns import Node, nodes_of
 from shardwire_server.formats.arrow.messages import Message, Messages
@@ -34,7 +33,7 @@ class ArrowFile:
         self, path: str, size: int, read: Callable[[int, int], bytes], tensors: bool = True
     ) -> None:
         self.path, self._read = path, read
-        with naming_faults(path):
+        with values.naming_faults(path, "Arrow"):
             self._messages = Messages(path, size, read)
             self.stored = pa.ipc.read_schema(pa.py_buffer(self._messages.schema))
             self.schema = pa.schema([plain(field, tensors) for field in self.stored])
@@ -47,7 +46,7 @@ class ArrowFile:
         self.use_index(np.zeros(0, np.int64))
 
     def scan(self, allow_partial: bool = False) -> Iterator[list[int]]:
-        with naming_faults(self.path):
+        with values.naming_faults(self.path, "Arrow"):
             for each in self._messages.each(allow_partial):
                 id, layout = each.dictionary, [0] * sum(self._counts)
                 if id is None and each.nodes[:1] not in ((), (each.rows,)):
@@ -105,7 +104,7 @@ class ArrowFile:
 
     def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         extents = self.extents(pages, columns)
-        with naming_faults(self.path, f" in the batch at byte {extents[-1][0]:,}"):
+        with values.naming_faults(self.path, f"Arrow in the batch at byte {extents[-1][0]:,}"):
             stream = [self._messages.schema, *(self._checked(*extent) for extent in extents)]
             wanted = [self.stored.get_field_index(name) for name in columns]
             options = pa.ipc.IpcReadOptions(use_threads=False, included_fields=wanted)
@@ -143,16 +142,3 @@ class ArrowFile:
 def _check_size(message: Message, size: int) -> None:
     if max(message.nodes, default=0) > 8 * size + _FREE_VALUES:
         raise ValueError(f"the batch at byte {message.start:,} claims far more than it holds")
-
-
-@contextlib.contextmanager
-def naming_faults(path: str, place: str = "") -> Iterator[None]:
-    try:
-        yield
-    except ShardwireError:
-        raise
-    except pa.ArrowNotImplementedError as error:
-        raise ConfigError(f"pyarrow cannot read {path}: {error}") from None
-    except (pa.ArrowException, OSError, ValueError, struct.error, StopIteration) as error:
-        found = " ".join(str(error).split())[:300].rstrip(".")
-        raise CorruptDataError(f"{path} is cut, damaged or not Arrow{place}: {found}.") from None

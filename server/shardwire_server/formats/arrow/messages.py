@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from shardwire_core.errors import ConfigError
+from shardwire_core.tables.flatbuffers import Table
 
 _FILE_MAGIC, _CONTINUATION = b"ARROW1", b"\xff" * 4
 _MOST_HEADER_BYTES = 256 << 20
@@ -29,42 +30,6 @@ class Message(NamedTuple):
     buffers: tuple[int, ...]  # each one's start within the body, and its size
 
 
-class _Table(NamedTuple):
-    """A table in a FlatBuffer. What lies out of bounds raises struct.error or ValueError."""
-
-    data: bytes
-    at: int
-
-    @classmethod
-    def root(cls, data: bytes) -> "_Table":
-        return cls(data, struct.unpack_from("<I", data)[0])
-
-    def number(self, field: int, form: str) -> int:
-        return self._read(form, place) if (place := self._place(field)) else 0
-
-    def child(self, field: int) -> "_Table | None":
-        place = self._place(field)
-        return _Table(self.data, place + self._read("<I", place)) if place else None
-
-    def structs(self, field: int, words: int) -> tuple[int, ...]:
-        """Reads a vector of structs of so many 64-bit words."""
-        if (vector := self.child(field)) is None:
-            return ()
-        count = words * self._read("<I", vector.at)
-        return struct.unpack_from(f"<{count}q", self.data, vector.at + 4)
-
-    def _place(self, field: int) -> int:
-        slots, slot = self.at - self._read("<i", self.at), 4 + 2 * field
-        if slots < 0:
-            raise ValueError("a header points outside itself")
-        offset = self._read("<H", slots + slot) if slot < self._read("<H", slots) else 0
-        return offset and self.at + offset
-
-    def _read(self, form: str, at: int) -> int:
-        number: int = struct.unpack_from(form, self.data, at)[0]
-        return number
-
-
 class Messages:
     """A file of `size` bytes, of which `read(start, size)` gives any range.
 
@@ -74,7 +39,7 @@ class Messages:
 
     def __init__(self, path: str, size: int, read: Callable[[int, int], bytes]) -> None:
         self._size, self._read_range = size, read
-        self._footer: _Table | None = None
+        self._footer: Table | None = None
         head = self._read(0, 8)
         if head.startswith(b"FEA1"):
             raise ConfigError(
@@ -84,12 +49,12 @@ class Messages:
             length, magic = struct.unpack("<I6s", self._read(size - 10, 10))
             if magic != _FILE_MAGIC:
                 raise ValueError(f"it ends at byte {size:,}, without its footer")
-            self._footer = _Table.root(self._read(size - 10 - length, length))
+            self._footer = Table.root(self._read(size - 10 - length, length))
             schema = self._footer.child(1)
             header = _as_message(self._footer, schema.at) if schema else b""
         else:
             header, self._first = self._header(0)
-            root = _Table.root(header)
+            root = Table.root(header)
             schema = root.child(2) if root.number(1, "B") == _SCHEMA else None
         if schema is None:
             raise ValueError("it has no schema")
@@ -123,7 +88,7 @@ class Messages:
 
     def _message(self, start: int, header: bytes, body: int) -> Message:
         try:
-            root = _Table.root(header)
+            root = Table.root(header)
             kind, batch, size = root.number(1, "B"), root.child(2), root.number(3, "<q")
             dictionary, extends = None, False
             if batch and kind == _DICTIONARY:
@@ -166,7 +131,7 @@ class _CutError(ValueError):
     pass
 
 
-def _as_message(footer: _Table, schema_at: int) -> bytes:
+def _as_message(footer: Table, schema_at: int) -> bytes:
     """Makes a header of the schema in a footer, by putting a Message that points to it in front.
 
     Some writers leave no sound one at the file's start, and pyarrow would number the dictionaries

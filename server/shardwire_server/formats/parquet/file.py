@@ -7,6 +7,7 @@ page, and are written out only for the rows that are picked.
 import contextlib
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardwire_core.arrays import Ints, starts_of
-from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
+from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.tables.arrays import leaves_of, with_leaves
 from shardwire_core.tables.types import fields_in, members_of, plain
 from shardwire_server.formats.stream import Stream
@@ -48,8 +49,9 @@ class ParquetFile:
         tensors: bool = True,
     ) -> None:
         self._path, self._size, self._read = path, size, read
+        self._naming_faults = partial(values.naming_faults, path, "Parquet")
         self._exact, self._tensors = int96_unit == "auto", tensors
-        with _naming_faults(self._path):
+        with self._naming_faults():
             file = pq.ParquetFile(Stream(size, read), coerce_int96_timestamp_unit="us")
             self.metadata = file.metadata
             self.schema = pa.schema([plain(field, tensors) for field in file.schema_arrow])
@@ -93,7 +95,7 @@ class ParquetFile:
         if not len(self.page_rows):
             return False
         group, rows = self._group_of(0), min(int(self.page_rows[0]), _SAMPLE_ROWS)
-        with contextlib.suppress(ShardwireError), _naming_faults(self._path):  # its reader is told
+        with contextlib.suppress(ShardwireError), self._naming_faults():  # its reader is told
             both = (next(self._steps(group, name, rows, unit)) for unit in ("us", "ns"))
             return _exact_units(*both) == {"ns"}
         return False
@@ -109,7 +111,7 @@ class ParquetFile:
         """Takes the columns to have the share of every row group that they have of the first."""
         share = 1.0
         if len(self.page_rows) and self._leaves.keys() - set(columns):
-            with _naming_faults(self._path):
+            with self._naming_faults():
                 group = self.metadata.row_group(self._group_of(0))
                 sizes = {
                     name: max(1, sum(group.column(at).total_uncompressed_size for at in leaves))
@@ -138,7 +140,7 @@ class ParquetFile:
 
     def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         group, rows = self._group_of(pages.start), int(self.page_rows[pages.start])
-        with _naming_faults(self._path):
+        with self._naming_faults():
             # Most columns share one reader, which is costly to make for a wide table.
             apart = {
                 name: self._column(group, name, rows)
@@ -272,19 +274,6 @@ def _exact_units(micro: pa.Array, nano: pa.Array) -> set[str]:
             if not np.array_equal(ns // 1000, us):
                 units.discard("ns")
     return units
-
-
-@contextlib.contextmanager
-def _naming_faults(path: str) -> Iterator[None]:
-    try:
-        yield
-    except ShardwireError:
-        raise
-    except pa.ArrowNotImplementedError as error:
-        raise ConfigError(f"pyarrow cannot read {path}: {error}") from None
-    except (pa.ArrowException, OSError, ValueError) as error:
-        found = " ".join(str(error).split())[:300].rstrip(".")
-        raise CorruptDataError(f"{path} is cut, damaged or not Parquet: {found}.") from None
 
 
 def _gathered(steps: Iterator[pa.Array], rows: int) -> Iterator[pa.Array]:

@@ -1,13 +1,16 @@
 """Measures and checks the values of a decoded page, in which those that repeat are dictionaries."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.errors import ConfigError, CorruptDataError, ShardwireError
 from shardwire_core.tables.arrays import parts_of, storage_of, with_leaves
 
 _TEXT = {pa.string(): pa.binary(), pa.large_string(): pa.large_binary()}
@@ -32,6 +35,20 @@ def validate(batch: pa.RecordBatch) -> None:
     for column in batch.columns:
         column.validate()
         with_leaves(column, _as_bytes).validate(full=True)
+
+
+@contextlib.contextmanager
+def naming_faults(path: str, format: str) -> Iterator[None]:
+    """Turns what pyarrow raises about a file into an error that names the file."""
+    try:
+        yield
+    except ShardwireError:
+        raise
+    except pa.ArrowNotImplementedError as error:
+        raise ConfigError(f"pyarrow cannot read {path}: {error}") from None
+    except (pa.ArrowException, OSError, ValueError, struct.error, StopIteration) as error:
+        found = " ".join(str(error).split())[:300].rstrip(".")
+        raise CorruptDataError(f"{path} is cut, damaged or not {format}: {found}.") from None
 
 
 def compact(leaf: pa.Array) -> pa.Array:
