@@ -29,6 +29,11 @@ class PartsDecoder:
         return Records(records, packed.size)
 
 
+def bytes_in(record: dict[str, Any]) -> int:
+    """The size of a record's parts, without the tar's headers and padding."""
+    return sum(map(len, record.values())) - len(record[KEY])
+
+
 def parts_of(buffer: bytes, start: int, end: int) -> dict[str, Any]:
     def read(at: int, size: int) -> bytes:
         return buffer[start + at : min(start + at + size, end)]

@@ -9,7 +9,7 @@ from shardwire.records.images import ImageDecoder
 from shardwire.records.json_lines import JsonDecoder
 from shardwire.records.mds import MdsDecoder, column_encodings
 from shardwire.records.objects import ObjectDecoder
-from shardwire.records.parts import PartsDecoder
+from shardwire.records.parts import PartsDecoder, bytes_in
 from shardwire.records.pickles import PickleDecoder
 from shardwire.records.plain import BytesDecoder
 from shardwire.records.tokens import TokenDecoder
@@ -79,7 +79,7 @@ KINDS: dict[str, Callable[[], Kind]] = {
     "json": lambda: Kind(lambda description, _: JsonDecoder(description)),
     "mds": _mds,
     "object": _objects,
-    "parts": lambda: Kind(lambda description, _: PartsDecoder(description)),
+    "parts": lambda: Kind(lambda description, _: PartsDecoder(description), length=bytes_in),
     "pickle": lambda: Kind(PickleDecoder, lenient=partial(PickleDecoder, placeholders=True)),
     "rows": _rows,
     "tokens": _tokens,

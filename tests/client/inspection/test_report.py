@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import tarfile
 from collections import OrderedDict
 from dataclasses import astuple
 from html.parser import HTMLParser
@@ -75,6 +76,16 @@ def test_a_table_has_its_declared_types_and_its_rows_do_not_count_the_schema(tmp
 def test_a_columns_type_names_its_classes(samples):
     source = shardwire.open(samples / "more/arrow/hf_dict/train")
     assert report_on(source._view).columns[1].type == "int64 (oak, fern)"
+
+
+def test_parts_are_columns_and_a_tars_headers_are_no_part_of_a_length(tmp_path):
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for name, text in {"one.txt": "hello", "one.cls": "7"}.items():
+            (tmp_path / name).write_text(text)
+            tar.add(tmp_path / name, name)
+    report = report_on(shardwire.open(tmp_path / "a.tar")._view)
+    assert [each.name for each in report.columns] == ["__key__", "txt", "cls"]
+    assert report.lengths["bytes"].max == 6
 
 
 def test_keys_that_are_data_do_not_make_endless_columns(tmp_path):
