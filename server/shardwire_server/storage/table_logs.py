@@ -29,7 +29,7 @@ def check_no_log(files: Iterable[str], names_in: Callable[[str], Iterable[str]])
             seen.add(folder)
             for kind, (log, name) in _LOGS.items():
                 if any(re.match(name, each) for each in names_in(f"{folder}/{log}/")):
-                    way = "Open it as format=delta" if log == "_delta_log" else "Export it"
+                    way = "Open that folder itself" if log == "_delta_log" else "Export it"
                     raise ConfigError(
                         f"{folder} is {kind} (see its folder {log}), whose files alone would "
                         f"bring back deleted, superseded or uncommitted rows. {way}, "

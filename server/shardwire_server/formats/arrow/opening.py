@@ -127,7 +127,7 @@ def _classes(stored: bytes) -> dict[str, list[str]]:
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
         for column, feature in json.loads(stored)["info"]["features"].items():
             while isinstance(feature, list) or ("_type" in feature and "feature" in feature):
-                feature = feature[0 if isinstance(feature, list) else "feature"]
+                feature = feature[0] if isinstance(feature, list) else feature["feature"]
             if feature.get("_type") == "ClassLabel" and feature.get("names"):
                 found[column] = list(map(str, feature["names"]))
     return found

@@ -33,6 +33,7 @@ _FEATURES = {
     *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening"),
     *("variantType", "variantType-preview", "columnMapping", "deletionVectors"),
 }
+_REPLAY = str(Path(__file__).with_name("replay.py"))
 _CHECKSUM_BYTES = 16 << 20
 _REPLAY_BYTES = 8 << 20  # of an outcome that is kept for the next opening
 _REPLAYS = 8
@@ -128,7 +129,7 @@ def _replay(listing: Listing, log: str, names: list[str], number: int) -> bytes:
         key = xxhash.xxh3_128_intdigest(repr((number, each_file(files, copied))).encode())
         if outcome := _replayed.get(key):
             return outcome
-        program = [sys.executable, "-P", Path(__file__).with_name("replay.py"), copy, str(number)]
+        program = [sys.executable, "-P", _REPLAY, copy, str(number)]
         paths = {"PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "RUST_BACKTRACE": "0"}
         ran = subprocess.run(
             program, stdin=subprocess.DEVNULL, capture_output=True, env=os.environ | paths

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 from collections.abc import Sequence
 from functools import partial
 
@@ -14,7 +15,7 @@ from shardwire_server.formats.indexes import Emit, Indexes, Notes, load_indexes
 from shardwire_server.formats.megatron.index import Index
 from shardwire_server.formats.tokens import MIX_OPTIONS, open_tokens
 from shardwire_server.formats.tokens.layout import Layout, agreeing
-from shardwire_server.formats.tokens.listing import list_shards
+from shardwire_server.formats.tokens.listing import are_llmc, list_shards
 from shardwire_server.formats.tokens.options import TokenOptions
 from shardwire_server.formats.tokens.scan import write_index
 from shardwire_server.storage.files import Files
@@ -35,11 +36,20 @@ class MegatronOptions(TokenOptions):
 
 
 def _recognizes(listing: Listing) -> bool:
+    first, lone = split(listing.paths, listing.folder)[0], None
     with contextlib.suppress(AuthError, ConfigError):
-        found = _files_of(listing, split(listing.paths, listing.folder)[0])
+        found = _files_of(listing, first)
         if all(has_suffix(path, _SUFFIXES) for path in found):
             # Any will do, so that a lost index is named.
-            return any(listing.exists(_sibling(path, _IDX)) for path in found[:8])
+            if any(listing.exists(_sibling(path, _IDX)) for path in found[:8]):
+                return True
+            lone = found[0] if listing.exists(found[0]) and not are_llmc(listing) else None
+    # Files of another format may be why a folder was refused, so only a named one is explained.
+    if lone and not os.path.isdir(listing.locate(first)):
+        raise ConfigError(
+            f"{lone} has neither Megatron's .idx beside it nor llm.c's header. If it is bare "
+            "tokens, set the option `format` to tokens, with their dtype; or name another format."
+        )
     return False
 
 

@@ -29,7 +29,7 @@ _MAGIC, _BYTE = b"\x93NUMPY", np.dtype(np.uint8)
 # NumPy itself refuses to read a header of over 10,000 bytes.
 _HEADER_BYTES = 12 << 10
 # An llm.c shard starts with 256 int32: a magic number, a version, the count of tokens, and zeros.
-LLMC_TYPES = {
+LLMC_TYPES: dict[bytes, Dtype] = {
     struct.pack("<2i", 20240520, 1): np.dtype("<u2"),
     struct.pack("<2i", 20240801, 7): np.dtype("<u4"),
 }

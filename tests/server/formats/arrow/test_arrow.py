@@ -11,11 +11,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pytest
+from typer.testing import CliRunner
 
 import shardwire
 from shardwire import ConfigError, CorruptDataError, Plan
+from shardwire.cli import app
+from shardwire_server.catalog.dataset import Dataset
+from shardwire_server.config.spec import spec_from_value
 from shardwire_server.formats.arrow import file
 from shardwire_server.formats.arrow.messages import Messages
+from shardwire_server.formats.format import Host
+from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.local.files import LocalFiles
 from support.sample_cases import assert_case
 
 PAIR = pa.struct({"a": pa.bool_(), "b": pa.large_list(pa.string())})
@@ -158,6 +165,8 @@ def test_a_saved_dataset_keeps_its_own_splits_and_columns():
     source = shardwire.open("d", split="lr=0.1")
     assert source[3] == pickle.loads(pickle.dumps(source))[3] == {"text": "row 3"}
     assert not hasattr(source, "classes")
+    assert CliRunner().invoke(app, ["snapshot", "d/lr=0.1", "--output", "s"]).exit_code == 0
+    assert shardwire.open("s").fingerprint == source.fingerprint
     assert shardwire.open("d/lr=0.1", columns="n").class_names == {"n": ["no", "yes"]}
     assert list(shardwire.open("d", split="hard")) == [{"n": 0, "text": "row 0"}]
 
@@ -264,6 +273,17 @@ def test_what_is_not_read_is_named():
     pa.feather.write_feather(NUMBERS, "a.feather", version=1)
     with pytest.raises(ConfigError, match="Feather version 1"):
         shardwire.open("a.feather")
+
+
+def test_a_hint_asks_for_the_bytes_of_its_rows(monkeypatch):
+    def preload(self, files, starts, sizes):
+        asked.extend(stored[at : at + size] for at, size in zip(starts, sizes, strict=True))
+
+    asked, stored = [], Path(write(NUMBERS.select(["n"]))).read_bytes()
+    monkeypatch.setattr(LocalFiles, "preload", preload, raising=False)
+    reader = Dataset("a", Listing(spec_from_value("a.arrow")), Host())._reader
+    reader.hint(np.array([0, 0]), np.array([9, 2]), np.array([10, 6]))
+    assert np.frombuffer(b"".join(asked), np.int64).tolist() == [9, 2, 3, 4, 5]
 
 
 def test_reopening_does_not_scan(monkeypatch):

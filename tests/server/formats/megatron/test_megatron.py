@@ -5,9 +5,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import shardwire
 from shardwire import ConfigError, CorruptDataError
+from shardwire.cli import app
 from shardwire_server.formats.megatron import index
 from support.sample_cases import assert_case
 from support.token_files import write_megatron
@@ -53,6 +55,19 @@ def test_a_pair_counts_once_unless_it_is_named_twice():
     write_megatron("a", DOCUMENTS)
     assert read(["a.bin", "a.idx"]) == DOCUMENTS
     assert read(["a", "a"]) == read("a.bin,a.bin") == DOCUMENTS * 2
+
+
+def test_a_bin_without_its_index_says_what_it_lacks():
+    write_megatron("a", DOCUMENTS).with_suffix(".idx").unlink()
+    for path in "a", "a.bin":
+        with pytest.raises(ConfigError, match=r"a\.bin has neither Megatron's \.idx"):
+            shardwire.open(path)
+
+
+def test_a_snapshot_opens_the_same_documents():
+    write_megatron("d/a", DOCUMENTS)
+    assert CliRunner().invoke(app, ["snapshot", "d/a", "--output", "s"]).exit_code == 0
+    assert shardwire.open("s").fingerprint == shardwire.open("d").fingerprint
 
 
 def test_upper_case_suffixes_change_nothing():
