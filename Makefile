@@ -28,7 +28,7 @@ install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
 .PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
 .PHONY: test-frameworks test-olmo seaweedfs fuzz check-python deploy-test deploy-tools image-test
-.PHONY: docs
+.PHONY: docs azurite
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -41,7 +41,7 @@ test: .venvs/test/ready ## Run the tests; ARGS goes to pytest
 
 test-all: test test-frameworks test-olmo ## Run those, and the tests against the heavy frameworks
 
-test-frameworks: .venvs/all/ready seaweedfs ## Run only the tests against the frameworks and S3
+test-frameworks: .venvs/all/ready seaweedfs azurite ## Run only the tests against the frameworks and stores
 	.venvs/all/bin/python -m pytest tests/client/frameworks tests/server/storage/remote \
 		tests/contract/remote tests/docs/test_tutorial.py $(ARGS)
 
@@ -67,6 +67,16 @@ seaweedfs: ## Install the S3 server for tests and benchmarks, if micromamba is t
 			--override-channels --channel conda-forge 'seaweedfs>=4.18' >&2; \
 	else \
 		echo "Neither weed nor micromamba is on PATH, so what needs SeaweedFS cannot run." >&2; \
+	fi
+
+azurite: ## Install the Azure server for tests, if npm is there
+	@if [ -n "$$SHARDWIRE_TEST_AZURITE" ] || command -v azurite-blob >/dev/null || \
+		[ -x .venvs/azurite/node_modules/.bin/azurite-blob ]; then :; \
+	elif command -v npm >/dev/null; then \
+		rm -rf .venvs/azurite && mkdir -p .venvs/azurite && npm install --prefix .venvs/azurite \
+			--no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error azurite@3.35; \
+	else \
+		echo "Neither azurite-blob nor npm is on PATH, so what needs Azurite cannot run." >&2; \
 	fi
 
 deploy-test: .venvs/deploy/ready deploy-tools ## Check the Compose and Kubernetes files

@@ -26,6 +26,7 @@ SUITES = (
     "pickles",
     "record_files",
     "s3",
+    "store_requests",
     "tables",
     "indexed_files",
     "loaders",

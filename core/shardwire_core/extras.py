@@ -5,6 +5,8 @@ import importlib.util
 
 def require(module: str, extra: str | None = None) -> None:
     """Raises ModuleNotFoundError unless `module`, which comes with `extra`, can be imported."""
+    if "." in module:  # looking for it imports its parent
+        require(module.rpartition(".")[0], extra)
     if importlib.util.find_spec(module) is None:
         raise ModuleNotFoundError(
             f"This part of shardwire needs {module}, which is not installed. "

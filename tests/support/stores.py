@@ -5,6 +5,7 @@ but rewrites `//`, `.` and `..` in keys.
 """
 
 import contextlib
+import json
 import os
 import shutil
 import subprocess
@@ -60,6 +61,17 @@ class Store:
         self.client.create_bucket(Bucket=name)
         self.put(name, objects or {})
         return name
+
+    def publish(self, bucket: str) -> None:
+        """Lets anyone read and list a bucket, as a client of Google's protocol must here."""
+        grant = {
+            "Effect": "Allow",
+            "Principal": "*",
+            "Action": ["s3:GetObject", "s3:ListBucket"],
+            "Resource": [f"arn:aws:s3:::{bucket}", f"arn:aws:s3:::{bucket}/*"],
+        }
+        policy = json.dumps({"Version": "2012-10-17", "Statement": [grant]})
+        self.client.put_bucket_policy(Bucket=bucket, Policy=policy)
 
     def put(self, bucket: str, objects: Mapping[str, bytes]) -> None:
         def upload(key: str) -> None:

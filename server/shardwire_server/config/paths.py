@@ -1,9 +1,10 @@
-"""Reads what users write for paths: comma lists, sharded names, and the slips in them.
+"""Reads what users write for paths: comma lists, brace ranges, sharded names, and their slips.
 
 A file or folder that exists under the very text given always wins, so commas, `@` and brackets in
 real names need no escaping.
 """
 
+import math
 import os
 import re
 import unicodedata
@@ -14,10 +15,12 @@ from shardwire_core.errors import ConfigError
 
 # Five digits number the shards of a sharded name.
 MAX_SHARDS = 99_999
+MAX_BRACE_NAMES = 1_000_000
 WILDCARD = re.compile(r"[*?[]")
 
 _SCHEME = re.compile(r"(?!file://(?:localhost)?/)[a-z][a-z0-9]+://")
 _SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
+_RANGE = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}")
 _MARKER = re.compile(r"[_.].*|.*\.(crc|carbonindex|carbonindexmerge)", re.DOTALL)
 # A dataset is all in a store or all on a disk, so any other comma in an address is part of a key.
 _BETWEEN_ADDRESSES = re.compile(rf",[,\s]*+(?={_SCHEME.pattern}|\Z)")
@@ -37,7 +40,7 @@ def is_pattern(name: str) -> bool:
 
 
 def split(paths: Sequence[str], folder: str) -> list[str]:
-    """Cuts comma lists into their items, but not within the name of a real file or folder."""
+    """Expands comma lists and brace ranges, but not within the name of a real file or folder."""
     items: list[str] = []
     for path in paths:
         if is_address(path.lstrip(", ")):
@@ -46,7 +49,32 @@ def split(paths: Sequence[str], folder: str) -> list[str]:
         up_to_last_comma = re.match(r".*,[^/]*", path, re.DOTALL)
         literal = up_to_last_comma and os.path.lexists(resolve(up_to_last_comma[0], folder))
         items += [path] if literal else [item for item in path.split(",") if item.strip()]
-    return items
+    return [name for item in items for name in expand_braces(item, folder)]
+
+
+def expand_braces(item: str, folder: str) -> list[str]:
+    """Returns the names that `part-{00..12}.tar` stands for, in the order that a shell gives."""
+    ranges = list(_RANGE.finditer(item))
+    if ranges and not is_address(item.strip()):
+        ranges = [each for each in ranges if not _is_real(item, each.end(), folder)]
+    if not ranges:
+        return [item]
+    if math.prod(abs(int(each[2]) - int(each[1])) + 1 for each in ranges) > MAX_BRACE_NAMES:
+        written = " ".join(each[0] for each in ranges)
+        raise ConfigError(f"A path with {written} stands for over {MAX_BRACE_NAMES:,} names.")
+    names, end = [""], 0
+    for each in ranges:
+        first, last, before = int(each[1]), int(each[2]), item[end : each.start()]
+        padded = any(len(text) > 1 and text[0] == "0" for text in each.groups())
+        width, step = padded * max(map(len, each.groups())), 1 if first <= last else -1
+        numbers = [f"{before}{number:0{width}}" for number in range(first, last + step, step)]
+        names, end = [name + number for name in names for number in numbers], each.end()
+    return [name + item[end:] for name in names]
+
+
+def _is_real(item: str, at: int, folder: str) -> bool:
+    """Whether the file or folder exists whose name has this position of the item in it."""
+    return os.path.lexists(locate(item[:at] + item[at:].partition("/")[0], folder))
 
 
 def searched_folder(item: str, folder: str, stars_only: bool = False) -> str | None:

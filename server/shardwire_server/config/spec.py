@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_server.config.paths import split
+from shardwire_server.config.signed_urls import Secrets, has_secret, names_of
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
@@ -28,6 +29,8 @@ class DatasetSpec:
     folder: str = field(default_factory=os.getcwd)
     # Whether the paths came as a list, which makes a difference to the addresses of objects.
     listed: bool = False
+    # What was taken out of the URLs among the paths and the options.
+    secrets: Secrets = field(default_factory=dict, repr=False)
 
     @property
     def default_name(self) -> str:
@@ -52,9 +55,15 @@ def spec_from_value(value: Paths | Mapping[str, object], folder: str | None = No
         raise ConfigError(f"A dataset needs the key 'paths', but has {found}.")
     listed = not isinstance(options["paths"], str | bytes | os.PathLike)
     paths, format = as_paths(options.pop("paths")), options.pop("format", None)
-    return DatasetSpec(
-        paths, None if format is None else str(format), options, folder or os.getcwd(), listed
-    )
+    secrets: Secrets = {}
+    names = tuple(name for path in paths for name in names_of(path, secrets))
+    for key, given in options.items():
+        items = given if isinstance(given, list | tuple) else [given]
+        if key != "endpoint_url" and any(map(has_secret, items)):
+            hidden = [name for path in as_paths(given) for name in names_of(path, secrets)]
+            options[key] = hidden if items is given else ",".join(hidden)
+    format, listed = None if format is None else str(format), listed or len(names) > len(paths)
+    return DatasetSpec(names, format, options, folder or os.getcwd(), listed, secrets)
 
 
 def checked_name(name: object) -> str:

@@ -4,6 +4,7 @@ It asks about each place once and remembers the answer, so a dataset sees one li
 moment its shards are counted to its last read, also in another process.
 """
 
+import contextlib
 import itertools
 import os
 from collections.abc import Callable, Sequence
@@ -11,9 +12,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar, cast
 
+from msgspec.structs import asdict
+
 from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, list_some
 from shardwire_server.config.options import parse
-from shardwire_server.config.paths import is_address, is_pattern, locate, searched_folder, split
+from shardwire_server.config.paths import (
+    expand_braces,
+    is_address,
+    is_pattern,
+    locate,
+    searched_folder,
+    split,
+)
 from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.storage import splits
 from shardwire_server.storage.disk_cache import disk_cache
@@ -23,7 +33,13 @@ from shardwire_server.storage.local.files import LocalFiles
 from shardwire_server.storage.local.links import LinkGuard
 from shardwire_server.storage.local.tree import DiskTree
 from shardwire_server.storage.options import search_options, with_snapshots
-from shardwire_server.storage.remote.store import StoreOptions, kind_of, names_object, scheme_of
+from shardwire_server.storage.remote.store import (
+    Access,
+    StoreOptions,
+    kind_of,
+    names_object,
+    scheme_of,
+)
 from shardwire_server.storage.remote.tree import StoreTree
 from shardwire_server.storage.search import Found, Hidden, Search, find, has_suffix
 from shardwire_server.storage.shard_sets import check_sets
@@ -44,7 +60,9 @@ class Listing:
         self._rules = search_options(self.options)
         self._hidden = Hidden(self._rules.hidden)
         self._disk = DiskTree(self._rules.allow_partial)
-        self._store = StoreTree(parse(self.options, StoreOptions), self._known, self._hidden)
+        given = asdict(parse(self.options, StoreOptions))
+        access = Access(**given, secrets=tuple(spec.secrets.items()))
+        self._store = StoreTree(access, self._known, self._hidden)
         self._links = LinkGuard(self._rules.follow_links, self._hidden is Hidden.ALL)
         self._searches: dict[str, Found] = {}
         self._pinned: set[str] = set()
@@ -102,6 +120,8 @@ class Listing:
         none. Files without the `suffixes` will not be read, so they may be links. `split`
         replaces the option of that name.
         """
+        numbered = [name for address in addresses for name in self._numbered(address)]
+        addresses, listed = numbered, listed or numbered != list(addresses)
         exact = [each for each in addresses if listed and is_address(each) and names_object(each)]
         if len(addresses) == len(exact) == 1 and not self.exists(exact[0]):
             exact = []
@@ -228,6 +248,15 @@ class Listing:
 
     def _located(self, item: str) -> str:
         return self.locate(item.strip() if is_address(item.strip()) else item)
+
+    def _numbered(self, address: str) -> list[str]:
+        """Expands the brace ranges of an object's address, unless they are part of its key."""
+        names = expand_braces(address, self.folder)
+        if names != [address] and is_address(address) and kind_of(address).lists:
+            with contextlib.suppress(AuthError):
+                if self._store.under(address):
+                    return [address]
+        return names
 
     def _some_names(self, folder: str) -> list[str]:
         return (self._store if is_address(folder) else self._disk).some_names(folder)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 
 from shardwire_core.errors import ConfigError
 from shardwire_server.config.paths import is_address
+from shardwire_server.storage.remote.store import has_whole_bucket
 
 # For each kind of table, the folder of its log and what a name in that folder looks like.
 _LOGS = {
@@ -26,6 +27,8 @@ def check_no_log(files: Iterable[str], names_in: Callable[[str], Iterable[str]])
     for folder in sorted({file.rpartition("/")[0] for file in files}):
         folder = folder if is_address(folder) else os.path.realpath(folder or "/")
         while "/" in folder and folder not in seen:  # up to the root, or the bucket
+            if is_address(folder) and not has_whole_bucket(folder + "/"):
+                break
             seen.add(folder)
             for kind, (log, name) in _LOGS.items():
                 if any(re.match(name, each) for each in names_in(f"{folder}/{log}/")):

@@ -134,3 +134,34 @@ def test_a_pipe_is_refused_without_waiting_for_a_writer():
     os.mkfifo("pipe.bagz")
     with pytest.raises(ConfigError, match=r"pipe\.bagz is a pipe"):
         shardwire.open("pipe.bagz")
+
+
+@pytest.mark.parametrize(
+    ("paths", "expected"),
+    [
+        ("data/train-{00000..2}-of-00003.bagz", TRAIN),
+        ("data/train-0000{2..1}-of-*, data/more/a.bag", [b"t2", b"t1", b"a"]),
+        ("n/{9..10}/{08..09}.bag", [b"9 08", b"9 09", b"10 08", b"10 09"]),
+        ("{0..1}/{0..1}.bag", [b"0", b"1"]),
+    ],
+)
+def test_brace_ranges_are_expanded_unless_the_name_exists(paths, expected):
+    for folder in "n/9", "n/10", "{0..1}":
+        os.makedirs(folder)
+    for name in "9 08", "9 09", "10 08", "10 09":
+        write_shards(f"n/{name.replace(' ', '/')}.bag", [name.encode()])
+    for name in "01":
+        write_shards(f"{{0..1}}/{name}.bag", [name.encode()])
+    assert list(shardwire.open(paths)) == expected
+
+
+@pytest.mark.parametrize(
+    ("paths", "message"),
+    [
+        ("data/train-0000{1..3}-of-00003.bagz", "train-00003-of"),
+        ("data/{0..9999}/{0..9999}.bag", "over 1,000,000 names"),
+    ],
+)
+def test_a_wrong_brace_range_is_named(paths, message):
+    with pytest.raises(ConfigError, match=message):
+        shardwire.open(paths)

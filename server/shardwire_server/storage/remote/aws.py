@@ -151,7 +151,8 @@ class Account:
             try:
                 client.head_bucket(Bucket=bucket)
             except _Prepared as prepared:
-                route = _route(*prepared.args, keys)
+                url, signed_region, service = prepared.args
+            route = _route(url, signed_region, service, keys)
             if not keys or route.service != "s3express":
                 return route
             lent = client.create_session(Bucket=bucket)["Credentials"]  # for five minutes

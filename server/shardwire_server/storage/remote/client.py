@@ -7,6 +7,7 @@ that they work after a fork and never hold up a server's loop.
 import asyncio
 import atexit
 import contextlib
+import copy
 import importlib
 import logging
 import math
@@ -16,7 +17,7 @@ import selectors
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from shardwire_core import counters
 from shardwire_core.errors import AuthError, ConfigError, UnavailableError
@@ -25,10 +26,12 @@ from shardwire_core.per_process import PerProcess
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.store import (
     CONNECTIONS,
+    Access,
+    BranchingStore,
     NoRangesError,
     Store,
-    StoreOptions,
     TransientError,
+    WholeStore,
     changed,
     has_whole_bucket,
     kind_of,
@@ -41,6 +44,7 @@ _PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 # A store may ask for a longer pause, up to this.
 _LONGEST_PAUSE_SECONDS = 60
 _CLOSE_SECONDS = 1.0
+_WEB_VARIABLES = ("HTTP_PROXY", "HTTPS_PROXY", "NO_PROXY", "REQUESTS_CA_BUNDLE")
 
 _log = logging.getLogger(__name__)
 _jitter = random.SystemRandom()
@@ -49,10 +53,11 @@ _clients: PerProcess[dict[tuple[object, ...], "StoreClient"]] = PerProcess()
 _T = TypeVar("_T")
 
 
-def client_for(options: StoreOptions, address: str) -> "StoreClient":
+def client_for(options: Access, address: str) -> "StoreClient":
     """Returns this process's client for an address. Datasets with equal settings share one."""
     kind = kind_of(address)
-    variables = sorted(item for item in os.environ.items() if item[0].startswith(kind.variables))
+    names = (*kind.variables, *_WEB_VARIABLES)
+    variables = sorted(item for item in os.environ.items() if item[0].upper().startswith(names))
     clients, key = _clients.get(dict), (kind, options, *variables)
     if key not in clients:
         for package in ("aiohttp", *kind.packages):
@@ -79,6 +84,14 @@ class StoreClient:
         _loop.get(_start_loop)  # now, since no thread can start at exit
         atexit.register(self._close, os.getpid())
 
+    def pinned(self, commits: dict[str, str]) -> "StoreClient":
+        """Returns a client that lists and looks up at these commits, if the store has any."""
+        if not isinstance(self._store, BranchingStore):
+            return self
+        other = copy.copy(self)
+        other._store = self._store.pinned(commits)
+        return other
+
     def under(self, prefix: str, most_pages: float = math.inf) -> list[Entry]:
         """Lists the objects whose address starts with this text, in byte order."""
         return run(self._under(prefix, most_pages))
@@ -99,7 +112,8 @@ class StoreClient:
     async def _look_up(self, addresses: Sequence[str]) -> list[Entry | None]:
         listed: dict[str, Entry] = {}
         shared = os.path.commonprefix(addresses)  # noqa: RUF071
-        if len(addresses) > _KEYS_WORTH_A_PAGE and has_whole_bucket(shared):
+        listable = has_whole_bucket(shared) and kind_of(shared).lists
+        if listable and len(addresses) > _KEYS_WORTH_A_PAGE:
             with contextlib.suppress(AuthError):  # reading may be allowed where listing is not
                 entries = await self._under(shared, len(addresses) // _KEYS_WORTH_A_PAGE)
                 listed = {entry.path: entry for entry in entries}
@@ -120,15 +134,15 @@ class StoreClient:
         return found
 
     async def read(self, entry: Entry, start: int, size: int) -> bytes:
-        """Reads a range of the object as it was listed, or raises DatasetChangedError."""
+        """Reads a range of the object as it was listed, or raises DatasetChangedError.
+
+        After a NoRangesError, `read_whole` works.
+        """
 
         async def whole_range() -> bytes:
             data = await self._store.read(entry, start, size)
             counters.add(("store_bytes",), len(data))
-            if len(data) > size:  # which only a reply without a length can be
-                raise changed(entry.path)
-            if len(data) < size:
-                raise TransientError(f"{len(data):,} of {size:,} bytes arrived")
+            _check_size(entry, len(data), size)
             return data
 
         try:
@@ -136,13 +150,48 @@ class StoreClient:
         except FileNotFoundError:
             raise changed(entry.path, "deleted") from None
         except NoRangesError:
+            if isinstance(self._store, WholeStore):
+                raise
             raise ConfigError(f"The store of {entry.path} does not serve byte ranges.") from None
+
+    async def read_whole(
+        self, entry: Entry, block_bytes: int, receive: Callable[[int, memoryview], Awaitable[None]]
+    ) -> None:
+        """Passes on each block of the object with its start. After a failure, blocks come again."""
+        store = cast(WholeStore, self._store)
+
+        async def all_blocks() -> None:
+            start, held = 0, bytearray()
+            async with contextlib.aclosing(store.read_whole(entry)) as chunks:
+                async for chunk in chunks:
+                    counters.add(("store_bytes",), len(chunk))
+                    held += chunk
+                    if start + len(held) > entry.size:
+                        break
+                    while len(held) > block_bytes:
+                        await receive(start, memoryview(held[:block_bytes]))
+                        del held[:block_bytes]
+                        start += block_bytes
+            _check_size(entry, start + len(held), entry.size)
+            await receive(start, memoryview(held))
+
+        try:
+            await _retried(entry.path, all_blocks)
+        except FileNotFoundError:
+            raise changed(entry.path, "deleted") from None
 
     def _close(self, owner: int) -> None:
         if os.getpid() == owner:  # a forked child leaves its parent's connections
             closing = asyncio.run_coroutine_threadsafe(self._store.close(), _loop.get(_start_loop))
             with contextlib.suppress(TimeoutError):
                 closing.result(_CLOSE_SECONDS)
+
+
+def _check_size(entry: Entry, arrived: int, size: int) -> None:
+    if arrived > size:  # which only a reply without a length can be
+        raise changed(entry.path)
+    if arrived < size:
+        raise TransientError(f"{arrived:,} of {size:,} bytes arrived")
 
 
 async def _retried(address: str, send: Callable[[], Awaitable[_T]]) -> _T:

@@ -28,6 +28,7 @@ from shardwire_server.storage.remote.pieces import (
     into_requests,
 )
 from shardwire_server.storage.remote.store import CONNECTIONS
+from shardwire_server.storage.remote.whole import RangeReader
 
 # Another process that takes longer may be frozen.
 _CLAIM_SECONDS = 5.0
@@ -50,7 +51,8 @@ class Downloads:
     """Downloads pieces of one set of objects, on this process's loop for stores."""
 
     def __init__(self, store: StoreClient, cached: CachedPieces, entries: Sequence[Entry]) -> None:
-        self._store, self._cached, self._cache, self._entries = store, cached, cached.cache, entries
+        self._cached, self._cache = cached, cached.cache
+        self._ranges = RangeReader(store, cached, entries)
         self._running: dict[Piece, _Download] = {}
         self._queued: OrderedDict[Piece, None] = OrderedDict()
         self._queued_bytes = 0
@@ -197,7 +199,7 @@ class Downloads:
                 deliver(piece, data)
         for pieces in into_requests([piece for piece in ours if piece in left]):
             start, end = pieces[0].start, max(piece.start + piece.size for piece in pieces)
-            body = await self._store.read(self._entries[pieces[0].file], start, end - start)
+            body = await self._ranges.read(pieces[0].file, start, end - start)
             cut = {piece: memoryview(body)[piece.start - start :][: piece.size] for piece in pieces}
             if self._cache.writable:
                 await self._keep(cut)

@@ -5,12 +5,15 @@ retries, blocks and the cache are shared. To add one, write a module with a func
 `connect(options)` that returns a `Store`, and give it a line in `STORES`.
 """
 
-from typing import NamedTuple, Protocol
+import re
+from collections.abc import AsyncGenerator
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import msgspec
 
 from shardwire_core.errors import ConfigError, DatasetChangedError
 from shardwire_server.config.options import Name
+from shardwire_server.config.signed_urls import has_secret, names_of
 from shardwire_server.storage.files import Entry
 
 # Enough to keep one core busy when each request takes 100 ms.
@@ -21,11 +24,27 @@ class StoreKind(NamedTuple):
     module: str  # in this folder; imported on first use
     packages: tuple[str, ...]  # what the module needs besides aiohttp, and the extra for both
     extra: str
-    variables: str  # how the names of the environment variables that configure it start
+    variables: tuple[str, ...]  # how the names of the environment variables that configure it start
+    lists: bool = True
+    # What stands for the bucket, where that is more than the text up to the first slash.
+    bucket: re.Pattern[str] | None = None
+    form: str = "BUCKET/KEY"
 
 
+_REPOSITORY = re.compile(
+    r"(?:(?:datasets|spaces|models)/)?+[^/@]+/[^/@]+"
+    r"(?:@(?:refs/convert/[\w.-]+|refs/pr/\d+|(?!refs/)[^/]+))?(?=/|\Z)"
+)
+_AZURE = StoreKind("azure", ("azure.identity",), "azure", ("AZURE_",), form="CONTAINER/BLOB")
+_HTTP = StoreKind("http", (), "http", ("NETRC",), lists=False, form="HOST/PATH")
 STORES = {
-    "s3": StoreKind("s3", ("botocore",), "s3", "AWS_"),
+    "s3": StoreKind("s3", ("botocore",), "s3", ("AWS_",)),
+    "gs": StoreKind("gcs", ("google.auth", "requests"), "gcs", ("GOOGLE_", "STORAGE_EMULATOR_")),
+    **dict.fromkeys(("az", "abfs", "abfss"), _AZURE),
+    **dict.fromkeys(("http", "https"), _HTTP),
+    "hf": StoreKind(
+        "hub", ("huggingface_hub",), "hf", ("HF_",), bucket=_REPOSITORY, form="datasets/ORG/NAME"
+    ),
 }
 
 
@@ -36,6 +55,13 @@ class StoreOptions(msgspec.Struct, frozen=True):
     endpoint_url: Name | None = None
     anonymous: bool = False
     path_style: bool = False
+    account: Name | None = None
+
+
+class Access(StoreOptions, frozen=True):
+    """The options, and the items of the dataset's `Secrets`."""
+
+    secrets: tuple[tuple[str, tuple[str, str]], ...] = ()
 
 
 class TransientError(Exception):
@@ -75,6 +101,22 @@ class Store(Protocol):
         """Closes its connections."""
 
 
+@runtime_checkable
+class WholeStore(Protocol):
+    """A store whose servers may ignore ranges."""
+
+    def read_whole(self, entry: Entry) -> AsyncGenerator[bytes, None]:
+        """Yields all the bytes of the listed version. The caller checks the size."""
+
+
+@runtime_checkable
+class BranchingStore(Protocol):
+    """A store whose buckets have commits, of which a dataset must see only one."""
+
+    def pinned(self, commits: dict[str, str]) -> Store:
+        """Returns a store that looks at each bucket's commit, and notes that of a new bucket."""
+
+
 def scheme_of(address: str) -> str:
     return address.partition("://")[0]
 
@@ -83,8 +125,11 @@ def split(address: str) -> tuple[str, str]:
     """Returns the bucket and the key. Nothing is decoded, since any text is a legal key."""
     scheme, _, rest = address.partition("://")
     bucket, _, key = rest.partition("/")
+    if (kind := STORES.get(scheme)) and kind.bucket:
+        bucket = match[0] if (match := kind.bucket.match(rest)) else ""
+        key = rest[len(bucket) + 1 :]
     if not bucket:
-        raise ConfigError(f"{address} names no bucket; write {scheme}://BUCKET/KEY.")
+        raise ConfigError(f"{address} names no bucket; write {scheme}://{kind_of(address).form}.")
     return bucket, key
 
 
@@ -95,15 +140,28 @@ def names_object(address: str) -> bool:
 
 def has_whole_bucket(start: str) -> bool:
     """Whether the start of an address reaches the slash after its bucket."""
-    return "/" in start.partition("://")[2]
+    rest = start.partition("://")[2]
+    if (kind := STORES.get(scheme_of(start))) and kind.bucket:
+        return bool((match := kind.bucket.match(rest)) and match.end() < len(rest))
+    return "/" in rest
 
 
 def kind_of(address: str) -> StoreKind:
     """Returns the table's entry for an address, or raises ConfigError."""
+    if "?" in address and has_secret(address):  # from a file, since a dataset's own have lost it
+        raise ConfigError(
+            f"{names_of(address, {})[0]} has a query, which only a dataset's own paths may have."
+        )
     if kind := STORES.get(scheme_of(address)):
         return kind
     known = ", ".join(f"{scheme}://" for scheme in STORES)
     raise ConfigError(f"{address} is a URL, but only paths and {known} addresses can be read.")
+
+
+def no_listing(address: str) -> ConfigError:
+    return ConfigError(
+        f"A web server cannot list {address}; name its files, as in part-{{000..146}}.tar."
+    )
 
 
 def changed(address: str, how: str = "overwritten") -> DatasetChangedError:

@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 from shardwire_core.errors import AuthError, ConfigError, list_some
 from shardwire_server.config.paths import WILDCARD, is_sharded
 from shardwire_server.storage.files import Entry
-from shardwire_server.storage.remote.store import StoreOptions, has_whole_bucket, scheme_of, split
+from shardwire_server.storage.remote.store import (
+    Access,
+    has_whole_bucket,
+    kind_of,
+    names_object,
+    no_listing,
+    scheme_of,
+    split,
+)
 from shardwire_server.storage.search import Hidden, Kind, Search, Wanted, has_suffix
 
 if TYPE_CHECKING:
@@ -20,21 +28,24 @@ if TYPE_CHECKING:
 class StoreTree:
     """The `Tree` of a store. `known` holds each object as first seen, or None if it was absent."""
 
-    def __init__(
-        self, options: StoreOptions, known: dict[str, Entry | None], hidden: Hidden
-    ) -> None:
+    def __init__(self, options: Access, known: dict[str, Entry | None], hidden: Hidden) -> None:
         self._options, self._known, self._hidden = options, known, hidden
         self._listings: dict[str, list[Entry]] = {}
+        self._commits: dict[str, str] = {}
 
     def client(self, address: str) -> "StoreClient":
         from shardwire_server.storage.remote.client import client_for  # which imports asyncio
 
-        return client_for(self._options, address)
+        return client_for(self._options, address).pinned(self._commits)
 
     def kind(self, path: str, search: Search) -> Kind:
         """Takes an address with a suffix for a file without asking, unless it may be a table."""
         if self._known.get(path, False) and not has_suffix(path, search.nested):
             return "file"
+        if not kind_of(path).lists:
+            if "*" in path or not names_object(path):
+                raise no_listing(path)
+            return None if is_sharded(path) else "file"
         if is_sharded(path):
             with contextlib.suppress(AuthError, ConfigError):  # a store may read but not list
                 return self._listed_kind(path)
@@ -62,6 +73,8 @@ class StoreTree:
 
     def objects(self, prefix: str) -> list[Entry]:
         """Lists the objects whose address starts with this text. A dot in it hides nothing."""
+        if not kind_of(prefix).lists and names_object(prefix):
+            return self.entries([prefix])
         prefix = prefix if has_whole_bucket(prefix) else prefix + "/"
         keeps, last = self._hidden.keeps, "/" if prefix.endswith("/") else "-"
         return [
@@ -72,7 +85,7 @@ class StoreTree:
 
     def some_names(self, folder: str) -> list[str]:
         """Lists the first page of what is below a folder, or nothing if that is not allowed."""
-        if (entries := self._remembered(folder)) is None:
+        if (entries := self._remembered(folder)) is None and kind_of(folder).lists:
             with contextlib.suppress(AuthError):
                 entries = self.client(folder).under(folder, most_pages=1)
         return [entry.path[len(folder) :] for entry in entries or ()]
@@ -82,8 +95,9 @@ class StoreTree:
         entries = [entry for entry in self.look_up(addresses) if entry]
         if len(entries) < len(addresses):
             missing = [address for address in addresses if not self._known[address]]
-            with contextlib.suppress(AuthError):
-                self.under(missing[0])  # only a listing says that the bucket is missing
+            if kind_of(missing[0]).lists:
+                with contextlib.suppress(AuthError):
+                    self.under(missing[0])  # only a listing says that the bucket is missing
             raise ConfigError(f"There is no object {list_some(missing, 3)}.")
         return entries
 

@@ -17,6 +17,7 @@ from typing import Generic, NamedTuple, TypeVar
 from xml.etree import ElementTree
 
 import aiohttp
+import msgspec
 from yarl import URL
 
 from shardwire_core.errors import AuthError, ConfigError
@@ -101,7 +102,7 @@ class Web:
         except aiohttp.ClientConnectorCertificateError as error:
             raise ConfigError(
                 f"The certificate of {target.host} is not trusted ({error.certificate_error}); "
-                "name its authority's file in SSL_CERT_FILE."
+                "name its authority's file in REQUESTS_CA_BUNDLE."
             ) from None
         except aiohttp.ClientResponseError as error:  # whose text may quote the reply
             raise TransientError(f"its reply, or a proxy's, is unusable ({error.status})") from None
@@ -242,8 +243,8 @@ def parsing(address: str) -> Iterator[None]:
     """Has a request sent again if its reply makes no sense, as when it was cut short."""
     try:
         yield
-    except ValueError:
-        raise TransientError(f"its listing of {address} cannot be parsed") from None
+    except (ValueError, msgspec.DecodeError):
+        raise TransientError(f"what it says of {address} cannot be parsed") from None
 
 
 def refusal(reply: Reply, address: str, code: str = "") -> Exception:

@@ -3,8 +3,12 @@ import socket
 
 import pytest
 
+from shardwire_server.storage.remote import client
 from support import stores
 from support.store_proxy import Proxy
+from support.web_servers import WebServer
+
+VENDORS = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_", "HF_")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,10 +19,11 @@ def aws_environment():
     """
     with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
         closed.bind(("127.0.0.1", 0))
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
+        for name in [name for name in os.environ if name.startswith(VENDORS)]:
             patch.delenv(name)
         endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
-        for name, value in stores.environment(endpoint).items():
+        others = {"HF_ENDPOINT": endpoint, "HF_TOKEN": "dummy", "STORAGE_EMULATOR_HOST": endpoint}
+        for name, value in (stores.environment(endpoint) | others | {"NETRC": os.devnull}).items():
             patch.setenv(name, value)
         yield
 
@@ -35,6 +40,17 @@ def seaweed(aws_environment):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(stores.NO_WEED)
     with stores.seaweed() as store:
         yield store
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr(client, "_PAUSE_SECONDS", (0.001,) * len(client._PAUSE_SECONDS))
+
+
+@pytest.fixture
+def web():
+    with WebServer() as server:
+        yield server
 
 
 @pytest.fixture

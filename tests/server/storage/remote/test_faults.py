@@ -6,7 +6,6 @@ import pytest
 
 import shardwire
 from shardwire import AuthError, ConfigError, DatasetChangedError, UnavailableError
-from shardwire_server.storage.remote import client as requests
 from support.shards import make_records
 from support.store_proxy import NO_LENGTH, RESET, SHORT_BODY, Proxy, Refusal
 from support.uploads import epoch, plain, upload
@@ -25,10 +24,7 @@ PASSING = [
 # The first is found by a listing, and the second by a look at its one key.
 NAMES = ["*.bag", SHARD]
 
-
-@pytest.fixture(autouse=True)
-def short_pauses(monkeypatch):
-    monkeypatch.setattr(requests, "_PAUSE_SECONDS", (0.001,) * len(requests._PAUSE_SECONDS))
+pytestmark = pytest.mark.usefixtures("short_pauses")
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,108 @@
+"""Any web server. It lists nothing, and may redirect, or ignore ranges."""
+
+import base64
+import contextlib
+import netrc
+import os
+import uuid
+from collections.abc import AsyncGenerator
+from urllib.parse import quote, unquote
+
+from yarl import URL
+
+from shardwire_core.errors import ConfigError
+from shardwire_server.storage.files import Entry
+from shardwire_server.storage.remote import web
+from shardwire_server.storage.remote.store import Access, Store, no_listing, scheme_of, split
+
+# An address is a URL already, so only what no URL can hold is encoded.
+_AS_WRITTEN = "%/:?@[]!$&'()*+,;="
+
+
+def connect(options: Access) -> Store:
+    return _Http(options)
+
+
+class _Http:
+    def __init__(self, options: Access) -> None:
+        self.place = web.endpoint(options.endpoint_url) if options.endpoint_url else ""
+        self._web, self._secrets = web.Web(), dict(options.secrets)
+        # For the files that a sharded name stands for, and those that lie beside one.
+        self._secrets |= {name.rpartition("/")[0] + "/": each for name, each in options.secrets}
+        self._logins = web.Renewed(dict if options.anonymous else _netrc_logins)
+
+    async def list(self, prefix: str, page: str) -> tuple[list[Entry], str]:
+        raise no_listing(prefix)
+
+    async def stat(self, address: str) -> Entry | None:
+        # Not by HEAD, since a URL is signed for one method.
+        reply = await self._get(address, {"Range": "bytes=0-0"}, 1)
+        if not reply.ok and reply.status != 416:  # which is the answer for an empty file
+            raise web.refusal(reply, address)
+        size = 0 if reply.status == 416 else web.size_in(reply.headers)
+        if size is None:
+            size = sum([len(chunk) async for chunk in self._chunks(address, None)])
+        entry = web.entry_of(address, size, reply.headers if size else {})
+        # Nothing would show that it has changed, so nothing that was cached before may be used.
+        return entry._replace(key=f"~{uuid.uuid4()}") if size and not any(entry[2:]) else entry
+
+    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+        reply = await self._get(entry.path, web.range_headers(entry, start, size), size)
+        if not reply.ok:
+            raise web.refusal(reply, entry.path)
+        return web.range_of(reply, entry, start, size)
+
+    def read_whole(self, entry: Entry) -> AsyncGenerator[bytes, None]:
+        return self._chunks(entry.path, entry)
+
+    async def close(self) -> None:
+        await self._web.close()
+
+    async def _get(self, address: str, headers: web.Headers, most: int) -> web.Reply:
+        url, login = await self._locate(address)
+        return await self._web.send("GET", url, {**headers, **login}, most, redirects=True)
+
+    async def _chunks(self, address: str, entry: Entry | None) -> AsyncGenerator[bytes, None]:
+        url, headers = await self._locate(address)
+        headers |= web.range_headers(entry, 0, entry.size) if entry else {}
+        async with self._web.open("GET", url, headers, redirects=True) as response:
+            if response.status != 200:
+                reply = web.Reply(response.status, response.headers, b"", response.url)
+                raise web.refusal(reply, address)
+            if entry:
+                web.check_version(response.headers, entry)
+            async for chunk in response.content.iter_any():
+                yield chunk
+
+    async def _locate(self, address: str) -> tuple[str, dict[str, str]]:
+        """Returns the URL with its query, and the header that logs in."""
+        authority, path = split(address)
+        digest, _, host = authority.rpartition("@")
+        secret, folder = self._secrets.get(address), address
+        while not secret and (folder := folder.rpartition("/")[0]):
+            secret = self._secrets.get(folder + "/")
+        if digest and not secret:
+            raise ConfigError(f"{address} needs its URL's query, which a snapshot does not keep.")
+        user, query = secret or ("", "")
+        origin = self.place or web.endpoint(f"{scheme_of(address)}://{host}")
+        url = f"{origin}/" + quote(f"{path}?{query}" if query else path, _AS_WRITTEN)
+        if user:
+            user = unquote(user if ":" in user else f"{user}:")
+        elif not query:  # S3 refuses a signed URL that comes with a login
+            user = (await self._logins.get()).get(URL(origin).host or "", "")
+        login = {"Authorization": f"Basic {base64.b64encode(user.encode()).decode()}"}
+        return url, login if user else {}
+
+
+def _netrc_logins() -> dict[str, str]:
+    """Returns `user:password` for each host that is named. The default entry is for no host."""
+    try:
+        with contextlib.suppress(FileNotFoundError):
+            hosts = netrc.netrc(os.environ.get("NETRC")).hosts
+            return {host: f"{e[0]}:{e[2]}" for host, e in hosts.items() if host != "default"}
+    except (netrc.NetrcParseError, OSError, UnicodeError):  # whose text may quote a password
+        raise ConfigError(
+            "The .netrc file cannot be parsed, or others may read it; mend it, or set the option "
+            "anonymous=true."
+        ) from None
+    return {}
