@@ -6,6 +6,8 @@ shared memory. Nothing is compressed, because the records are random.
 
 import contextlib
 import os
+import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -15,7 +17,7 @@ from typing import Any
 import bagz
 
 import shardwire
-from benchmarks import datasets, harness
+from benchmarks import datasets
 from benchmarks.trainer import as_tensor
 
 BATCH_SIZE = datasets.MEDIUM.batch_size
@@ -27,11 +29,41 @@ PREDOWNLOAD_BATCHES = 64
 
 
 @dataclass(frozen=True)
+class Scale:
+    """A size of data, and the settings that suit it."""
+
+    name: str
+    shards: int
+    chunk_bytes: int  # of the peers' files
+    window_bytes: int  # that the block order and Mosaic shuffle at once
+    cache_bytes: int | None = None  # by default each library's own, which holds all the data
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One way to run a library."""
+
+    library: str
+    order: str
+    workers: int = 0
+    epochs: int = 2
+    most_batches: int | None = None  # where a whole epoch would take too long
+
+    def __str__(self) -> str:
+        return f"{self.library} ({self.order}{f', {self.workers} workers' * bool(self.workers)})"
+
+
+BLOCKS, GLOBAL = "blocks", "shuffle=True"
+RUNS, WHOLE_CHUNKS, PY1E = "default", "item_shuffle_window=full", "py1e"
+
+
+@dataclass(frozen=True)
 class Place:
-    """A bucket, and the way to it."""
+    """A bucket, the way to it, and the size of what it holds."""
 
     endpoint: str
     bucket: str
+    scale: Scale
 
     @property
     def address(self) -> str:
@@ -39,12 +71,12 @@ class Place:
 
 
 @dataclass(frozen=True)
-class Contender:
+class Library:
     package: str
     modules: tuple[str, ...]  # imported before any timing
     upload: Callable[[list[Path], Place], None]
-    loader: Callable[[Place, Path, int], AbstractContextManager[Any]]
-    workers: tuple[int, ...]  # each count is run, and each measure shows the best
+    # Gives the loader, and the seconds of its making that went into starting a server.
+    loader: Callable[[Place, Path, Setup], AbstractContextManager[tuple[Any, float]]]
 
 
 def environment(folder: Path) -> dict[str, str]:
@@ -80,14 +112,20 @@ def _upload_bagz(shards: list[Path], place: Place) -> None:
 
 
 @contextlib.contextmanager
-def _shardwire_loader(place: Place, cache: Path, workers: int) -> Iterator[Any]:
+def _shardwire_loader(place: Place, cache: Path, setup: Setup) -> Iterator[tuple[Any, float]]:
     data = {"paths": f"{place.address}/*.bag", "endpoint_url": place.endpoint, "path_style": True}
-    options = _loader_options(workers)
-    with (
-        harness.served(data, cache_dir=cache) as source,
-        shardwire.torch.DataLoader(source, collate_fn=as_tensor, **options) as loader,
-    ):
-        yield loader
+    size = {"cache_size": place.scale.cache_bytes} if place.scale.cache_bytes else {}
+    shuffle = setup.order == GLOBAL or shardwire.Blocks(place.scale.window_bytes)
+    options = {**_loader_options(setup.workers), "shuffle": shuffle, "collate_fn": as_tensor}
+    warnings.simplefilter("ignore", UserWarning)  # about the order, whose quality D shows
+    start = time.perf_counter()
+    with shardwire.serve({"bench": data}, cache_dir=cache, **size) as server:
+        starting = time.perf_counter() - start
+        with (
+            shardwire.connect(server.endpoint) as source,
+            shardwire.torch.DataLoader(source, **options) as loader,
+        ):
+            yield loader, starting
 
 
 def _litdata() -> Any:
@@ -104,7 +142,7 @@ def _convert_for_litdata(shards: list[Path], place: Place) -> None:
         records_of,
         inputs=[str(shard) for shard in shards],
         output_dir=place.address,
-        chunk_bytes="64MB",
+        chunk_bytes=place.scale.chunk_bytes,
         num_workers=min(CORES, len(shards)),
         start_method="fork",  # under its default, spawn, each worker would import torch again
         storage_options={"endpoint_url": place.endpoint},
@@ -113,62 +151,63 @@ def _convert_for_litdata(shards: list[Path], place: Place) -> None:
 
 
 @contextlib.contextmanager
-def _litdata_loader(place: Place, cache: Path, workers: int) -> Iterator[Any]:
+def _litdata_loader(place: Place, cache: Path, setup: Setup) -> Iterator[tuple[Any, float]]:
     litdata = _litdata()
     dataset = litdata.StreamingDataset(
         place.address,
         cache_dir=str(cache),
         shuffle=True,
+        item_shuffle_window="full" if setup.order == WHOLE_CHUNKS else None,
+        max_cache_size=place.scale.cache_bytes,
         max_pre_download=PRE_DOWNLOAD_CHUNKS,
         storage_options={"endpoint_url": place.endpoint},
     )
-    yield litdata.StreamingDataLoader(dataset, collate_fn=as_tensor, **_loader_options(workers))
+    options = _loader_options(setup.workers)
+    yield litdata.StreamingDataLoader(dataset, collate_fn=as_tensor, **options), 0.0
 
 
 def _convert_for_mosaic(shards: list[Path], place: Place) -> None:
     import streaming
 
     os.environ["S3_ENDPOINT_URL"] = place.endpoint  # it takes no argument for this
-    with streaming.MDSWriter(out=place.address, columns={"record": "bytes"}) as writer:
+    columns, limit = {"record": "bytes"}, place.scale.chunk_bytes
+    with streaming.MDSWriter(out=place.address, columns=columns, size_limit=limit) as writer:
         for shard in shards:
             for record in records_of(shard):
                 writer.write({"record": record})
 
 
 @contextlib.contextmanager
-def _mosaic_loader(place: Place, cache: Path, workers: int) -> Iterator[Any]:
+def _mosaic_loader(place: Place, cache: Path, setup: Setup) -> Iterator[tuple[Any, float]]:
     import streaming
 
     os.environ["S3_ENDPOINT_URL"] = place.endpoint
+    options = {"predownload": PREDOWNLOAD_BATCHES * BATCH_SIZE}
+    if place.scale.cache_bytes:  # which must hold a shuffle block, and what is fetched ahead
+        records = place.scale.window_bytes // datasets.MEDIUM.largest
+        options = {"cache_limit": place.scale.cache_bytes, "shuffle_block_size": records}
     dataset = streaming.StreamingDataset(
         remote=place.address,
         local=str(cache),
         shuffle=True,
         batch_size=BATCH_SIZE,
-        predownload=PREDOWNLOAD_BATCHES * BATCH_SIZE,
+        **options,
     )
     # Or forked workers would share the connection that fetched the index, and take each other's
     # replies: now and then that stalls them for a minute, or spoils a shard.
     for stream in dataset.streams:
         stream._downloader.clean_up()
-    yield streaming.StreamingDataLoader(
+    loader = streaming.StreamingDataLoader(
         dataset,
         collate_fn=lambda samples: as_tensor([sample["record"] for sample in samples]),
-        **_loader_options(workers),
+        **_loader_options(setup.workers),
     )
+    yield loader, 0.0
 
 
 OURS = "shardwire"
-CONTENDERS = {
-    OURS: Contender(
-        "shardwire", ("shardwire.torch", "boto3"), _upload_bagz, _shardwire_loader, (0,)
-    ),
-    # With two workers, persistent or not, 0.2.76 stalls in the second epoch of the full dataset.
-    "LitData": Contender(
-        "litdata", ("litdata", "obstore"), _convert_for_litdata, _litdata_loader, (0,)
-    ),
-    # Without workers it is about half as fast.
-    "Mosaic": Contender(
-        "mosaicml-streaming", ("streaming",), _convert_for_mosaic, _mosaic_loader, (CORES,)
-    ),
+LIBRARIES = {
+    OURS: Library("shardwire", ("shardwire.torch", "boto3"), _upload_bagz, _shardwire_loader),
+    "LitData": Library("litdata", ("litdata", "obstore"), _convert_for_litdata, _litdata_loader),
+    "Mosaic": Library("mosaicml-streaming", ("streaming",), _convert_for_mosaic, _mosaic_loader),
 }

@@ -1,6 +1,7 @@
 """Objects from SeaweedFS, made 20 ms away, against s3torchconnector and against local files.
 
-Every first epoch has a fresh server and an empty cache. Neither side's listing is timed.
+Every first epoch has a fresh server and an empty cache. Neither side's listing is timed, nor the
+server's start. `s3_blocks` has the rows for records within files.
 """
 
 import contextlib
@@ -13,8 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import shardwire
-from benchmarks import harness, store
+from benchmarks import harness, s3_blocks, store
+from benchmarks.mixing import clustering
 from benchmarks.report import Row, ratios, spread
 
 OBJECT_BYTES = 100_000
@@ -28,6 +32,13 @@ CLIENTS = 4
 
 
 def run(settings: harness.Settings) -> Iterator[Row]:
+    with store.distant() as distant:
+        yield from object_rows(settings, distant)
+        yield from s3_blocks.cached_rows(settings, distant)
+        yield from s3_blocks.byte_rows(settings, distant)
+
+
+def object_rows(settings: harness.Settings, distant: store.DistantStore) -> Iterator[Row]:
     count, rng = QUICK_OBJECTS if settings.quick else OBJECTS, random.Random(0)
     folder = settings.folder / "objects"
     folder.mkdir()
@@ -35,7 +46,6 @@ def run(settings: harness.Settings) -> Iterator[Row]:
         (folder / f"{index:05}").write_bytes(rng.randbytes(OBJECT_BYTES))
 
     with contextlib.ExitStack() as stack:
-        distant = stack.enter_context(store.distant())
         bucket = distant.near.bucket({path.name: path.read_bytes() for path in folder.iterdir()})
         address, region = f"s3://{bucket}/", distant.options["region"]
         remote = {"paths": address, **distant.options}
@@ -65,11 +75,13 @@ def run(settings: harness.Settings) -> Iterator[Row]:
     firsts, seconds = zip(*results["store"], strict=True)
     (first, alone), (second, again) = zip(*firsts, strict=True), zip(*seconds, strict=True)
     rate = partial(spread, unit=" objects/s")
+    stored = np.split(np.arange(count), range(BATCH_SIZE, count, BATCH_SIZE))
     yield Row(
         "first epoch, 100 KB objects",
-        f"{rate(first)}; `S3IterableDataset` {rate(results['theirs'])}",
+        f"{rate(first)}, D {clustering(batches_of(count, 1), count):.1f}; `S3IterableDataset` "
+        f"{rate(results['theirs'])}, in stored order, D {clustering(stored, count):.1f}",
         ratios(first, results["theirs"]),
-        at_least=8,
+        at_least=15,
     )
     yield Row(
         "second epoch, against a server of local files",
@@ -95,14 +107,16 @@ def serving(dataset: dict[str, Any], folder: Path) -> Iterator[shardwire.Server]
         yield server
 
 
+def batches_of(count: int, epochs: int) -> list[Any]:
+    order = np.random.default_rng(0).permutation(count * epochs) % count
+    return np.split(order, range(BATCH_SIZE, len(order), BATCH_SIZE))
+
+
 def read_epochs(endpoint: str, epochs: int, clients: int) -> float:
     """Objects a second for each client. They all read in the same order, at the same time."""
 
     def read(source: shardwire.Source) -> int:
-        order = list(range(len(source))) * epochs
-        random.Random(0).shuffle(order)
-        plan = (order[at : at + BATCH_SIZE] for at in range(0, len(order), BATCH_SIZE))
-        with source, source.stream(plan) as batches:
+        with source, source.stream(batches_of(len(source), epochs)) as batches:
             return consume(record for batch in batches for record in batch)
 
     harness.warm_allocator()

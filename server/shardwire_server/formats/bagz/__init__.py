@@ -23,7 +23,7 @@ from shardwire_server.formats.bagz.frames import FrameReader, check_table_start
 from shardwire_server.formats.format import FileSet, Format, Host, Opened, Part, SideFiles, Stored
 from shardwire_server.formats.indexes import Emit, Notes, load_indexes
 from shardwire_server.formats.ranges import OFFSET_BYTES, RangeReader
-from shardwire_server.storage.files import Files, chunks_of, each_file, sample
+from shardwire_server.storage.files import Files, Preloadable, chunks_of, each_file, sample
 from shardwire_server.storage.index_files import LARGEST_NUMBER
 from shardwire_server.storage.listing import Listing
 
@@ -31,6 +31,8 @@ _SUFFIXES = (".bag", ".bagz")
 _LIMITS_PREFIX = "limits."
 # Checked at each end of a table when it is opened. The rest are checked as they are used.
 _CHECKED_LIMITS = 2048
+# One request brings a table up to this size from a store, for both its checks and its copy.
+_PRELOADED_BYTES = 256 << 10
 # A file of zeros reads as empty records. Up to the first number of them it is always believed, and
 # up to the second unless it has more records than every shard that holds data.
 _FEW_EMPTY_RECORDS, _MOST_EMPTY_RECORDS = 8, 511
@@ -148,6 +150,12 @@ def _data_size(data: Files, tables: Files, shard: int, listing: Listing) -> int:
     start = 0 if separate else end
     if size and (start >= size or (size - start) % OFFSET_BYTES):
         raise damaged(f"its last 8 bytes put its index at byte {start:,}")
+    if (
+        isinstance(tables, Preloadable)
+        and _CHECKED_LIMITS * OFFSET_BYTES < size - start <= _PRELOADED_BYTES
+    ):
+        first = max(0, start - OFFSET_BYTES)  # as `check_table_start` reads it
+        tables.preload(*np.array([[shard], [first], [size - first]]))
     checked = min(size - start, _CHECKED_LIMITS * OFFSET_BYTES)
     for piece in tables.read(shard, [(start, checked), (size - checked, checked)]):
         limits = np.frombuffer(piece, "<u8")

@@ -12,7 +12,7 @@ from shardwire_core.arrays import Bytes, Ints, any_of, fitting
 from shardwire_core.per_process import PerProcess
 from shardwire_protos.fetch import InPlace
 from shardwire_server.storage.disk_cache import DiskCache
-from shardwire_server.storage.files import Entry, read_by_gathering
+from shardwire_server.storage.files import Entry, read_by_gathering, sample_ranges
 from shardwire_server.storage.local.syscall_lock import SyscallLock
 from shardwire_server.storage.remote.cached import CachedPieces, Ranges
 from shardwire_server.storage.remote.client import StoreClient, run
@@ -75,6 +75,18 @@ class RemoteFiles:
         return f"{self._place}/{entry.size}/{entry.etag or entry.key}"
 
     def read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
+        # Every format reads the sample, so a look at a header or a footer brings all of it at once.
+        sampled = [Piece(file, *each) for each in sample_ranges(int(self.sizes[file]))]
+        holders = [next((each for each in sampled if each.holds(*at)), None) for at in ranges]
+        if ranges and all(holders) and self._per_process.get(self._start).cached.cache.writable:
+            found = dict(zip(sampled, self._read(file, [at[1:3] for at in sampled]), strict=True))
+            return [
+                found[holder][start - holder.start :][:size]
+                for holder, (start, size) in zip(filter(None, holders), ranges, strict=True)
+            ]
+        return self._read(file, ranges)
+
+    def _read(self, file: int, ranges: Sequence[tuple[int, int]]) -> list[bytes]:
         # After a large read, the rest of its blocks is likely to be wanted next.
         scanning = sum(size for _, size in ranges) >= BLOCK_BYTES // 4
         return read_by_gathering(partial(self._gather, on_credit=scanning), file, ranges)
