@@ -84,14 +84,10 @@ class DiskCache:
 
     def open(self, key: int) -> OpenEntry | None:
         """Opens an entry, if there is one, and counts that as a use."""
-        if not self.capacity:
-            return None
         try:
-            entry = OpenEntry(self._path(key), key)
+            return OpenEntry(self._path(key), key) if self.has(key) else None
         except OSError:
             return None
-        mark_used(entry.path)
-        return entry
 
     def has(self, key: int) -> bool:
         """Tells whether there seems to be an entry, and counts that as a use."""

@@ -46,7 +46,7 @@ def span(request):
 @given(st.lists(ranges, max_size=6))
 def test_ranges_cut_at_blocks_join_to_the_same_bytes(wanted):
     expected = b"".join(
-        DATA[file, start : start + size].tobytes() for file, start, size, _ in wanted
+        DATA[file, start : start + size].tobytes() for file, start, size, *_ in wanted
     )
     out, parts = np.zeros(len(expected), np.uint8), cut(wanted)
     for block, *columns in parts:

@@ -6,6 +6,7 @@ changes. Its time of last access is its time of last use, by which entries are e
 
 import contextlib
 import ctypes
+import errno
 import logging
 import os
 from collections.abc import Sequence
@@ -25,7 +26,7 @@ Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 
 _log = logging.getLogger(__name__)
 # Its calls keep the GIL, which would take longer to get back than they take.
-quick_libc = ctypes.PyDLL(None)
+quick_libc = ctypes.PyDLL(None, use_errno=True)
 
 
 class OpenEntry:
@@ -133,7 +134,7 @@ def write_entry(path: str, partial: str, data: memoryview, trailer: bytes) -> No
 def mark_used(path: str) -> bool:
     """Sets the time of access alone, which `os.utime` cannot do. False if there is no such file."""
     marked = quick_libc.utimensat(_AT_FDCWD, os.fsencode(path), _ACCESSED_NOW, 0) == 0
-    return marked or os.path.exists(path)  # it may be another user's
+    return marked or ctypes.get_errno() != errno.ENOENT  # it may be another user's
 
 
 def state_of(file: str | int) -> tuple[int, int, int] | None:

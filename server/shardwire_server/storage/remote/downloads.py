@@ -166,11 +166,15 @@ class Downloads:
             waited_out = time.monotonic() + _CLAIM_SECONDS
             while left:
                 late = time.monotonic() > waited_out
-                ours = {piece: key for piece, key in left.items() if self._cache.claim(key) or late}
+                ours = {
+                    piece: key
+                    for piece, key in left.items()
+                    if not piece.kept or self._cache.claim(key) or late
+                }
                 try:
                     await self._bring(list(ours), left)
                 finally:
-                    for key in ours.values():
+                    for key in (key for piece, key in ours.items() if piece.kept):
                         self._cache.unclaim(key)
                 if left:
                     await asyncio.sleep(CLAIM_POLL_SECONDS)
@@ -195,14 +199,14 @@ class Downloads:
 
         for piece in ours:  # it may have arrived since its reader looked
             data = np.empty(piece.size, np.uint8).data
-            if self._cached.read_piece(piece, data):
+            if piece.kept and self._cached.read_piece(piece, data):
                 deliver(piece, data)
         for pieces in into_requests([piece for piece in ours if piece in left]):
             start, end = pieces[0].start, max(piece.start + piece.size for piece in pieces)
             body = await self._ranges.read(pieces[0].file, start, end - start)
             cut = {piece: memoryview(body)[piece.start - start :][: piece.size] for piece in pieces}
-            if self._cache.writable:
-                await self._keep(cut)
+            if self._cache.writable and (kept := {each: cut[each] for each in cut if each.kept}):
+                await self._keep(kept)
             for piece in pieces:
                 deliver(piece, cut[piece])
 

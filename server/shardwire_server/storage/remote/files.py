@@ -46,9 +46,9 @@ class _Lacking:
     queued: dict[Piece, Ranges] = field(default_factory=dict)
     on_credit: dict[Piece, Ranges] = field(default_factory=dict)
 
-    def add_exact(self, file: int, ranges: Ranges) -> None:
+    def add_exact(self, file: int, ranges: Ranges, kept: bool = True) -> None:
         for start, into in ranges:
-            piece = Piece(file, start, len(into), exact=True)
+            piece = Piece(file, start, len(into), exact=True, kept=kept)
             self.certain.setdefault(piece, []).append((start, into))
 
 
@@ -138,12 +138,13 @@ class RemoteFiles:
                 for start, size, place in zip(*wanted[1:], strict=True)
             ]
             coming = downloads.coming(block)  # first, or a piece could arrive between the two looks
-            for start, into in cached.read(block.file, ranges):
+            for start, into in ranges:
                 if piece := next((each for each in coming if each.holds(start, len(into))), None):
                     group = lacking.certain if downloads.has_started(piece) else lacking.queued
                     group.setdefault(piece, []).append((start, into))
                 else:
                     left.append((start, into))
+            left = cached.read(block.file, left)
             # If a block is wanted whole, its first range shows whether it was read this way before.
             dense = len(left) == len(ranges) and wanted.dense
             exact = partial(self._read_exact, cached, block)
@@ -171,7 +172,14 @@ class RemoteFiles:
         hurried = cold and running.hurry.allows(sizes, piece_bytes, time.monotonic())
         for group in lacking.queued, lacking.on_credit:
             for piece, ranges in group.items():
-                if not hurried and (group is lacking.queued or running.credit.spend(piece)):
+                if hurried:  # a queued piece has not been looked for on the disk yet
+                    left = (
+                        running.cached.read(piece.file, ranges)
+                        if piece in lacking.queued
+                        else ranges
+                    )
+                    lacking.add_exact(piece.file, left, kept=False)
+                elif group is lacking.queued or running.credit.spend(piece):
                     lacking.certain.setdefault(piece, []).extend(ranges)
                 else:
                     lacking.add_exact(piece.file, ranges)

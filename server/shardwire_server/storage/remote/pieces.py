@@ -41,6 +41,7 @@ class Piece(NamedTuple):
     start: int
     size: int
     exact: bool = False  # if so, it is filed under its own range, and serves only that
+    kept: bool = True  # not if a larger piece is about to hold its bytes
 
     def holds(self, start: int, size: int) -> bool:
         return self.start <= start and start + size <= self.start + self.size
