@@ -1,8 +1,9 @@
 """Tells the servers which blocks a stream will read soon, so that they load them ahead of need.
 
 A thread walks the stream's own plan a little ahead of the fetches. So each rank and worker names
-just the blocks that it will read, in any order that keeps to blocks and through any view. Nothing
-waits for that thread, and its failures cost only speed.
+just the blocks that it will read, in any order that keeps to blocks and through any view. A fetch
+that overtook its hint would cost a request for each record, so it waits for that thread, but only
+briefly. The thread's failures cost only speed.
 """
 
 import logging
@@ -29,6 +30,8 @@ _MOST_LEAD_RECORDS = 1 << 18
 _HINTS_PER_LEAD = 4
 # A block that has not come up for this many leads, which is a window, may have been evicted.
 _REMEMBERED_LEADS = 4
+# A fetch waits this long for its hint. If that is in vain, none waits until hints are ahead again.
+_PATIENCE_SECONDS = 1.0
 
 _log = logging.getLogger("shardwire")
 
@@ -61,20 +64,25 @@ class Hinter:
     def __init__(self, view: View, lead: int) -> None:
         self._view, self._lead = view, lead
         self._moved = threading.Condition(threading.RLock())  # see the prefetcher's lock
-        self._fetched = 0
-        self._ended = False
+        self._fetched = self._told = 0
+        self._ended = self._behind = False
         self._hinted: dict[Leaf, Hinted] = {}
 
     def reach(self, position: int) -> None:
-        """Notes that the stream's first `position` records have been asked for."""
+        """Notes that the stream's first `position` records are due, and waits for their hints."""
         with self._moved:
             self._fetched = max(self._fetched, position)
-            self._moved.notify()
+            self._moved.notify_all()
+            if not self._moved.wait_for(
+                lambda: self._told >= position or self._behind or self._ended, _PATIENCE_SECONDS
+            ):
+                self._behind = True
+                self._moved.notify_all()
 
     def end(self) -> None:
         with self._moved:
             self._ended = True
-            self._moved.notify()
+            self._moved.notify_all()
 
     def run(self, plan: Iterable[Indices]) -> None:
         position = aged = 0
@@ -86,14 +94,19 @@ class Hinter:
                     if self._ended:
                         return
                 position += len(indices)
-                if position > self._fetched - self._lead:  # or else it is too late for these
+                if not (self._behind and position <= self._fetched - self._lead):  # too late
                     self._hint(indices)
+                with self._moved:
+                    self._told, self._behind = position, self._behind and position < self._fetched
+                    self._moved.notify_all()
                 if position - aged > _REMEMBERED_LEADS * self._lead:
                     aged = position
                     for hinted in self._hinted.values():
                         hinted.age()
         except Exception as error:  # such as a plan of another source, which the reads report
             _log.debug("No more hints for %r: %r", self._view.name, error)
+        finally:
+            self.end()
 
     def _hint(self, indices: Ints) -> None:
         for leaf, own in self._view.leaves(indices):

@@ -38,6 +38,9 @@ class Prefetcher:
         self._idle_fetchers = self._waits = 0
         self._nudged = self._starved = False
         self._hinter: Hinter | None = None
+        # Where servers must load data, the first span travels alone, and so is served first.
+        self._goes_alone = any(dataset.description.takes_hints for dataset in view.datasets)
+        self._first_is_out = False
 
     def start(self, plan: Iterator[Indices], hinter: Hinter | None = None) -> None:
         with self._lock:  # `cancel` swaps the window, and its outcome must stay
@@ -131,15 +134,17 @@ class Prefetcher:
     def _fetch(self) -> None:
         window = self._window
         while span := self._claim(window):
+            if self._hinter:
+                self._hinter.reach(span.start + len(span.indices))
             self._read(window, span)
+            self._first_is_out = False  # no other span was out with it
 
     def _claim(self, window: Window) -> Span | None:
         with self._lock:
             while not self._cancelled.is_set():
                 self._nudged = False
-                if span := window.claim():
-                    if self._hinter:
-                        self._hinter.reach(span.start + len(span.indices))
+                if not self._first_is_out and (span := window.claim()):
+                    self._first_is_out, self._goes_alone = self._goes_alone, False
                     self._nudge_fetcher()  # there may be another
                     self._for_feeder.notify()
                     return span

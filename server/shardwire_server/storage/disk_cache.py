@@ -20,6 +20,7 @@ from shardwire_core.per_process import PerProcess
 from shardwire_server.storage.cache import entries
 from shardwire_server.storage.cache.entries import OpenEntry, Ranges, mark_used, state_of
 from shardwire_server.storage.cache.mapped import MappedEntries
+from shardwire_server.storage.cache.notices import Notices
 from shardwire_server.storage.cache.room import LOCK_BITS, SUBFOLDERS, Room, on_disk
 from shardwire_server.storage.cache_folder import cache_folder, wanted_folder
 
@@ -65,6 +66,7 @@ class DiskCache:
         self._claims: int | None = None
         self._mapped: MappedEntries | None = None
         self._starting = threading.Lock()
+        self._notices: Notices | None = None
         self.resize, self.count_indexes = self._room.resize, self._room.count_indexes
 
     @property
@@ -81,6 +83,14 @@ class DiskCache:
             with self._starting:
                 self._mapped = self._mapped or MappedEntries()
         return self._mapped
+
+    @property
+    def notices(self) -> Notices | None:
+        """What the workers tell each other, if there are several."""
+        if self.shared and self.capacity and not self._notices:
+            with self._starting:
+                self._notices = self._notices or Notices(f"{self._folder}/notices")
+        return self._notices
 
     def open(self, key: int) -> OpenEntry | None:
         """Opens an entry, if there is one, and counts that as a use."""

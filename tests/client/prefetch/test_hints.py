@@ -131,7 +131,7 @@ def test_windows_hint_their_tokens(tmp_path, heard):
 
 
 @pytest.mark.parametrize("fault", ["hangs", "damage", "bug"])
-def test_a_hint_never_holds_up_or_fails_a_read(paths, heard, monkeypatch, fault):
+def test_a_hint_that_hangs_or_fails_stops_no_read(paths, heard, monkeypatch, fault):
     freed = threading.Event()
 
     def hint(*_):

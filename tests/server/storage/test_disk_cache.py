@@ -14,6 +14,7 @@ import shardwire
 from shardwire_server.storage import disk_cache
 from shardwire_server.storage.cache import room
 from shardwire_server.storage.cache.entries import PAGE_BYTES, OpenEntry
+from shardwire_server.storage.cache.notices import Notices
 from shardwire_server.storage.disk_cache import DiskCache, key_for
 from support.waiting import eventually
 
@@ -251,6 +252,21 @@ def test_writers_that_are_killed_leave_it_bounded_and_undamaged(tmp_path, caplog
     found = {number: data for number in range(200) if (data := read(cache, number))}
     assert found and all(data == [content(number)] for number, data in found.items())
     assert "damaged" not in caplog.text
+
+
+def test_a_worker_sees_each_range_that_another_has_posted_until_that_one_dies(tmp_path):
+    code = (
+        "DiskCache.shared = True\n"
+        "for start in 0, 100, 200: cache.notices.post(key_for(0), start, 100)\n"
+        "cache.notices.withdraw(key_for(0), 200, 100); print(flush=True); input()"
+    )
+    with program(tmp_path, code) as poster:
+        assert poster.stdout.readline()
+        notices = Notices(f"{tmp_path}/notices")
+        found = [notices.around(key_for(0), at) for at in (0, 99, 100, 199, 200)]
+        assert found == [(0, 100), (0, 100), (100, 100), (100, 100), None]
+        assert notices.around(key_for(1), 0) is None
+    assert eventually(lambda: notices.around(key_for(0), 0) is None)
 
 
 def test_a_claim_holds_off_other_processes_until_its_owner_dies(tmp_path):

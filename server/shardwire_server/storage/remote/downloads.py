@@ -5,6 +5,7 @@ claims the piece and the others look for it in the cache.
 
 Hinted pieces wait in a queue. They start only while no read waits for a connection, and never take
 all the connections. One that a read needs leaves the queue and starts as that read's own.
+The other workers of a server see the queue too, so that their reads fetch the same pieces.
 """
 
 import asyncio
@@ -37,6 +38,8 @@ _MOST_BYTES = 128 << 20
 _HINTED_SLOTS = CONNECTIONS * 3 // 4
 # Beyond this many pieces, or this share of the cache, a hint would evict what it has just brought.
 MOST_QUEUED, _QUEUED_SHARE = 1 << 16, 0.9
+# The kernel searches a file's locks one by one.
+_MOST_NOTICES = 1 << 13
 
 Deliver = Callable[[memoryview], None]
 
@@ -67,6 +70,15 @@ class Downloads:
     def coming(self, block: Piece) -> tuple[Piece, ...]:
         """Returns the block's pieces that are queued or running. Safe to call from any thread."""
         return self._coming.get(_block_of(block), ())
+
+    def coming_elsewhere(self, block: Piece, start: int, size: int) -> Piece | None:
+        """Returns the piece around a range that another worker has queued. Safe from any thread."""
+        notices = self._cache.notices
+        if notices and (found := notices.around(self._notice(block)[0], start - block.start)):
+            piece = Piece(block.file, block.start + found[0], found[1])
+            if piece.holds(start, size) and block.holds(piece.start, piece.size):
+                return piece
+        return None
 
     def has_started(self, piece: Piece) -> bool:
         """Safe to call from any thread."""
@@ -139,8 +151,16 @@ class Downloads:
 
     def _announce(self, piece: Piece) -> None:
         self._coming[_block_of(piece)] = (*self.coming(piece), piece)
+        if (notices := self._cache.notices) and len(self._coming) <= _MOST_NOTICES:
+            notices.post(*self._notice(piece))
+
+    def _notice(self, piece: Piece) -> tuple[int, int, int]:
+        block = Piece(piece.file, piece.start & -BLOCK_BYTES, BLOCK_BYTES)
+        return self._cached.key(block), piece.start - block.start, piece.size
 
     def _withdraw(self, piece: Piece) -> None:
+        if notices := self._cache.notices:
+            notices.withdraw(*self._notice(piece))
         if others := tuple(other for other in self.coming(piece) if other != piece):
             self._coming[_block_of(piece)] = others
         else:

@@ -137,9 +137,12 @@ class RemoteFiles:
                 (start, view[place : place + size])
                 for start, size, place in zip(*wanted[1:], strict=True)
             ]
-            coming = downloads.coming(block)  # first, or a piece could arrive between the two looks
+            coming = downloads.coming(block)  # before the disk, or it could arrive in between
             for start, into in ranges:
-                if piece := next((each for each in coming if each.holds(start, len(into))), None):
+                piece = next((each for each in coming if each.holds(start, len(into))), None)
+                if not piece and (piece := downloads.coming_elsewhere(block, start, len(into))):
+                    coming = (*coming, piece)
+                if piece:
                     group = lacking.certain if downloads.has_started(piece) else lacking.queued
                     group.setdefault(piece, []).append((start, into))
                 else:
