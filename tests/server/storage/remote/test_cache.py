@@ -177,7 +177,7 @@ def test_a_full_disk_warns_once_and_fails_no_read(uploads, proxy, tmp_path, monk
 
     monkeypatch.setattr(os, "replace", no_space)
     proxy.forget()
-    assert plain(source) == RECORDS
+    assert plain(source.get_batch(range(len(RECORDS)))) == RECORDS
     assert len(proxy.requests) == len(RECORDS) - 10
     assert caplog.text.count("No space left on device") == 1
 
