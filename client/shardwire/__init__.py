@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from shardwire.sources.source import Source as Source
     from shardwire.sources.tokens import TokenSource as TokenSource
     from shardwire.transport.credentials import Tls as Tls
+    from shardwire.views.origins import Origin as Origin
     from shardwire_core.errors import AuthError as AuthError
     from shardwire_core.errors import ConfigError as ConfigError
     from shardwire_core.errors import CorruptDataError as CorruptDataError
@@ -56,6 +57,7 @@ _HOMES = {
     "shardwire.sources.source": ("Source",),
     "shardwire.sources.tokens": ("TokenSource",),
     "shardwire.transport.credentials": ("Tls",),
+    "shardwire.views.origins": ("Origin",),
     "shardwire_core.errors": (
         "AuthError",
         "ConfigError",

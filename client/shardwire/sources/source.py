@@ -21,6 +21,7 @@ from shardwire.sources.grain_stats import record_read
 from shardwire.transport.stats import summary
 from shardwire.views.layout import layout_of
 from shardwire.views.mapped import Mapped
+from shardwire.views.origins import Origin
 from shardwire.views.selected import Picks, Runs, Selected
 from shardwire.views.view import View, checked_for, count_wait, innermost_first, read_all
 from shardwire_core.arrays import Ints
@@ -220,6 +221,14 @@ class Source:
 
     def _picked(self, picks: Picks) -> "Source":
         return Source(Selected(self._view, picks))
+
+    def locate(self, index: SupportsIndex) -> list[Origin]:
+        """Returns the stored records that record `index` is made of, without reading them.
+
+        A window, a pack or a bucket has several, in the order in which it holds them.
+        """
+        checked = checked_index(index, self._length, self.name, self._view.reach)
+        return self._view.origins(np.array([checked]))[0]
 
     def stats(self) -> dict[str, Any]:
         """Says what this process has fetched and how long it waited, in all and by endpoint.

@@ -14,6 +14,7 @@ from shardwire.records import DatasetDecoder, Decoder, Uniform, as_stored
 from shardwire.records.traits import Traits
 from shardwire.transport import Fetch, Transport
 from shardwire.transport.stats import Counters
+from shardwire.views.origins import Origin
 from shardwire.views.pieces import Pieces, cut_at_shards, cut_by_turns
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import CorruptDataError, DatasetChangedError
@@ -94,6 +95,11 @@ class DatasetView:
         other = copy.copy(self)
         other._other_decoder = decoder
         return other
+
+    def origins(self, indices: Ints) -> list[list[Origin]]:
+        shard_map = self.description.shard_map
+        places = zip(*(each.tolist() for each in shard_map.locate(indices)), strict=True)
+        return [[Origin(self.name, shard_map.names[shard], record)] for shard, record in places]
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         running = self._running()

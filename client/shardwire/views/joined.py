@@ -14,6 +14,7 @@ import numpy as np
 from shardwire.order.division import Division
 from shardwire.transport.scatter import read_parts
 from shardwire.views.dataset import DatasetView
+from shardwire.views.origins import Origin
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, groups, locate_in
 from shardwire_core.errors import list_some
@@ -53,6 +54,13 @@ class Joined(ABC):
         for part, at in groups(parts):
             local[at] = self.parents[part].locate(local[at])
         return local
+
+    def origins(self, indices: Ints) -> list[list[Origin]]:
+        parts, local = self.route(indices)
+        found: dict[int, list[Origin]] = {}
+        for part, at in groups(parts):
+            found.update(zip(at.tolist(), self.parents[part].origins(local[at]), strict=True))
+        return [found[at] for at in range(len(indices))]
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         parts, local = self.route(indices)

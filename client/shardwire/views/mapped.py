@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardwire.order.division import Division
+from shardwire.views.origins import Origin
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints
 from shardwire_protos.fetch import Records
@@ -42,6 +43,9 @@ class Mapped:
 
     def locate(self, indices: Ints) -> Ints:
         return self._parent.locate(indices)
+
+    def origins(self, indices: Ints) -> list[list[Origin]]:
+        return self._parent.origins(indices)
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         return self._parent.read(indices, max_bytes, cancelled)

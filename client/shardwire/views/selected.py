@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardwire.order.division import Division
+from shardwire.views.origins import Origin
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, locate_in, starts_of
 from shardwire_core.lazy import lazy
@@ -83,6 +84,9 @@ class Selected:
 
     def locate(self, indices: Ints) -> Ints:
         return self._parent.locate(self._picks[indices])
+
+    def origins(self, indices: Ints) -> list[list[Origin]]:
+        return self._parent.origins(self._picks[indices])
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         return self._parent.read(self._picks[indices], max_bytes, cancelled)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from shardwire.order.division import Division
 from shardwire.transport.stats import add_wait
+from shardwire.views.origins import Origin
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import CorruptDataError, DatasetChangedError, ShardwireError
 from shardwire_core.indices import Indices, checked_indices
@@ -52,6 +53,9 @@ class View(Protocol):
 
     def locate(self, indices: Ints) -> Ints:
         """Returns the index that each of these records has in its dataset."""
+
+    def origins(self, indices: Ints) -> list[list[Origin]]:
+        """Returns the stored records that each of these is made of, in order. It reads none."""
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         """Returns the leading records that fit, at least one. The indices are in range."""

@@ -10,7 +10,9 @@ import numpy as np
 from shardwire.order.division import Division
 from shardwire.records.tokens import TokenDecoder, TokenRecord
 from shardwire.views.dataset import DatasetView
+from shardwire.views.origins import Origin
 from shardwire.views.pieces import Pieces, cut_at_shards
+from shardwire.views.token_origins import token_origins
 from shardwire.views.view import MESSAGE_BYTES, View
 from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.errors import ConfigError
@@ -95,6 +97,9 @@ class Windows:
 
     def locate(self, indices: Ints) -> Ints:
         raise ConfigError("A window is cut across records and shards, so it lies in no one place.")
+
+    def origins(self, indices: Ints) -> list[list[Origin]]:
+        return token_origins(self._tokens.dataset, indices * self._window, self._window)
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         return self._tokens.read_runs(indices * self._window, self._window, max_bytes, cancelled)
