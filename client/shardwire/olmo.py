@@ -32,9 +32,8 @@ def document_source(
     """
     if not isinstance(source, TokenSource):
         raise ConfigError(
-            "document_source takes a dataset of the tokens format, whole or from split_by_source "
-            f"or split_by_label, not {source!r:.100}. Windows, maps, selections and mixes have no "
-            "token ranges; compose OLMo-core's sources instead."
+            f"document_source takes the documents of token files, not {source!r:.100}. Windows, "
+            "packs, maps and mixes have no token ranges; compose OLMo-core's sources instead."
         )
     return ShardwireDocumentSource(source, work_dir, source.name if label is None else label)
 

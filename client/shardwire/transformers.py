@@ -24,9 +24,10 @@ from shardwire.order.blocks import Shuffle, checked_shuffle
 from shardwire.sources.source import Source
 from shardwire.torch import DataLoader
 from shardwire.torch.masks import MaskingCollator, apply_batched_mask
+from shardwire.torch.packs import ShapedCollator, collate_packed
 from shardwire_core.errors import ConfigError
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "collate_packed"]
 
 
 class ShardwirePosition(transformers.TrainerCallback, ExportableState):
@@ -58,6 +59,9 @@ class Trainer(transformers.Trainer):
     Where a record's `label_mask` is false, the label becomes -100 after `data_collator` has run,
     unless the model's `forward` takes `label_mask`. A collator that cuts or shifts tokens must
     apply the mask itself, with `remove_unused_columns=False`.
+
+    Packs go to `collate_packed`, unless `data_collator` is a function of your own, which then gets
+    all their arrays. For a bucketed source, the batch size is 1 and the collator gets one bucket.
     """
 
     def __init__(self, *args: Any, shuffle: Shuffle | None = None, **kwargs: Any) -> None:
@@ -113,9 +117,13 @@ class Trainer(transformers.Trainer):
         self, data_collator: Callable[..., Any], description: str | None = None
     ) -> Callable[..., Any]:
         collate = super()._get_collator_with_removed_columns(data_collator, description)
-        if self._takes("label_mask"):
-            return collate
-        return MaskingCollator(collate, not self.args.remove_unused_columns, self._takes("labels"))
+        if not self._takes("label_mask"):
+            sees_masks = not self.args.remove_unused_columns
+            collate = MaskingCollator(collate, sees_masks, self._takes("labels"))
+        is_stock = data_collator is transformers.default_data_collator or (
+            type(data_collator) is transformers.DataCollatorWithPadding
+        )
+        return ShapedCollator(collate, data_collator, is_stock)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._takes("labels") and not self._takes("label_mask"):  # for a loader of the user's

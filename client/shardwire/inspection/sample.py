@@ -70,6 +70,9 @@ def _read(
     while isinstance(view, Routing):
         parents, indices = view.route(indices)
         view = view.parents[parents[0]]
+    if view.transforms:  # its records are made only after a map, so show one that goes into them
+        [parent] = view.parents
+        return _read(parent, int(indices[0]) * parent.length // view.length, measured, cancelled)
     if not isinstance(view, DatasetView):  # it makes records of its own, such as windows
         size = sum(dataset.description.size for dataset in view.datasets)
         if size > LARGEST_RECORD_BYTES * view.length:

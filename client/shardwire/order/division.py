@@ -46,6 +46,14 @@ class Division:
         return cls._of([(c, r, r * size // length) for c, r in stretches if c and r])
 
     @classmethod
+    def at(cls, starts: Ints, size: float) -> Self:
+        """Makes a block from each of `starts` to the next, of records of `size` bytes in all."""
+        records = np.diff(np.unique(starts))
+        firsts = np.flatnonzero(np.diff(records, prepend=0))
+        sizes = np.ceil(records[firsts] * (size / max(1, int(starts[-1])))).astype(np.int64)
+        return cls(np.diff(firsts, append=len(records)), records[firsts], sizes)
+
+    @classmethod
     def of_dataset(cls, description: Description) -> Self:
         shard_map, blocks = description.shard_map, description.blocks
         if not len(blocks) or shard_map.interleaved:

@@ -7,6 +7,7 @@ from fractions import Fraction
 from shardwire.order.blocks import Blocks, Shuffle, checked_shuffle
 from shardwire.order.order import MAX_LENGTH
 from shardwire.sources.source import Source
+from shardwire.sources.tokens import TokenSource
 from shardwire.views.joined import Concatenated
 from shardwire.views.mixed import Mixed
 from shardwire.views.view import View
@@ -20,9 +21,11 @@ def concat(sources: Iterable[Source]) -> Source:
     A plan shuffles them all together, unless one is a mix. Then it reads them in turn: each mix in
     its own order, and the sources between two mixes shuffled together.
     """
+    sources = sources if isinstance(sources, Source) else list(sources)
     views = _views(sources)
     _integer("The total length", sum(view.length for view in views))
-    return Source(Concatenated(views))
+    are_tokens = all(isinstance(source, TokenSource) for source in sources)
+    return (TokenSource if are_tokens else Source)(Concatenated(views))
 
 
 class Mix(Source):

@@ -19,11 +19,15 @@ from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream
 from shardwire.prefetch.window import MOST_SPAN_RECORDS
 from shardwire.sources.grain_stats import record_read
 from shardwire.transport.stats import summary
+from shardwire.views.bucketed import Buckets
+from shardwire.views.documents import documents_of
 from shardwire.views.layout import layout_of
 from shardwire.views.mapped import Mapped
 from shardwire.views.origins import Origin
+from shardwire.views.packed import Packs
 from shardwire.views.selected import Picks, Runs, Selected
 from shardwire.views.view import View, checked_for, count_wait, innermost_first, read_all
+from shardwire_core.arguments import checked_flag, checked_integer
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError
 from shardwire_core.indices import Indices, checked_index, checked_indices
@@ -229,6 +233,45 @@ class Source:
         """
         checked = checked_index(index, self._length, self.name, self._view.reach)
         return self._view.origins(np.array([checked]))[0]
+
+    def packed(
+        self, length: int, cut: bool = False, lengths: Indices | None = None, pad_token_id: int = 0
+    ) -> "Source":
+        """Returns a source of packs: several documents in one record of `length` tokens.
+
+        A pack has `input_ids`, `position_ids` (from 0 in each document), `segment_ids` (from 1, and
+        0 in padding) and `label_mask` (false in padding). A document longer than a pack is split.
+
+        Args:
+            cut: Cuts a few documents to leave no padding, and drops the remainder at the very end.
+            lengths: The tokens in each record, unless they are documents of token files. Each
+                record then has `input_ids`, and is checked against its length when it is read.
+        """
+        length, cut = checked_integer("A pack's length", length, least=1), checked_flag("cut", cut)
+        pad_token_id = checked_integer("pad_token_id", pad_token_id, least=0)
+        return Source(Packs(documents_of(self._view, lengths, "packed"), length, cut, pad_token_id))
+
+    def bucketed(
+        self,
+        max_tokens: int | None = None,
+        lengths: Indices | None = None,
+        seed: int = 0,
+        batch_size: int | None = None,
+    ) -> "Source":
+        """Returns a source whose records are batches: lists of records of similar lengths.
+
+        A batch's count times its longest record is within `max_tokens`, and its count within
+        `batch_size`. Give either or both. `lengths` is as in `packed`, but in any unit, such as
+        frames, for records without `input_ids`. `seed` decides which records may meet.
+        """
+        if max_tokens is None and batch_size is None:
+            raise ConfigError("bucketed needs max_tokens or batch_size.")
+        tokens, size = (
+            None if limit is None else checked_integer(name, limit, least=1)
+            for name, limit in (("max_tokens", max_tokens), ("batch_size", batch_size))
+        )
+        documents = documents_of(self._view, lengths, "bucketed")
+        return Source(Buckets(documents, tokens, size, checked_integer("seed", seed)))
 
     def stats(self) -> dict[str, Any]:
         """Says what this process has fetched and how long it waited, in all and by endpoint.

@@ -1,7 +1,7 @@
 """A source of documents, which can also be read as one long run of tokens.
 
-That run is the files' tokens in order, whatever the options say about documents. Ranges and windows
-are cut from it, and are fetched as pieces that each lie within one shard.
+For a dataset, that run is the files' tokens in order, whatever the options say about documents. For
+a selection or a concatenation, it is the documents end to end. Ranges and windows are cut from it.
 """
 
 import json
@@ -15,35 +15,43 @@ import numpy as np
 from shardwire.records.tokens import TokenRecord
 from shardwire.sources.source import Source
 from shardwire.views.dataset import DatasetView
-from shardwire.views.view import count_wait
-from shardwire.views.windows import Tokens, Windows
-from shardwire_core.arguments import as_integer, checked_integer
-from shardwire_core.arrays import Ints
+from shardwire.views.documents import StoredDocuments, in_blocks
+from shardwire.views.selected import Picks, Selected
+from shardwire.views.view import View, count_wait
+from shardwire.views.windows import DocumentWindows, Tokens, Windows
+from shardwire_core.arguments import as_integer, checked_flag, checked_integer
+from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.errors import ConfigError
+from shardwire_core.lazy import lazy
 from shardwire_core.token_checks import UNMARKED, check_marked
-
-# Documents whose offsets are fetched at once: 1 MiB on the wire.
-_OFFSETS_AT_ONCE = 1 << 16
-_OFFSETS_BYTES = 16  # of one document
 
 
 class TokenSource(Source):
     """The documents of token files, each as `{"input_ids": array}`, with any `"label_mask"`.
 
-    Positions count the files' own tokens, so ranges and windows hold what `truncate` leaves out.
+    Slices, selections and concatenations of token sources are token sources. Their positions count
+    their own documents' tokens. A whole dataset's positions count the files' tokens, so its ranges
+    and windows also hold what `truncate` leaves out.
     """
 
-    def __init__(self, view: DatasetView, *, whole: bool = True) -> None:
+    def __init__(self, view: View, *, whole: bool = True) -> None:
         super().__init__(view)
-        self._dataset = view
-        self._tokens = Tokens(view)
-        shards = view.description.shard_map
-        if whole and UNMARKED in shards.details:
-            check_marked(shards.names, shards.details["tokens"], shards.details[UNMARKED])
+        if isinstance(view, DatasetView):
+            shards = view.description.shard_map
+            if whole and UNMARKED in shards.details:
+                check_marked(shards.names, shards.details["tokens"], shards.details[UNMARKED])
+
+    @lazy
+    def _documents(self) -> StoredDocuments:
+        return StoredDocuments(self._view, tails=isinstance(self._view, DatasetView))
+
+    @lazy
+    def _tokens(self) -> Tokens | StoredDocuments:
+        return Tokens(self._view) if isinstance(self._view, DatasetView) else self._documents
 
     @property
     def num_tokens(self) -> int:
-        """All the tokens of the files, also those that `truncate` leaves out of documents."""
+        """The length of its run of tokens. A selection with gaps first fetches its offsets."""
         return self._tokens.count
 
     def get_token_range(self, start: SupportsIndex, end: SupportsIndex) -> TokenRecord:
@@ -59,25 +67,33 @@ class TokenSource(Source):
             raise IndexError(f"{asked} is out of range for {self.name!r}, of {total:,} tokens.")
         started = time.perf_counter()
         record = self._tokens.read_range(first, last - first, threading.Event())
-        count_wait(self._dataset, time.perf_counter() - started)
+        count_wait(self._view, time.perf_counter() - started)
         return record
 
     def get_document_offsets(self) -> Iterator[tuple[int, int]]:
         """Yields the token range of each document in turn, fetched a block at a time."""
-        most_bytes = _OFFSETS_AT_ONCE * _OFFSETS_BYTES
-        runs = self._dataset.listing("offsets", _OFFSETS_AT_ONCE, most_bytes, _OFFSETS_BYTES)
-        for shard, _, run in runs:
-            offsets = np.frombuffer(run, "<i8") + self._tokens.starts[shard]
-            yield from zip(offsets[::2].tolist(), offsets[1::2].tolist(), strict=True)
+        served, total = StoredDocuments(self._view), 0
+        for indices in in_blocks(len(self)):
+            starts, lengths = served.find(indices, threading.Event())
+            if not isinstance(self._view, DatasetView):
+                starts = total + starts_of(lengths)[:-1]
+                total += int(lengths.sum())
+            yield from zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
 
-    def windows(self, length: int) -> Source:
+    def windows(self, length: int, stride: int | None = None, boundaries: bool = False) -> Source:
         """Returns a source of sequences of `length` tokens, cut across documents and files.
 
             sequences = source.windows(2048)
 
-        Only the remainder at the very end is dropped.
+        One starts every `stride` tokens, by default where the last ended. Only the remainder at
+        the very end is dropped. With `boundaries`, records have the four arrays of `packed`.
         """
-        return Source(Windows(self._tokens, checked_integer("A window's length", length, least=1)))
+        length = checked_integer("A window's length", length, least=1)
+        stride = length if stride is None else checked_integer("stride", stride, least=1)
+        borders = checked_flag("boundaries", boundaries)
+        if isinstance(self._tokens, Tokens) and not borders:
+            return Source(Windows(self._tokens, length, stride))
+        return Source(DocumentWindows(self._documents, length, stride, borders))
 
     def split_by_source(self, group_size: int = 1) -> list["TokenSource"]:
         """Returns a token source for each `group_size` files in turn.
@@ -85,7 +101,7 @@ class TokenSource(Source):
         Each keeps every option, and has the fingerprint that its files would have if opened alone.
         """
         size = checked_integer("group_size", group_size, least=1)
-        shards, labels = np.arange(len(self.shard_map)), self._labels()
+        shards, labels = np.arange(len(self._dataset.description.shard_map)), self._labels()
         return [self._part(shards[at : at + size], labels) for at in range(0, len(shards), size)]
 
     def split_by_label(self) -> dict[str, "TokenSource"]:
@@ -105,6 +121,18 @@ class TokenSource(Source):
     ) -> Source:
         """Like `Source.map`. The result has no token methods, which would bypass the function."""
         return Source(self._view).map(function, on_error)
+
+    def _picked(self, picks: Picks) -> "TokenSource":
+        return TokenSource(Selected(self._view, picks))
+
+    @property
+    def _dataset(self) -> DatasetView:
+        if not isinstance(self._view, DatasetView):
+            raise ConfigError(
+                f"Only a whole dataset can be split by its files, and this source of {self.name!r} "
+                "is a selection or a concatenation. Split the dataset first."
+            )
+        return self._view
 
     def _labels(self) -> list[str]:
         labels: list[str] = json.loads(self._dataset.description.details.get("labels", b"[]"))

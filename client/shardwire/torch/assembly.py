@@ -1,7 +1,7 @@
 """Turns a list of records into the batch that a trainer gets: augments, then collates."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardwire.order.plan import Plan
 from shardwire.records.objects import Object
+from shardwire.records.packs import IGNORED_LABEL, Bucket
 from shardwire.torch.rows import collate_column, shared_keys
 from shardwire_core.errors import ConfigError
 
@@ -24,11 +25,46 @@ default_collate_fn_map[Object] = lambda objects, **_: list(objects)
 
 def collate(records: list[Any]) -> Any:
     """Batches records, for a loader that has no `collate_fn`."""
+    if any(isinstance(record, Bucket) for record in records):
+        return _collate_padded(only_bucket(records))
     if all(isinstance(record, dict) and _are_ids(record.get("input_ids")) for record in records):
         return _collate_tokens(records)
     if all(type(record) is dict for record in records):
         return collate_column(records)
     return default_collate(records)
+
+
+def only_bucket(records: list[Any]) -> list[Any]:
+    """Returns the records of a batch's one bucket. Several together would break its budget."""
+    if len(records) > 1:
+        raise ConfigError(
+            f"Each record of a bucketed source is a whole batch, but this batch has {len(records)} "
+            "of them. Set the loader's batch size to 1."
+        )
+    return list(records[0])
+
+
+def _collate_padded(records: list[Any]) -> Any:
+    """Pads each array that is as long as its record's ids, and adds an `attention_mask`."""
+    if not all(isinstance(record, Mapping) and "input_ids" in record for record in records):
+        return collate(records)
+    rows = [{"attention_mask": np.ones(len(r["input_ids"]), np.int64), **r} for r in records]
+    if any("label_mask" in row for row in rows):
+        rows = [{"label_mask": np.ones(len(row["input_ids"]), np.bool_), **row} for row in rows]
+    lengths, batch = np.array([len(row["input_ids"]) for row in rows]), {}
+    for key in shared_keys(rows):
+        values = [row[key] for row in rows]
+        flat = np.empty(0, object)
+        if [isinstance(v, list | np.ndarray) and len(v) for v in values] == lengths.tolist():
+            flat = np.concatenate([value for value in values if len(value)] or [lengths[:0]])
+        if flat.ndim != 1 or flat.dtype.kind not in "biuf":
+            batch[key] = collate_column(values)
+            continue
+        dtype = np.int64 if flat.dtype.kind in "iu" else flat.dtype
+        padded = np.full((len(rows), lengths.max()), IGNORED_LABEL * (key == "labels"), dtype)
+        padded[np.arange(lengths.max()) < lengths[:, None]] = flat
+        batch[key] = torch.from_numpy(padded)
+    return batch
 
 
 def _are_ids(value: object) -> bool:
@@ -41,7 +77,8 @@ def _collate_tokens(records: list[dict[str, Any]]) -> dict[str, Any]:
     if len(lengths) > 1:
         raise ConfigError(
             f"This batch has documents of {min(lengths):,} to {max(lengths):,} tokens, but a "
-            "tensor needs one length. Read source.windows(length), or pass a collate_fn that pads."
+            "tensor needs one length. Read source.packed, windows or bucketed, or pass a "
+            "collate_fn that pads."
         )
     if any("label_mask" in record for record in records):  # a mix may have masks in only one part
         unmasked = {"label_mask": np.ones(lengths.pop(), np.bool_)}
@@ -51,7 +88,7 @@ def _collate_tokens(records: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _collate_field(key: str, values: list[Any]) -> Any:
-    if key in ("input_ids", "labels") and all(map(_are_ids, values)):
+    if key in ("input_ids", "labels", "position_ids") and all(map(_are_ids, values)):
         return torch.from_numpy(np.stack(values, dtype=np.int64))
     if key == "label_mask":
         return torch.from_numpy(np.stack(values))  # torch would warn of a read-only array
@@ -68,8 +105,12 @@ def assemble(
         augmented, epoch = [], plan.epoch(k)
         for record, index in zip(records, plan[k].tolist(), strict=True):
             seed: Any = _HashedSeed(f"{plan.seed}/{epoch}/{index}")
+            rng = np.random.Generator(np.random.PCG64(seed))
             try:
-                augmented.append(augment(record, np.random.Generator(np.random.PCG64(seed))))
+                if isinstance(record, Bucket):
+                    augmented.append(Bucket(augment(each, rng) for each in record))
+                else:
+                    augmented.append(augment(record, rng))
             except Exception as error:
                 error.add_note(f"Raised by augment for record {index} in epoch {epoch}.")
                 raise

@@ -6,15 +6,14 @@ ids, and pad or flatten them, so the mask is applied to the finished batch.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 import torch
 
+from shardwire.records.packs import IGNORED_LABEL
 from shardwire.torch.assembly import Collate
 from shardwire_core.errors import ConfigError
-
-_IGNORED: Final = -100
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,8 @@ def apply_batched_mask(batch: Any) -> Any:
 
 def _with_masked_labels(batch: Any, wanted: torch.Tensor) -> Any:
     batch["input_ids"] = batch["input_ids"].long()  # embeddings refuse the types that files hold
-    batch["labels"] = batch.get("labels", batch["input_ids"]).long().masked_fill(~wanted, _IGNORED)
+    labels = batch.get("labels", batch["input_ids"]).long()
+    batch["labels"] = labels.masked_fill(~wanted, IGNORED_LABEL)
     return batch
 
 
@@ -76,7 +76,7 @@ def _has_plain_labels(batch: Any) -> bool:
     if ids.shape != labels.shape:
         return False
     ids, labels = ids.long(), labels.long()
-    counted = labels != _IGNORED
+    counted = labels != IGNORED_LABEL
     if not (counted & (labels != ids)).any():
         return True
     return bool((counted[..., :-1] & (labels[..., :-1] != ids[..., 1:])).any())  # or else shifted

@@ -63,6 +63,13 @@ class Selected:
         self.mixed = _mixed_within(parent.mixed, picks) if parent.mixed and self.length else ()
         self.fingerprint = fingerprint_of(b"select", parent.fingerprint.encode(), picks.tobytes())
 
+    @property
+    def run(self) -> range | None:
+        """Its indices in the parent, if it is a slice without gaps."""
+        picks = self._picks
+        is_one = isinstance(picks, Runs) and len(picks.firsts) == picks.step == 1
+        return picks.ranges()[0] if isinstance(picks, Runs) and is_one else None
+
     @lazy
     def division(self) -> Division:
         whole, picks = self._parent.division, self._picks

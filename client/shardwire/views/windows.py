@@ -8,17 +8,21 @@ from typing import Any, Self
 import numpy as np
 
 from shardwire.order.division import Division
+from shardwire.records.packs import Joiner
 from shardwire.records.tokens import TokenDecoder, TokenRecord
 from shardwire.views.dataset import DatasetView
+from shardwire.views.documents import DOCUMENTS_AT_ONCE, Spans, StoredDocuments
 from shardwire.views.origins import Origin
 from shardwire.views.pieces import Pieces, cut_at_shards
 from shardwire.views.token_origins import token_origins
-from shardwire.views.view import MESSAGE_BYTES, View
+from shardwire.views.view import MESSAGE_BYTES, Leaf, View
 from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.errors import ConfigError
 from shardwire_core.lazy import lazy
 from shardwire_protos.description import fingerprint_of
 from shardwire_protos.fetch import Records, Units
+
+_NO_PLACE = "A window is cut across records and shards, so it lies in no one place."
 
 
 class Tokens:
@@ -71,41 +75,112 @@ class Tokens:
 
 
 class Windows:
+    """Windows of all the tokens in a dataset's files."""
+
     transforms = False
     mixed: tuple[range, ...] = ()
     parents: Sequence[View] = ()
 
-    def __init__(self, tokens: Tokens, window: int) -> None:
-        self._tokens, self._window = tokens, window
+    def __init__(self, tokens: Tokens, window: int, stride: int) -> None:
+        self._tokens, self._window, self._stride = tokens, window, stride
         dataset = tokens.dataset
         self.name, self.datasets = dataset.name, dataset.datasets
-        self.length = self.reach = tokens.count // window
-        self.fingerprint = fingerprint_of(b"windows", dataset.fingerprint.encode(), b"%d" % window)
+        self.length = self.reach = _count(tokens.count, window, stride)
+        self.fingerprint = _fingerprint(dataset, window, stride, borders=False)
 
     @lazy
     def division(self) -> Division:
-        size = self._window * self._tokens.decoder.bytes_per_token
+        size = self._stride * self._tokens.decoder.bytes_per_token
         return Division.plain(self.length, self.length * size)
 
     def leaves(self, indices: Ints) -> Iterator[tuple[Self, Ints]]:
         yield self, indices
 
     def hint(self, starts: Ints, stops: Ints) -> bool:
-        tokens, window = self._tokens, self._window
-        pieces = cut_at_shards(tokens.starts, starts * window, (stops - starts) * window)
+        tokens, counts = self._tokens, (stops - starts - 1) * self._stride + self._window
+        pieces = cut_at_shards(tokens.starts, starts * self._stride, counts)
         return tokens.dataset.hint_units(pieces, "tokens")
 
     def locate(self, indices: Ints) -> Ints:
-        raise ConfigError("A window is cut across records and shards, so it lies in no one place.")
+        raise ConfigError(_NO_PLACE)
 
     def origins(self, indices: Ints) -> list[list[Origin]]:
-        return token_origins(self._tokens.dataset, indices * self._window, self._window)
+        return token_origins(self._tokens.dataset, indices * self._stride, self._window)
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
-        return self._tokens.read_runs(indices * self._window, self._window, max_bytes, cancelled)
+        return self._tokens.read_runs(indices * self._stride, self._window, max_bytes, cancelled)
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         return records
+
+
+class DocumentWindows:
+    """Windows that are put together from documents: those of a selection, or any with borders."""
+
+    transforms = False
+    mixed: tuple[range, ...] = ()
+
+    def __init__(self, documents: StoredDocuments, window: int, stride: int, borders: bool) -> None:
+        parent = documents.view
+        self._documents, self._stride = documents, stride
+        self._joiner = Joiner(window, documents.dtype, documents.masked, borders)
+        self.name, self.datasets = parent.name, parent.datasets
+        self.parents: Sequence[View] = (parent,)
+        self.length = self.reach = _count(documents.count, window, stride)
+        self.fingerprint = _fingerprint(parent, window, stride, borders)
+        self._plain = None
+        if isinstance(parent, DatasetView):
+            self._plain = Windows(Tokens(parent), window, stride)
+
+    @lazy
+    def division(self) -> Division:
+        size = self._stride * (self._documents.dtype.itemsize + self._documents.masked)
+        return Division.plain(self.length, self.length * size)
+
+    def leaves(self, indices: Ints) -> Iterator[tuple[Leaf, Ints]]:
+        if self._plain:
+            yield self._plain, indices
+            return
+        for spans in self._all_spans(indices):
+            yield from self.parents[0].leaves(spans.documents)
+
+    def locate(self, indices: Ints) -> Ints:
+        raise ConfigError(_NO_PLACE)
+
+    def origins(self, indices: Ints) -> list[list[Origin]]:
+        if self._plain:
+            return self._plain.origins(indices)
+        return [
+            each for spans in self._all_spans(indices) for each in spans.origins(self.parents[0])
+        ]
+
+    def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
+        spans = self._spans(indices[: max(1, max_bytes // self._joiner.size)], cancelled)
+        return self._documents.read(spans, self._joiner, max_bytes, cancelled)
+
+    def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
+        return records
+
+    def _all_spans(self, indices: Ints) -> Iterator[Spans]:
+        while len(indices):
+            yield (spans := self._spans(indices, threading.Event()))
+            indices = indices[len(spans.bounds) - 1 :]
+
+    def _spans(self, indices: Ints, cancelled: threading.Event) -> Spans:
+        """Finds what the leading windows hold, at least one."""
+        documents, window = self._documents, self._joiner.length
+        each = documents.stride + window * documents.view.length // documents.count
+        firsts = indices[: max(1, DOCUMENTS_AT_ONCE // each)] * self._stride
+        return documents.between(firsts, window, cancelled)
+
+
+def _count(tokens: int, window: int, stride: int) -> int:
+    return max(0, (tokens - window) // stride + 1)
+
+
+def _fingerprint(parent: View, window: int, stride: int, borders: bool) -> str:
+    shape = f"{window}" if stride == window and not borders else f"{window}/{stride}/{borders:d}"
+    return fingerprint_of(b"windows", parent.fingerprint.encode(), shape.encode())
 
 
 def _joined(parts: list[TokenRecord]) -> TokenRecord:

@@ -72,6 +72,8 @@ def open_tokens(
         for (each, _, samples), notes in zip(seen, indexes.notes, strict=True)
     ]
     details = {"label_mask": b"1"} if masked else {}
+    if options.truncate_at is not None:
+        details["truncated"] = b"1"
     if part.files.labels:
         details["labels"] = json.dumps(part.files.labels).encode()
     return Opened(

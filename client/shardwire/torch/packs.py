@@ -1,0 +1,79 @@
+"""Makes packs into a batch in which a Hugging Face model keeps their documents apart."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardwire.records.packs import IGNORED_LABEL, Bucket
+from shardwire.torch.assembly import Collate, only_bucket
+from shardwire_core.errors import ConfigError
+
+_KEYS = ("input_ids", "position_ids", "segment_ids", "label_mask")
+
+
+def collate_packed(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Joins packs, or windows with boundaries, into one row that `model(**batch)` takes.
+
+    The keys are those of `DataCollatorWithFlattening` with all its options on. Labels are -100
+    where `label_mask` is false and at each document's first token. Padding counts as a document
+    without labels, so every batch has one shape.
+
+    The batch has no `attention_mask` and sets `use_cache=False`: with either a mask or a cache, a
+    model without FlashAttention lets documents attend to each other.
+    """
+    for record in records:
+        if not _is_pack(record):
+            found = list(record) if isinstance(record, Mapping) else type(record).__name__
+            raise ConfigError(
+                f"collate_packed needs records with {', '.join(_KEYS)}, but got {found}. Read "
+                "source.packed(length) or windows(length, boundaries=True), and give a stock "
+                "Trainer remove_unused_columns=False."
+            )
+    ids, positions, _, mask = (
+        np.concatenate([np.asarray(record[key], np.int64) for record in records]) for key in _KEYS
+    )
+    firsts = positions == 0
+    borders = np.append(np.flatnonzero(firsts), len(ids)).astype(np.int32)
+    longest = int(np.diff(borders).max())
+    labels = np.where((mask != 0) & ~firsts, ids, IGNORED_LABEL)
+    return {
+        "input_ids": torch.from_numpy(ids[None]),
+        "labels": torch.from_numpy(labels[None]),
+        "position_ids": torch.from_numpy(positions[None]),
+        "seq_idx": torch.from_numpy(np.cumsum(firsts, dtype=np.int32)[None] - 1),
+        "cu_seq_lens_q": torch.from_numpy(borders),
+        "cu_seq_lens_k": torch.from_numpy(borders),
+        "max_length_q": longest,
+        "max_length_k": longest,
+        "use_cache": False,
+    }
+
+
+@dataclass(frozen=True)
+class ShapedCollator:
+    """Wraps a trainer's collator, which knows neither packs nor buckets."""
+
+    wrapped: Collate  # which drops the columns that the model does not name
+    given: Collate
+    is_default: bool  # whether the trainer chose `given` for lack of another
+
+    def __call__(self, records: list[Any]) -> Any:
+        if any(isinstance(record, Bucket) for record in records):
+            return self.wrapped(only_bucket(records))
+        if not any(map(_is_pack, records)):
+            return self.wrapped(records)
+        if self.is_default:
+            return collate_packed(records)
+        if type(self.given).__module__.startswith(("transformers.", "trl.")):
+            raise ConfigError(
+                f"{type(self.given).__name__} would let the documents of a pack attend to each "
+                "other. Leave data_collator out, or pass shardwire.transformers.collate_packed."
+            )
+        return self.given(records)
+
+
+def _is_pack(record: object) -> bool:
+    return isinstance(record, Mapping) and all(key in record for key in _KEYS)
