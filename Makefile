@@ -21,7 +21,7 @@ install.fuzz := --editable '.[fuzz]'
 # OLMo-core's dependencies hold rich and huggingface-hub below what `all` needs.
 install.olmo := --editable '.[olmo,test]' psutil $(TORCH)
 # Mosaic holds numpy and transformers back. Both peers need torchvision, which picks its own torch.
-install.loaders := --editable '.[s3,test]' psutil 'litdata>=0.2.76' 'mosaicml-streaming>=0.13'
+install.loaders := --editable '.[s3,test]' psutil 'litdata>=0.2.76' 'mosaicml-streaming>=0.13' 'webdataset>=1'
 install.deploy := --editable '.[test]' kubernetes-validate pyyaml
 # This generator's output runs on old and new protobuf alike; a later one's demands the newest.
 install.protos := --only-binary :all: 'grpcio-tools==1.62.*'

@@ -29,10 +29,11 @@ SUITES = (
     "store_requests",
     "tables",
     "indexed_files",
+    "sample_files",
     "loaders",
 )
 # Suites whose peers cannot share an environment with the rest, and the name of the one they need.
-ENVIRONMENTS = {"tokens": "olmo", "loaders": "loaders"}
+ENVIRONMENTS = {"tokens": "olmo", "loaders": "loaders", "sample_files": "loaders"}
 ROUNDS = 5  # enough for a median to shrug off two disturbed rounds
 
 
@@ -41,12 +42,12 @@ def main() -> int:
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(SUITES)} (default: all)")
     parser.add_argument("--quick", action="store_true", help="little data: only shows that it runs")
     parser.add_argument("--rounds", type=int, help=f"default: {ROUNDS}, or 1 with --quick")
-    for name, environment in ENVIRONMENTS.items():
+    for environment in dict.fromkeys(ENVIRONMENTS.values()):
+        suites = [name for name, needed in ENVIRONMENTS.items() if needed == environment]
         parser.add_argument(
             f"--{environment}-python",
-            dest=f"{name}_python",
             metavar="PYTHON",
-            help=f"runs the {name} suite (default: this interpreter)",
+            help=f"runs {' and '.join(suites)} (default: this interpreter)",
         )
     parser.add_argument("--rows-only", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -69,7 +70,7 @@ def main() -> int:
         for name in args.suites or SUITES:
             if not args.rows_only:
                 print(f"\n### {name}\n\n{report.HEADER}", flush=True)
-            if python := getattr(args, f"{name}_python", None):
+            if python := getattr(args, f"{ENVIRONMENTS.get(name)}_python", None):
                 status |= run_under(python, name, settings)
             else:
                 status |= run_here(name, settings)

@@ -39,6 +39,8 @@ def collate_column(values: list[Any]) -> Any:
         }
     if types == {np.ndarray}:
         return _collate_arrays(values)
+    if types == {np.uint64}:  # which torch takes only in an array
+        return _tensor(np.array(values))
     if types == {TensorList}:
         return _collate_tensor_lists(values)
     if types == {list} or types <= _NUMBERS.keys():
