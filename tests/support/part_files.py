@@ -11,6 +11,8 @@ import numpy as np
 import xxhash
 import zstandard
 
+import shardwire
+
 COMPRESSORS = {
     "zstd": zstandard.compress,
     "gz": gzip.compress,
@@ -76,3 +78,35 @@ def write_files(folder, names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(name)
     return folder
+
+
+def write_each_kind(folder):
+    """Returns a source of parts, of MDS and of images, each with the records that it holds."""
+    parts = [{"__key__": f"{n}", "bin": bytes(n)} for n in range(3)]
+    (folder / "a.tar").write_bytes(tar_of(members_of(parts)))
+    rows = [{"data": bytes(n), "id": np.uint64(n), "pair": [n, 7]} for n in range(3)]
+    columns = [("data", "bytes", None), ("id", "uint64", 8), ("pair", "ndarray:uint8:2", 2)]
+    write_mds(
+        folder / "mds",
+        columns,
+        [[list(map(bytes, (r["data"], r["id"].data, r["pair"]))) for r in rows]],
+    )
+    names = ["a/1.jpg", "a/2.jpg", "b/1.jpg"]
+    images = [{"image": name.encode(), "label": n // 2} for n, name in enumerate(names)]
+    return [
+        (shardwire.open(folder / "a.tar"), parts),
+        (shardwire.open(folder / "mds"), rows),
+        (shardwire.open(write_files(folder / "images", names), format="imagefolder"), images),
+    ]
+
+
+def by_column(records):
+    """Gives each column as plain values, and text as bytes."""
+    return {key: [plain(record[key]) for record in records] for key in records[0]}
+
+
+def plain(value):
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list):
+        return list(map(plain, value))
+    return value.encode() if isinstance(value, str) else value

@@ -9,6 +9,7 @@ import pytest
 
 import shardwire
 from support.apart import Apart
+from support.part_files import by_column, write_each_kind
 from support.shards import write_shards
 from support.small_datasets import (
     DOCUMENTS,
@@ -167,3 +168,9 @@ def test_errors_keep_their_class(tmp_path):
         read(source).take_all()
     with pytest.raises(shardwire.ConfigError, match="Expected a source"):
         read([1])
+
+
+@apart
+def test_parts_mds_and_images_are_rows(tmp_path):
+    for source, records in write_each_kind(tmp_path):
+        assert by_column(read(source, tasks=1).take_all()) == by_column(records)

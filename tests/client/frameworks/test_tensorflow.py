@@ -7,6 +7,7 @@ import pytest
 
 import shardwire
 from support.apart import Apart
+from support.part_files import by_column, plain, write_each_kind
 from support.shards import write_shards
 from support.small_datasets import (
     DOCUMENTS,
@@ -298,3 +299,10 @@ def test_keras_fit_learns_from_a_table(tmp_path):
     )
     assert int(model.optimizer.iterations) == len(plan)
     assert history.history["acc"][-1] > 0.9
+
+
+@apart
+def test_parts_mds_and_images_are_dicts_of_tensors(tmp_path):
+    for source, records in write_each_kind(tmp_path):
+        _, batch = whole(source)
+        assert {key: plain(each.numpy()) for key, each in batch.items()} == by_column(records)

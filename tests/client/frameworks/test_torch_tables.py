@@ -9,6 +9,7 @@ import torch
 
 import shardwire
 from shardwire.torch import DataLoader
+from support.part_files import by_column, plain, write_each_kind
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:torch.utils.data._utils.collate")
 
@@ -146,3 +147,9 @@ def test_rows_with_other_columns_are_named_and_not_cut_to_fit(tmp_path, step):
     both = shardwire.concat([shardwire.open(path, columns="id"), shardwire.open(path)][::step])
     with pytest.raises(shardwire.ConfigError, match="'extra'"):
         next(iter(DataLoader(both, batch_size=2, shuffle=False)))
+
+
+def test_parts_mds_and_images_are_batched_by_column(tmp_path):
+    for source, records in write_each_kind(tmp_path):
+        batch = only_batch(source, batch_size=3)
+        assert {key: plain(each) for key, each in batch.items()} == by_column(records)

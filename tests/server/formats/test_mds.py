@@ -12,6 +12,7 @@ import zstandard
 import shardwire
 from shardwire import ConfigError, CorruptDataError
 from shardwire.cli.records import for_inspection
+from support.commands import run, succeeds
 from support.part_files import COMPRESSORS, write_mds
 
 TEXT = [("text", "str", None)]
@@ -219,3 +220,14 @@ def test_a_value_that_does_not_fit_its_encoding_names_its_column(tmp_path, read,
     write_mds(tmp_path, [("x", encoding, None)], [[(stored,)]])
     with pytest.raises(CorruptDataError, match="column 'x' does not fit"):
         read(tmp_path)
+
+
+def test_check_finds_each_damaged_shard_and_a_snapshot_opens(tmp_path, read):
+    paths = write_mds(tmp_path / "mds", TEXT, SHARDS * 2, "zstd", hashes=True)
+    succeeds("snapshot", tmp_path / "mds", "--output", tmp_path / "a.snapshot")
+    assert read(tmp_path / "a.snapshot") == ROWS * 2
+    paths[0].write_bytes(b"cut")
+    flip(paths[2], 20)
+    result = run("check", tmp_path / "mds")
+    named = [path.name.encode() in result.stdout + result.stderr for path in paths]
+    assert result.returncode and named == [True, False, True, False]

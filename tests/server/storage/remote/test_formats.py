@@ -7,6 +7,7 @@ import bagz
 import pytest
 
 import shardwire
+from support.part_files import tar_of, write_mds
 from support.shards import make_records
 from support.store_proxy import Proxy
 from support.uploads import copy, epoch, upload
@@ -92,3 +93,27 @@ def test_anonymous_access_needs_no_credentials(moto, monkeypatch):
     with pytest.raises(shardwire.AuthError, match="anonymous=true"):
         shardwire.open(f"s3://{bucket}/a.pkl", **moto.options)
     assert list(shardwire.open(f"s3://{bucket}/a.pkl", anonymous=True, **moto.options)) == [7]
+
+
+def test_a_tar_is_indexed_in_a_few_requests_and_only_once(seaweed, tmp_path):
+    members = [(f"{number}.bin", record * 10) for number, record in enumerate(RECORDS)]
+    address = f"s3://{seaweed.bucket({'a.tar': tar_of(members)})}/"
+    with Proxy(seaweed) as proxy:
+        options = {"cache_dir": tmp_path, "cache_size": 0, **proxy.options}
+        shardwire.open(address, **options).close()
+        assert len(proxy.requests) < len(members) / 5
+        proxy.forget()
+        source = shardwire.open(address, **options)
+        assert proxy.fetched < 1 << 20
+        assert source[77] == {"__key__": "77", "bin": members[77][1]}
+
+
+@pytest.mark.parametrize("compression", [None, "zstd"])
+def test_opening_mds_does_not_download_the_samples(seaweed, compression, tmp_path):
+    write_mds(tmp_path, [("data", "bytes", None)], [list(zip(RECORDS))], compression)
+    address = f"s3://{copy(seaweed, tmp_path)}"
+    with Proxy(seaweed) as proxy:
+        source = shardwire.open(address, cache_dir=tmp_path / "cache", **proxy.options)
+        assert proxy.fetched < 200_000
+        plan = shardwire.Plan(source, 50, shuffle="blocks")
+        assert list(source.stream(plan)) == [[{"data": RECORDS[at]} for at in it] for it in plan]
