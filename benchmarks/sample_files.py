@@ -23,7 +23,7 @@ from benchmarks.loaders_contenders import CORES, environment
 from benchmarks.report import TIMES, Row, ratios, spread
 
 # What a sample's larger part is like: its bytes, the samples, and a batch's samples.
-SIZES = {"2 KB": (2_000, 20_000, 256), "100 KB": (100_000, 2_000, 64)}
+SIZES = {"2 KB": (2_000, 10_000, 256), "100 KB": (100_000, 2_000, 64)}
 SHARDS, SHUFFLE_BUFFER, QUICK_SHARE = 8, 1000, 10
 HIDDEN = shutil.ignore_patterns(".*")
 PEERS = {"tar": "webdataset", "MDS": "Mosaic"}

@@ -5,7 +5,7 @@ import json
 import struct
 import zipfile
 from collections.abc import Callable, Mapping
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import msgspec
@@ -88,6 +88,7 @@ def decode_parts(
     return parts
 
 
+@cache
 def _known(image_mode: str | None, allow_pickle: bool) -> dict[str, Callable[[bytes], Any]]:
     groups: dict[str, Callable[[bytes], Any]] = {
         "jpg jpeg png webp bmp gif ppm pgm tif tiff image": partial(_image, image_mode),
