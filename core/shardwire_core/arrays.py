@@ -58,3 +58,10 @@ def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:
 def locate_in(starts: Ints, indices: Ints) -> tuple[Ints, Ints]:
     pieces = np.searchsorted(starts, indices, side="right") - 1
     return pieces, indices - starts[pieces]
+
+
+def scaled(values: Ints, times: int, over: int, plus: int = 0) -> Ints:
+    """Computes `(values * times + plus) // over` for `plus < over`, however large the product."""
+    fits = int(values.max(initial=1)) * times + over < 2**63
+    exact = ((values if fits else values.astype(object)) * times + plus) // over
+    return exact.astype(np.int64, copy=False)

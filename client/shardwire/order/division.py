@@ -6,7 +6,7 @@ because a block that two of its own shared would be fetched twice.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -158,6 +158,13 @@ class Division:
         moved = ((0, order),) if (np.diff(places) < 0).any() else ()
         return type(self)(np.ones_like(records), records, self.sizes[stretches[begins]], moved)
 
+    def thinned(self, before: Callable[[Ints], Ints]) -> Self:
+        """Its blocks, with only some records left. `before` counts those below each place."""
+        stretches = np.repeat(np.arange(len(self.counts)), self.counts)
+        records = np.diff(before(starts_of(self.records[stretches])))
+        each = type(self)(np.ones_like(records), records, self.sizes[stretches])
+        return each._taken(np.flatnonzero(records))
+
     def sliced(self, picks: range) -> Self:
         """Its blocks, with only the records of a range left in them. It lists no records."""
         if not picks:
@@ -172,10 +179,7 @@ class Division:
             return span
         if len(picks) <= span.blocks:
             return span.selected(picks.step * np.arange(len(picks)))
-        stretches = np.repeat(np.arange(len(span.counts)), span.counts)
-        records = np.diff(-(-starts_of(span.records[stretches]) // picks.step))
-        each = type(self)(np.ones_like(records), records, span.sizes[stretches])
-        return each._taken(np.flatnonzero(records))
+        return span.thinned(lambda places: -(-places // picks.step))
 
     def _from(self, place: int) -> Self:
         """Leaves out the records before `place`. A block that is cut is still fetched whole."""

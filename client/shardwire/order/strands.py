@@ -76,15 +76,15 @@ class Strands:
             keys = keys.ravel()[:1]
         else:
             keys = np.broadcast_to(keys, positions.shape).ravel()
-        keys = _draw(self._key, keys)
+        keys = draw(self._key, keys)
         stretches, within = self._stretches_at(self._in_sequence(flat, keys), keys)
         division = self.division
         records = division.records[stretches]
         slots, offsets = np.divmod(within, records)
         firsts = division.starts[stretches]
-        block_keys = _draw(_draw(keys, _BLOCKS), firsts)
+        block_keys = draw(draw(keys, _BLOCKS), firsts)
         firsts += _shuffled(slots, division.counts[stretches], block_keys) * records
-        firsts += _shuffled(offsets, records, _draw(_draw(keys, _RECORDS), firsts))
+        firsts += _shuffled(offsets, records, draw(draw(keys, _RECORDS), firsts))
         return division.indices_at(firsts).reshape(positions.shape)
 
     @lazy
@@ -98,15 +98,15 @@ class Strands:
         rounds, extra = divmod(length, count)
         steps, turns = np.divmod(positions, count)
         last = steps == rounds  # only the `extra` longer strands take part in that round
-        strands = _shuffled(turns, np.where(last, extra, count), _draw(keys, _TURNS))
+        strands = _shuffled(turns, np.where(last, extra, count), draw(keys, _TURNS))
         strands[last] = ((strands[last] + 1) * count - 1) // max(extra, 1)
         longer_before = strands * extra // count
         sizes = rounds + (strands + 1) * extra // count - longer_before
         # Strands begin at different places in their blocks, so that downloads are staggered.
-        phases = _below(_draw(_draw(keys, _PHASES), strands), length // self.division.blocks)
+        phases = below(draw(draw(keys, _PHASES), strands), length // self.division.blocks)
         within = (steps.view(np.uint64) + phases.view(np.uint64)) % sizes.view(np.uint64)
         at: Ints = strands * rounds + longer_before + within.view(np.int64)
-        at -= _below(_draw(keys, _SHIFT), length)
+        at -= below(draw(keys, _SHIFT), length)
         at[at < 0] += length
         return at
 
@@ -125,13 +125,13 @@ class Strands:
         kept: dict[int, tuple[Ints, Ints]] = vars(self).get("_orders", {})
         if (found := kept.get(int(key[0]))) is None:
             lengths = np.diff(self.division.starts)
-            order = np.argsort(_draw(_draw(key, _STRETCHES), np.arange(len(lengths))))
+            order = np.argsort(draw(draw(key, _STRETCHES), np.arange(len(lengths))))
             found = order, starts_of(lengths[order])
             vars(self)["_orders"] = dict([*list(kept.items())[-1:], (int(key[0]), found)])
         return found
 
 
-def _draw(keys: Hashes, numbers: int | Ints | Hashes) -> Hashes:
+def draw(keys: Hashes, numbers: int | Ints | Hashes) -> Hashes:
     """Computes output number `numbers` of SplitMix64, started from `keys`."""
     drawn: Hashes = keys + np.atleast_1d(numbers).astype(np.uint64) * _GOLDEN
     drawn ^= drawn >> np.uint64(30)
@@ -142,8 +142,8 @@ def _draw(keys: Hashes, numbers: int | Ints | Hashes) -> Hashes:
     return drawn
 
 
-def _below(hashes: Hashes, bound: int) -> Ints:
-    return (hashes % np.uint64(bound)).view(np.int64)
+def below(hashes: Hashes, bound: int | Ints) -> Ints:
+    return (hashes % np.asarray(bound, np.uint64)).view(np.int64)
 
 
 def _shuffled(values: Ints, lengths: Ints, keys: Hashes) -> Ints:

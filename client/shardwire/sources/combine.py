@@ -7,10 +7,8 @@ from fractions import Fraction
 from shardwire.order.blocks import Blocks, Shuffle, checked_shuffle
 from shardwire.order.order import MAX_LENGTH
 from shardwire.sources.source import Source
-from shardwire.sources.tokens import TokenSource
 from shardwire.views.joined import Concatenated
 from shardwire.views.mixed import Mixed
-from shardwire.views.view import View
 from shardwire_core.arguments import checked_integer
 from shardwire_core.errors import ConfigError
 
@@ -21,11 +19,10 @@ def concat(sources: Iterable[Source]) -> Source:
     A plan shuffles them all together, unless one is a mix. Then it reads them in turn: each mix in
     its own order, and the sources between two mixes shuffled together.
     """
-    sources = sources if isinstance(sources, Source) else list(sources)
-    views = _views(sources)
+    parts = _checked(sources)
+    views = [part._view for part in parts]
     _integer("The total length", sum(view.length for view in views))
-    are_tokens = all(isinstance(source, TokenSource) for source in sources)
-    return (TokenSource if are_tokens else Source)(Concatenated(views))
+    return parts[0]._joined(parts, Concatenated(views))
 
 
 class Mix(Source):
@@ -73,7 +70,7 @@ def mix(
     With `shuffle="blocks"` or a `Blocks`, each source is read in block order, with a whole window
     of its own. A mix that goes on from `start` needs the same `seed` and `shuffle`.
     """
-    views, setting = _views(sources), checked_shuffle(shuffle)
+    views, setting = [part._view for part in _checked(sources)], checked_shuffle(shuffle)
     if not setting:
         raise ConfigError("A mix always shuffles its sources, so shuffle cannot be False.")
     blocks = setting if isinstance(setting, Blocks) else None
@@ -91,17 +88,16 @@ def mix(
     return Mix(Mixed(views, shares, length, checked_integer("seed", seed), taken, blocks))
 
 
-def _views(sources: Iterable[Source]) -> list[View]:
+def _checked(sources: Iterable[Source]) -> list[Source]:
     if isinstance(sources, Source):
         raise ConfigError("Expected a list of sources, but got one source; write [source].")
-    views = []
-    for source in sources:
+    listed = list(sources)
+    for source in listed:
         if not isinstance(source, Source):
             raise ConfigError(f"Expected shardwire sources, but got a {type(source).__name__}.")
-        views.append(source._view)
-    if not views:
+    if not listed:
         raise ConfigError("The list of sources is empty; give at least one.")
-    return views
+    return listed
 
 
 def _one_each(name: str, values: object, default: int, count: int) -> list[object]:

@@ -4,7 +4,7 @@ import copy
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
@@ -17,6 +17,7 @@ from shardwire.order.plan import Plan
 from shardwire.prefetch.coalesce import Coalescer
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream
 from shardwire.prefetch.window import MOST_SPAN_RECORDS
+from shardwire.sources import selection
 from shardwire.sources.grain_stats import record_read
 from shardwire.transport.stats import summary
 from shardwire.views.bucketed import Buckets
@@ -30,7 +31,7 @@ from shardwire.views.view import View, checked_for, count_wait, innermost_first,
 from shardwire_core.arguments import checked_flag, checked_integer
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError
-from shardwire_core.indices import Indices, checked_index, checked_indices
+from shardwire_core.indices import Indices, checked_index
 from shardwire_core.per_process import PerProcess
 from shardwire_core.threads import Group, submit
 from shardwire_protos.content import joined_content
@@ -211,17 +212,40 @@ class Source:
         """
         if not callable(function) or not (on_error is None or callable(on_error)):
             raise TypeError("map takes functions: function(record) and on_error(record, error).")
-        mapped = copy.copy(self)
-        Source.__init__(mapped, Mapped(self._view, function, on_error))
-        return mapped
+        return self._over(Mapped(self._view, function, on_error))
 
-    def select(self, indices: Indices) -> "Source":
-        """Makes a source of the records at `indices`, kept at 8 bytes each unless a range."""
-        if isinstance(indices, range) and indices:
-            ends = sorted((indices[0], indices[-1]))
-            if ends[0] >= 0 and ends[1] < self._length:
-                return self._picked(Runs.of(indices))
-        return self._picked(checked_indices(indices, self._length, self.name))
+    def select(self, indices: Indices | Iterable[bool]) -> "Source":
+        """Makes a source of the records at `indices`, or of those where a mask of bools is true.
+
+        The indices are kept at 8 bytes each, unless they are a range.
+        """
+        return self._picked(selection.selected(indices, self._length, self.name))
+
+    def filter(self, function: Callable[[Any], object], cache_key: str | None = None) -> "Source":
+        """Reads every record once, now, and selects those for which `function(record)` is true.
+
+        The fingerprint comes from the indices kept. With a `cache_key`, they are stored for this
+        data, and later calls read nothing: change it whenever `function` or an earlier map changes.
+        """
+        return self._picked(selection.filtered(self, function, cache_key))
+
+    def split(
+        self,
+        fractions: Iterable[float],
+        seed: int = 0,
+        key: Callable[[Any], str | bytes | SupportsIndex] | None = None,
+        cache_key: str | None = None,
+    ) -> list["Source"]:
+        """Divides the records at random into parts, each in this source's order.
+
+            train, validation = source.split([0.98, 0.02])
+
+        Without `key` it reads nothing, sizes are exact, and `fractions` may be counts instead.
+        With `key` it reads every record once, as `filter` does, and a hash of `key(record)` decides
+        the part: records with one key stay together, and in their part as the data grows.
+        """
+        parts = selection.parts(self, fractions, seed, key, cache_key)
+        return [self._picked(picks) for picks in parts]
 
     def _picked(self, picks: Picks) -> "Source":
         return Source(Selected(self._view, picks))
@@ -272,6 +296,16 @@ class Source:
         )
         documents = documents_of(self._view, lengths, "bucketed")
         return Source(Buckets(documents, tokens, size, checked_integer("seed", seed)))
+
+    def _joined(self, sources: Sequence["Source"], view: View) -> "Source":
+        """Makes the source of `view`, a concatenation of `sources`, of which this is the first."""
+        return Source(view)
+
+    def _over(self, view: View) -> Self:
+        """Makes a source with this one's methods, and the records of `view`."""
+        other = copy.copy(self)
+        Source.__init__(other, view)
+        return other
 
     def stats(self) -> dict[str, Any]:
         """Says what this process has fetched and how long it waited, in all and by endpoint.

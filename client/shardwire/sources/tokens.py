@@ -7,7 +7,7 @@ a selection or a concatenation, it is the documents end to end. Ranges and windo
 import json
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -133,6 +133,10 @@ class TokenSource(Source):
                 "is a selection or a concatenation. Split the dataset first."
             )
         return self._view
+
+    def _joined(self, sources: Sequence[Source], view: View) -> Source:
+        are_tokens = all(isinstance(source, TokenSource) for source in sources)
+        return TokenSource(view) if are_tokens else Source(view)
 
     def _labels(self) -> list[str]:
         labels: list[str] = json.loads(self._dataset.description.details.get("labels", b"[]"))

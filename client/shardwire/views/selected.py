@@ -1,4 +1,4 @@
-"""Reads some records of another view: a slice, a selection or runs of them."""
+"""Reads some records of another view: a slice, a selection or a part of a split."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from shardwire.order.division import Division
+from shardwire.order.split import Part
 from shardwire.views.origins import Origin
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, locate_in, starts_of
@@ -51,7 +52,7 @@ class Runs:
         return b"runs" + np.array([self.step, *self.firsts, *self.lengths], "<i8").tobytes()
 
 
-Picks: TypeAlias = Runs | Ints  # some indices of another view
+Picks: TypeAlias = Runs | Part | Ints  # some indices of another view
 
 
 class Selected:
@@ -75,7 +76,9 @@ class Selected:
         whole, picks = self._parent.division, self._picks
         if isinstance(picks, Runs):
             return Division.joined([whole.sliced(run) for run in picks.ranges() or [range(0)]])
-        return whole.selected(picks)
+        if isinstance(picks, Part) and not whole.moved:
+            return whole.thinned(picks.before)
+        return whole.selected(picks[np.arange(self.length)])
 
     def leaves(self, indices: Ints) -> Iterator[tuple[Leaf, Ints]]:
         if self.mixed or not self._is_sparse:
@@ -111,7 +114,7 @@ def _mixed_within(mixed: tuple[range, ...], picks: Picks) -> tuple[range, ...]:
     if isinstance(picks, Runs):
         steps = np.array([picks.step if len(picks.firsts) == 1 else 0])
     else:
-        steps = np.diff(picks)
+        steps = np.diff(picks[np.arange(len(picks))])
     if (steps == 1).all():
         moved = [(each.start - first, each.stop - first) for each in mixed]
     elif (steps == -1).all():

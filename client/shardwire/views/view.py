@@ -8,10 +8,12 @@ import threading
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
+import numpy as np
+
 from shardwire.order.division import Division
 from shardwire.transport.stats import add_wait
 from shardwire.views.origins import Origin
-from shardwire_core.arrays import Ints
+from shardwire_core.arrays import Ints, groups
 from shardwire_core.errors import CorruptDataError, DatasetChangedError, ShardwireError
 from shardwire_core.indices import Indices, checked_indices
 from shardwire_protos.fetch import Records
@@ -77,6 +79,29 @@ class Routing(View, Protocol):
 
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
         """Returns which parent has each record, and at which of its indices."""
+
+
+def in_datasets(view: View, indices: Ints) -> Iterator[tuple[View, Ints, Ints]]:
+    """Yields the views that make these records, each with their positions and its own indices."""
+    waiting = [(view, np.arange(len(indices)), indices)]
+    while waiting:
+        view, positions, own = waiting.pop()
+        if isinstance(view, Routing):
+            parts, local = view.route(own)
+            waiting += [
+                (view.parents[part], positions[at], local[at]) for part, at in groups(parts)
+            ]
+        else:
+            yield view, positions, own
+
+
+def stored_at(view: View, indices: Ints) -> tuple[Ints, Ints]:
+    """Returns which of `view.datasets` holds each of these whole records, and at which index."""
+    numbers = {id(dataset): number for number, dataset in enumerate(view.datasets)}
+    datasets, stored = np.empty_like(indices), np.empty_like(indices)
+    for dataset, positions, own in in_datasets(view, indices):
+        datasets[positions], stored[positions] = numbers[id(dataset)], own
+    return datasets, stored
 
 
 def checked_for(view: View, indices: Indices) -> Ints:

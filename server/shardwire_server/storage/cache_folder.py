@@ -2,10 +2,10 @@
 
 import errno
 import logging
-import os
 import tempfile
 from pathlib import Path
 
+from shardwire_core.cache import wanted_folder as wanted_folder
 from shardwire_core.errors import ConfigError
 from shardwire_core.temporary import temporary_folder
 
@@ -15,12 +15,6 @@ _INDEXES_MODE, _DATA_MODE = 0o711, 0o700
 
 _log = logging.getLogger(__name__)
 _stand_ins: dict[Path, Path] = {}
-
-
-def wanted_folder(chosen: str | None, part: str) -> Path:
-    """Returns a part of the chosen cache, or else the user's. It may be read-only, or missing."""
-    user = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "shardwire")
-    return Path(os.path.expanduser(chosen or os.environ.get("SHARDWIRE_CACHE_DIR") or user), part)
 
 
 def cache_folder(chosen: str | None, part: str) -> Path:

@@ -1,0 +1,182 @@
+"""Works out which records `select`, `filter` and `split` keep."""
+
+import bisect
+import contextlib
+import itertools
+import logging
+import math
+import numbers
+import warnings
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+from fractions import Fraction
+from pathlib import Path
+from reprlib import repr as brief
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import xxhash
+
+from shardwire.order.split import Part
+from shardwire.views.mixed import Mixed
+from shardwire.views.selected import Picks, Runs
+from shardwire.views.view import innermost_first
+from shardwire_core.arguments import as_integer, checked_integer
+from shardwire_core.arrays import Bytes, Ints
+from shardwire_core.cache import wanted_folder
+from shardwire_core.errors import ConfigError
+from shardwire_core.indices import checked_indices
+from shardwire_core.progress import if_long
+from shardwire_core.replacement import Replacement
+from shardwire_protos.description import fingerprint_of
+
+if TYPE_CHECKING:
+    from shardwire.sources.source import Source
+
+_MOST_PARTS = 256  # a record's part is kept in one byte
+_SUM_TOLERANCE = 1e-6  # lets fractions of float32, or thirds, add up to 1
+_CACHE_VERSION = b"selection-1"
+
+_log = logging.getLogger("shardwire")
+
+
+def selected(wanted: Any, length: int, name: str) -> Picks:
+    """Checks indices, or turns a mask into them."""
+    if isinstance(wanted, range):
+        if wanted and min(wanted[0], wanted[-1]) >= 0 and max(wanted[0], wanted[-1]) < length:
+            return Runs.of(wanted)
+        return checked_indices(wanted, length, name)
+    if not isinstance(wanted, np.ndarray | str | bytes):
+        if hasattr(wanted, "tolist"):  # torch, JAX, pandas and Arrow
+            wanted = wanted.tolist()
+        elif hasattr(wanted, "__array__"):  # a column of an Arrow table
+            wanted = np.asarray(wanted)
+        elif isinstance(wanted, Iterable):
+            wanted = list(wanted)
+    if isinstance(wanted, list) and wanted and set(map(type, wanted)) <= {bool, np.bool_}:
+        wanted = np.array(wanted)
+    if not (isinstance(wanted, np.ndarray) and wanted.dtype == np.bool_):
+        return checked_indices(wanted, length, name)
+    if wanted.shape != (length,):
+        raise ConfigError(
+            f"A mask needs one entry for each of the {length:,} records of {name!r}, but this one "
+            f"has the shape {wanted.shape}."
+        )
+    return np.flatnonzero(wanted)
+
+
+def filtered(source: "Source", keep: Callable[[Any], object], cache_key: str | None) -> Ints:
+    if not callable(keep):
+        raise TypeError(f"filter takes a function, not {brief(keep)}; pass a mask to select.")
+    kept = _labels(source, lambda record: bool(keep(record)), "Filtering", "", cache_key)
+    return np.flatnonzero(kept)
+
+
+def parts(
+    source: "Source",
+    fractions: Iterable[float],
+    seed: int,
+    key: Callable[[Any], object] | None,
+    cache_key: str | None,
+) -> Sequence[Picks]:
+    shares, seed = _shares(fractions, None if key else len(source)), checked_integer("seed", seed)
+    ends = list(itertools.accumulate(shares))
+    picks: Sequence[Picks]
+    if key is None:
+        if any(isinstance(view, Mixed) for view in innermost_first(source._view)):
+            raise ConfigError(
+                "A mix repeats records, so a split of it could put one record in two parts. Split "
+                "each source, then mix the parts."
+            )
+        borders = [0, *(math.floor(end * len(source) + Fraction(1, 2)) for end in ends)]
+        sizes = [stop - start for start, stop in itertools.pairwise(borders)]
+        picks = [Part(sizes, number, seed) for number in range(len(sizes))]
+    elif callable(key):
+        borders = [math.floor(end * 2**64) for end in ends]
+        labels = _labels(
+            source,
+            lambda record: bisect.bisect_right(borders, _hash(key(record), seed)),
+            "Splitting",
+            f"{borders}/{seed}",
+            cache_key,
+        )
+        picks = [np.flatnonzero(labels == number) for number in range(len(shares))]
+    else:
+        raise TypeError(f"key must be a function, as in lambda row: row['id'], not {brief(key)}.")
+    for number, (share, part) in enumerate(zip(shares, picks, strict=True)):
+        if share and not len(part):
+            cause = " It has few keys, or was split by this key and seed before." if key else ""
+            warnings.warn(
+                f"Part {number} gets none of the {len(source):,} records.{cause}",
+                stacklevel=3,
+            )
+    return picks
+
+
+def _shares(fractions: object, length: int | None) -> list[Fraction]:
+    """Reads fractions that add up to 1, or counts that add up to `length`."""
+    given = list(fractions) if isinstance(fractions, Iterable) else []
+    if all(isinstance(each, numbers.Real) and 0 <= float(each) < math.inf for each in given):
+        exact = [Fraction(str(each + 0)) for each in given]  # so that 0.1 is a tenth
+        total = sum(exact)
+        counts = total == length and all(each.denominator == 1 for each in exact)
+        if len(exact) > _MOST_PARTS:
+            raise ConfigError(f"A split has at most {_MOST_PARTS} parts, not {len(exact):,}.")
+        if total and (counts or abs(total - 1) < _SUM_TOLERANCE):
+            return [each / total for each in exact]
+    or_counts = "" if length is None else f", or counts that add up to {length:,}"
+    raise ConfigError(
+        f"split takes fractions that add up to 1, such as [0.98, 0.02]{or_counts}, not "
+        f"{brief(fractions)}."
+    )
+
+
+def _hash(key: object, seed: int) -> int:
+    if (number := as_integer(key)) is not None:
+        key = str(number)
+    if isinstance(key, str):
+        key = key.encode(errors="surrogatepass")
+    if not isinstance(key, bytes | bytearray | memoryview):
+        raise TypeError(f"A split's key must be a str, bytes or an integer, not {brief(key)}.")
+    return xxhash.xxh3_64_intdigest(key, seed % 2**64)
+
+
+def _labels(
+    source: "Source", label: Callable[[Any], int], work: str, settings: str, cache_key: str | None
+) -> Bytes:
+    """Returns a byte for each record, from the cache or else by reading them all."""
+    path = None
+    if cache_key is not None:
+        if not isinstance(cache_key, str) or not cache_key:
+            raise ConfigError(f"cache_key must be a str such as 'long-v1', not {brief(cache_key)}.")
+        identity = repr((work, settings, cache_key, source.fingerprint, source.content_hash))
+        path = wanted_folder(None, "selections") / fingerprint_of(_CACHE_VERSION, identity.encode())
+        with contextlib.suppress(OSError, zlib.error):
+            if len(stored := zlib.decompress(path.read_bytes())) == len(source):
+                return np.frombuffer(stored, np.uint8)
+    labels = bytearray()
+    with if_long(f"{work} {source.name}", len(source)) as advance:
+        for each in source.map(label):
+            labels.append(each)
+            advance(1)
+    if path:
+        try:
+            _store(path, zlib.compress(labels, 1))
+        except OSError as error:
+            _log.warning(
+                "Cannot keep %r in the cache (%s); set SHARDWIRE_CACHE_DIR.", cache_key, error
+            )
+    return np.frombuffer(labels, np.uint8)
+
+
+def _store(path: Path, data: bytes) -> None:
+    if not path.is_absolute() and path.parts[0] == "~":
+        raise OSError("this user has no home folder")
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    new = Replacement(str(path))
+    try:
+        new.file.write(data)
+        new.finish()
+    except BaseException:
+        new.abandon()
+        raise
