@@ -13,6 +13,7 @@ import subprocess
 import sysconfig
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ import shardwire
 from benchmarks import datasets, harness
 from benchmarks.report import TIMES, Row, ratios, spread
 
-JSONL_BYTES, QUICK_JSONL_BYTES = 512 << 20, 16 << 20
+JSONL_BYTES, QUICK_JSONL_BYTES = 256 << 20, 16 << 20
 FILES, BATCH_SIZE = 4, 256
 LONGEST_TEXT = 4000  # characters, which makes a line about as long as one of C4
 PEERS_ENVIRONMENT = {
@@ -62,23 +63,19 @@ def run(settings: harness.Settings) -> Iterator[Row]:
             f"{TIMES} the speed of wc -l",
             at_least=0.5,
         )
-    for workload in datasets.VARIED, datasets.MEDIUM, datasets.LARGE:
-        records = datasets.generate(workload, settings)
-        files = harness.in_fresh_process(write_tfrecords, records)
-        setups = {
-            "shardwire": (streaming, files, workload.batch_size),
-            "tf.data": (tf_data, files, workload.batch_size),
-        }
-        timings = harness.race(setups, settings.rounds)
-        yield harness.rate_row(f"TFRecord, {workload}: tf.data, in order", timings["tf.data"])
-        measure = f"TFRecord, {workload}, shuffled"
-        yield harness.rate_row(measure, timings["shardwire"], timings["tf.data"], "tf.data", 1)
-        if workload is datasets.MEDIUM:
-            yield reopening("TFRecord", files, settings)
-            files = harness.in_fresh_process(write_array_records, records)
-            yield reopening("ArrayRecord", files, settings)
-            timings = harness.race({"": (streaming, files, BATCH_SIZE)}, settings.rounds)
-            yield harness.rate_row(f"ArrayRecord, {workload}, shuffled", timings[""])
+    with harness.spawned(tf_data) as tensorflow:  # one process, since its import is slow
+        for workload in datasets.VARIED, datasets.MEDIUM, datasets.LARGE:
+            records, size = datasets.generate(workload, settings), workload.batch_size
+            files = tensorflow(records, None)
+            with harness.spawned(streaming, files, size) as stream:
+                calls = {"shardwire": stream, "tf.data": partial(tensorflow, files, size)}
+                timings = harness.alternate(calls, settings.rounds)
+            yield harness.rate_row(f"TFRecord, {workload}: tf.data, in order", timings["tf.data"])
+            measure = f"TFRecord, {workload}, shuffled"
+            yield harness.rate_row(measure, timings["shardwire"], timings["tf.data"], "tf.data", 1)
+    yield reopening("TFRecord", files, settings)
+    records = datasets.generate(datasets.MEDIUM, settings)
+    yield reopening("ArrayRecord", harness.in_fresh_process(write_array_records, records), settings)
 
 
 def milliseconds(seconds: Any) -> str:
@@ -114,12 +111,6 @@ def write_jsonl(settings: harness.Settings) -> tuple[list[Path], list[Path]]:
     return plain, packed
 
 
-def write_tfrecords(records: datasets.Dataset) -> list[Path]:
-    import tensorflow as tf
-
-    return _write_shards(records, "tfrecord", tf.io.TFRecordWriter)
-
-
 def write_array_records(records: datasets.Dataset) -> list[Path]:
     from array_record.python.array_record_module import ArrayRecordWriter
 
@@ -128,11 +119,13 @@ def write_array_records(records: datasets.Dataset) -> list[Path]:
 
 def _write_shards(records: datasets.Dataset, suffix: str, writer_for: Any) -> list[Path]:
     paths = [records.path.with_suffix(f".{number}.{suffix}") for number in range(FILES)]
+    every = records.reader().read()
     for number, path in enumerate(paths):
         with contextlib.closing(writer_for(str(path))) as writer:
-            for record in records.reader().read()[number::FILES]:
+            for record in every[number::FILES]:
                 writer.write(record)
-    os.sync()
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
     return paths
 
 
@@ -143,8 +136,8 @@ def cache_for(files: list[Path], name: str, empty: bool = False) -> Path:
     return folder
 
 
-def shuffled(source: shardwire.Source, batch_size: int, epochs: int = 1) -> Iterator[list[Any]]:
-    return harness.streamed(source, shardwire.Plan(source, batch_size, seed=0, epochs=epochs))
+def shuffled(source: shardwire.Source, batch_size: int) -> Iterator[list[Any]]:
+    return harness.streamed(source, shardwire.Plan(source, batch_size, seed=0))
 
 
 @contextlib.contextmanager
@@ -216,12 +209,18 @@ def streaming(files: list[Path], batch_size: int) -> Iterator[Callable[[], harne
 
 
 @contextlib.contextmanager
-def tf_data(files: list[Path], batch_size: int) -> Iterator[Callable[[], harness.Timing]]:
-    """Batches stay tensors, which spares tf.data the making of Python's objects."""
+def tf_data() -> Iterator[Callable[..., Any]]:
+    """Given records and no batch size, writes their files. Given those, times reading them.
+
+    Batches stay tensors, which spares tf.data the making of Python's objects.
+    """
     import tensorflow as tf
 
+    def call(given: Any, batch_size: int | None) -> Any:
+        if batch_size is None:
+            return _write_shards(given, "tfrecord", tf.io.TFRecordWriter)
+        records = tf.data.TFRecordDataset(list(map(str, given)))
+        return harness.time_batches(records.batch(batch_size).prefetch(tf.data.AUTOTUNE))
+
     harness.warm_allocator()
-    records = tf.data.TFRecordDataset(list(map(str, files)))
-    batches = records.batch(batch_size).prefetch(tf.data.AUTOTUNE)
-    harness.time_batches(batches)
-    yield lambda: harness.time_batches(batches)
+    yield call

@@ -4,8 +4,8 @@ An index is numbers as `index_files` stores them, then a JSON trailer, the trail
 XXH3-64 of all before it. The trailer names the version and what was scanned. One that does not
 match, for any reason, is simply built again, so an index never needs a migration.
 
-Of several processes that need one index, one scans while the others wait. Where the cache folder is
-read-only, its indexes are used, and those that it lacks go to a temporary folder.
+Of several processes that need one index, one scans, and the others take other files first. Where
+the cache folder is read-only, its indexes are used, and those that it lacks go to a temporary one.
 """
 
 import contextlib
@@ -180,7 +180,9 @@ def _no_eviction(folder: Path) -> Iterator[None]:
 def _build(data: Files, missing: dict[int, _Index], scan: Scan, host: Host) -> None:
     stopped = threading.Event()
 
-    def build(file: int, index: _Index, advance: Advance) -> None:
+    def build(file: int, advance: Advance, wait: bool) -> bool:
+        index = missing[file]
+
         def advance_or_stop(amount: int) -> None:
             if stopped.is_set():
                 raise _Interrupted
@@ -191,19 +193,24 @@ def _build(data: Files, missing: dict[int, _Index], scan: Scan, host: Host) -> N
             data.check_unchanged(np.array([file]))
             return notes
 
-        with _build_lock(index.path, lambda: advance_or_stop(0)) as partial:
+        with _build_lock(index.path, lambda: advance_or_stop(0), wait) as partial:
+            if partial is None:
+                return False
             if index.is_current():  # another process has built it meanwhile
                 advance(int(data.sizes[file]))
             else:
                 mode = no_wider_than([data.paths[file]], partial.parent) & ~0o022
                 index.write(partial, mode, checked_scan)
+        return True
 
     with host.progress("Indexing", int(data.sizes[list(missing)].sum())) as advance:
         threads = _MOST_THREADS if data.remote else min(_MOST_THREADS, max(2, os.cpu_count() or 1))
         pool = ThreadPoolExecutor(threads, "shardwire-scan")
         try:
-            for built in [pool.submit(build, *each, advance) for each in missing.items()]:
-                built.result()
+            left = list(missing)
+            for wait in False, True:  # so that processes which open together divide the files
+                built = [pool.submit(build, file, advance, wait) for file in left]
+                left = [file for file, each in zip(left, built, strict=True) if not each.result()]
         finally:
             stopped.set()
             pool.shutdown(cancel_futures=True)
@@ -232,8 +239,8 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _build_lock(path: Path, between_tries: Callable[[], None]) -> Iterator[Path]:
-    """Waits for other builders of an index, and gives the name to write it under.
+def _build_lock(path: Path, between_tries: Callable[[], None], wait: bool) -> Iterator[Path | None]:
+    """Gives the name to write an index under, or None if another builds it and `wait` is false.
 
     A lock ends with its process, so a killed one leaves nothing in the way. It only saves work:
     where there is none to be had, each builder writes a file of its own.
@@ -241,14 +248,16 @@ def _build_lock(path: Path, between_tries: Callable[[], None]) -> Iterator[Path]
     with contextlib.ExitStack() as stack:
         try:
             lock = stack.enter_context(path.with_suffix(".lock").open("ab"))
+            partial: Path | None = None
             while True:
                 between_tries()
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    partial = path.with_suffix(".partial")
+                if partial or not wait:
                     break
                 time.sleep(_LOCK_POLL_SECONDS)
             stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a child forked meanwhile shares it
-            partial = path.with_suffix(".partial")
         except OSError:
             partial = path.with_suffix(f".{uuid.uuid4().hex}.partial")
         yield partial

@@ -306,3 +306,21 @@ def test_parts_mds_and_images_are_dicts_of_tensors(tmp_path):
     for source, records in write_each_kind(tmp_path):
         _, batch = whole(source)
         assert {key: plain(each.numpy()) for key, each in batch.items()} == by_column(records)
+
+
+@apart
+def test_examples_that_tensorflow_wrote_parse_to_its_own_values(tmp_path):
+    import tensorflow as tf
+
+    example = tf.train.Example()
+    example.features.feature["b"].bytes_list.value.extend([b"\xff\0", b""])
+    example.features.feature["f"].float_list.value.extend([0.1, -3e38])
+    example.features.feature["é"].int64_list.value.extend([-(2**63), 2**63 - 1])
+    with tf.io.TFRecordWriter(str(tmp_path / "a.tfrecord"), "ZLIB") as writer:
+        writer.write(example.SerializeToString())
+    [found] = shardwire.open(tmp_path / "a.tfrecord").map(shardwire.parse_example)
+    assert {key: list(values) for key, values in found.items()} == {
+        "b": [b"\xff\0", b""],
+        "f": list(example.features.feature["f"].float_list.value),
+        "é": [-(2**63), 2**63 - 1],
+    }

@@ -251,6 +251,19 @@ def test_a_racing_process_waits_and_uses_the_others_index(cache):
     assert (loaded.notes, loaded.counts.tolist(), cache.scans) == ([{"by": "builder"}], [10_000], 0)
 
 
+def test_files_that_another_process_scans_are_left_for_last(cache, monkeypatch):
+    def scan(file, emit, advance):
+        builder.stdin.close()  # which ends its scan
+        return {"by": "test"}
+
+    monkeypatch.setattr(indexes, "_MOST_THREADS", 1)
+    (other := cache.data.with_name("other")).write_bytes(b"d")
+    with cache.builder() as builder:
+        data, host = LocalFiles([str(cache.data), str(other)]), Host(cache_dir=str(cache.folder))
+        loaded = indexes.load_indexes(data, ["", ""], scan, host)
+    assert loaded.notes == [{"by": "builder"}, {"by": "test"}]
+
+
 def test_a_killed_builder_leaves_nothing_in_the_way(cache):
     with cache.builder():
         assert cache.files("partial") and not cache.files("index")
