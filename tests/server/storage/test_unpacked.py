@@ -84,7 +84,7 @@ def test_a_corpus_that_fits_is_unpacked_once_and_once_more_if_it_is_evicted(
 @pytest.mark.parametrize(
     ("name", "shuffle", "cache", "most"),
     [
-        ("whole", Blocks("12MiB"), 40, 5.5),
+        ("whole", Blocks("12MiB"), 40, 6),  # the open blocks come up at both ends of an epoch
         ("whole", False, 72, 5.5),  # hints run 32 MiB ahead of stored order
         ("frames", Blocks("12MiB"), 40, 2),
     ],
