@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import zstandard
 from isal import isal_zlib
+from isal.igzip_lib import IsalError
 
 from shardwire_core.errors import CorruptDataError
 
@@ -88,7 +89,7 @@ def unpacked(
                     on_member(taken - len(step), given)
                 try:
                     out = member.decompress(step)
-                except (isal_zlib.error, zstandard.ZstdError, OSError) as error:
+                except (IsalError, zstandard.ZstdError, OSError) as error:
                     raise CorruptDataError(
                         f"{label} does not unpack before byte {taken:,} ({error})."
                     ) from None

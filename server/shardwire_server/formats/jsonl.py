@@ -131,7 +131,8 @@ def _places(marks: Mask) -> Ints:
     eights = np.packbits(marks)
     [some] = (eights != 0).nonzero()
     [bits] = np.unpackbits(eights[some]).view(np.bool_).nonzero()
-    return some[bits >> 3] << 3 | bits & 7
+    places: Ints = some[bits >> 3] << 3 | bits & 7
+    return places
 
 
 def _filled(text: Bytes, breaks: Ints) -> Mask:
