@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import zstandard
 from isal import isal_zlib
-from isal.igzip_lib import IsalError
 
 from shardwire_core.errors import CorruptDataError
 
@@ -33,6 +32,7 @@ GZIP = Codec(lambda: isal_zlib.decompressobj(32 + isal_zlib.MAX_WBITS), 64 << 10
 ZSTD = Codec(
     lambda: zstandard.ZstdDecompressor(max_window_size=_ZSTD_WINDOW_BYTES).decompressobj(), 4 << 10
 )
+_FAILURES: Any = isal_zlib.error, zstandard.ZstdError, OSError  # the last is that of bz2
 _MAGIC = {
     rb"\x1f\x8b\x08": GZIP,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": ZSTD,  # pzstd starts with a frame to be skipped
@@ -89,7 +89,7 @@ def unpacked(
                     on_member(taken - len(step), given)
                 try:
                     out = member.decompress(step)
-                except (IsalError, zstandard.ZstdError, OSError) as error:
+                except _FAILURES as error:
                     raise CorruptDataError(
                         f"{label} does not unpack before byte {taken:,} ({error})."
                     ) from None
