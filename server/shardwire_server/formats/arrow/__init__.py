@@ -54,6 +54,8 @@ FORMAT = Format(
     ArrowOptions,
     _open,
     _list_shards,
+    marker="state.json",
     is_table=True,
+    yields=True,
     recognizes=_recognizes,
 )

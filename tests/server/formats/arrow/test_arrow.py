@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.feather
+import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
@@ -284,6 +285,14 @@ def test_a_hint_asks_for_the_bytes_of_its_rows(monkeypatch):
     reader = Dataset("a", Listing(spec_from_value("a.arrow")), Host())._reader
     reader.hint(np.array([0, 0]), np.array([9, 2]), np.array([10, 6]))
     assert np.frombuffer(b"".join(asked), np.int64).tolist() == [9, 2, 3, 4, 5]
+
+
+def test_a_stray_file_does_not_change_a_folders_format():
+    save("d", NUMBERS)
+    np.save("d/weights.npy", [1])
+    write(NUMBERS[:1], "t/preview.feather")
+    pq.write_table(NUMBERS, "t/0.parquet")
+    assert list(shardwire.open("d")) == list(shardwire.open("t")) == NUMBERS.to_pylist()
 
 
 def test_reopening_does_not_scan(monkeypatch):
