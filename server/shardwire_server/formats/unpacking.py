@@ -4,10 +4,8 @@ The one pass that finds a compressed file's records also leaves it unpacked in t
 there is room. Offsets in its index count unpacked bytes.
 """
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -79,7 +77,6 @@ def scan_unpacked(
     cache = partial(disk_cache, host.cache_dir, host.cache_size)
     scanning: PerProcess[Pieces] = PerProcess()
     kept = int(data.remote * data.sizes.sum())
-    spare_core = len(data.paths) < (os.cpu_count() or 1)
     hashed = not data.remote and data.sizes.sum() <= FULLY_HASHED_BYTES
 
     def keeping(file: int, chunks: Iterator[bytes], layout: Notes) -> Iterator[bytes]:
@@ -108,7 +105,7 @@ def scan_unpacked(
         if scan_plain and not codec_for(sample(data, file)[SAMPLE_SIZE_BYTES:]):
             return {**scan_plain(file, emit, advance), "layout": None}
         digest = xxhash.xxh3_64() if hashed else None
-        head, chunks = with_head(_ahead(reported()) if spare_core else reported())
+        head, chunks = with_head(reported())
         if codec := codec_for(head):
             layout = {"size": 0, "starts": starts, "gzip": codec is GZIP}
             chunks = keeping(file, unpacked(chunks, codec, path, note_member), layout)
@@ -137,15 +134,6 @@ def scan_unpacked(
     ranges = RangeReader(files, files.sizes, indexes.files, np.zeros_like(lengths), gaps)
     fingerprints = np.array(each_file(data, fingerprint), np.uint64)
     return Scanned(data, ranges, indexes, lengths, fingerprints, _blocks(ranges, lengths, layouts))
-
-
-def _ahead(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Reads each chunk on another thread while the one before it is scanned."""
-    with ThreadPoolExecutor(1, "shardwire-scan") as pool:
-        coming = pool.submit(next, chunks, b"")
-        while chunk := coming.result():
-            coming = pool.submit(next, chunks, b"")
-            yield chunk
 
 
 def _blocks(ranges: RangeReader, lengths: Ints, layouts: list[Layout | None]) -> NaturalBlocks:
