@@ -73,3 +73,10 @@ def test_reads_go_on_when_the_decoding_process_dies(path):
     source = shardwire.open(path)
     arrayrecord._child.peek()[0]._process.kill()
     assert source[7] == RECORDS[7]
+
+
+def test_the_block_order_keeps_groups_whole(tmp_path):
+    write_array_record(tmp_path / "a.array_record", [bytes(10_000)] * 100, "group_size:30")
+    write_array_record(tmp_path / "b.array_record", RECORDS)
+    blocks = shardwire.open(tmp_path)._view.description.blocks
+    assert (blocks.shards.tolist(), blocks.records.tolist()) == ([0] * 4, [30, 30, 30, 10])
