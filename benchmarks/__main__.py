@@ -23,6 +23,7 @@ SUITES = (
     "faults",
     "greedy",
     "tokens",
+    "packing",
     "pickles",
     "record_files",
     "s3",

@@ -13,6 +13,7 @@ require("transformers")
 import json
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,7 @@ from shardwire.order.blocks import Shuffle, checked_shuffle
 from shardwire.sources.source import Source
 from shardwire.torch import DataLoader
 from shardwire.torch.masks import MaskingCollator, apply_batched_mask
-from shardwire.torch.packs import ShapedCollator, collate_packed
+from shardwire.torch.packs import ShapedCollator, collate_packed, collate_uneven
 from shardwire_core.errors import ConfigError
 
 __all__ = ["Trainer", "collate_packed"]
@@ -116,13 +117,13 @@ class Trainer(transformers.Trainer):
     def _get_collator_with_removed_columns(
         self, data_collator: Callable[..., Any], description: str | None = None
     ) -> Callable[..., Any]:
-        collate = super()._get_collator_with_removed_columns(data_collator, description)
+        is_plain = data_collator is transformers.default_data_collator
+        padding = partial(collate_uneven, data_collator) if is_plain else data_collator
+        collate = super()._get_collator_with_removed_columns(padding, description)
         if not self._takes("label_mask"):
             sees_masks = not self.args.remove_unused_columns
             collate = MaskingCollator(collate, sees_masks, self._takes("labels"))
-        is_stock = data_collator is transformers.default_data_collator or (
-            type(data_collator) is transformers.DataCollatorWithPadding
-        )
+        is_stock = is_plain or type(data_collator) is transformers.DataCollatorWithPadding
         return ShapedCollator(collate, data_collator, is_stock)
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ default_collate_fn_map[Object] = lambda objects, **_: list(objects)
 def collate(records: list[Any]) -> Any:
     """Batches records, for a loader that has no `collate_fn`."""
     if any(isinstance(record, Bucket) for record in records):
-        return _collate_padded(only_bucket(records))
+        return collate_padded(only_bucket(records))
     if all(isinstance(record, dict) and _are_ids(record.get("input_ids")) for record in records):
         return _collate_tokens(records)
     if all(type(record) is dict for record in records):
@@ -44,7 +44,7 @@ def only_bucket(records: list[Any]) -> list[Any]:
     return list(records[0])
 
 
-def _collate_padded(records: list[Any]) -> Any:
+def collate_padded(records: list[Any]) -> Any:
     """Pads each array that is as long as its record's ids, and adds an `attention_mask`."""
     if not all(isinstance(record, Mapping) and "input_ids" in record for record in records):
         return collate(records)

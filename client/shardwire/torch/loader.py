@@ -27,8 +27,11 @@ from shardwire.torch.position import Position
 from shardwire.torch.ranks import Ranks
 from shardwire.torch.reader import Reader, check_streamable
 from shardwire.torch.workers import Workers
+from shardwire.views.bucketed import holds_buckets
 from shardwire_core.arguments import checked_flag, checked_integer
 from shardwire_core.errors import ConfigError
+
+_BATCH_SIZE = 256
 
 
 class DataLoader:
@@ -42,6 +45,7 @@ class DataLoader:
     at a time: after a newer one has begun, or the position was moved, an iterator raises.
 
     Args:
+        batch_size: 256 by default, or 1 for a bucketed source, whose records are batches.
         tail: As in `Plan`. The default is "pad", but an unshuffled loader without `with_info`
             gives each record once, in equal numbers of non-empty batches, or refuses.
         rank: The data-parallel rank. It and `world_size` default to those of `group` or
@@ -65,7 +69,7 @@ class DataLoader:
     def __init__(
         self,
         source: Source,
-        batch_size: int = 256,
+        batch_size: int | None = None,
         shuffle: Shuffle = True,
         seed: int = 0,
         tail: Tail | None = None,
@@ -95,6 +99,8 @@ class DataLoader:
         batch_sampler: None = None,
     ) -> None:
         check_streamable(source, max_bytes)
+        if batch_size is None:
+            batch_size = 1 if holds_buckets(source._view) else _BATCH_SIZE
         if sampler is not None or batch_sampler is not None:
             name = "batch_sampler" if sampler is None else "sampler"
             raise ConfigError(

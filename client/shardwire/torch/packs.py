@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from shardwire.records.packs import IGNORED_LABEL, Bucket
-from shardwire.torch.assembly import Collate, only_bucket
+from shardwire.torch.assembly import Collate, collate_padded, only_bucket
 from shardwire_core.errors import ConfigError
 
 _KEYS = ("input_ids", "position_ids", "segment_ids", "label_mask")
@@ -50,6 +50,13 @@ def collate_packed(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         "max_length_k": longest,
         "use_cache": False,
     }
+
+
+def collate_uneven(collate: Collate, records: list[Any]) -> Any:
+    """Pads tokens of several lengths, which `collate` cannot, and leaves it everything else."""
+    tokens = all(isinstance(record, Mapping) and "input_ids" in record for record in records)
+    uneven = tokens and len({len(record["input_ids"]) for record in records}) > 1
+    return (collate_padded if uneven else collate)(records)
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from shardwire.records.packs import Bucket, ids_of
 from shardwire.views.documents import Documents, GivenDocuments, read_grouped
 from shardwire.views.origins import Origin
 from shardwire.views.recent import RecentLayouts
-from shardwire.views.view import Leaf, View
+from shardwire.views.view import Leaf, View, innermost_first
 from shardwire_core.arrays import Ints, locate_in, starts_of
 from shardwire_core.errors import ConfigError
 from shardwire_core.lazy import lazy
@@ -168,3 +168,7 @@ class Buckets:
         turns = Permutation(len(bounds) - 1, self._seed, f"{fitting.BUCKETS}/turns")
         buckets = turns.take(np.arange(turns.length), pool)
         return _Pool(members[order], np.stack([bounds[buckets], bounds[buckets + 1]], axis=1))
+
+
+def holds_buckets(view: View) -> bool:
+    return any(isinstance(each, Buckets) for each in innermost_first(view))

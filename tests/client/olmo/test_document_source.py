@@ -272,6 +272,6 @@ def test_label_is_the_datasets_name_unless_given(random_sources, tmp_path):
 
 def test_source_without_token_ranges_is_refused(random_sources, train_paths, tmp_path):
     tokens, _ = random_sources("uint8")
-    for source in (shardwire.open(train_paths), tokens.windows(8), tokens[:3], "a.npy"):
-        with pytest.raises(shardwire.ConfigError, match="takes a dataset of the tokens format"):
+    for source in (shardwire.open(train_paths), tokens.windows(8), tokens.map(dict), "a.npy"):
+        with pytest.raises(shardwire.ConfigError, match="takes the documents of token files"):
             document_source(source, tmp_path)
