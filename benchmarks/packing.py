@@ -126,7 +126,7 @@ def _served(name: str, path: Path) -> Iterator[Callable[[], float]]:
         tokens = sum(np.count_nonzero(record["input_ids"]) for record in source)
         if not 0 <= int(_lengths(len(documents)).sum()) - tokens < LENGTH:
             raise RuntimeError(f"The records of {name} do not hold the file's tokens.")
-        plan = shardwire.Plan(source, BATCH_SIZE, epochs=EPOCHS, tail="uneven")
+        plan = shardwire.Plan(source, BATCH_SIZE, epochs=EPOCHS, tail="exact")
         # A view of its own, so that each round lays out its packs.
         yield lambda: _rate(EPOCHS * tokens, harness.streamed(VIEWS[name](documents), plan))
 

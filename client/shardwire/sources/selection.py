@@ -1,16 +1,12 @@
 """Works out which records `select`, `filter` and `split` keep."""
 
 import bisect
-import contextlib
 import itertools
-import logging
 import math
 import numbers
 import warnings
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
-from pathlib import Path
 from reprlib import repr as brief
 from typing import TYPE_CHECKING, Any
 
@@ -23,11 +19,10 @@ from shardwire.views.selected import Picks, Runs
 from shardwire.views.view import innermost_first
 from shardwire_core.arguments import as_integer, checked_integer
 from shardwire_core.arrays import Bytes, Ints
-from shardwire_core.cache import wanted_folder
+from shardwire_core.cache import remembered
 from shardwire_core.errors import ConfigError
 from shardwire_core.indices import checked_indices
 from shardwire_core.progress import if_long
-from shardwire_core.replacement import Replacement
 from shardwire_protos.description import fingerprint_of
 
 if TYPE_CHECKING:
@@ -36,8 +31,6 @@ if TYPE_CHECKING:
 _MOST_PARTS = 256  # a record's part is kept in one byte
 _SUM_TOLERANCE = 1e-6  # lets fractions of float32, or thirds, add up to 1
 _CACHE_VERSION = b"selection-1"
-
-_log = logging.getLogger("shardwire")
 
 
 def selected(wanted: Any, length: int, name: str) -> Picks:
@@ -145,38 +138,19 @@ def _labels(
     source: "Source", label: Callable[[Any], int], work: str, settings: str, cache_key: str | None
 ) -> Bytes:
     """Returns a byte for each record, from the cache or else by reading them all."""
-    path = None
-    if cache_key is not None:
-        if not isinstance(cache_key, str) or not cache_key:
-            raise ConfigError(f"cache_key must be a str such as 'long-v1', not {brief(cache_key)}.")
-        identity = repr((work, settings, cache_key, source.fingerprint, source.content_hash))
-        path = wanted_folder(None, "selections") / fingerprint_of(_CACHE_VERSION, identity.encode())
-        with contextlib.suppress(OSError, zlib.error):
-            if len(stored := zlib.decompress(path.read_bytes())) == len(source):
-                return np.frombuffer(stored, np.uint8)
-    labels = bytearray()
-    with if_long(f"{work} {source.name}", len(source)) as advance:
-        for each in source.map(label):
-            labels.append(each)
-            advance(1)
-    if path:
-        try:
-            _store(path, zlib.compress(labels, 1))
-        except OSError as error:
-            _log.warning(
-                "Cannot keep %r in the cache (%s); set SHARDWIRE_CACHE_DIR.", cache_key, error
-            )
-    return np.frombuffer(labels, np.uint8)
 
+    def read() -> bytes:
+        labels = bytearray()
+        with if_long(f"{work} {source.name}", len(source)) as advance:
+            for each in source.map(label):
+                labels.append(each)
+                advance(1)
+        return bytes(labels)
 
-def _store(path: Path, data: bytes) -> None:
-    if not path.is_absolute() and path.parts[0] == "~":
-        raise OSError("this user has no home folder")
-    path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    new = Replacement(str(path))
-    try:
-        new.file.write(data)
-        new.finish()
-    except BaseException:
-        new.abandon()
-        raise
+    if cache_key is None:
+        return np.frombuffer(read(), np.uint8)
+    if not isinstance(cache_key, str) or not cache_key:
+        raise ConfigError(f"cache_key must be a str such as 'long-v1', not {brief(cache_key)}.")
+    identity = repr((work, settings, cache_key, source.fingerprint, source.content_hash))
+    name = fingerprint_of(_CACHE_VERSION, identity.encode())
+    return np.frombuffer(remembered("selections", name, repr(cache_key), read), np.uint8)

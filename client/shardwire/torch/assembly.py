@@ -7,7 +7,7 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 import torch
 from numpy.random.bit_generator import ISpawnableSeedSequence
-from torch.utils.data import default_collate
+from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils.collate import default_collate_fn_map
 
 from shardwire.order.plan import Plan
@@ -32,6 +32,14 @@ def collate(records: list[Any]) -> Any:
     if all(type(record) is dict for record in records):
         return collate_column(records)
     return default_collate(records)
+
+
+def collate_alone(function: Collate | None, records: list[Any]) -> Any:
+    """Makes a batch of one record: a bucket, or what a map has made of one."""
+    [record] = records
+    if function:
+        return function(record)
+    return collate_padded(record) if isinstance(record, list) else default_convert(record)
 
 
 def only_bucket(records: list[Any]) -> list[Any]:

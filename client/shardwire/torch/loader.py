@@ -9,7 +9,7 @@ import itertools
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from reprlib import repr as brief
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -20,7 +20,7 @@ from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
 from shardwire.sources.combine import is_mix
 from shardwire.sources.source import Source
 from shardwire.torch.accelerate import note_length_asked
-from shardwire.torch.assembly import Augment, Collate, assemble, collate
+from shardwire.torch.assembly import Augment, Collate, assemble, collate, collate_alone
 from shardwire.torch.lightning import join_loop
 from shardwire.torch.passes import Pass, Passes
 from shardwire.torch.position import Position
@@ -45,7 +45,8 @@ class DataLoader:
     at a time: after a newer one has begun, or the position was moved, an iterator raises.
 
     Args:
-        batch_size: 256 by default, or 1 for a bucketed source, whose records are batches.
+        batch_size: By default 256. But a record of a bucketed source is then a batch by itself:
+            `collate_fn` gets its list of records, and by default pads their tokens.
         tail: As in `Plan`. The default is "pad", but an unshuffled loader without `with_info`
             gives each record once, in equal numbers of non-empty batches, or refuses.
         rank: The data-parallel rank. It and `world_size` default to those of `group` or
@@ -69,7 +70,7 @@ class DataLoader:
     def __init__(
         self,
         source: Source,
-        batch_size: int | None = None,
+        batch_size: int | Literal["auto"] = "auto",
         shuffle: Shuffle = True,
         seed: int = 0,
         tail: Tail | None = None,
@@ -99,8 +100,6 @@ class DataLoader:
         batch_sampler: None = None,
     ) -> None:
         check_streamable(source, max_bytes)
-        if batch_size is None:
-            batch_size = 1 if holds_buckets(source._view) else _BATCH_SIZE
         if sampler is not None or batch_sampler is not None:
             name = "batch_sampler" if sampler is None else "sampler"
             raise ConfigError(
@@ -120,10 +119,12 @@ class DataLoader:
             checked_integer("prefetch_factor", prefetch_factor, least=1)
         if drop_last and tail not in (None, "pad", "drop"):
             raise ConfigError(f"drop_last=True means tail='drop', not {tail!r}; pass only one.")
+        if batch_size in ("auto", None) and holds_buckets(source._view):
+            batch_size, collate_fn = 1, functools.partial(collate_alone, collate_fn)
         make_plan = functools.partial(
             Plan,
             source,
-            batch_size=batch_size,
+            batch_size=_BATCH_SIZE if batch_size == "auto" else batch_size,
             seed=seed,
             shuffle=shuffle,
             epochs=sys.maxsize,  # None would refuse an epoch without batches

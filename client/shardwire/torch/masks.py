@@ -39,7 +39,7 @@ class MaskingCollator:
             and _has_plain_labels(batch)
             and (self.takes_labels or "labels" in batch)
         ):
-            wanted = torch.ones_like(places)
+            wanted = torch.full_like(places, "labels" in batch)  # or padding would be learned
             wanted[places] = torch.cat(masks)
             return _with_masked_labels(batch, wanted)
         if self.sees_masks:

@@ -77,7 +77,7 @@ class Buckets:
         if max_tokens is None:
             self._starts = starts_of(-(-np.diff(self._pool_starts) // usual))
         else:
-            self._starts = starts_of(self._count_buckets())
+            self._starts = starts_of(documents.remember(definition, self._count_buckets))
         self.length = self.reach = int(self._starts[-1])
         self._recent: PerProcess[RecentLayouts[_Pool]] = PerProcess()
 

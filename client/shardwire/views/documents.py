@@ -24,8 +24,11 @@ from shardwire.views.origins import Origin, cut_origins
 from shardwire.views.selected import Selected
 from shardwire.views.view import MESSAGE_BYTES, View, innermost_first
 from shardwire_core.arrays import Ints, groups, locate_in, numbers_in, starts_of
+from shardwire_core.cache import remembered
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.lazy import lazy
+from shardwire_core.progress import if_long
+from shardwire_protos.description import fingerprint_of
 from shardwire_protos.fetch import Records, Units
 
 # Documents whose offsets are fetched at once: 1 MiB on the wire.
@@ -63,8 +66,19 @@ class Documents(ABC):
 
     def lengths(self) -> Iterator[Ints]:
         """Yields every length, `DOCUMENTS_AT_ONCE` at a time."""
-        for indices in in_blocks(self.view.length):
-            yield self.find(indices, threading.Event())[1]
+        with if_long(f"Measuring {self.view.name}", self.view.length) as advance:
+            for indices in in_blocks(self.view.length):
+                yield self.find(indices, threading.Event())[1]
+                advance(len(indices))
+
+    def remember(self, what: str, count: Callable[[], Ints]) -> Ints:
+        """Runs a pass over the lengths, unless the cache has its result from an earlier start."""
+        if self.view.length <= DOCUMENTS_AT_ONCE:
+            return count()
+        parts = what.encode(), self.view.fingerprint.encode(), self.identity
+        name, label = fingerprint_of(b"counts-1", *parts), f"the counts of {self.view.name!r}"
+        kept = remembered("counts", name, label, lambda: count().astype("<i8").tobytes())
+        return np.frombuffer(kept, "<i8")
 
     @property
     def stride(self) -> int:
@@ -78,8 +92,11 @@ class Documents(ABC):
         return self._marks()
 
     def _marks(self) -> Ints:
+        return starts_of(self.remember(f"tokens/{self.stride}", self._sums))
+
+    def _sums(self) -> Ints:
         sums = [np.add.reduceat(some, range(0, len(some), self.stride)) for some in self.lengths()]
-        return starts_of(np.concatenate([np.zeros(0, np.int64), *sums]))
+        return np.concatenate([np.zeros(0, np.int64), *sums])
 
     @property
     def count(self) -> int:

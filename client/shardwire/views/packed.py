@@ -75,7 +75,7 @@ class Packs:
             packs = documents.count // length
             self._starts = np.append(np.arange(0, packs, fitting.group_packs(length)), packs)
         else:
-            self._starts = starts_of(self._count_packs())
+            self._starts = starts_of(documents.remember(definition, self._count_packs))
         self.length = self.reach = int(self._starts[-1])
         self._recent: PerProcess[RecentLayouts[_Layout]] = PerProcess()
 

@@ -125,3 +125,9 @@ def test_the_loader_pads_each_bucket(documents, workers):
 def test_the_loader_refuses_to_join_buckets(documents):
     with pytest.raises(ConfigError, match="batch size to 1"):
         next(iter(DataLoader(documents.bucketed(64), batch_size=2)))
+
+
+def test_a_collate_function_gets_the_records_of_one_bucket(documents):
+    buckets = documents.bucketed(batch_size=4)
+    assert sorted(DataLoader(buckets, collate_fn=len)) == [2, 4, 4]
+    assert sorted(DataLoader(buckets.map(len))) == [2, 4, 4]

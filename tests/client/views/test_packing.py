@@ -208,6 +208,25 @@ def test_a_file_that_is_one_document_is_read_a_piece_at_a_time(tmp_path):
     assert source.stats()["bytes"] < 1000
 
 
+@pytest.mark.parametrize(
+    "make", [lambda s: s.packed(64), lambda s: s[::-1].packed(64, True), lambda s: s.bucketed(64)]
+)
+def test_a_second_start_fetches_no_lengths_unless_the_cache_is_damaged(tmp_path, monkeypatch, make):
+    monkeypatch.setenv("SHARDWIRE_CACHE_DIR", str(tmp_path / "cache"))
+    (np.arange(200_000, dtype=np.uint16) % 7 // 3).tofile(tmp_path / "0.bin")
+
+    def start():
+        source = opened(tmp_path, format="tokens", dtype="uint16", eos_token_id=0)
+        return len(make(source)), source.stats()["bytes"] > 1 << 20
+
+    length, measured = start()
+    assert measured
+    assert start() == (length, False)
+    for path in (tmp_path / "cache" / "counts").iterdir():
+        path.write_bytes(path.read_bytes()[:-1])
+    assert start() == (length, True)
+
+
 def tokenized(row):
     ids = [ord(letter) for letter in row["text"]]
     return {"input_ids": ids, row["key"]: [-100 * (row["key"] == "labels"), *ids[1:]]}
