@@ -153,11 +153,13 @@ def _convert_for_litdata(shards: list[Path], place: Place) -> None:
 @contextlib.contextmanager
 def _litdata_loader(place: Place, cache: Path, setup: Setup) -> Iterator[tuple[Any, float]]:
     litdata = _litdata()
+    # The two windows belong together: alone, the first would decode 256 records for each one.
+    whole_chunks = {"item_shuffle_window": "full", "batch_decode": "all"}
     dataset = litdata.StreamingDataset(
         place.address,
         cache_dir=str(cache),
         shuffle=True,
-        item_shuffle_window="full" if setup.order == WHOLE_CHUNKS else None,
+        **(whole_chunks if setup.order == WHOLE_CHUNKS else {}),
         max_cache_size=place.scale.cache_bytes,
         max_pre_download=PRE_DOWNLOAD_CHUNKS,
         storage_options={"endpoint_url": place.endpoint},

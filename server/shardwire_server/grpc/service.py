@@ -25,10 +25,10 @@ from shardwire_protos.methods import ERROR_METADATA, SERVICE
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.catalog.datasets import Catalog
 from shardwire_server.grpc.get import prepare_get
-from shardwire_server.serving import metrics
 from shardwire_server.serving.fetch import Fetch
 from shardwire_server.serving.memory import COPIES, Hold
 from shardwire_server.serving.reads import LOADING_SECONDS, Reads, Reply
+from shardwire_server.serving.stats import stats
 
 # gRPC drops a call whose metadata exceeds 8 KiB, and the text is in it twice, escaped.
 _LONGEST_ERROR_BYTES = 1500
@@ -107,7 +107,7 @@ class Service:
         return await self._reads.answer(("Hint", message), peer, prepare) or answer
 
     async def _stats(self, message: bytes, peer: str) -> bytes:
-        return sealed(metrics.stats(self._totals()).SerializeToString(), seed_for(message))
+        return sealed(stats(self._totals()).SerializeToString(), seed_for(message))
 
     def _handler(
         self, name: str, call: Callable[[bytes, str], Awaitable[Reply | bytes]]

@@ -19,6 +19,8 @@ from shardwire_server.process.shared_state import Worker
 
 # Longer than a server's own grace for running calls.
 _STOP_SECONDS = 15.0
+# A server multiplies no matrices, and these threads would spin while it starts.
+_NO_BLAS_THREADS = {"OPENBLAS_NUM_THREADS": "1"}
 
 
 class Child:
@@ -38,7 +40,7 @@ class Child:
             [sys.executable, "-P", "-m", "shardwire_server.process.child_main"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env={**QUIET_GRPC, **os.environ},
+            env={**QUIET_GRPC, **_NO_BLAS_THREADS, **os.environ},
             start_new_session=True,
             pass_fds=[worker.descriptor] if worker else (),
         )

@@ -10,13 +10,13 @@ import time
 
 from shardwire_core.errors import ShardwireError
 from shardwire_core.progress import if_long
-from shardwire_server.config.settings import Listening
 
 _PARENT_POLL_SECONDS = 0.2
 
 
 def main() -> None:
     gc.disable()  # imports leave little garbage, and looking for it takes a tenth of their time
+    from shardwire_server.config.settings import Listening
     from shardwire_server.process.main import run, run_worker
 
     gc.freeze()

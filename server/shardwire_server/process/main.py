@@ -28,7 +28,6 @@ from shardwire_server.process.shared_state import DATASETS, SharedState, Worker
 from shardwire_server.process.supervisor import supervise
 from shardwire_server.process.worker import prepare_process, serve
 from shardwire_server.serving import auth, connections, logs
-from shardwire_server.serving.metrics import serve_metrics
 
 _log = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -74,6 +73,8 @@ def run(
         settings = _reserve(settings, reservations)
         metrics = None
         if (port := settings.metrics_port) is not None:
+            from shardwire_server.serving.metrics import serve_metrics  # slow to import
+
             serve_metrics(ports.listen(addresses, port, False, "metrics_port"), state.totals)
             metrics = connections.address(settings.host, port)
         if settings.workers > 1:

@@ -1,8 +1,7 @@
-"""Shows a server's totals: to Prometheus over HTTP, and as the reply to a Stats call."""
+"""Shows a server's totals to Prometheus, over HTTP."""
 
 import socket
 import threading
-import time
 from collections.abc import Callable, Iterable, Iterator
 from http.server import ThreadingHTTPServer
 
@@ -14,10 +13,9 @@ from prometheus_client.utils import floatToGoString
 
 from shardwire_core import errors
 from shardwire_core.counters import LATENCY_BOUNDS, Key, Totals
-from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server.serving.stats import READS
 
-_READS = ("Fetch", "Get")
-_METHODS = (*_READS, "Describe", "Stats")
+_METHODS = (*READS, "Describe", "Stats")
 
 # By their names in `counters`: the label if there is one, and what they count.
 _COUNTERS = {
@@ -84,23 +82,3 @@ class _Collector(Collector):
             buckets = list(zip(bounds, totals.latencies([method]), strict=True))
             latency.add_metric([method], buckets, totals.counts.get(("call_seconds", method), 0))
         yield latency
-
-
-def stats(totals: Totals) -> pb.StatsResponse:
-    now = time.time()
-    return pb.StatsResponse(
-        uptime_seconds=now - totals.levels.get(("start_timestamp_seconds",), now),
-        records=totals.count("records"),
-        bytes=totals.count("bytes"),
-        errors=totals.count("errors"),
-        cache_hits=totals.count("cache_hits"),
-        cache_misses=totals.count("cache_misses"),
-        store_requests=totals.count("store_requests"),
-        latency_bounds=LATENCY_BOUNDS,
-        latency_counts=totals.latencies(_READS),
-        idle_seconds={
-            key[1]: max(0.0, now - moment)
-            for key, moment in totals.levels.items()
-            if key[0] == "last_read_timestamp_seconds"
-        },
-    )
