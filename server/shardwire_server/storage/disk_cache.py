@@ -103,6 +103,13 @@ class DiskCache:
         """Tells whether there seems to be an entry, and counts that as a use."""
         return self.capacity > 0 and mark_used(self._path(key))
 
+    def release(self, key: int) -> None:
+        """Keeps an entry only for as long as there is room to spare."""
+        if self._mapped:
+            self._mapped.let_go(self._path(key))
+        if self.capacity:
+            entries.mark_spent(self._path(key))
+
     def read(self, key: int, size: int, ranges: Ranges) -> bool:
         """Fills each view from its offset in an entry of `size` bytes. False if it is absent."""
         if (entry := self.open(key)) is None:

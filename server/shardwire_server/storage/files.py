@@ -69,6 +69,14 @@ class Preloadable(Protocol):
         """Starts to bring ranges into the cache, in this order, and returns. It never fails."""
 
 
+@runtime_checkable
+class Releasable(Protocol):
+    """Files whose bytes take room in the cache, which what is decoded from them needs more."""
+
+    def release(self, files: Ints, starts: Ints, sizes: Ints) -> None:
+        """Has ranges that were preloaded evicted before anything else."""
+
+
 def each_file(
     files: Files, work: Callable[[int], _T], progress: Progress = silent, count: int | None = None
 ) -> list[_T]:

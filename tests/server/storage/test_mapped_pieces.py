@@ -15,7 +15,7 @@ from shardwire_server.storage.cache.entries import OpenEntry
 from shardwire_server.storage.disk_cache import disk_cache, key_for
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.cached import CachedPieces
-from shardwire_server.storage.remote.pieces import cut, hinted_pieces
+from shardwire_server.storage.remote.pieces import Piece, cut, hinted_pieces
 from support.waiting import eventually
 
 SIZE, PIECE = 3 << 19, 100_000
@@ -129,6 +129,17 @@ def test_reading_a_mapped_entry_keeps_it_from_eviction(tmp_path):
         if number % 4 == 0:
             time.sleep(0.01)  # a tick of the file system's clock
     assert not from_disk(cached, PIECE, 10)
+
+
+def test_a_released_piece_is_kept_until_room_is_needed_and_then_goes_first(tmp_path):
+    cached = cached_in(tmp_path, capacity=6 * PIECE)
+    pieces = [(at * PIECE, PIECE) for at in range(5)]
+    keep(cached, pieces)
+    cached.release(Piece(0, *pieces[3]))
+    cached.release(Piece(0, PIECE, PIECE - 1))  # which is not all of its entry
+    assert len(list(tmp_path.rglob("*.entry"))) == 5
+    cached.cache.write(key_for(0), bytes(PIECE))
+    assert [from_disk(cached, *piece) for piece in pieces] == [True, True, True, False, True]
 
 
 def test_with_every_slot_taken_only_a_needed_piece_replaces_another(tmp_path, monkeypatch):

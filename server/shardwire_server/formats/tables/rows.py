@@ -21,7 +21,7 @@ from shardwire_server.formats.tables import values
 from shardwire_server.formats.tables.decoding import MOST_QUEUED, Decoder, Group
 from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.storage.disk_cache import key_for
-from shardwire_server.storage.files import Files, Preloadable
+from shardwire_server.storage.files import Files, Preloadable, Releasable
 
 # Columns that lie this close are fetched together. Some writers put a column's metadata after it.
 _GAP_BYTES = 4 << 10
@@ -119,7 +119,8 @@ class RowReader:
         named = itertools.islice(self._groups_in(shards, firsts, lasts), MOST_QUEUED)
         decoder = self._decoder()
         wanted = list(filter(decoder.lacks, dict.fromkeys(named)))
-        self._preload(wanted)
+        if isinstance(self._files, Preloadable):
+            self._files.preload(*self._extents(wanted))
         decoder.queue(wanted)
 
     def _rows(self, shards: Ints, indices: Ints) -> Ints:
@@ -187,9 +188,12 @@ class RowReader:
         return self._decoders.get(lambda: Decoder(self._cache(), self._keys, self._decode))
 
     def _decode(self, group: Group) -> Iterator[pa.RecordBatch]:
-        self._preload([group])
+        if isinstance(self._files, Preloadable):
+            self._files.preload(*self._extents([group]))
         for batch in self._shards[group.shard].read(group.pages, self._schema):
             yield batch.append_column("", pa.array(_row_sizes(batch)))
+        if isinstance(self._files, Releasable):
+            self._files.release(*self._extents([group]))
 
     def _groups_in(self, shards: Ints, firsts: Ints, lasts: Ints) -> Iterator[Group]:
         """Yields the groups of runs of pages, which count over all shards."""
@@ -199,10 +203,8 @@ class RowReader:
                 yield Group(shard, pages := self._shards[shard].file.decoded_with(page))
                 page = pages.stop
 
-    def _preload(self, wanted: Sequence[Group]) -> None:
-        """Has the bytes of the chosen columns fetched, with one request for those that touch."""
-        if not isinstance(self._files, Preloadable):
-            return
+    def _extents(self, wanted: Sequence[Group]) -> tuple[Ints, Ints, Ints]:
+        """Returns the files, starts and sizes of the chosen columns, and joins those that touch."""
         ranges: list[list[int]] = []
         for shard, pages in wanted:
             if isinstance(file := self._shards[shard].file, HasExtents):
@@ -216,7 +218,7 @@ class RowReader:
                     else:
                         ranges.append([shard, start, start + size])
         files, starts, ends = np.array(ranges, np.int64).reshape(-1, 3).T
-        self._files.preload(files, starts, ends - starts)
+        return files, starts, ends - starts
 
 
 def _in_page(array: pa.Array, type: pa.DataType) -> pa.Array:

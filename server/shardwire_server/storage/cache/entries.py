@@ -20,6 +20,7 @@ _NUMBER_BYTES = 8  # of a checksum, and of the label
 _READ_ONLY = 0o400
 _AT_FDCWD, _UTIME_NOW, _UTIME_OMIT = -100, (1 << 30) - 1, (1 << 30) - 2
 _ACCESSED_NOW = (ctypes.c_long * 4)(0, _UTIME_NOW, 0, _UTIME_OMIT)
+_ACCESSED_NEVER = (ctypes.c_long * 4)(0, 0, 0, _UTIME_OMIT)
 
 # Where to copy from which offset.
 Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
@@ -135,6 +136,11 @@ def mark_used(path: str) -> bool:
     """Sets the time of access alone, which `os.utime` cannot do. False if there is no such file."""
     marked = quick_libc.utimensat(_AT_FDCWD, os.fsencode(path), _ACCESSED_NOW, 0) == 0
     return marked or ctypes.get_errno() != errno.ENOENT  # it may be another user's
+
+
+def mark_spent(path: str) -> None:
+    """Makes an entry the first to be evicted."""
+    quick_libc.utimensat(_AT_FDCWD, os.fsencode(path), _ACCESSED_NEVER, 0)
 
 
 def state_of(file: str | int) -> tuple[int, int, int] | None:

@@ -104,6 +104,12 @@ class MappedEntries:
             for number in set(slots.tolist()):
                 self._drop(number)
 
+    def let_go(self, path: str) -> None:
+        """Unmaps an entry that nobody is expected to read again."""
+        with self._lock:
+            if (number := self._slots.get(os.path.basename(path))) is not None:
+                self._drop(number)
+
     def _listen(self, watch: Watch) -> None:
         """Lets go of evicted entries also while nobody reads, or they would keep their space."""
         while True:

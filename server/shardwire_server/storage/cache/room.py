@@ -207,7 +207,7 @@ class Room:
                         status = entry.stat()
                     except FileNotFoundError:  # a reader has just found it damaged
                         continue
-                    used = max(status.st_mtime_ns, status.st_atime_ns)
+                    used = max(status.st_atime_ns, status.st_mtime_ns if indexes else 0)
                     yield used, on_disk(status.st_size), entry.path
 
     def _pause(self, error: OSError) -> None:

@@ -121,6 +121,13 @@ class CachedPieces:
                 with entry:
                     self._map(piece.file, entry, needed=True)
 
+    def release(self, piece: Piece) -> None:
+        """Has a piece evicted first, unless its entry holds more, which others may need."""
+        if entry := self.cache.open(key := self.key(piece)):
+            with entry:
+                if piece.holds(entry.label, entry.size):
+                    self.cache.release(key)
+
     def _read(self, file: int, entry: OpenEntry, ranges: Ranges, needed: bool) -> Ranges:
         holds = Piece(file, entry.label, entry.size).holds
         held = [(start - entry.label, into) for start, into in ranges if holds(start, len(into))]

@@ -113,6 +113,11 @@ class RemoteFiles:
         if any_of(absent := ~running.cached.mapped(parts)):
             run(running.downloads.queue(hinted_pieces(parts.only(absent), self.sizes)))
 
+    def release(self, files: Ints, starts: Ints, sizes: Ints) -> None:
+        cached = self._per_process.get(self._start).cached
+        for piece in hinted_pieces(cut(files, starts, sizes), self.sizes):
+            cached.release(piece)
+
     def _gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes, on_credit: bool) -> None:
         running, parts = self._per_process.get(self._start), cut(files, starts, sizes)
         count, missing, wanted = len(parts.sizes), 0, {}
