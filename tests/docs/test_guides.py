@@ -20,8 +20,12 @@ def quoted_words(*pages):
 
 @pytest.mark.parametrize("format", FORMATS.values(), ids=FORMATS)
 def test_every_format_suffix_and_option_is_in_a_guide(format):
-    wanted = {format.name, *format.suffixes, *names(format.options), *COMMON_OPTIONS}
-    assert wanted - quoted_words("formats.md", "stores.md") == set()
+    quoted = quoted_words("formats.md", "stores.md")
+    # A compound suffix may be given by its parts, as in "`.jsonl`, also with `.gz`".
+    parts = [
+        part for each in set(format.suffixes) - quoted for part in re.split(r"\b(?=\.|-i)", each)
+    ]
+    assert {format.name, *parts, *names(format.options), *COMMON_OPTIONS} - quoted == set()
 
 
 def test_every_order_is_specified():
