@@ -23,9 +23,9 @@ if TYPE_CHECKING:
     from shardwire.records.examples import parse_example as parse_example
     from shardwire.records.extensions import decode_parts as decode_parts
     from shardwire.records.objects import Object as Object
-    from shardwire.sources.combine import Mix as Mix
     from shardwire.sources.combine import concat as concat
-    from shardwire.sources.combine import mix as mix
+    from shardwire.sources.mixes import Mix as Mix
+    from shardwire.sources.mixes import mix as mix
     from shardwire.sources.source import Source as Source
     from shardwire.sources.tokens import TokenSource as TokenSource
     from shardwire.transport.credentials import Tls as Tls
@@ -53,7 +53,8 @@ _HOMES = {
     "shardwire.records.examples": ("parse_example",),
     "shardwire.records.extensions": ("decode_parts",),
     "shardwire.records.objects": ("Object",),
-    "shardwire.sources.combine": ("Mix", "concat", "mix"),
+    "shardwire.sources.combine": ("concat",),
+    "shardwire.sources.mixes": ("Mix", "mix"),
     "shardwire.sources.source": ("Source",),
     "shardwire.sources.tokens": ("TokenSource",),
     "shardwire.transport.credentials": ("Tls",),

@@ -10,11 +10,12 @@ Checkpoints rely on every step here; docs/specification.md defines them.
 import heapq
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
 from shardwire.order.order import MAX_LENGTH, Epochs, Layout, Order
-from shardwire_core.arrays import Hashes, Ints
+from shardwire_core.arrays import Hashes, Ints, groups, locate_in, starts_of
 
 _HALF = 1 << 63  # shares are counted in units of 2^-64
 
@@ -34,6 +35,45 @@ class Mixture(Order):
             raise IndexError(f"A mix ends after 2**63 - 1 records, near epoch {epochs.first:,}.")
         positions += (before + passed * each).astype(np.int64)[:, None]
         return positions
+
+
+class Stage(NamedTuple):
+    length: int
+    weights: Sequence[Fraction]
+
+    @property
+    def shares(self) -> list[Fraction]:
+        total = sum(self.weights)
+        return [weight / total for weight in self.weights]
+
+
+class Stages:
+    """Each stage has a tree of its own, and the last never ends."""
+
+    def __init__(self, stages: Sequence[Stage], start: Sequence[int]) -> None:
+        self._trees = [WeightTree(stage.weights) for stage in stages]
+        self._starts = starts_of(np.array([stage.length for stage in stages], np.int64))[:-1]
+        self._before = np.empty((len(stages), len(start)), np.int64)
+        self._before[0] = start
+        for number, stage in enumerate(stages[:-1]):
+            self._before[number + 1] = self._before[number] + self._trees[number].counts(
+                stage.length
+            )
+
+    def sources_at(self, positions: Ints) -> tuple[Ints, Ints]:
+        """Returns the source of each position, and how many records that source gave before it."""
+        stages, turns = locate_in(self._starts, positions)
+        sources = np.empty_like(turns)
+        for stage, at in groups(stages) if len(self._trees) > 1 else [(0, slice(None))]:
+            sources[at], turns[at] = self._trees[stage].sources_at(turns[at])
+        return sources, turns + self._before[stages, sources]
+
+    def counts(self, position: int) -> list[int]:
+        """Returns how many records each source gives before `position`."""
+        stage = int(np.searchsorted(self._starts, position, side="right")) - 1
+        within = self._trees[stage].counts(position - int(self._starts[stage]))
+        counts: list[int] = (self._before[stage] + within).tolist()
+        return counts
 
 
 class WeightTree:

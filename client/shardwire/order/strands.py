@@ -54,6 +54,11 @@ class Strands:
         return self.division.length
 
     @property
+    def text(self) -> str:
+        """All that decides the order besides the seed and the stream."""
+        return f"{self.count}:{self.division.text}"
+
+    @property
     def open_records(self) -> int:
         """The records of the blocks that are open at once."""
         return min(self.length, self.count * self.length // max(1, self.division.blocks))
