@@ -1,7 +1,7 @@
 """All that a client must know about a dataset, and its form on the wire."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 import xxhash
@@ -28,6 +28,10 @@ class Description:
     takes_hints: bool = False
     over_cache: bool = False
     cache_bytes: int = 0
+
+    def __getstate__(self) -> dict[str, object]:
+        """Leaves out what is computed on first use."""
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @property
     def length(self) -> int:

@@ -70,6 +70,10 @@ class DatasetView:
         self._per_process: PerProcess[_Running] = PerProcess()
         self._running()  # so that a description which cannot be decoded is refused now
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the division, which is as large as the description and is made from it."""
+        return {key: value for key, value in vars(self).items() if key != "division"}
+
     @property
     def datasets(self) -> Sequence["DatasetView"]:
         return (self,)
