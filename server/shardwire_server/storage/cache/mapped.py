@@ -88,7 +88,8 @@ class MappedEntries:
 
     def current(self, slots: Ints, generations: Ints) -> Mask:
         """Tells which slots still hold their entries, as far as is known without asking."""
-        return (self._generations[slots] == generations) & self._mappings.usable[slots]
+        same: Mask = self._generations[slots] == generations
+        return same & self._mappings.usable[slots]
 
     def sound(self, slots: Ints, generations: Ints) -> Mask:
         """Tells which slots have held their entries unchanged until now, and counts that as use."""

@@ -122,7 +122,7 @@ class RemoteFiles:
         running, parts = self._per_process.get(self._start), cut(files, starts, sizes)
         count, missing, wanted = len(parts.sizes), 0, {}
         if any_of(unmapped := ~running.cached.gather(parts, out)):
-            with self._cache_reads.held_for(np.count_nonzero(unmapped)):
+            with self._cache_reads.held_for(int(unmapped.sum())):
                 lacking = self._from_disk(running, parts.only(unmapped), out, on_credit)
             wanted = self._choose(running, lacking, count)
             if missing := sum(map(len, wanted.values())):
