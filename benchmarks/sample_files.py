@@ -131,8 +131,8 @@ def loader(format: str, folder: Path, batch: int, workers: int) -> Iterable[list
             folder, folder / f".{workers}", ignore=HIDDEN, copy_function=os.link
         )
         dataset = streaming.StreamingDataset(local=str(local), shuffle=True, batch_size=batch)
-    made = DataLoader(
-        dataset, batch, num_workers=workers, persistent_workers=workers > 0, collate_fn=list
-    )
+    # Linux's default, which a spawned process does not inherit.
+    forked = {"multiprocessing_context": "fork", "persistent_workers": True} if workers else {}
+    made = DataLoader(dataset, batch, num_workers=workers, collate_fn=list, **forked)
     sum(map(len, made))
     return made
