@@ -62,7 +62,6 @@ def run(settings: harness.Settings) -> Iterator[Row]:
                 ratios(first, again),
                 f"{TIMES} as fast",
             )
-            shutil.rmtree(folder)
 
 
 @contextlib.contextmanager
