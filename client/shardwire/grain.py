@@ -62,7 +62,8 @@ def plan_state(state: Mapping[str, Any]) -> dict[str, Any]:
             f"There is no plan state in {brief(state)}; pass the get_state() of a pipeline that "
             "begins with shardwire.grain.dataset."
         )
-    runs = [_without(each, _WORKER_KEY, *_POSITION_KEYS) for each in found]
+    # Workers may stand on both sides of the end of an epoch in which the source grew.
+    runs = [_without(_ungrown(each), _WORKER_KEY, *_POSITION_KEYS) for each in found]
     if any(run != runs[0] for run in runs):
         raise ConfigError(
             "The state holds several plans, so it has no one position; restore it with "
@@ -122,6 +123,11 @@ class _BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         try:
             rest = _resumed(self._plan, state)
             share = state.get(_WORKER_KEY)
+            if share is not None and state["length"] != self._plan.length:
+                raise ConfigError(
+                    "Workers that stand at different positions cannot take in new records alike. "
+                    "Start a new plan with state=shardwire.grain.plan_state(saved)."
+                )
             if share not in (None, self._share()):
                 raise ConfigError(
                     f"The state is that of a worker with {share}, but this one has "
@@ -206,6 +212,11 @@ def _plan_states(state: object) -> Iterator[Mapping[str, Any]]:
     elif isinstance(state, list | tuple):
         for part in state:
             yield from _plan_states(part)
+
+
+def _ungrown(state: Mapping[str, Any]) -> Mapping[str, Any]:
+    parts = state.get("parts")
+    return {**_without(state, "parts"), "order": parts[0]["order"]} if parts else state
 
 
 def _without(state: Mapping[str, Any], *keys: str) -> dict[str, Any]:

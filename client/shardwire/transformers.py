@@ -22,6 +22,7 @@ from transformers.trainer_callback import ExportableState
 from transformers.trainer_utils import get_last_checkpoint
 
 from shardwire.order.blocks import Shuffle, checked_shuffle
+from shardwire.order.state import CheckData
 from shardwire.sources.source import Source
 from shardwire.torch import DataLoader
 from shardwire.torch.masks import MaskingCollator, apply_batched_mask
@@ -53,6 +54,7 @@ class Trainer(transformers.Trainer):
     """Trains as the stock trainer does, on a `Source` as `train_dataset`, and resumes exactly.
 
     `shuffle` is as in `Plan`, such as `"blocks"`. By default `train_sampling_strategy` decides.
+    `check_data` is as in `Plan` too.
 
     After a change of world size or batch size, `num_train_epochs` still means that many passes, and
     the learning rate's schedule is fitted to the new total. `max_steps` stays as given.
@@ -65,7 +67,14 @@ class Trainer(transformers.Trainer):
     all their arrays. For a bucketed source, the batch size is 1 and the collator gets one bucket.
     """
 
-    def __init__(self, *args: Any, shuffle: Shuffle | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        *args: Any,
+        shuffle: Shuffle | None = None,
+        check_data: CheckData = True,
+        **kwargs: Any,
+    ) -> None:
+        self._check_data = check_data
         self._shuffle = None if shuffle is None else checked_shuffle(shuffle)
         if not hasattr(transformers.Trainer, "_init_training_state"):
             raise ConfigError(
@@ -102,6 +111,7 @@ class Trainer(transformers.Trainer):
             source,
             batch_size=self._train_batch_size,
             shuffle=shuffle,
+            check_data=self._check_data,
             seed=args.seed if args.data_seed is None else args.data_seed,
             tail="drop" if args.dataloader_drop_last else "pad",
             rank=args.process_index,

@@ -5,7 +5,7 @@ rely on it, so a changed order needs a new name. docs/specification.md defines e
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Final, NamedTuple, Self
 
@@ -14,8 +14,30 @@ import numpy as np
 from shardwire.order.division import Division
 from shardwire.order.strands import Strands
 from shardwire_core.arrays import Hashes, Ints
+from shardwire_core.errors import ConfigError
 
 MAX_LENGTH: Final = 2**63 - 1
+
+
+class History:
+    """Finds the layouts of a given length that a source may have had before it grew.
+
+    It forgets the source when it is pickled, so that a plan stays small and holds no credentials.
+    """
+
+    def __init__(self, find: Callable[[int], Iterable["Layout"]] | None = None) -> None:
+        self._find = find
+
+    def __call__(self, length: int) -> Iterable["Layout"]:
+        if self._find is None:
+            raise ConfigError(
+                "Only the source can tell what it has grown from, and this plan was made from "
+                "something else, or has been pickled. Pass the state to Plan(source, state=...)."
+            )
+        return self._find(length)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[()]]:
+        return type(self), ()
 
 
 @dataclass(frozen=True)
@@ -32,6 +54,7 @@ class Layout:
     strands: tuple[tuple[Strands, float], ...] = field(default=(), compare=False)
     # The name of each dataset that exceeds its caches, and their bytes. Only for advice.
     over_cache: tuple[tuple[str, int], ...] = field(default=(), compare=False)
+    history: History = field(default=History(), compare=False)
 
 
 class Epochs(NamedTuple):
@@ -83,6 +106,11 @@ class Order(ABC):
     def all_strands(self) -> tuple[tuple[Strands, float], ...]:
         """The strands that it reads, each with its share of the records. Empty without blocks."""
         return self.layout.strands
+
+    @property
+    def for_other_epochs(self) -> "Order":
+        """The order of every epoch but the one in which a run was resumed."""
+        return self
 
     def saved(self) -> dict[str, Any]:
         """Returns what a state keeps of it."""

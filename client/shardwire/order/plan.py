@@ -14,11 +14,11 @@ import numpy as np
 from shardwire.order.advice import advise
 from shardwire.order.blocks import Blocks, Shuffle, checked_shuffle
 from shardwire.order.cut import Cut, Tail
-from shardwire.order.state import Position, read_state, write_state
+from shardwire.order.state import CheckData, Position, read_state, write_state
 from shardwire.order.step_range import StepRange
 from shardwire.order.steps import BatchCache, Steps
 from shardwire.order.table import new_order, said_of
-from shardwire_core.arguments import checked_flag, checked_integer
+from shardwire_core.arguments import checked_integer
 from shardwire_core.arrays import Ints, Mask
 from shardwire_core.errors import ConfigError, unknown_name
 
@@ -48,7 +48,8 @@ class Plan(Sequence[Ints]):
     full, "exact" repeats none, "spread" repeats none and leaves no batch empty, and "drop" leaves
     the step out. `shuffle=True` shuffles each epoch anew, except for the records of a `mix`, which
     are shuffled already. For data larger than the cache use `shuffle="blocks"` or a `Blocks`.
-    `check_data=False` accepts a state from other data of the same length.
+    `check_data=False` accepts a state from other data of the same length, and `"grown"` one from
+    before the dataset gained shards at its end, whose records then join the current epoch.
     """
 
     length: int  # of the source
@@ -59,7 +60,7 @@ class Plan(Sequence[Ints]):
     rank: int
     world_size: int
     tail: Tail
-    check_data: bool
+    check_data: CheckData
     _epochs_given: bool = field(compare=False)
     _start: Position
     _range: StepRange
@@ -77,7 +78,7 @@ class Plan(Sequence[Ints]):
         world_size: int = 1,
         tail: Tail = "pad",
         state: Mapping[str, Any] | None = None,
-        check_data: bool = True,
+        check_data: CheckData = True,
     ) -> None:
         order = new_order(source, checked_integer("seed", seed), checked_shuffle(shuffle))
         if not isinstance(tail, str) or tail not in get_args(Tail):
@@ -91,7 +92,7 @@ class Plan(Sequence[Ints]):
             rank=checked_integer("rank", rank, least=0),
             world_size=checked_integer("world_size", world_size, least=1),
             tail=tail,
-            check_data=checked_flag("check_data", check_data),
+            check_data=_checked_check(check_data),
             _epochs_given=epochs is not _ONE_EPOCH,
             _start=Position(order),
         )
@@ -258,6 +259,14 @@ class Plan(Sequence[Ints]):
             _start=start, _range=StepRange(count), _steps=steps, _cache=BatchCache(steps, count)
         )
         return self
+
+
+def _checked_check(check_data: object) -> CheckData:
+    if isinstance(check_data, bool | np.bool_):
+        return bool(check_data)
+    if isinstance(check_data, str) and check_data == "grown":
+        return "grown"
+    raise ConfigError(f"check_data must be True, False or 'grown', not {brief(check_data)}.")
 
 
 def check_plan_length(plan: Plan, dataset: str, length: int) -> None:

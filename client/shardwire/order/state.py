@@ -5,10 +5,13 @@ resumed with any batch size, world size or tail.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from reprlib import repr as brief
-from typing import Any, Final
+from typing import Any, Final, Literal, TypeAlias
 
+from shardwire.order.blocks import BlockOrder
+from shardwire.order.feistel import Feistel
+from shardwire.order.grown import Addition, Grown, grown_into, restored_part
 from shardwire.order.order import Layout, Order
 from shardwire.order.table import ORDERS
 from shardwire_core.arguments import as_integer
@@ -16,6 +19,8 @@ from shardwire_core.errors import ConfigError
 from shardwire_protos.content import same_content
 
 VERSION: Final = 1
+
+CheckData: TypeAlias = bool | Literal["grown"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ def write_state(position: Position) -> dict[str, Any]:
     }
 
 
-def read_state(state: object, asked: Order, check_data: bool) -> Position:
+def read_state(state: object, asked: Order, check_data: CheckData) -> Position:
     """Reads a state that must have the data, seed and `shuffle` of the order that was asked for.
 
     The position has the order that the state names. Unknown keys are ignored.
@@ -57,8 +62,15 @@ def read_state(state: object, asked: Order, check_data: bool) -> Position:
         )
     if version < 1:
         raise _damaged("version", version)
-    order, layout = _named_order(state, asked), asked.layout
-    _check_data(state, layout, check_data)
+    asked, parts = asked.for_other_epochs, _parts(state)
+    order, layout = (
+        _named_order({**state, "order": parts[0]["order"]} if parts else state, asked),
+        asked.layout,
+    )
+    if check_data == "grown" and not _is_of(state, layout):
+        old = read_state(state, replace(asked, layout=_earlier(state, layout)), check_data=True)
+        return replace(old, order=grown_into(asked, old.order, old.offset))
+    _check_data(state, layout, bool(check_data))
     epoch, offset, seen = (_count(state, key) for key in ("epoch", "offset", "records_seen"))
     if offset >= max(layout.length, 1):
         raise _damaged("offset", offset)
@@ -72,7 +84,59 @@ def read_state(state: object, asked: Order, check_data: bool) -> Position:
             f"The state follows the order {order.name!r}, which does not fit this source; make the "
             "plan from the source that it was saved for, such as from the mix itself."
         )
-    return Position(order.restored(layout, state), epoch, offset, seen)
+    whole = order.restored(layout, state)
+    return Position(_grown(whole, parts) if parts else whole, epoch, offset, seen)
+
+
+def _parts(state: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Returns what a state keeps of each addition, if its source grew within its epoch."""
+    if not (isinstance(name := state.get("order"), str) and name == Grown.name):
+        return []
+    parts, kinds = _field(state, "parts"), (Feistel.name, BlockOrder.name)
+    if not (isinstance(parts, list | tuple) and parts):
+        raise _damaged("parts", parts)
+    if not all(isinstance(part, Mapping) and str(part.get("order")) in kinds for part in parts):
+        raise _damaged("parts", parts)
+    return list(parts)
+
+
+def _grown(whole: Order, parts: list[Mapping[str, Any]]) -> Grown:
+    additions, start, layout = [], 0, whole.layout
+    for part in parts:
+        stop, offset = start + _count(part, "length"), _count(part, "offset")
+        alike = (part["order"], as_integer(part.get("seed"))) == (whole.name, whole.seed)
+        if not (alike and offset <= start < stop <= layout.length):
+            raise _damaged("parts", parts)
+        additions.append(Addition(restored_part(type(whole), layout, start, stop, part), offset))
+        start = stop
+    if start != layout.length:
+        raise _damaged("parts", parts)
+    return Grown(layout, whole.seed, whole, tuple(additions))
+
+
+def _is_of(state: Mapping[str, Any], layout: Layout) -> bool:
+    fingerprints = {_text("fingerprint", _field(state, "fingerprint")), layout.fingerprint}
+    return _count(state, "length") == layout.length and len(fingerprints - {None, ""}) < 2
+
+
+def _earlier(state: Mapping[str, Any], layout: Layout) -> Layout:
+    """Finds what the source was when the state was saved."""
+    length = _count(state, "length")
+    if layout.mixed:
+        raise ConfigError(
+            "The state is of another mix, and a mix cannot grow: each source's order depends on "
+            "its length. Keep the old sources, and add the new shards as a source of their own to "
+            "a mix with start=mixed.progress(state['records_seen'])."
+        )
+    for earlier in layout.history(length) if length <= layout.length else ():
+        if _is_of(state, earlier):
+            return earlier
+    raise ConfigError(
+        f"The state was saved for {length:,} records with fingerprint {state['fingerprint']}, and "
+        f"this source of {layout.length:,} is not those followed by new shards. Old shards must be "
+        "unchanged, come first and not be interleaved. Packing, bucketing and a split without a "
+        "key move records when the data grows, so they cannot go on."
+    )
 
 
 def _named_order(state: Mapping[str, Any], asked: Order) -> type[Order]:
@@ -106,6 +170,7 @@ def _check_data(state: Mapping[str, Any], layout: Layout, check_data: bool) -> N
         raise ConfigError(
             f"The state was saved for a dataset of {length:,} records, but this one has "
             f"{layout.length:,}; resume on the same data, or start without a state."
+            + (" If it has gained shards, pass check_data='grown'." * (length < layout.length))
         )
     fingerprint = _text("fingerprint", _field(state, "fingerprint"))
     if check_data and fingerprint and layout.fingerprint and fingerprint != layout.fingerprint:

@@ -51,11 +51,11 @@ class Steps:
 
     def start_of(self, epoch: int) -> Position:
         """Returns where `epoch` starts. Earlier epochs are taken to have been cut as these are."""
-        later = epoch - self.start.epoch - 1
+        order, later = self.start.order.for_other_epochs, epoch - self.start.epoch - 1
         if later < 0:
-            return Position(self.start.order, epoch, 0, epoch * self.whole.records)
+            return Position(order, epoch, 0, epoch * self.whole.records)
         seen = self.start.records_seen + self.first.records + later * self.whole.records
-        return Position(self.start.order, epoch, 0, seen)
+        return Position(order, epoch, 0, seen)
 
     def position(self, step: int) -> Position:
         """Returns the position just before `step`."""

@@ -7,7 +7,7 @@ from typing import Protocol, runtime_checkable
 from shardwire.order.blocks import BlockOrder, Blocks
 from shardwire.order.feistel import Feistel
 from shardwire.order.mixture import Mixture
-from shardwire.order.order import MAX_LENGTH, Layout, Order
+from shardwire.order.order import MAX_LENGTH, History, Layout, Order
 from shardwire.order.sections import Sections
 from shardwire.order.sequential import Sequential
 from shardwire_core.arguments import as_integer
@@ -71,4 +71,5 @@ def _layout_of(source: object, blocks: Blocks | None) -> Layout:
     fingerprint = source.fingerprint if isinstance(source, _Fingerprinted) else None
     if not isinstance(fingerprint, str | None):
         raise ConfigError(f"A source's fingerprint must be a str, not {brief(fingerprint)}.")
-    return Layout(length, fingerprint)
+    history = History() if fingerprint else History(lambda earlier: [Layout(earlier)])
+    return Layout(length, fingerprint, history=history)

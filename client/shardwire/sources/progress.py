@@ -85,9 +85,10 @@ class Progress:
             )
         left = {entry.identity: entry for entry in earlier.entries}
         found = [left.pop(entry.identity, None) for entry in self.entries]
-        for entry, old in zip(self.entries, found, strict=True):
-            _check_same(entry, old, earlier.entries)
         new = [entry for entry, old in zip(self.entries, found, strict=True) if old is None]
+        unread = [replace(entry, name=None) for entry in new]
+        for entry, old in zip(self.entries, found, strict=True):
+            _check_same(entry, old, [*earlier.entries, *(unread if old else ())])
         for gone in left.values():
             if gone.records and new and None in (gone.name, new[0].name):
                 raise ConfigError(

@@ -22,7 +22,7 @@ from shardwire.sources.grain_stats import record_read
 from shardwire.transport.stats import summary
 from shardwire.views.bucketed import Buckets
 from shardwire.views.documents import documents_of
-from shardwire.views.layout import layout_of
+from shardwire.views.layout import content_of, layout_of
 from shardwire.views.mapped import Mapped
 from shardwire.views.origins import Origin
 from shardwire.views.packed import Packs
@@ -34,7 +34,6 @@ from shardwire_core.errors import ConfigError
 from shardwire_core.indices import Indices, checked_index
 from shardwire_core.per_process import PerProcess
 from shardwire_core.threads import Group, submit
-from shardwire_protos.content import joined_content
 from shardwire_protos.shard_map import ShardMap
 
 if TYPE_CHECKING:
@@ -92,7 +91,7 @@ class Source:
     @property
     def content_hash(self) -> str | None:
         """Identifies the bytes of its files far more closely. None if some are in a store."""
-        return joined_content(each.description.content_hash for each in self._view.datasets)
+        return content_of(self._view)
 
     @property
     def shard_map(self) -> ShardMap:
@@ -103,7 +102,7 @@ class Source:
         return _SourceMap(**whole.__getstate__(), view=self._view)
 
     def _layout(self, blocks: Blocks | None) -> Layout:
-        return layout_of(self._view, self.content_hash, blocks)
+        return layout_of(self._view, blocks)
 
     def __len__(self) -> int:
         return self._length

@@ -16,6 +16,7 @@ import torch
 from shardwire.order.blocks import Shuffle
 from shardwire.order.cut import Tail
 from shardwire.order.plan import Plan
+from shardwire.order.state import CheckData
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
 from shardwire.sources.combine import is_mix
 from shardwire.sources.source import Source
@@ -81,7 +82,7 @@ class DataLoader:
         with_info: bool = False,
         *,
         rewind: bool | None = None,
-        check_data: bool = True,
+        check_data: CheckData = True,
         check_scheduler: bool = True,
         max_bytes: int = DEFAULT_MAX_BYTES,
         num_workers: int = 0,

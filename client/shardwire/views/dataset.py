@@ -175,6 +175,18 @@ class DatasetView:
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         return records
 
+    def earlier(self, least: int, most: int) -> Iterator["DatasetView"]:
+        return self.leading(self.description.shard_map.starts, least, most)
+
+    def leading(self, starts: Ints, least: int, most: int) -> Iterator["DatasetView"]:
+        """Yields the datasets of its leading shards that end within these bounds, by `starts`."""
+        shard_map = self.description.shard_map
+        for count in np.flatnonzero((starts >= least) & (starts <= most)).tolist():
+            if count == len(shard_map):
+                yield self
+            elif count and not shard_map.interleaved:
+                yield self.part(np.arange(count), self.description.details)
+
     def part(self, shards: Ints, details: Mapping[str, bytes]) -> "DatasetView":
         """Returns a dataset of some of the shards, just as if only they had been opened."""
         whole = self.description.shard_map

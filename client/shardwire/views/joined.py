@@ -14,6 +14,7 @@ import numpy as np
 from shardwire.order.division import Division
 from shardwire.transport.scatter import read_parts
 from shardwire.views.dataset import DatasetView
+from shardwire.views.growth import earlier
 from shardwire.views.origins import Origin
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, groups, locate_in
@@ -107,3 +108,13 @@ class Concatenated(Joined):
     @lazy
     def division(self) -> Division:
         return Division.joined([part.division for part in self.parents])
+
+    def earlier(self, least: int, most: int) -> Iterator[View]:
+        yield self
+        for number, start in enumerate(
+            self._starts[self._starts <= most][: len(self.parents)].tolist()
+        ):
+            for last in earlier(self.parents[number], least - start, most - start):
+                yield Concatenated([*self.parents[:number], last])
+                if not number:
+                    yield last

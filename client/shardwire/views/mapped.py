@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardwire.order.division import Division
+from shardwire.views.growth import earlier
 from shardwire.views.origins import Origin
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints
@@ -37,6 +38,9 @@ class Mapped:
 
     def leaves(self, indices: Ints) -> Iterator[tuple[Leaf, Ints]]:
         return self._parent.leaves(indices)
+
+    def earlier(self, least: int, most: int) -> Iterator[View]:
+        return earlier(self._parent, least, most)  # a map changes neither identity nor blocks
 
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
         return np.zeros_like(indices), indices

@@ -1,5 +1,6 @@
 """Reads some records of another view: a slice, a selection or a part of a split."""
 
+import bisect
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 
 from shardwire.order.division import Division
 from shardwire.order.split import Part
+from shardwire.views.growth import earlier
 from shardwire.views.origins import Origin
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, locate_in, starts_of
@@ -89,6 +91,19 @@ class Selected:
         whole = self._parent.division
         return self.length * whole.size < _SPARSE_SHARE * self.division.size * whole.length
 
+    def earlier(self, least: int, most: int) -> Iterator[View]:
+        """Where its picks rise, they were those that lay within the parent as it was then."""
+        yield self
+        picks, most = self._picks, min(most, self.length)
+        rising = _rising(picks)
+        if rising is None or least > most:
+            return
+        shortest = int(rising[least - 1]) + 1 if least > 0 else 0
+        longest = int(rising[most]) if most < self.length else self._parent.length
+        for parent in earlier(self._parent, shortest, longest):
+            kept = rising[: bisect.bisect_left(rising, parent.length)]
+            yield Selected(parent, Runs.of(kept) if isinstance(kept, range) else kept)
+
     def route(self, indices: Ints) -> tuple[Ints, Ints]:
         return np.zeros_like(indices), self._picks[indices]
 
@@ -103,6 +118,13 @@ class Selected:
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         return self._parent.finish(self._picks[indices], records) if self.transforms else records
+
+
+def _rising(picks: Picks) -> range | Ints | None:
+    """Returns picks that rise, and that may have been made alike from fewer records."""
+    if isinstance(picks, Runs):
+        return picks.ranges()[0] if len(picks.firsts) == 1 and picks.step > 0 else None
+    return None if isinstance(picks, Part) or (np.diff(picks) < 0).any() else picks
 
 
 def _mixed_within(mixed: tuple[range, ...], picks: Picks) -> tuple[range, ...]:

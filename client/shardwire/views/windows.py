@@ -12,6 +12,7 @@ from shardwire.records.packs import Joiner
 from shardwire.records.tokens import TokenDecoder, TokenRecord
 from shardwire.views.dataset import DatasetView
 from shardwire.views.documents import DOCUMENTS_AT_ONCE, Spans, StoredDocuments
+from shardwire.views.growth import earlier
 from shardwire.views.origins import Origin
 from shardwire.views.pieces import Pieces, cut_at_shards
 from shardwire.views.token_origins import token_origins
@@ -96,6 +97,11 @@ class Windows:
     def leaves(self, indices: Ints) -> Iterator[tuple[Self, Ints]]:
         yield self, indices
 
+    def earlier(self, least: int, most: int) -> Iterator[View]:
+        tokens, shape = self._tokens, (self._window, self._stride)
+        for dataset in tokens.dataset.leading(tokens.starts, *_tokens_for(least, most, *shape)):
+            yield Windows(Tokens(dataset), *shape)
+
     def hint(self, starts: Ints, stops: Ints) -> bool:
         tokens, counts = self._tokens, (stops - starts - 1) * self._stride + self._window
         pieces = cut_at_shards(tokens.starts, starts * self._stride, counts)
@@ -122,7 +128,7 @@ class DocumentWindows:
 
     def __init__(self, documents: StoredDocuments, window: int, stride: int, borders: bool) -> None:
         parent = documents.view
-        self._documents, self._stride = documents, stride
+        self._documents, self._stride, self._borders = documents, stride, borders
         self._joiner = Joiner(window, documents.dtype, documents.masked, borders)
         self.name, self.datasets = parent.name, parent.datasets
         self.parents: Sequence[View] = (parent,)
@@ -161,6 +167,19 @@ class DocumentWindows:
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         return records
 
+    def earlier(self, least: int, most: int) -> Iterator[View]:
+        documents, shape = self._documents, (self._joiner.length, self._stride)
+        bounds = _tokens_for(least, most, *shape)
+        if self._plain:
+            parents: Iterator[View] = self.datasets[0].leading(self._plain._tokens.starts, *bounds)
+        else:
+            low = int(np.searchsorted(documents.marks, bounds[0])) - 1
+            high = int(np.searchsorted(documents.marks, bounds[1], side="right"))
+            parents = earlier(documents.view, low * documents.stride, high * documents.stride)
+        for parent in parents:
+            stored = StoredDocuments(parent, tails=isinstance(parent, DatasetView))
+            yield DocumentWindows(stored, *shape, self._borders)
+
     def _all_spans(self, indices: Ints) -> Iterator[Spans]:
         while len(indices):
             yield (spans := self._spans(indices, threading.Event()))
@@ -176,6 +195,11 @@ class DocumentWindows:
 
 def _count(tokens: int, window: int, stride: int) -> int:
     return max(0, (tokens - window) // stride + 1)
+
+
+def _tokens_for(least: int, most: int, window: int, stride: int) -> tuple[int, int]:
+    """Returns the fewest tokens that give `least` windows, and the most that give `most`."""
+    return (least - 1) * stride + window if least > 0 else 0, most * stride + window - 1
 
 
 def _fingerprint(parent: View, window: int, stride: int, borders: bool) -> str:

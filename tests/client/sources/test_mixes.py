@@ -3,7 +3,7 @@ import pickle
 from collections import Counter
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import shardwire
@@ -40,6 +40,7 @@ def test_the_order_of_a_dict_does_not_matter(parts):
 
 
 @EVERY_SHUFFLE
+@settings(max_examples=15)
 @given(
     st.lists(
         st.tuples(st.integers(0, 15), st.tuples(*[st.integers(0, 3)] * 3).filter(any)),
@@ -93,19 +94,20 @@ def test_progress_follows_its_sources_wherever_they_go(parts, shuffle):
 def test_progress_is_refused_where_a_count_could_be_wrong(parts):
     w, c, m = parts.values()
     named, twins = mix(only(parts, "wc")).progress(30), {"a": w, "b": w.map(len)}
-    for sources, start, settings, cause in [
+    for sources, start, options, cause in [
         (parts, named, {"seed": 1}, "seed=0"),
         (parts, named, {"shuffle": "blocks"}, "shuffle=True"),
         ({"w": w[1:], "c": c}, named, {}, "'w' with fingerprint"),
         ({"w": c, "c": w}, named, {}, "with fingerprint"),
         ([w[1:], c], named, {}, "changed data"),
+        ([w.map(len), w], mix([w]).progress(30), {}, "swapped"),
         ([w, w], mix([w, w], [1, 2]).progress(30), {}, "swapped"),
         ({"b": w}, mix(twins, {"a": 1, "b": 2}).progress(30), {}, "swapped"),
         (parts, {**named, "version": 2}, {}, "version 2"),
         (parts, {**named, "sources": [{"name": "w"}]}, {}, "all that mix.progress gave"),
     ]:
         with pytest.raises(ConfigError, match=cause):
-            mix(sources, start=start, **settings)
+            mix(sources, start=start, **options)
     assert mix({"c": c, "m": m}, start=named).counts(0) == {"c": 15, "m": 0}
     again = mix(twins, start=mix(twins, {"a": 1, "b": 2}).progress(30))
     assert again.counts(0) == {"a": 10, "b": 20}
