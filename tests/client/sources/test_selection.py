@@ -1,4 +1,6 @@
 import pickle
+import re
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -82,6 +84,17 @@ def test_a_split_is_fair_to_classes_that_come_by_turns(size):
     assert np.abs(counts - size / 10).max() < 3.5 * (size / 10) ** 0.5
 
 
+@pytest.mark.parametrize(("count", "length"), [(1, 2), (7, 15), (40, 100), (333, 10_000)])
+def test_the_specification_gives_the_same_split(count, length):
+    manual = (Path(__file__).parents[3] / "docs" / "specification.md").read_text(encoding="utf-8")
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL):
+        if "def draw" in code:
+            exec(code, names)
+    part = Part([length - count, count], 1, -26)
+    assert part[np.arange(count)].tolist() == sorted(names["drawn"](count, length, -26))
+
+
 def test_splits_never_change(numbers):
     train, validation, test = numbers[:20].split([0.7, 0.2, 0.1], seed=1)
     assert (list(validation), list(test), train.fingerprint) == (
@@ -129,6 +142,15 @@ def test_a_split_that_could_leak_is_refused(numbers):
         shardwire.mix([numbers])[::2].split([0.5, 0.5])
     with pytest.raises(TypeError, match="not None"):
         numbers.split([0.5, 0.5], key=lambda n: None)
+
+
+def test_a_part_of_token_files_can_be_packed(tmp_path):
+    np.array([[n + 1] * 3 + [0] for n in range(50)], "<u2").tofile(tmp_path / "a.npy")
+    documents = shardwire.open(tmp_path / "a.npy", dtype="uint16", eos_token_id=0)
+    for part in documents.split([0.8, 0.2]):
+        tokens = np.hstack([record["input_ids"] for record in part]).tolist()
+        assert np.hstack([each["input_ids"] for each in part.windows(8)]).tolist() == tokens
+        assert sorted(np.hstack([each["input_ids"] for each in part.packed(8)])) == sorted(tokens)
 
 
 def test_table_methods_outlast_selections_and_concat(tmp_path):
