@@ -46,6 +46,12 @@ def distinct(numbers: Ints, bound: int) -> Ints:
     return seen.nonzero()[0]
 
 
+def rising_set(numbers: Ints) -> Ints:
+    """Does what `np.unique` does, which aborts the process if Python exits while it runs."""
+    rising = np.sort(numbers)
+    return rising[np.diff(rising, prepend=rising[:1] - 1) > 0]
+
+
 def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:
     """Yields each different part, with the positions at which it occurs, in rising order."""
     narrow = parts.astype(np.min_scalar_type(parts.max(initial=0)))  # 16 bits get a radix sort

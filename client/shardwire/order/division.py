@@ -13,7 +13,7 @@ from typing import Self
 import numpy as np
 import xxhash
 
-from shardwire_core.arrays import Ints, locate_in, starts_of
+from shardwire_core.arrays import Ints, locate_in, rising_set, starts_of
 from shardwire_core.lazy import lazy
 from shardwire_protos.description import Description
 from shardwire_protos.natural_blocks import BLOCK_BYTES
@@ -48,7 +48,7 @@ class Division:
     @classmethod
     def at(cls, starts: Ints, size: float) -> Self:
         """Makes a block from each of `starts` to the next, of records of `size` bytes in all."""
-        records = np.diff(np.unique(starts))
+        records = np.diff(rising_set(starts))
         firsts = np.flatnonzero(np.diff(records, prepend=0))
         sizes = np.ceil(records[firsts] * (size / max(1, int(starts[-1])))).astype(np.int64)
         return cls(np.diff(firsts, append=len(records)), records[firsts], sizes)
@@ -59,7 +59,7 @@ class Division:
         if not len(blocks) or shard_map.interleaved:
             turns = len(shard_map) if shard_map.interleaved else 1
             return cls.plain(description.length, description.size, turns)
-        plain = np.setdiff1d(np.flatnonzero(shard_map.lengths), blocks.shards).tolist()
+        plain = sorted({*np.flatnonzero(shard_map.lengths).tolist()} - {*blocks.shards.tolist()})
         parts = [cls.plain(int(shard_map.lengths[at]), int(shard_map.sizes[at])) for at in plain]
         whole = cls.joined(
             [cls(np.ones_like(blocks.records), blocks.records, blocks.sizes), *parts]

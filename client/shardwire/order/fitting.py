@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 
 import numpy as np
 
-from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.arrays import Ints, rising_set, starts_of
 
 WHOLE, CUT, BUCKETS = "pack-whole-1", "pack-cut-1", "buckets-1"
 
@@ -102,7 +102,7 @@ def _poured(counts: Ints, packs: Ints, bounds: Ints, length: int) -> tuple[Ints,
     stay = int(bounds[-1])
     gaps = starts_of(length - np.diff(starts_of(counts)[bounds]))
     left = starts_of(counts[stay:])
-    edges = np.union1d(gaps, left)
+    edges = rising_set(np.concatenate([gaps, left]))
     rows, into = (np.searchsorted(each, edges[:-1], side="right") - 1 for each in (left, gaps))
     return (
         np.concatenate([np.arange(stay), stay + rows]),
@@ -116,7 +116,8 @@ def bucket_bounds(falling: Ints, max_tokens: int | None, batch_size: int | None)
     """Cuts lengths in falling order into buckets. Returns where each starts, and then the end."""
     total, most = len(falling), batch_size or len(falling)
     if max_tokens is None:
-        return np.append(np.arange(0, total, most), total)
+        # The longest records differ the most, so the bucket that is not full takes those.
+        return np.append(0, np.arange(total, 0, -most)[::-1])
     sums, lengths, bounds = starts_of(falling).tolist(), falling.tolist(), [0]
 
     def is_wasteful(end: int) -> bool:

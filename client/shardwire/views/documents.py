@@ -23,13 +23,13 @@ from shardwire.views.joined import Concatenated
 from shardwire.views.origins import Origin, cut_origins
 from shardwire.views.selected import Selected
 from shardwire.views.view import MESSAGE_BYTES, View, innermost_first
-from shardwire_core.arrays import Ints, groups, locate_in, numbers_in, starts_of
+from shardwire_core.arrays import Ints, groups, locate_in, numbers_in, rising_set, starts_of
 from shardwire_core.cache import remembered
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.lazy import lazy
 from shardwire_core.progress import if_long
 from shardwire_protos.description import fingerprint_of
-from shardwire_protos.fetch import Records, Units
+from shardwire_protos.fetch import Records, Units, Values
 
 # Documents whose offsets are fetched at once: 1 MiB on the wire.
 DOCUMENTS_AT_ONCE = 1 << 16
@@ -112,7 +112,7 @@ class Documents(ABC):
         """Finds what makes up the `count` tokens from each of `firsts` on."""
         marks, stride, lasts = self.marks, self.stride, firsts + count
         low = np.searchsorted(marks, firsts, side="right") - 1
-        chunks = np.unique(numbers_in(low, np.searchsorted(marks, lasts) - low))
+        chunks = rising_set(numbers_in(low, np.searchsorted(marks, lasts) - low))
         sizes = np.minimum(stride, self.view.length - chunks * stride)
         documents = numbers_in(chunks * stride, sizes)
         places, lengths = self.find(documents, cancelled)
@@ -294,14 +294,16 @@ def documents_of(view: View, lengths: Any, method: str) -> Documents:
 
 def read_grouped(
     read: Callable[[slice, int], Records], bounds: Ints, max_bytes: int
-) -> tuple[list[Any], list[int], int]:
+) -> tuple[Values, list[int], int]:
     """Reads the leading groups of pieces that fit, at least one: pieces, bounds and bytes."""
     arrived = read(slice(0, int(bounds[-1])), max_bytes)
-    pieces, size = arrived.values[:], arrived.size
-    while len(pieces) < bounds[1]:
-        arrived = read(slice(len(pieces), int(bounds[1])), max(max_bytes, MESSAGE_BYTES))
-        pieces += arrived.values[:]
-        size += arrived.size
+    pieces, size = arrived.values, arrived.size
+    if len(pieces) < bounds[1]:
+        pieces = first = pieces[:]
+        while len(first) < bounds[1]:
+            arrived = read(slice(len(first), int(bounds[1])), max(max_bytes, MESSAGE_BYTES))
+            first += arrived.values[:]
+            size += arrived.size
     return pieces, bounds[bounds <= len(pieces)].tolist(), size
 
 

@@ -115,7 +115,7 @@ class Packs:
             spans.bounds,
             max_bytes,
         )
-        pieces = list(zip(*(each.tolist() for each in spans[:3]), records, strict=False))
+        pieces = list(zip(*(each.tolist() for each in spans[:3]), records[:], strict=False))
         return Records([pieces[first:last] for first, last in itertools.pairwise(bounds)], size)
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
