@@ -31,6 +31,7 @@ class StoreTree:
     def __init__(self, options: Access, known: dict[str, Entry | None], hidden: Hidden) -> None:
         self._options, self._known, self._hidden = options, known, hidden
         self._listings: dict[str, list[Entry]] = {}
+        self._refusals: dict[str, ConfigError] = {}
         self._commits: dict[str, str] = {}
 
     def client(self, address: str) -> "StoreClient":
@@ -117,7 +118,13 @@ class StoreTree:
 
     def under(self, prefix: str) -> list[Entry]:
         if (entries := self._remembered(prefix)) is None:
-            entries = self._listings[prefix] = self.client(prefix).under(prefix)
+            if prefix in self._refusals:  # each format that tries to recognize the files asks
+                raise self._refusals[prefix].replace()
+            try:
+                entries = self._listings[prefix] = self.client(prefix).under(prefix)
+            except ConfigError as error:
+                self._refusals[prefix] = error
+                raise
         return entries
 
     def _files(self, prefix: str) -> list[Entry]:
