@@ -39,7 +39,8 @@ class _Side:
         strata = indices if self.drawn else self._stratum(indices, self.length - self.count)
         start, size, rotation, first, own = self._group(strata)
         rotated = (indices - first + self._unrotated_before(start + rotation) - first) % own
-        return start + (self._unrotated(first + rotated) - start - rotation) % size
+        within: Ints = (self._unrotated(first + rotated) - start - rotation) % size
+        return start + within
 
     def before(self, places: Ints) -> Ints:
         """Counts its records below each place, which may be the length."""

@@ -8,15 +8,16 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from reprlib import repr as brief
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
 
 from shardwire.order.split import Part
+from shardwire.views.layout import content_of
 from shardwire.views.mixed import Mixed
 from shardwire.views.selected import Picks, Runs
-from shardwire.views.view import innermost_first
+from shardwire.views.view import View, innermost_first
 from shardwire_core.arguments import as_integer, checked_integer
 from shardwire_core.arrays import Bytes, Ints
 from shardwire_core.cache import remembered
@@ -25,12 +26,15 @@ from shardwire_core.indices import checked_indices
 from shardwire_core.progress import if_long
 from shardwire_protos.description import fingerprint_of
 
-if TYPE_CHECKING:
-    from shardwire.sources.source import Source
-
 _MOST_PARTS = 256  # a record's part is kept in one byte
 _SUM_TOLERANCE = 1e-6  # lets fractions of float32, or thirds, add up to 1
 _CACHE_VERSION = b"selection-1"
+
+
+class _Source(Protocol):
+    _view: View
+
+    def map(self, function: Callable[[Any], Any]) -> Iterable[Any]: ...
 
 
 def selected(wanted: Any, length: int, name: str) -> Picks:
@@ -58,7 +62,7 @@ def selected(wanted: Any, length: int, name: str) -> Picks:
     return np.flatnonzero(wanted)
 
 
-def filtered(source: "Source", keep: Callable[[Any], object], cache_key: str | None) -> Ints:
+def filtered(source: _Source, keep: Callable[[Any], object], cache_key: str | None) -> Ints:
     if not callable(keep):
         raise TypeError(f"filter takes a function, not {brief(keep)}; pass a mask to select.")
     kept = _labels(source, lambda record: bool(keep(record)), "Filtering", "", cache_key)
@@ -66,13 +70,16 @@ def filtered(source: "Source", keep: Callable[[Any], object], cache_key: str | N
 
 
 def parts(
-    source: "Source",
+    source: _Source,
     fractions: Iterable[float],
     seed: int,
     key: Callable[[Any], object] | None,
     cache_key: str | None,
 ) -> Sequence[Picks]:
-    shares, seed = _shares(fractions, None if key else len(source)), checked_integer("seed", seed)
+    shares, seed = (
+        _shares(fractions, None if key else source._view.length),
+        checked_integer("seed", seed),
+    )
     ends = list(itertools.accumulate(shares))
     picks: Sequence[Picks]
     if key is None:
@@ -81,7 +88,7 @@ def parts(
                 "A mix repeats records, so a split of it could put one record in two parts. Split "
                 "each source, then mix the parts."
             )
-        borders = [0, *(math.floor(end * len(source) + Fraction(1, 2)) for end in ends)]
+        borders = [0, *(math.floor(end * source._view.length + Fraction(1, 2)) for end in ends)]
         sizes = [stop - start for start, stop in itertools.pairwise(borders)]
         picks = [Part(sizes, number, seed) for number in range(len(sizes))]
     elif callable(key):
@@ -96,11 +103,11 @@ def parts(
         picks = [np.flatnonzero(labels == number) for number in range(len(shares))]
     else:
         raise TypeError(f"key must be a function, as in lambda row: row['id'], not {brief(key)}.")
-    for number, (share, part) in enumerate(zip(shares, picks, strict=True)):
-        if share and not len(part):
+    for number, share in enumerate(shares):
+        if share and not len(picks[number]):
             cause = " It has few keys, or was split by this key and seed before." if key else ""
             warnings.warn(
-                f"Part {number} gets none of the {len(source):,} records.{cause}",
+                f"Part {number} gets none of the {source._view.length:,} records.{cause}",
                 stacklevel=3,
             )
     return picks
@@ -135,13 +142,13 @@ def _hash(key: object, seed: int) -> int:
 
 
 def _labels(
-    source: "Source", label: Callable[[Any], int], work: str, settings: str, cache_key: str | None
+    source: _Source, label: Callable[[Any], int], work: str, settings: str, cache_key: str | None
 ) -> Bytes:
     """Returns a byte for each record, from the cache or else by reading them all."""
 
     def read() -> bytes:
         labels = bytearray()
-        with if_long(f"{work} {source.name}", len(source)) as advance:
+        with if_long(f"{work} {source._view.name}", source._view.length) as advance:
             for each in source.map(label):
                 labels.append(each)
                 advance(1)
@@ -151,6 +158,6 @@ def _labels(
         return np.frombuffer(read(), np.uint8)
     if not isinstance(cache_key, str) or not cache_key:
         raise ConfigError(f"cache_key must be a str such as 'long-v1', not {brief(cache_key)}.")
-    identity = repr((work, settings, cache_key, source.fingerprint, source.content_hash))
+    identity = repr((work, settings, cache_key, source._view.fingerprint, content_of(source._view)))
     name = fingerprint_of(_CACHE_VERSION, identity.encode())
     return np.frombuffer(remembered("selections", name, repr(cache_key), read), np.uint8)
