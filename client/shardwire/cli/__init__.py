@@ -12,7 +12,20 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from shardwire.cli import bench, check, demo, get, health, inspect, ls, pack, serve, snapshot, top
+from shardwire.cli import (
+    bench,
+    check,
+    demo,
+    get,
+    health,
+    inspect,
+    ls,
+    pack,
+    serve,
+    snapshot,
+    tokenize,
+    top,
+)
 from shardwire.cli.access import with_access
 from shardwire.cli.terminal import warn
 from shardwire_core.errors import ConfigError, ShardwireError
@@ -37,6 +50,7 @@ app.command()(with_access(bench.bench))
 app.command()(with_access(top.top))
 app.command()(with_access(health.health, without="token_file"))
 app.command()(pack.pack)
+app.command()(tokenize.tokenize)
 app.command()(snapshot.snapshot)
 app.command()(check.check)
 

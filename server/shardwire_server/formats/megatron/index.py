@@ -20,6 +20,12 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 6: "<f8", 7: "<f4", 8:
 _BLOCK = 1 << 16  # numbers
 
 
+def header_of(dtype: np.dtype[np.generic], documents: int) -> bytes:
+    """Starts the index of that many documents, of one sequence each."""
+    [code] = (code for code, name in _TYPES.items() if np.dtype(name) == dtype)
+    return _HEADER.pack(_MAGIC, 1, code, documents, documents + 1)
+
+
 class Index:
     """An index of `size` bytes, of which `read(start, size)` gives any range."""
 
