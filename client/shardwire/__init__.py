@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shardwire.records.extensions import decode_parts as decode_parts
     from shardwire.records.objects import Object as Object
     from shardwire.sources.combine import concat as concat
+    from shardwire.sources.explain import explain as explain
     from shardwire.sources.mixes import Mix as Mix
     from shardwire.sources.mixes import mix as mix
     from shardwire.sources.source import Source as Source
@@ -54,6 +55,7 @@ _HOMES = {
     "shardwire.records.extensions": ("decode_parts",),
     "shardwire.records.objects": ("Object",),
     "shardwire.sources.combine": ("concat",),
+    "shardwire.sources.explain": ("explain",),
     "shardwire.sources.mixes": ("Mix", "mix"),
     "shardwire.sources.source": ("Source",),
     "shardwire.sources.tokens": ("TokenSource",),

@@ -20,7 +20,7 @@ _FEW_INDICES = 512
 # Of records, bytes or tokens in a dataset. It leaves room in 64 bits to turn any count into bytes.
 MOST_TOTAL = 1 << 56
 # The details that count something.
-_UNITS = ("tokens", "offsets", "keys")
+_UNITS = ("tokens", "offsets", "keys", "rows")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -50,6 +50,19 @@ class Contract:
             yield pool
 
     @every_way
+    def test_locate_names_the_file_and_the_record_in_it(self, site, variant, way):
+        dataset = site.dataset(variant, "whole")
+        whole_files = len(dataset.files) == len(dataset.records)
+        with site.source(dataset, way) as source:
+            for index, place in {0: (0, 0), 19: (0, 19), 20: (1, 0), 25: (2, 4)}.items():
+                file, record = (index, 0) if whole_files else place
+                [origin] = source.locate(index)
+                path = f"{site.store.root}/{dataset.name}/"
+                path += str(dataset.files[file].relative_to(dataset.folder))
+                assert origin.file == path if way == "opened" else path.endswith(origin.file)
+                assert (origin.dataset, origin.record, origin.span) == (source.name, record, None)
+
+    @every_way
     def test_records_are_those_that_were_written(self, site, variant, way):
         dataset = site.dataset(variant, "whole")
         records, indices = dataset.records, [39, 0, 20, 0, 21, 19, 39]

@@ -14,6 +14,7 @@ from shardwire.transport.cluster.servers import Servers
 from shardwire.transport.credentials import Credentials, Tls
 from shardwire.transport.endpoints import Address, is_name, parse_endpoints
 from shardwire.transport.link import LinkOptions
+from shardwire.views.damage import OnDamage, check_on_damage
 from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
 from shardwire_protos.description import Description
 
@@ -30,6 +31,7 @@ def connect(
     tls: Tls | bool | None = None,
     allow_pickle: bool = False,
     direct: bool | Mapping[str, int] | None = None,
+    on_damage: OnDamage | None = None,
 ) -> Source:
     """Connects to a dataset on one server or many.
 
@@ -54,6 +56,8 @@ def connect(
         allow_pickle: Loads pickles of any class, which lets the data and the server run code here.
         direct: `False` keeps to gRPC. A dict gives, by endpoint, the port that its direct lane was
             forwarded to.
+        on_damage: `on_damage(error)` returns a substitute for a damaged record, which is logged and
+            counted. By default the `CorruptDataError` is raised.
 
     Raises:
         UnavailableError: No server answers, or some shards have no holder.
@@ -62,6 +66,7 @@ def connect(
         CorruptDataError: No server has the dataset, since its files are damaged.
         AuthError: A token or a certificate is missing or refused.
     """
+    check_on_damage(on_damage)
     addresses = parse_endpoints(endpoints)
     timeout = checked_seconds("timeout", timeout)
     connect_timeout = checked_seconds("connect_timeout", connect_timeout)
@@ -86,7 +91,7 @@ def connect(
     }
     holdings |= {address: each.shard_map.held for address, each in described.items()}
     servers = Servers(addresses, link_options, description, holdings, timeout)
-    return source_for(description, servers, allow_pickle, tuple(addresses))
+    return source_for(description, servers, allow_pickle, tuple(addresses), on_damage)
 
 
 def _covers_a_dataset(found: Discovery) -> bool:

@@ -10,6 +10,7 @@ from shardwire.sources.kinds import source_for
 from shardwire.sources.source import Source
 from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
 from shardwire.transport.in_process import InProcess
+from shardwire.views.damage import OnDamage, check_on_damage
 from shardwire_core.arguments import absolute_path, parse_size
 from shardwire_core.progress import if_long
 from shardwire_server.catalog.dataset import Dataset
@@ -29,6 +30,7 @@ def open(
     cache_size: str | int = Settings.cache_size,
     memory_cache_size: str | int = Settings.memory_cache_size,
     timeout: float = DEFAULT_TIMEOUT_SECONDS,
+    on_damage: OnDamage | None = None,
     **options: object,
 ) -> Source:
     """Opens files in this process, as the same `Source` that `connect` gives.
@@ -53,8 +55,11 @@ def open(
         cache_size: The most that the cache may take on disk, in bytes or as in `"10GiB"`.
         memory_cache_size: The most that decoded pages of tables may take in memory.
         timeout: Seconds that a read keeps retrying a store or a disk that is down.
+        on_damage: `on_damage(error)` returns a substitute for a damaged record, which is logged and
+            counted. By default the `CorruptDataError` is raised.
         **options: The options of the format and of the store.
     """
+    check_on_damage(on_damage)
 
     def listing_of(paths: object) -> Listing:
         return Listing(spec_from_value({"paths": paths, "format": format, **options}))
@@ -70,7 +75,9 @@ def open(
         listing, seconds = listing_of(paths), checked_seconds("timeout", timeout)
         opener = partial(Dataset, listing.spec.default_name, listing, host)
         transport = InProcess(opener, seconds, keep=file)
-        return source_for(transport.description, transport, allow_pickle)
+        return source_for(
+            transport.description, transport, allow_pickle, None, on_damage, transport.folder
+        )
 
     if is_open_file(paths):
         file = OnDisk(paths)

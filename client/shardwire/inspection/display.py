@@ -7,7 +7,8 @@ from typing import TypeAlias
 
 from shardwire.inspection.report import MOST_COLUMNS, Column, Lengths, Report, report_on
 from shardwire.inspection.sample import LARGEST_RECORD_BYTES
-from shardwire.views.view import View
+from shardwire.views.mapped import Mapped
+from shardwire.views.view import View, innermost_first
 from shardwire_core.text import counted, in_units, one_line
 
 # Rows of cells by their titles. A title that starts with ">" asks for its cells on the right.
@@ -91,7 +92,7 @@ def as_html(view: View) -> str:
         parts = list(sections(report_on(view, cancelled=cancelled)))
     finally:
         timer.cancel()
-    if view.transforms:
+    if any(isinstance(each, Mapped) for each in innermost_first(view)):
         parts.insert(1, "Records are shown as they are before `map`, which has not been run.")
     if view.length != sum(dataset.length for dataset in view.datasets):
         parts.insert(1, "Files, tokens and bytes are those of the whole datasets that it reads.")

@@ -13,7 +13,7 @@ from shardwire.order.blocks import BlockOrder
 from shardwire.order.feistel import Feistel
 from shardwire.order.grown import Addition, Grown, grown_into, restored_part
 from shardwire.order.order import Layout, Order
-from shardwire.order.table import ORDERS
+from shardwire.order.table import ORDERS, new_order
 from shardwire_core.arguments import as_integer
 from shardwire_core.errors import ConfigError
 from shardwire_protos.content import same_content
@@ -52,21 +52,9 @@ def read_state(state: object, asked: Order, check_data: CheckData) -> Position:
 
     The position has the order that the state names. Unknown keys are ignored.
     """
-    if not isinstance(state, Mapping):
-        raise ConfigError(f"A state must be the dict that plan.state(k) gave, not {brief(state)}.")
-    version = _count(state, "version")
-    if version > VERSION:
-        raise ConfigError(
-            f"The state has version {version}, but this shardwire reads only version {VERSION}; "
-            "upgrade shardwire."
-        )
-    if version < 1:
-        raise _damaged("version", version)
+    state = _of_known_version(state)
     asked, parts = asked.for_other_epochs, _parts(state)
-    order, layout = (
-        _named_order({**state, "order": parts[0]["order"]} if parts else state, asked),
-        asked.layout,
-    )
+    order, layout = _named_order(state, asked), asked.layout
     if check_data == "grown" and not _is_of(state, layout):
         old = read_state(state, replace(asked, layout=_earlier(state, layout)), check_data=True)
         return replace(old, order=grown_into(asked, old.order, old.offset))
@@ -139,8 +127,32 @@ def _earlier(state: Mapping[str, Any], layout: Layout) -> Layout:
     )
 
 
-def _named_order(state: Mapping[str, Any], asked: Order) -> type[Order]:
-    name = _field(state, "order")
+def read_as_saved(state: object, source: object, check_data: CheckData) -> Position:
+    """Reads a state with its own seed and `shuffle`, and on the records that its run had then."""
+    state = _of_known_version(state)
+    asked = new_order(source, _seed_in(state), _order_in(state).saved_setting(state))
+    if check_data == "grown" and not _is_of(state, asked.layout):
+        asked = replace(asked, layout=_earlier(state, asked.layout))
+    return read_state(state, asked, bool(check_data))
+
+
+def _of_known_version(state: object) -> Mapping[str, Any]:
+    if not isinstance(state, Mapping):
+        raise ConfigError(f"A state must be the dict that plan.state(k) gave, not {brief(state)}.")
+    version = _count(state, "version")
+    if version > VERSION:
+        raise ConfigError(
+            f"The state has version {version}, but this shardwire reads only version {VERSION}; "
+            "upgrade shardwire."
+        )
+    if version < 1:
+        raise _damaged("version", version)
+    return state
+
+
+def _order_in(state: Mapping[str, Any]) -> type[Order]:
+    parts = _parts(state)
+    name = _field(parts[0] if parts else state, "order")
     if not isinstance(name, str):
         raise _damaged("order", name)
     if name not in ORDERS:
@@ -148,20 +160,30 @@ def _named_order(state: Mapping[str, Any], asked: Order) -> type[Order]:
             f"The state follows the order {brief(name)}, but this shardwire knows only "
             f"{', '.join(map(repr, ORDERS))}; upgrade shardwire."
         )
-    if (setting := ORDERS[name].saved_setting(state)) != asked.setting:
+    return ORDERS[name]
+
+
+def _seed_in(state: Mapping[str, Any]) -> int:
+    seed = as_integer(_field(state, "seed"))
+    if seed is None:
+        raise _damaged("seed", state["seed"])
+    return seed
+
+
+def _named_order(state: Mapping[str, Any], asked: Order) -> type[Order]:
+    order = _order_in(state)
+    if (setting := order.saved_setting(state)) != asked.setting:
         raise ConfigError(
             f"The state was saved with shuffle={setting!r}, but this plan has "
             f"shuffle={asked.setting!r}; resume with the saved setting."
         )
-    seed = as_integer(_field(state, "seed"))
-    if seed is None:
-        raise _damaged("seed", state["seed"])
+    seed = _seed_in(state)
     if seed != asked.seed:
         raise ConfigError(
             f"The state was saved with seed={seed}, but this plan has seed={asked.seed}; "
             "resume with the saved seed."
         )
-    return ORDERS[name]
+    return order
 
 
 def _check_data(state: Mapping[str, Any], layout: Layout, check_data: bool) -> None:

@@ -66,3 +66,14 @@ class ObjectDecoder:
 
 def _is_name(name: object) -> bool:
     return type(name) is list and len(name) == 2 and type(name[0]) is type(name[1]) is str
+
+
+def keys_in(run: bytes, count: int, dataset: str) -> list[str]:
+    """Reads a run of the unit "keys"."""
+    try:
+        keys = json.loads(run)
+    except (ValueError, RecursionError):
+        keys = None
+    if type(keys) is not list or list(map(type, keys)) != [str] * count:
+        raise CorruptDataError(f"A reply does not list the keys of {dataset!r} as asked.")
+    return keys

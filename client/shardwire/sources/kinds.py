@@ -19,6 +19,7 @@ from shardwire.sources.objects import ObjectSource
 from shardwire.sources.source import Source
 from shardwire.sources.tokens import TokenSource
 from shardwire.transport import Transport
+from shardwire.views.damage import OnDamage
 from shardwire.views.dataset import DatasetView
 from shardwire_core.errors import ConfigError
 from shardwire_core.extras import require
@@ -87,11 +88,18 @@ KINDS: dict[str, Callable[[], Kind]] = {
 
 
 def source_for(
-    description: Description, transport: Transport, allow_pickle: bool, servers: object = None
+    description: Description,
+    transport: Transport,
+    allow_pickle: bool,
+    servers: object = None,
+    on_damage: OnDamage | None = None,
+    folder: str = "",
 ) -> Source:
     """Makes the source of a whole dataset. `servers` are those that it is read from, if any."""
     make_decoder = partial(decoder_for, allow_pickle=allow_pickle)
-    view = DatasetView(description, transport, make_decoder, _kind_of, servers or transport)
+    view = DatasetView(
+        description, transport, make_decoder, _kind_of, servers or transport, on_damage, folder
+    )
     return _kind_of(description).source(view)
 
 

@@ -1,16 +1,15 @@
 """Sources of objects: whole files, in a store or below a folder."""
 
-import json
 from collections.abc import Sequence
 from typing import Self
 
 import numpy as np
 
+from shardwire.records.objects import keys_in
 from shardwire.sources.source import Source
 from shardwire.views.dataset import DatasetView
 from shardwire.views.selected import Picks, Selected
 from shardwire.views.view import MESSAGE_BYTES, View, stored_at
-from shardwire_core.errors import CorruptDataError
 from shardwire_protos.limits import MAX_KEYS_IN_A_RUN
 
 
@@ -32,13 +31,4 @@ class ObjectSource(Source):
 
     def _keys_of(self, dataset: DatasetView) -> list[str]:
         runs = dataset.listing("keys", MAX_KEYS_IN_A_RUN, MESSAGE_BYTES)
-        return [key for _, count, run in runs for key in self._keys_in(run, count)]
-
-    def _keys_in(self, run: bytes, count: int) -> list[str]:
-        try:
-            keys = json.loads(run)
-        except (ValueError, RecursionError):
-            keys = None
-        if type(keys) is not list or list(map(type, keys)) != [str] * count:
-            raise CorruptDataError(f"A reply does not list the keys of {self.name!r} as asked.")
-        return keys
+        return [key for _, count, run in runs for key in keys_in(run, count, self.name)]

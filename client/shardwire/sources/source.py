@@ -316,7 +316,7 @@ class Source:
         | `retries`, `checksum_failures` | Failed attempts, and those damaged on their way. |
         | `hedges` | Late fetches that were also sent to another replica. |
         | `wait_seconds` | How long callers were blocked, summed over threads. |
-        | `substitutes` | Records that an `on_error` replaced. |
+        | `substitutes` | Records that an `on_error` or `on_damage` replaced. |
         | `endpoints` | All but `substitutes` for each server, by its `IP:PORT`. |
         """
         return summary(dataset.counters for dataset in self._view.datasets)

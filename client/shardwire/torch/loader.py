@@ -214,6 +214,14 @@ class DataLoader:
         """
         self._position.set_epoch(epoch)
 
+    def skip(self, batches: int) -> None:
+        """Moves past the next `batches` without reading them. Call it alike on every rank.
+
+        A running pass goes on after them, or ends if they reach into the next epoch.
+        """
+        if checked_integer("batches", batches, least=0):
+            self._passes.skip(self._position, int(batches))
+
     def close(self) -> None:
         """Stops workers and fetching. The position stays, and a later pass starts them again."""
         self._passes.close()

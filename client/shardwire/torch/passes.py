@@ -22,15 +22,22 @@ class Passes:
         self._check_scheduler = check_scheduler
         self._running: object | None = None  # a token that the latest pass also holds
         self._left = 0  # batches of that pass
+        self._skipping: object | None = None  # its token, once `skip` has moved it ahead
+
+    def skip(self, position: Position, batches: int) -> None:
+        latest = self._running or self._skipping
+        position.skip(batches)
+        self._skipping = latest
 
     def end(self) -> None:
+        self._skipping = None
         if self._running is not None:
             self._running = None
             checking.discard(self)
             self._workers.end_pass(complete=not self._left)
 
     def close(self, failed: bool = False) -> None:
-        self._running = None
+        self._running = self._skipping = None
         checking.discard(self)
         self._workers.close(failed)
 
@@ -49,7 +56,7 @@ class Passes:
         try:
             for k in range(count):
                 if self._running is not this:
-                    raise _OvertakenError
+                    raise _SkippedError if self._skipping is this else _OvertakenError
                 batch = next(batches)
                 if self._with_info:
                     batch = batch, torch.from_numpy(plan[k]), torch.from_numpy(plan.valid(k))
@@ -69,6 +76,10 @@ class _OvertakenError(Exception):
     """Something else has moved the position that a pass was reading from."""
 
 
+class _SkippedError(Exception):
+    """The position has moved ahead, and the pass is to go on from there."""
+
+
 class Pass:
     """Tries the same batch again after an error, where a generator would end the epoch."""
 
@@ -80,13 +91,15 @@ class Pass:
         return self
 
     def __next__(self) -> Any:
-        if self._batches is not None:
+        while self._batches is not None:
             try:
                 return next(self._batches)
             except StopIteration:
                 raise
             except _OvertakenError:
                 self._batches = None
+            except _SkippedError:
+                self._batches = self._read(True)
             except BaseException:
                 self._batches = self._read(True)
                 raise

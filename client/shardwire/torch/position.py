@@ -43,6 +43,7 @@ class Position:
         self.taken = 0
         self.use: Use | None = None
         self._origin: Plan | None = None  # where the last pass began, unless moved since
+        self._skipped_from: int | None = None  # an epoch, until a batch is read after a `skip`
         self._just_restored = self._nothing_left = self._warned = False
 
     @property
@@ -76,13 +77,24 @@ class Position:
         there = here.at_epoch(epoch)
         # A state saved at an epoch's last batch lies in the next epoch, while the loop that saved
         # it goes back into the old one. That epoch has nothing left, and must not be repeated.
-        self._nothing_left = (
+        # Nor must an epoch whose rest was skipped.
+        skipped = self._skipped_from is not None and self._skipped_from <= epoch < here.start_epoch
+        self._nothing_left = skipped or (
             self._just_restored
             and there.start_epoch == here.start_epoch - 1
             and here.state(0)["offset"] == 0
         )
         if there.start_epoch != here.start_epoch and not self._nothing_left:
             self._move_to(there)
+
+    def skip(self, batches: int) -> None:
+        self._ranks.for_reading()
+        plan, first = self._plan_of_pass(goes_on=True), self._skipped_from
+        if first is None:  # the loop of a restored run may be in the epoch before; see `set_epoch`
+            first = plan.start_epoch - (self._just_restored and not plan.state(0)["offset"])
+        origin, nothing_left = self._origin, self._nothing_left
+        self._move_to(self.onward(plan.state(batches)) if plan else plan)
+        self._skipped_from, self._origin, self._nothing_left = first, origin, nothing_left
 
     def use_for(self, use: Use | None) -> None:
         """Replaces the default that `shuffle` gives with what a trainer knows. None restores it."""
@@ -93,12 +105,14 @@ class Position:
     def begin_pass(self, retry: bool) -> int:
         """Moves to where a pass begins, and returns its number of batches.
 
-        With `retry` the pass is one that failed, and goes on where it was.
+        With `retry` the pass is one that failed or skipped, and goes on where it was.
         """
         self._ranks.for_reading()
-        plan, nothing_left, origin = self._plan_of_pass(retry), self._nothing_left, self._origin
+        nothing_left, origin, skipped_from = self._nothing_left, self._origin, self._skipped_from
+        plan = self._plan_of_pass(goes_on=retry or skipped_from is not None)
         self._move_to(plan)
-        if nothing_left:
+        if nothing_left or (retry and skipped_from not in (None, plan.start_epoch)):
+            self._skipped_from = skipped_from
             return 0
         if count := len(plan.rest_of_epoch()):
             self._origin = origin if retry and origin is not None else plan
@@ -108,7 +122,7 @@ class Position:
 
     def _move_to(self, plan: Plan) -> None:
         self._on_move()
-        self.plan, self.taken, self._origin = plan, 0, None
+        self.plan, self.taken, self._origin, self._skipped_from = plan, 0, None, None
         self._just_restored = self._nothing_left = False
 
     def _evaluates(self) -> bool:
@@ -121,11 +135,11 @@ class Position:
             return None
         return self._origin if self._origin.start_epoch == self.onward().start_epoch else None
 
-    def _plan_of_pass(self, retry: bool) -> Plan:
+    def _plan_of_pass(self, goes_on: bool) -> Plan:
         plan = self.onward()
-        if not retry and self._rewind and plan.state(0)["offset"]:
+        if not goes_on and self._rewind and plan.state(0)["offset"]:
             plan = plan.at_epoch(plan.start_epoch)
-        elif not retry and (start := self._restart()) is not None:
+        elif not goes_on and (start := self._restart()) is not None:
             plan, left = self.onward(start.state(0)), len(plan.rest_of_epoch())
             self._warn_of_restart(len(plan.rest_of_epoch()) - left)
         once = self._tail is None and not self._with_info and self._evaluates()

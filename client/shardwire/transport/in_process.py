@@ -8,7 +8,12 @@ from shardwire.transport import Fetch
 from shardwire.transport.cluster.retry import RetryTimer
 from shardwire_core.arrays import Ints
 from shardwire_core.backoff import Backoff
-from shardwire_core.errors import ShardwireError, UnavailableError
+from shardwire_core.errors import (
+    CorruptDataError,
+    DatasetChangedError,
+    ShardwireError,
+    UnavailableError,
+)
 from shardwire_protos.description import Description
 from shardwire_protos.fetch import Records, Request, Selection, Units, read_selection, request_for
 
@@ -16,6 +21,9 @@ from shardwire_protos.fetch import Records, Request, Selection, Units, read_sele
 class OpenDataset(Protocol):
     @property
     def description(self) -> Description: ...
+
+    @property
+    def folder(self) -> str: ...
 
     def select(self, request: Request) -> Selection: ...
 
@@ -32,8 +40,9 @@ class InProcess:
         self, open_dataset: Callable[[], OpenDataset], timeout: float, keep: object = None
     ) -> None:
         self._open_dataset, self._timeout, self._keep = open_dataset, timeout, keep
-        self._dataset: OpenDataset | None = None
-        self.description = self._opened().description
+        dataset = open_dataset()
+        self._dataset: OpenDataset | None = dataset
+        self.description, self.folder = dataset.description, dataset.folder
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_dataset": None}
@@ -65,5 +74,8 @@ class InProcess:
     def _opened(self) -> OpenDataset:
         dataset = self._dataset
         if dataset is None:
-            dataset = self._dataset = self._open_dataset()
+            try:
+                dataset = self._dataset = self._open_dataset()
+            except CorruptDataError as error:  # it once opened, and no one record is at fault
+                raise DatasetChangedError(*error.args, shard=error.shard) from None
         return dataset

@@ -5,6 +5,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +15,8 @@ from shardwire.records import DatasetDecoder, Decoder, Uniform, as_stored
 from shardwire.records.traits import Traits
 from shardwire.transport import Fetch, Transport
 from shardwire.transport.stats import Counters
+from shardwire.views.damage import Damaged, OnDamage, read_past_damage, substitute
+from shardwire.views.dataset_origins import stored_origins
 from shardwire.views.origins import Origin
 from shardwire.views.pieces import Pieces, cut_at_shards, cut_by_turns
 from shardwire_core.arrays import Ints
@@ -50,7 +53,6 @@ class _Running:
 class DatasetView:
     """One dataset, whole and in its own order."""
 
-    transforms = False
     mixed: tuple[range, ...] = ()
     parents: Sequence[Any] = ()
 
@@ -61,9 +63,12 @@ class DatasetView:
         make_decoder: Callable[[Description], DatasetDecoder],
         find_traits: Callable[[Description], Traits],
         waits_for: object,  # equal for datasets that one failure would hold up together
+        on_damage: OnDamage | None = None,
+        folder: str = "",  # what precedes the names of its files, if this process has opened them
     ) -> None:
         self._make_decoder, self._find_traits = make_decoder, find_traits
         self._other_decoder: Decoder | None = None
+        self._on_damage, self.transforms, self.folder = on_damage, on_damage is not None, folder
         self.description, self.transport, self.waits_for = description, transport, waits_for
         self.name, self.fingerprint = description.name, description.fingerprint
         self.length = self.reach = description.length
@@ -95,17 +100,20 @@ class DatasetView:
         return decoder.blank() if isinstance(decoder := self.decoder, Uniform) else None
 
     def decoded_by(self, decoder: Decoder) -> Self:
-        """Returns the same dataset, with another decoder than that of its kind."""
+        """Returns the same dataset, with another decoder than its kind's and no substitutes."""
         other = copy.copy(self)
-        other._other_decoder = decoder
+        other._other_decoder, other._on_damage, other.transforms = decoder, None, False
         return other
 
     def origins(self, indices: Ints) -> list[list[Origin]]:
-        shard_map = self.description.shard_map
-        places = zip(*(each.tolist() for each in shard_map.locate(indices)), strict=True)
-        return [[Origin(self.name, shard_map.names[shard], record)] for shard, record in places]
+        return [[origin] for origin in stored_origins(self, indices)]
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
+        if self._on_damage is None:
+            return self._read(indices, max_bytes, cancelled)
+        return read_past_damage(partial(self._read, cancelled=cancelled), indices, max_bytes)
+
+    def _read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         running = self._running()
         shards, local = self.description.shard_map.locate(indices)
         decoder, growth = self._other_decoder or running.decode, 1.0
@@ -113,6 +121,8 @@ class DatasetView:
             decoder, growth = running.decode_and_measure, running.expansion
         counters, apart = running.counters, running.decode.apart
         fetch = Fetch(shards, local, max_bytes, decoder, counters, cancelled, None, growth, apart)
+        if self._on_damage is not None:
+            fetch = replace(fetch, forgives_damage=True)
         try:
             return self.transport.fetch(fetch)
         except (CorruptDataError, DatasetChangedError) as error:
@@ -173,7 +183,14 @@ class DatasetView:
         return indices
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
-        return records
+        if (on_damage := self._on_damage) is None:
+            return records
+        results = list(records)
+        for at, record in enumerate(records):
+            if type(record) is Damaged:
+                results[at] = substitute(record, on_damage, self.name)
+                self.counters.add(substitutes=1)
+        return results
 
     def earlier(self, least: int, most: int) -> Iterator["DatasetView"]:
         return self.leading(self.description.shard_map.starts, least, most)
@@ -205,7 +222,13 @@ class DatasetView:
         description = replace(self.description, shard_map=shard_map, details=details, blocks=blocks)
         transport = _Renumbered(self.transport, shards)
         return DatasetView(
-            description, transport, self._make_decoder, self._find_traits, self.waits_for
+            description,
+            transport,
+            self._make_decoder,
+            self._find_traits,
+            self.waits_for,
+            self._on_damage,
+            self.folder,
         )
 
     def _running(self) -> _Running:

@@ -5,15 +5,13 @@ file's documents.
 """
 
 import itertools
-import threading
 
 import numpy as np
 
-from shardwire.records import as_stored
 from shardwire.views.dataset import DatasetView
+from shardwire.views.dataset_origins import whole_runs
 from shardwire.views.origins import Origin
 from shardwire.views.pieces import cut_at_shards
-from shardwire.views.view import MESSAGE_BYTES
 from shardwire_core.arrays import Ints, starts_of
 from shardwire_protos.fetch import Units
 
@@ -31,11 +29,12 @@ def token_origins(dataset: DatasetView, firsts: Ints, counts: Ints | int) -> lis
     starts = _starts(dataset, pieces.shards, lows, highs + 1 - lows)
     columns = (each.tolist() for each in (pieces.runs, pieces.shards, pieces.firsts, stops, lows))
     for run, shard, first, stop, low, own in zip(*columns, starts, strict=True):
+        file = dataset.folder + shard_map.names[shard]
         # A document reaches to the next one's start, whatever `truncate` leaves out of it.
         for record, (start, end) in enumerate(itertools.pairwise([*own.tolist(), stop]), low):
             if start < end:
                 span = max(first - start, 0), end - start
-                origins[run].append(Origin(dataset.name, shard_map.names[shard], record, span))
+                origins[run].append(Origin(dataset.name, file, record, span))
     return origins
 
 
@@ -52,9 +51,5 @@ def _documents_at(dataset: DatasetView, shards: Ints, positions: Ints) -> Ints:
 
 def _starts(dataset: DatasetView, shards: Ints, firsts: Ints, counts: Ints) -> list[Ints]:
     """Fetches where the documents of each run of documents start."""
-    read, runs = dataset.decoded_by(as_stored).read_units, list[Ints]()
-    while (done := len(runs)) < len(shards):
-        units = Units("offsets", counts[done:], _OFFSETS_BYTES)
-        arrived = read(shards[done:], firsts[done:], units, MESSAGE_BYTES, threading.Event())
-        runs += [np.frombuffer(run, "<i8")[::2] for run in arrived.values[:]]
-    return runs
+    runs = whole_runs(dataset, shards, firsts, Units("offsets", counts, _OFFSETS_BYTES))
+    return [np.frombuffer(run, "<i8")[::2] for run in runs]

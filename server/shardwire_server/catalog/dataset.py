@@ -25,10 +25,11 @@ from shardwire_protos.fetch import RECORDS, Request, Selection
 from shardwire_protos.limits import MAX_HINT_RUNS
 from shardwire_protos.shard_map import MOST_TOTAL, NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
-from shardwire_server.config.paths import short_names
+from shardwire_server.config.paths import shared_folder, short_names
 from shardwire_server.formats import choose_format
 from shardwire_server.formats.content import content_hashes
 from shardwire_server.formats.format import Hintable, Host
+from shardwire_server.formats.objects import folder_of
 from shardwire_server.storage.listing import Listing
 
 _T = TypeVar("_T", bound=np.generic)
@@ -74,10 +75,15 @@ class Dataset:
             over_cache=loaded > cache_bytes and files.shards_are_files,
             cache_bytes=min(cache_bytes, MOST_TOTAL),
         )
-        self._paths = paths
+        self._paths, self._objects = paths, () if files.shards_are_files else files.records
         self._reader, self._units = opened.reader, opened.units
         self._advice = "; `shardwire snapshot` freezes a listing" if format.grows else ""
         self._numbers = np.cumsum(held) - 1  # what the reader calls each shard
+
+    @property
+    def folder(self) -> str:
+        """What its description leaves out of the paths of its files. It is sent to no client."""
+        return folder_of(self._objects) if self._objects else shared_folder(self._paths)
 
     @lazy
     def described(self) -> bytes:

@@ -155,9 +155,15 @@ def expand_sharded(name: str, starting_with: Callable[[str], Sequence[str]]) -> 
     return shard_names(f"{match['stem']}@{count}{match['suffix']}")
 
 
+def shared_folder(files: Sequence[str]) -> str:
+    """Returns the folders that all the files' paths start with, up to the last slash."""
+    shared = os.path.commonprefix(list(files))  # noqa: RUF071
+    return shared[: shared.rfind("/") + 1]
+
+
 def short_names(files: Sequence[str]) -> tuple[str, ...]:
     """Returns the files' names without their shared folders, as valid Unicode."""
-    start = os.path.commonprefix(list(files)).rfind("/") + 1  # noqa: RUF071
+    start = len(shared_folder(files))
     return tuple(os.fsencode(file[start:]).decode(errors="replace") for file in files)
 
 

@@ -95,6 +95,12 @@ def _fingerprint(entries: Sequence[Entry]) -> int:
     return shard_fingerprint_of(b"objects", json.dumps(listed).encode())
 
 
+def folder_of(entries: Sequence[Entry]) -> str:
+    """Returns what precedes the key in the path of every object, or nothing if that differs."""
+    folders = {entry.path.removesuffix(_name(entry)[1]) for entry in entries}
+    return folders.pop() if len(folders) == 1 else ""
+
+
 def _name(entry: Entry) -> tuple[str, str]:
     if is_address(entry.path):
         return split(entry.path)

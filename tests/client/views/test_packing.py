@@ -4,6 +4,7 @@ import itertools
 import json
 import pickle
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -316,7 +317,9 @@ def test_origins_give_the_tokens_of_a_record(corpus, source, make):
     for index in range(0, len(view), len(view) // 7):
         records = view[index] if isinstance(view[index], list) else [view[index]]
         traced = [
-            corpus[1][3000 * files.index(each.file) + each.record][slice(*each.span or [None])]
+            corpus[1][3000 * files.index(Path(each.file).name) + each.record][
+                slice(*each.span or [None])
+            ]
             for each in view.locate(index)
         ]
         held = [

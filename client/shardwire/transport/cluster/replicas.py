@@ -127,6 +127,11 @@ class Replicas:
             others = [r for r in self._all if r not in excluded]
             return status.may_return(others, shard, time.monotonic(), timeout)
 
+    def has_holder_down(self, shard: int, excluded: Collection[Replica]) -> bool:
+        with self.lock:
+            others = (r for r in self._all if r not in excluded)
+            return any(r.down_since is not None and r.held[shard] for r in others)
+
     def wait_for_probes(self, shards: Ints, seconds: float, since: float) -> bool:
         """Looks for holders, and returns whether every server has been probed since that moment.
 

@@ -18,7 +18,7 @@ from shardwire.transport.endpoints import Address
 from shardwire.transport.grpc import channels
 from shardwire.transport.link import LinkOptions
 from shardwire_core.arrays import Ints, Mask, distinct
-from shardwire_core.errors import UnavailableError
+from shardwire_core.errors import CorruptDataError, UnavailableError
 from shardwire_core.per_process import PerProcess
 from shardwire_core.threads import Group, submit
 from shardwire_protos.description import Description
@@ -68,7 +68,13 @@ class Servers:
             expired = timer.expired(all_tried)
             match next_step(len(fetch.shards), bool(refusals), expired, may_return):
                 case Step.RAISE_REFUSAL:
-                    raise refusals[0]
+                    if not fetch.forgives_damage:
+                        raise refusals[0]
+                    if replicas.has_holder_down(int(fetch.shards[0]), attempt.refusals):
+                        raise self._timed_out(
+                            f"{replicas.explain(stranded)} intact ({refusals[0]})"
+                        )
+                    raise min(refusals, key=lambda error: isinstance(error, CorruptDataError))
                 case Step.TIME_OUT:
                     raise self._timed_out(replicas.explain(stranded))
                 case Step.HALVE:

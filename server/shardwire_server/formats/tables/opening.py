@@ -26,6 +26,7 @@ from shardwire_server.formats.tables.blocks import table_blocks
 from shardwire_server.formats.tables.filtering import kept_rows
 from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.formats.tables.partitions import are_numbers, partitions
+from shardwire_server.formats.tables.row_numbers import WithRowNumbers
 from shardwire_server.formats.tables.rows import RowReader, Shard, TableFile
 from shardwire_server.formats.tables.where import Tree
 from shardwire_server.storage.disk_cache import disk_cache
@@ -109,7 +110,15 @@ def open_table(
     stored_in = (Stored.in_order(files),)
     blocks = table_blocks(shards, files.sizes, schema.names, kept)
     return Opened(
-        reader, lengths, files.sizes, fingerprints, details=details, stored=stored_in, blocks=blocks
+        WithRowNumbers(reader, rows) if rows else reader,
+        lengths,
+        files.sizes,
+        fingerprints,
+        {"rows": lengths} if tree else {},
+        details,
+        units=("rows",) if tree else (),
+        stored=stored_in,
+        blocks=blocks,
     )
 
 
