@@ -12,6 +12,7 @@ require("transformers")
 
 import json
 import math
+import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -191,6 +192,11 @@ class Trainer(transformers.Trainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Skips nothing, since the loader is in its place already."""
         return dataloader
+
+
+def saved_state(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:
+    """Returns the loader's state in a `Trainer`'s checkpoint folder, for `shardwire.explain`."""
+    return _read_checkpoint(Path(checkpoint))[1]
 
 
 def _read_checkpoint(folder: Path) -> tuple[int, dict[str, Any]]:

@@ -18,6 +18,7 @@ from shardwire.order import fitting
 from shardwire.order.division import Division
 from shardwire.order.feistel import Permutation
 from shardwire.records.packs import Bucket, ids_of
+from shardwire.views.damage import Damaged
 from shardwire.views.documents import Documents, GivenDocuments, read_grouped
 from shardwire.views.origins import Origin
 from shardwire.views.recent import RecentLayouts
@@ -118,9 +119,10 @@ class Buckets:
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
         buckets = [Bucket(self.parents[0].finish(*each)) for each in records]
         if isinstance(given := self._documents, GivenDocuments):
-            for (members, _), bucket in zip(records, buckets, strict=True):
-                for index, record in zip(members.tolist(), bucket, strict=True):
-                    if isinstance(record, dict) and (ids := ids_of(record)) is not None:
+            for (members, stored), bucket in zip(records, buckets, strict=True):
+                for index, read, record in zip(members.tolist(), stored, bucket, strict=True):
+                    checked = isinstance(record, dict) and type(read) is not Damaged
+                    if checked and (ids := ids_of(record)) is not None:
                         given.check(index, len(ids))
         return buckets
 

@@ -17,6 +17,7 @@ from shardwire.order import fitting
 from shardwire.order.division import Division
 from shardwire.records.packs import Joiner, as_tokens
 from shardwire.records.tokens import TokenRecord
+from shardwire.views.damage import Damaged
 from shardwire.views.documents import (
     Documents,
     GivenDocuments,
@@ -126,17 +127,18 @@ class Packs:
         tokens: dict[int, TokenRecord] = {}
         for index, record in zip(stored, finished, strict=True):
             tokens[index] = as_tokens(record, f"record {index} of {self.name!r}")
-            given.check(index, len(tokens[index]["input_ids"]))
-        return [
-            self._joiner.of_records(
-                [
-                    {key: array[skip : skip + count] for key, array in tokens[index].items()}
-                    for index, skip, count, _ in pack
-                ],
-                [count for _, _, count, _ in pack],
-            )
-            for pack in records
-        ]
+            if type(stored[index]) is not Damaged:
+                given.check(index, len(tokens[index]["input_ids"]))
+        packs = []
+        for pack in records:
+            pieces = [
+                {key: array[skip : skip + count] for key, array in tokens[index].items()}
+                for index, skip, count, _ in pack
+            ]
+            # A substitute is cut to the room of the damaged record, or leaves it to padding.
+            pieces = [piece for piece in pieces if len(piece["input_ids"])]
+            packs.append(self._joiner.of_records(pieces, [len(p["input_ids"]) for p in pieces]))
+        return packs
 
     def _all_spans(self, indices: Ints) -> Iterator[Spans]:
         while len(indices):

@@ -290,6 +290,7 @@ def test_hugging_face_trains_and_resumes_in_block_order(dataset, tmp_path):
     batches, _ = train(dataset, tmp_path / "resumed", 9, tmp_path / "checkpoint-13", kind)
     rest = shardwire.Plan(dataset, 9, shuffle="blocks", epochs=EPOCHS, state=plan.state(13))
     assert batches == batches_of(rest)
+    assert shardwire.transformers.saved_state(tmp_path / "checkpoint-13") == plan.state(13)
 
 
 @pytest.mark.parametrize("restore_callbacks", [False, True])

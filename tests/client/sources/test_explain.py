@@ -67,6 +67,7 @@ STACKS = {
     "plain": lambda web, code: web,
     "selected": lambda web, code: shardwire.concat([web[::-2], code.select([3, 3, 0])]).map(list),
     "mixed": lambda web, code: shardwire.mix([web, code[2:]], [3, 1], length=50),
+    "split": lambda web, code: web.filter(lambda each: each[1] % 5).split([0.8, 0.2])[0],
     "sections": lambda web, code: shardwire.concat([code, shardwire.mix([web, code])[5:30]]),
 }
 
@@ -91,6 +92,33 @@ def test_a_window_is_traced_to_spans_of_documents(tokens, length, options):
     windows = shardwire.open(**tokens, **options).windows(length)
     for at in range(0, len(windows), 1 + len(windows) // 40):
         assert tokens_at(windows.locate(at)) == windows[at]["input_ids"].tolist()
+
+
+TOKEN_STACKS = {
+    "packed": lambda source: source.packed(16),
+    "cut": lambda source: source.packed(16, cut=True),
+    "strided": lambda source: source.windows(16, stride=5, boundaries=True),
+    "part": lambda source: source.split([0.7, 0.3])[0].windows(16),
+    "joined": lambda source: shardwire.concat([source[50:], source[::-3]]).packed(16, cut=True),
+    "repacked": lambda source: (w := source.windows(7)).packed(16, lengths=[7] * len(w)),
+    "bucketed": lambda source: source.bucketed(max_tokens=64),
+    "mixed": lambda source: shardwire.mix([source.packed(16), source[9:].packed(16, cut=True)]),
+}
+
+
+def real_tokens(record):
+    if isinstance(record, list):
+        return flat(map(real_tokens, record))
+    ids = record["input_ids"]
+    return (ids[record["segment_ids"] > 0] if "segment_ids" in record else ids).tolist()
+
+
+@pytest.mark.parametrize("stack", TOKEN_STACKS)
+def test_explain_names_every_token_of_packs_and_buckets(tokens, stack):
+    source = TOKEN_STACKS[stack](shardwire.open(**tokens))
+    plan, steps = run(source, 20, 2, batch_size=3)
+    origins = shardwire.explain(source, plan.state(2), plan.state(20))
+    assert tokens_at(origins) == real_tokens(steps[2:])
 
 
 def test_a_served_file_is_named_without_the_servers_folder(tokens):

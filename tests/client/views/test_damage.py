@@ -1,7 +1,9 @@
 """`on_damage`: substitutes for damaged records, and for nothing else."""
 
 import asyncio
+import os
 import pickle
+from collections import Counter
 
 import pytest
 
@@ -10,6 +12,7 @@ from shardwire import ConfigError, CorruptDataError, DatasetChangedError, Plan, 
 from support.cluster import Node, endpoints, running
 from support.parquet_files import damage_column, numbered, write
 from support.record_files import json_lines, tfrecords
+from support.web_servers import WebServer
 
 COUNT, DAMAGED = 600, {0, 17, 18, 19, 333, 599}
 EXPECTED = [-at - 1 if at in DAMAGED else at for at in range(COUNT)]
@@ -74,6 +77,28 @@ def test_a_substitute_goes_through_views_like_any_record(forgiving, tmp_path):
     assert {"-18", -18} <= set(records)
 
 
+@pytest.mark.parametrize("count", [0, 2, 9])
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_substitute_of_any_length_fits_a_pack(path, count, cut):
+    source = shardwire.open(path, on_damage=lambda error: None)
+    documents = source.map(lambda at: {"input_ids": [999] * count if at is None else [at] * 4})
+    packs = documents.packed(16, cut=cut, lengths=[4] * COUNT)
+    assert {len(array) for pack in packs for array in pack.values()} == {16}
+    tokens = Counter(t for pack in packs for t in pack["input_ids"][pack["label_mask"]].tolist())
+    intact = dict.fromkeys(set(range(COUNT)) - DAMAGED, 4)
+    assert tokens == Counter({**intact, 999: min(count, 4) * len(DAMAGED)})
+
+
+def test_substitutes_reach_buckets_and_filters(path):
+    source = shardwire.open(path, on_damage=lambda error: None)
+    documents = source.map(lambda at: {"input_ids": [-1] if at is None else [at] * 4})
+    buckets = documents.bucketed(max_tokens=40, lengths=[4] * COUNT)
+    firsts = sorted(record["input_ids"][0] for bucket in buckets for record in bucket)
+    intact = sorted(set(range(COUNT)) - DAMAGED)
+    assert firsts == [-1] * len(DAMAGED) + intact
+    assert list(source.filter(lambda record: record is not None)) == intact
+
+
 def test_what_was_only_fetched_ahead_is_not_counted(forgiving):
     with forgiving.stream([[1, 2], [0, 17]]) as batches:
         assert next(batches) == [1, 2]
@@ -113,16 +138,35 @@ def test_a_changed_dataset_is_still_an_error(tmp_path):
         assert each.stats()["substitutes"] == 0
 
 
-def test_other_replicas_come_first_and_an_outage_is_no_damage(tmp_path):
+@pytest.fixture
+def web(monkeypatch):
+    monkeypatch.setenv("NETRC", os.devnull)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with WebServer() as server:
+        yield server
+
+
+def test_a_store_that_is_down_is_no_damage(web, tmp_path):
+    table = write(tmp_path / "rows.parquet", numbered(0, 90_000), row_group_size=1000)
+    web.files["rows.parquet"] = table.read_bytes()
+    address = f"{web.url}/rows.parquet"
+    source = shardwire.open(address, cache_size=0, timeout=0, on_damage=negative)
+    web.before = lambda request: (503, {}, b"")
+    with pytest.raises(UnavailableError):
+        source[45_000]
+
+
+def test_other_replicas_come_first_and_an_outage_is_no_damage(web, tmp_path):
     records = [b"%04d" % at * 1000 for at in range(500)]
-    data = tfrecords(records)
+    data, nodes = tfrecords(records), []
     for name, damaged in ("a", [101, 301]), ("b", [202, 301]):
         copy = bytearray(data)
         for at in damaged:
             copy[data.index(records[at]) + 2001] ^= 1
-        (tmp_path / name).mkdir()
-        (tmp_path / name / "train.tfrecord").write_bytes(copy)
-    nodes = [Node(f"train={tmp_path / name}") for name in "ab"]
+        # In a store, since copies on a disk are hashed whole, and would not pass for replicas.
+        web.files[f"{name}/train.tfrecord"] = bytes(copy)
+        address = f"train={web.url}/{name}/train.tfrecord"
+        nodes.append(Node(address, "--cache-dir", tmp_path / name))
     with running(*nodes):
         source = shardwire.connect(endpoints(nodes), timeout=0.5, on_damage=negative)
         assert source.get_batch([101, 202, 301, 5]) == [
