@@ -67,6 +67,10 @@ STACKS = {
     "plain": lambda web, code: web,
     "selected": lambda web, code: shardwire.concat([web[::-2], code.select([3, 3, 0])]).map(list),
     "mixed": lambda web, code: shardwire.mix([web, code[2:]], [3, 1], length=50),
+    "staged": lambda web, code: shardwire.mix(
+        {"web": web, "code": code},
+        stages=[(20, {"web": 1, "code": 0}), (30, {"web": 1, "code": 2})],
+    ),
     "split": lambda web, code: web.filter(lambda each: each[1] % 5).split([0.8, 0.2])[0],
     "sections": lambda web, code: shardwire.concat([code, shardwire.mix([web, code])[5:30]]),
 }
@@ -160,7 +164,7 @@ def test_explain_lists_what_all_ranks_read(
     web, code, stack, shuffle, tail, batch_size, ranks, first, count
 ):
     source = STACKS[stack](web, code)
-    if stack in ("mixed", "sections"):
+    if stack in ("mixed", "staged", "sections"):
         shuffle = bool(shuffle)
     options = {"seed": 5, "shuffle": shuffle, "tail": tail, "batch_size": batch_size}
     plan, steps = run(source, first + count, ranks, **options)
