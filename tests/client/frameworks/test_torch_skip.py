@@ -92,6 +92,16 @@ def test_set_epoch_does_not_undo_a_skip(numbers, saved, skipped):
     assert seen == planned(numbers)[saved + skipped :]
 
 
+def test_a_skip_after_the_data_grew_keeps_the_epochs_order(numbers, tmp_path):
+    saved = Plan(numbers, 4).state(3)
+    (tmp_path / "other.jsonl").write_bytes(b"".join(b"%d\n" % at for at in range(40, 60)))
+    grown = shardwire.open(tmp_path)
+    loader = DataLoader(grown, 4, check_data="grown")
+    loader.load_state_dict(saved)
+    loader.skip(2)
+    assert read(loader) == planned(grown, state=saved, check_data="grown")[2:12]
+
+
 def test_a_skip_does_not_revive_a_pass_that_is_over(numbers):
     loader = DataLoader(numbers, 4)
     batches = iter(loader)

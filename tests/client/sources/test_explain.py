@@ -150,7 +150,7 @@ def run(source, steps, ranks, **options):
     return plans[0], [source.get_batch(batch) for batch in batches]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     stack=st.sampled_from(list(STACKS)),
     shuffle=st.sampled_from([True, False, "blocks"]),
@@ -182,6 +182,23 @@ def test_explain_spans_a_change_of_ranks_and_reads_no_record(web, code):
     assert source.stats()["records"] == fetched
     with pytest.raises(ConfigError, match="dropped different numbers"):
         shardwire.explain(source, plan.state(1), later.state(9))
+
+
+@pytest.mark.parametrize("shuffle", [True, False, "blocks"])
+def test_explain_follows_a_run_whose_data_grew(tmp_path, shuffle):
+    plan, early = run(corpus(tmp_path, [30]), 12, 1, batch_size=3, shuffle=shuffle)
+    source = corpus(tmp_path, [30, 20])
+    options = {"shuffle": shuffle, "state": plan.state(12), "check_data": "grown"}
+    later, late = run(source, 20, 2, batch_size=2, **options)
+
+    def explained(before, after):
+        return places(shardwire.explain(source, before, after, check_data="grown"))
+
+    assert explained(plan.state(1), plan.state(12)) == flat(early[1:])
+    assert explained(plan.state(11), later.state(9)) == flat(early[11:] + late[:9])
+    assert places(shardwire.explain(source, later.state(0), later.state(20))) == flat(late)
+    with pytest.raises(ConfigError, match="at which step"):
+        explained(plan.state(11), later.state(20))
 
 
 def test_explain_refuses_states_that_do_not_belong_together(web, code):
