@@ -20,6 +20,7 @@ from shardwire_protos.natural_blocks import BLOCK_BYTES
 
 # A state spells out up to this many stretches, and holds a hash of more.
 _MOST_WRITTEN = 64
+_BORDERS_AT_ONCE = 1 << 14  # so that the arrays made along the way stay in the CPU's cache
 _WRITTEN = re.compile(r"([1-9]\d{0,18}x[1-9]\d{0,18}(,(?!$)|$))*", re.ASCII)
 
 
@@ -161,7 +162,10 @@ class Division:
     def thinned(self, before: Callable[[Ints], Ints]) -> Self:
         """Its blocks, with only some records left. `before` counts those below each place."""
         stretches = np.repeat(np.arange(len(self.counts)), self.counts)
-        records = np.diff(before(starts_of(self.records[stretches])))
+        borders = starts_of(self.records[stretches])
+        for at in range(0, len(borders), _BORDERS_AT_ONCE):
+            borders[at : at + _BORDERS_AT_ONCE] = before(borders[at : at + _BORDERS_AT_ONCE])
+        records = np.diff(borders)
         each = type(self)(np.ones_like(records), records, self.sizes[stretches])
         return each._taken(np.flatnonzero(records))
 

@@ -283,6 +283,19 @@ def test_hugging_face_resumes_exactly_and_ends_its_schedule_on_time(
         assert trainer.lr_scheduler.get_last_lr()[0] == 0
 
 
+def test_trainers_take_new_records_into_the_epoch(dataset, tmp_path):
+    more = shardwire.concat([dataset, dataset[:13]])
+    state = shardwire.Plan(dataset, 4, epochs=EPOCHS).state(13)
+    rest = shardwire.Plan(more, 4, epochs=EPOCHS, state=state, check_data="grown")
+    expected = [(indices % LENGTH).tolist() for indices in rest]
+    kind = functools.partial(Trainer, check_data="grown")
+    train(dataset, tmp_path, 4, save_steps=13)
+    assert train(more, tmp_path / "resumed", 4, tmp_path / "checkpoint-13", kind)[0] == expected
+    fit(dataset, 4, [keep_all(tmp_path, every_n_train_steps=13)])
+    loader = DataLoader(more, 4, check_data="grown")
+    assert fit(loader, None, resume=tmp_path / "step=13.ckpt")[0] == expected
+
+
 def test_hugging_face_trains_and_resumes_in_block_order(dataset, tmp_path):
     kind = functools.partial(Trainer, shuffle="blocks")
     plan = shardwire.Plan(dataset, 4, shuffle="blocks", epochs=EPOCHS)

@@ -1,6 +1,7 @@
 """Every format and view over the files that a release stored, built with its documented calls."""
 
 import hashlib
+import inspect
 
 import numpy as np
 
@@ -33,6 +34,9 @@ def views():
     opened = {name: shardwire.open(paths, **options) for name, (paths, options) in DATASETS.items()}
     packed, lines, tokens = opened["packed"], opened["lines"], opened["tokens"]
     mixed = shardwire.mix([packed, lines], weights=[3, 1], length=29, seed=5)
+    # The changelog's upgrade step, for the releases that have it.
+    has_flag = "shuffle_mixes" in inspect.signature(shardwire.mix).parameters
+    nested = {"shuffle_mixes": True} if has_flag else {}
     return opened | {
         "mapped": packed.map(len),
         "sliced": packed[25:2:-2],
@@ -41,7 +45,7 @@ def views():
         "mix": mixed,
         "mapped mix": mixed.map(len),
         "later mix": shardwire.mix([packed, lines], [1, 2], 20, seed=5, start=mixed.counts(17)),
-        "mix of mixes": shardwire.mix([mixed, packed, packed], length=31),
+        "mix of mixes": shardwire.mix([mixed, packed, packed], length=31, **nested),
         "windows": tokens.windows(5),
         "split": tokens.split_by_source()[1],
     }
