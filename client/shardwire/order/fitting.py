@@ -122,7 +122,7 @@ def bucket_bounds(falling: Ints, max_tokens: int | None, batch_size: int | None)
 
     def is_wasteful(end: int) -> bool:
         cells = (end - first) * longest
-        return _PADDING_PARTS * (cells - sums[end] + sums[first]) >= max(cells, 1)
+        return bool(_PADDING_PARTS * (cells - sums[end] + sums[first]) >= max(cells, 1))
 
     while (first := bounds[-1]) < total:
         longest = lengths[first]

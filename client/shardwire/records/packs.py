@@ -11,9 +11,10 @@ from typing import Any, Final
 import numpy as np
 
 from shardwire.records.tokens import TokenRecord
+from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.errors import ConfigError
 from shardwire_core.lazy import lazy
-from shardwire_protos.fetch import Values
+from shardwire_protos.fetch import Packed, Records, Values
 
 IGNORED_LABEL: Final = -100
 # Our own name, and those of Hugging Face's chat templates, TRL and padding tokenizers.
@@ -108,6 +109,25 @@ class Unjoined:
             run, within = slice(bounds[0], bounds[-1]), [each - bounds[0] for each in bounds]
             records += self.joiner.joined(self.pieces[run], self.counts[run], within)
         return records
+
+
+@dataclass(frozen=True)
+class _Slices:
+    buffer: memoryview
+    bounds: list[int]
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, span: slice, /) -> list[memoryview]:
+        first, last, _ = span.indices(len(self))
+        return [self.buffer[a:b] for a, b in itertools.pairwise(self.bounds[first : last + 1])]
+
+
+def as_slices(packed: Packed, shards: Ints, indices: Ints, max_bytes: int) -> Records:
+    """Leaves each piece where it lies in the reply, so that joining is its only copy."""
+    bounds = packed.start + starts_of(packed.sizes)
+    return Records(_Slices(memoryview(packed.buffer), bounds.tolist()), packed.size)
 
 
 def ids_of(record: Any) -> Any:

@@ -39,7 +39,9 @@ def collate_alone(function: Collate | None, records: list[Any]) -> Any:
     [record] = records
     if function:
         return function(record)
-    return collate_padded(record) if isinstance(record, list) else default_convert(record)
+    if isinstance(record, list):
+        return collate_padded(record)
+    return default_convert(record)  # type: ignore[no-untyped-call]
 
 
 def only_bucket(records: list[Any]) -> list[Any]:

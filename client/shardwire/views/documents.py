@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 
 from shardwire.records import as_stored
-from shardwire.records.packs import Joiner, Unjoined
+from shardwire.records.packs import Joiner, Unjoined, as_slices
 from shardwire.records.tokens import TokenDecoder, TokenRecord
 from shardwire.transport.scatter import read_parts
 from shardwire.views.dataset import DatasetView
@@ -244,7 +244,7 @@ class StoredDocuments(Documents):
 
         def read_from(owner: int, at: Ints, budget: int) -> Records:
             dataset = self.view.datasets[owner]
-            read = (dataset.decoded_by(as_stored) if self._as_bytes else dataset).read_units
+            read = (dataset.decoded_by(as_slices) if self._as_bytes else dataset).read_units
             units = Units("tokens", spans.counts[at], self._token_bytes[owner])
             return read(shards[at], firsts[at], units, budget, cancelled)
 
@@ -325,11 +325,11 @@ def _offsets(dataset: DatasetView, indices: Ints, cancelled: threading.Event) ->
         runs += read(shards[at], local[at], units, MESSAGE_BYTES, cancelled).values[:]
     offsets = np.frombuffer(b"".join(runs), "<i8").reshape(-1, 2)
     starts, ends = offsets.T
-    for at in np.flatnonzero(
+    for wrong in np.flatnonzero(
         (starts < 0) | (ends < starts) | (ends > shard_map.details["tokens"][shards])
     ):
         raise CorruptDataError(
-            f"A reply puts document {local[at]:,} of {shard_map.names[shards[at]]} at the tokens "
-            f"from {starts[at]:,} to {ends[at]:,}, which that file does not have."
+            f"A reply puts document {local[wrong]:,} of {shard_map.names[shards[wrong]]} at the "
+            f"tokens from {starts[wrong]:,} to {ends[wrong]:,}, which that file does not have."
         )
     return shards, offsets
