@@ -16,7 +16,7 @@ import xxhash
 from shardwire.order.split import Part
 from shardwire.views.layout import content_of
 from shardwire.views.mixed import Mixed
-from shardwire.views.selected import Picks, Runs
+from shardwire.views.selected import ByKey, Picks, Runs, Selected
 from shardwire.views.view import View, innermost_first
 from shardwire_core.arguments import as_integer, checked_integer
 from shardwire_core.arrays import Bytes, Ints
@@ -28,6 +28,7 @@ from shardwire_protos.description import fingerprint_of
 
 _MOST_PARTS = 256  # a record's part is kept in one byte
 _SUM_TOLERANCE = 1e-6  # lets fractions of float32, or thirds, add up to 1
+_SEED_STEP = 0x9E3779B97F4A7C15  # far from any seed that a user picks
 _CACHE_VERSION = b"selection-1"
 
 
@@ -93,6 +94,8 @@ def parts(
         picks = [Part(sizes, number, seed) for number in range(len(sizes))]
     elif callable(key):
         borders = [math.floor(end * 2**64) for end in ends]
+        # Under the same hash, all the records of an earlier part would lie on one side again.
+        seed += _SEED_STEP * _keyed_splits(source._view)
         labels = _labels(
             source,
             lambda record: bisect.bisect_right(borders, _hash(key(record), seed)),
@@ -100,17 +103,27 @@ def parts(
             f"{borders}/{seed}",
             cache_key,
         )
-        picks = [np.flatnonzero(labels == number) for number in range(len(shares))]
+        picks = [ByKey(np.flatnonzero(labels == number)) for number in range(len(shares))]
+        sizes = np.bincount(labels, minlength=len(shares)).tolist()
     else:
         raise TypeError(f"key must be a function, as in lambda row: row['id'], not {brief(key)}.")
     for number, share in enumerate(shares):
-        if share and not len(picks[number]):
-            cause = " It has few keys, or was split by this key and seed before." if key else ""
+        if share and not sizes[number]:
+            cause = " Are there only a few keys?" if key else ""
             warnings.warn(
                 f"Part {number} gets none of the {source._view.length:,} records.{cause}",
                 stacklevel=3,
             )
     return picks
+
+
+def _keyed_splits(view: View) -> int:
+    """Counts the most keyed splits that any of a view's records has come through."""
+    counts: dict[View, int] = {}
+    for each in innermost_first(view):
+        earlier = max((counts[parent] for parent in each.parents), default=0)
+        counts[each] = earlier + (isinstance(each, Selected) and each.by_key)
+    return counts[view]
 
 
 def _shares(fractions: object, length: int | None) -> list[Fraction]:

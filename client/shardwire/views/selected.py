@@ -54,11 +54,21 @@ class Runs:
         return b"runs" + np.array([self.step, *self.firsts, *self.lengths], "<i8").tobytes()
 
 
-Picks: TypeAlias = Runs | Part | Ints  # some indices of another view
+@dataclass(frozen=True)
+class ByKey:
+    """The indices of a part of a keyed split."""
+
+    indices: Ints
+
+
+_Indices: TypeAlias = Runs | Part | Ints
+Picks: TypeAlias = _Indices | ByKey  # some indices of another view
 
 
 class Selected:
     def __init__(self, parent: View, picks: Picks) -> None:
+        self.by_key = isinstance(picks, ByKey)
+        picks = picks.indices if isinstance(picks, ByKey) else picks
         self._parent, self._picks = parent, picks
         self.name, self.datasets, self.transforms = parent.name, parent.datasets, parent.transforms
         self.length = self.reach = len(picks)
@@ -120,14 +130,14 @@ class Selected:
         return self._parent.finish(self._picks[indices], records) if self.transforms else records
 
 
-def _rising(picks: Picks) -> range | Ints | None:
+def _rising(picks: _Indices) -> range | Ints | None:
     """Returns picks that rise, and that may have been made alike from fewer records."""
     if isinstance(picks, Runs):
         return picks.ranges()[0] if len(picks.firsts) == 1 and picks.step > 0 else None
     return None if isinstance(picks, Part) or (np.diff(picks) < 0).any() else picks
 
 
-def _mixed_within(mixed: tuple[range, ...], picks: Picks) -> tuple[range, ...]:
+def _mixed_within(mixed: tuple[range, ...], picks: _Indices) -> tuple[range, ...]:
     """Returns where a parent's mixed ranges lie among `picks`, if those rise or fall one by one.
 
     Only neighbours keep a mix's weights: every other record of an even mix is from one source.

@@ -127,8 +127,16 @@ def test_a_key_keeps_a_record_in_its_part_as_the_data_grows(numbers):
     assert all(set(few) < set(many) for few, many in zip(small, large, strict=True))
     assert not set(map(user, large[0])) & set(map(user, large[1]))
     assert 850 < len(large[1]) < 1150 and len(large[0]) + len(large[1]) == 5000
-    with pytest.warns(UserWarning, match="Part 1 gets none.*this key and seed before"):
-        large[0].split([0.8, 0.2], key=user)
+    with pytest.warns(UserWarning, match="gets none.*only a few keys"):
+        numbers.split([0.8, 0.2], key=lambda n: "one")
+
+
+def test_a_part_splits_again_by_the_same_key_and_seed(numbers):
+    rest = numbers
+    for _ in range(3):
+        whole = pickle.loads(pickle.dumps(rest[:].map(int)))
+        first, rest = whole.split([0.5, 0.5], key=int)
+        assert abs(len(first) / len(whole) - 0.5) < 0.05 and len(first) + len(rest) == len(whole)
 
 
 @pytest.mark.parametrize("fractions", [0.1, [], [0.8, 0.1], [1.5, -0.5], ["a"], [np.nan], [3, 1]])
