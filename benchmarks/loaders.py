@@ -88,7 +88,13 @@ class Result:
     first_epoch: float  # in thousands of records a second, from the same start
     second_epoch: float | None
     clustering: tuple[float, float]
+    records: int  # of the first epoch
     resume: float | None = None
+
+    def without_start(self) -> "Result":
+        seconds = self.records / 1000 / self.first_epoch - self.starting
+        rate = self.records / 1000 / seconds
+        return replace(self, first_batch=self.first_batch - self.starting, first_epoch=rate)
 
 
 @dataclass(frozen=True)
@@ -192,10 +198,13 @@ def rows(scale: Scale, results: dict[Setup, list[Result]]) -> Iterator[Row]:
     for measure, setup, peer in itertools.product(MEASURES, ours, peers):
         if values_of(results[setup], measure) and not (setup.most_batches and peer == "Mosaic"):
             yield compare(scale, results, measure, setup, peer)
-    for setup in ours if scale is FITTING else ():
-        running = [replace(r, first_batch=r.first_batch - r.starting) for r in results[setup]]
-        row = compare(scale, results | {setup: running}, MEASURES[0], setup, "LitData")
-        yield replace(row, measure=row.measure.replace("start counted", "running"), at_most=None)
+    for field, setup in itertools.product(("first_batch", "first_epoch"), ours):
+        if not setup.most_batches:
+            [measure] = [each for each in MEASURES if each.field == field]
+            running = results | {setup: [each.without_start() for each in results[setup]]}
+            row = compare(scale, running, measure, setup, "LitData")
+            name = row.measure.replace("start counted", "start and opening not counted")
+            yield replace(row, measure=name, at_least=None, at_most=None)
 
 
 def compare(
@@ -325,6 +334,7 @@ def time_epochs(setup: Setup, place: Place, count: int) -> tuple[Result, Checkpo
         len(first) / 1000 / (middle - start),
         count / 1000 / (end - middle) if second else None,
         (clustering(batches, count), clustering(batches, count, span=16)),
+        len(first),
     )
     return result, checkpoint
 

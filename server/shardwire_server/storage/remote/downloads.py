@@ -179,7 +179,8 @@ class Downloads:
         async with self._taking:
             for _ in range(slots):
                 await self._slots.acquire()
-        self._waiting -= not hinted
+        hurried = not all(piece.kept for piece in pieces)  # then hints wait until it has arrived
+        self._waiting -= not (hinted or hurried)
         try:
             if outage:
                 raise outage[0]
@@ -208,6 +209,7 @@ class Downloads:
             for _ in range(slots):
                 self._slots.release()
             self._hinted_slots -= hinted * slots
+            self._waiting -= hurried
         self._start_hinted()
 
     async def _bring(self, ours: list[Piece], left: dict[Piece, int]) -> None:

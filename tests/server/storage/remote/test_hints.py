@@ -88,10 +88,23 @@ def test_hints_leave_connections_for_reads_and_a_needed_block_jumps_the_queue(op
         read.result()
 
 
-def test_a_first_batch_gets_exact_ranges_while_its_blocks_load(opened, proxy):
+def test_a_first_batch_gets_exact_ranges(opened, proxy):
     files = opened()
     assert_reads(files, range(0, len(DATA), BLOCK))
     assert proxy.fetched == 60 * 1000
+
+
+def test_hints_go_on_after_a_hurried_read(opened, proxy):
+    files, blocks = opened(), [*range(0, 120, 2), *range(1, 120, 2)]
+    proxy.gate.clear()
+    preload(files, blocks, BLOCK // 2)
+    with ThreadPoolExecutor(1) as pool:
+        read = pool.submit(assert_reads, files, range(0, len(DATA), BLOCK // 2))
+        settled(lambda: len(proxy.requests))
+        proxy.gate.set()
+        read.result()
+    eventually(lambda: proxy.fetched >= len(DATA))
+    assert settled(lambda: proxy.fetched) <= len(DATA) + 120 * 1000
 
 
 @pytest.mark.parametrize("cache_size", [0, 5 * BLOCK])
