@@ -95,16 +95,17 @@ def test_a_first_batch_gets_exact_ranges(opened, proxy):
 
 
 def test_hints_go_on_after_a_hurried_read(opened, proxy):
-    files, blocks = opened(), [*range(0, 120, 2), *range(1, 120, 2)]
+    files, blocks = opened(), [*range(0, 240, 2), *range(1, 240, 2)]
     proxy.gate.clear()
-    preload(files, blocks, BLOCK // 2)
+    preload(files, blocks, BLOCK // 4)
     with ThreadPoolExecutor(1) as pool:
-        read = pool.submit(assert_reads, files, range(0, len(DATA), BLOCK // 2))
+        read = pool.submit(assert_reads, files, range(0, len(DATA), BLOCK // 4))
         settled(lambda: len(proxy.requests))
         proxy.gate.set()
         read.result()
     eventually(lambda: proxy.fetched >= len(DATA))
-    assert settled(lambda: proxy.fetched) <= len(DATA) + 120 * 1000
+    assert settled(lambda: proxy.fetched) < 1.05 * len(DATA)
+    assert proxy.sizes.count(1000) > 100
 
 
 @pytest.mark.parametrize("cache_size", [0, 5 * BLOCK])
