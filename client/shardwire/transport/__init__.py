@@ -26,7 +26,7 @@ class Fetch:
     units: Units | None = None
     expansion: float = 1  # how many times their stored size the records are expected to take
     apart: bool = False  # whether the decoder can do without one buffer for all the records
-    # Whether its caller carries on after damage, which must then be certain and all that is wrong.
+    # Whether its caller carries on after damage. One record's must then be on every replica.
     forgives_damage: bool = False
 
     @property

@@ -18,6 +18,7 @@ OnDamage: TypeAlias = Callable[[CorruptDataError], Any]
 _MARK_BYTES = 512  # about what a mark and its error take
 # A read ends after finding this many, so that a ruined file neither holds up nor outlasts a stream.
 _MOST_MARKS = 64
+_GROWTH = 8  # of the reads that follow a damaged record
 
 _log = logging.getLogger("shardwire")
 
@@ -42,25 +43,25 @@ def read_past_damage(
 ) -> Records:
     """Returns the leading records that fit, with a mark for each damaged one.
 
-    It asks for half as many after an error and twice as many after a success. A stray damaged
-    record then costs a few fetches, and a stretch of them one each.
+    It bisects a read that fails, and after a damaged record asks for one, then for ever more. A
+    stray damaged record costs a few dozen fetches at most, and a stretch of them one each.
     """
     values: list[Any] = []
-    size, marks, most = 0, 0, len(indices)
-    while len(values) < len(indices) and size < max(max_bytes, 1) and marks < _MOST_MARKS:
-        asked = indices[len(values) : len(values) + most]
+    size, marks, most, failed_end = 0, 0, len(indices), 0
+    while (done := len(values)) < len(indices) and size < max(max_bytes, 1) and marks < _MOST_MARKS:
+        asked = indices[done : (done + failed_end + 1) // 2 if done < failed_end else done + most]
         try:
             records = read(asked, max_bytes - size)
         except CorruptDataError as error:
-            most = (len(asked) + 1) // 2
+            most, failed_end = 1, done + len(asked)
             if len(asked) == 1:
                 values.append(Damaged(error.replace(index=int(asked[0]))))
                 size, marks = size + _MARK_BYTES, marks + 1
         else:
-            if most == len(indices) and not values:
+            if not failed_end:
                 return records
             values += records.values[:]
-            size, most = size + records.size, 2 * most
+            size, most = size + records.size, min(_GROWTH * most, len(indices))
     return Records(values, size)
 
 

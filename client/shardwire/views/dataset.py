@@ -12,11 +12,11 @@ import numpy as np
 
 from shardwire.order.division import Division
 from shardwire.records import DatasetDecoder, Decoder, Uniform, as_stored
+from shardwire.records.objects import keys_in
 from shardwire.records.traits import Traits
 from shardwire.transport import Fetch, Transport
 from shardwire.transport.stats import Counters
 from shardwire.views.damage import Damaged, OnDamage, read_past_damage, substitute
-from shardwire.views.dataset_origins import stored_origins
 from shardwire.views.origins import Origin
 from shardwire.views.pieces import Pieces, cut_at_shards, cut_by_turns
 from shardwire_core.arrays import Ints
@@ -30,6 +30,8 @@ from shardwire_protos.shard_map import ShardMap
 
 # Until a reply has shown how much records grow. Too high a guess costs just one more round trip.
 _FIRST_EXPANSION = 32
+_ROW_NUMBER_BYTES = 8
+_RUNS_BYTES = 8 << 20  # of one reply to `whole_runs`
 _RUNS_AT_ONCE = 256  # asked for in one fetch, whose reply may have only the first few
 
 
@@ -106,7 +108,17 @@ class DatasetView:
         return other
 
     def origins(self, indices: Ints) -> list[list[Origin]]:
-        return [[origin] for origin in stored_origins(self, indices)]
+        shard_map = self.description.shard_map
+        shards, records = shard_map.locate(indices)
+        files, ones = [shard_map.names[shard] for shard in shards.tolist()], np.ones_like(shards)
+        if "keys" in shard_map.details:  # each record is a file, and a shard a run of them
+            runs = self.whole_runs(shards, records, Units("keys", ones))
+            files, records = [keys_in(run, 1, self.name)[0] for run in runs], np.zeros_like(ones)
+        elif "rows" in shard_map.details:  # a table's `where` has left some out
+            runs = self.whole_runs(shards, records, Units("rows", ones, _ROW_NUMBER_BYTES))
+            records = np.frombuffer(b"".join(runs), "<i8")
+        places = zip(files, records.tolist(), strict=True)
+        return [[Origin(self.name, self.folder + file, record)] for file, record in places]
 
     def read(self, indices: Ints, max_bytes: int, cancelled: threading.Event) -> Records:
         if self._on_damage is None:
@@ -140,6 +152,15 @@ class DatasetView:
         if len(shards) > MAX_REQUEST_INDICES:
             fetch = fetch.part(np.arange(MAX_REQUEST_INDICES), max_bytes)
         return self.transport.fetch(fetch)
+
+    def whole_runs(self, shards: Ints, firsts: Ints, units: Units) -> list[bytes]:
+        """Fetches every one of some runs of units, as stored."""
+        read, runs = self.decoded_by(as_stored).read_units, list[bytes]()
+        while (done := len(runs)) < len(shards):
+            left = units._replace(counts=units.counts[done:])
+            arrived = read(shards[done:], firsts[done:], left, _RUNS_BYTES, threading.Event())
+            runs += arrived.values[:]
+        return runs
 
     def listing(
         self, unit: str, run_records: int, max_bytes: int, bytes_each: int = 0

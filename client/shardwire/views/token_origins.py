@@ -9,7 +9,6 @@ import itertools
 import numpy as np
 
 from shardwire.views.dataset import DatasetView
-from shardwire.views.dataset_origins import whole_runs
 from shardwire.views.origins import Origin
 from shardwire.views.pieces import cut_at_shards
 from shardwire_core.arrays import Ints, starts_of
@@ -51,5 +50,5 @@ def _documents_at(dataset: DatasetView, shards: Ints, positions: Ints) -> Ints:
 
 def _starts(dataset: DatasetView, shards: Ints, firsts: Ints, counts: Ints) -> list[Ints]:
     """Fetches where the documents of each run of documents start."""
-    runs = whole_runs(dataset, shards, firsts, Units("offsets", counts, _OFFSETS_BYTES))
+    runs = dataset.whole_runs(shards, firsts, Units("offsets", counts, _OFFSETS_BYTES))
     return [np.frombuffer(run, "<i8")[::2] for run in runs]

@@ -55,6 +55,11 @@ def test_only_damaged_records_are_replaced_and_each_is_logged_and_counted(forgiv
     assert "Line 334 of numbers.jsonl" in logged[4]
 
 
+def test_finding_a_damaged_record_takes_few_fetches(forgiving):
+    assert forgiving.get_batch(range(20, 599)) == EXPECTED[20:599]
+    assert forgiving.stats()["fetches"] <= 20
+
+
 def test_every_way_of_reading_substitutes(forgiving):
     async def read():
         async with forgiving.astream([[17, 20]]) as batches:

@@ -78,6 +78,8 @@ class Servers:
                 case Step.TIME_OUT:
                     raise self._timed_out(replicas.explain(stranded))
                 case Step.HALVE:
+                    if fetch.forgives_damage and isinstance(refusals[0], CorruptDataError):
+                        raise refusals[0]  # its caller halves, and remembers how far
                     fetch = fetch.part(np.arange(len(fetch.shards) // 2), fetch.max_bytes)
                     attempt = Attempt(replicas, timer)
                 case Step.WAIT:
