@@ -24,6 +24,7 @@ SUITES = (
     "greedy",
     "tokens",
     "packing",
+    "tokenizing",
     "pickles",
     "record_files",
     "s3",

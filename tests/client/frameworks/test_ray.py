@@ -9,6 +9,7 @@ import pytest
 
 import shardwire
 from support.apart import Apart
+from support.commands import run, succeeds
 from support.part_files import by_column, write_each_kind
 from support.shards import write_shards
 from support.small_datasets import (
@@ -21,6 +22,7 @@ from support.small_datasets import (
     write_table,
     write_tokens,
 )
+from support.tokenizer_files import documents, files_in, write_texts, write_tokenizer
 from support.waiting import eventually
 
 # Ray probes outside addresses and listens on every interface, so it gets a network of its own.
@@ -174,3 +176,17 @@ def test_errors_keep_their_class(tmp_path):
 def test_parts_mds_and_images_are_rows(tmp_path):
     for source, records in write_each_kind(tmp_path):
         assert by_column(read(source, tasks=1).take_all()) == by_column(records)
+
+
+@apart
+def test_tokenizing_on_ray_gives_the_same_bytes(tmp_path):
+    import ray
+
+    start_ray()
+    texts = write_texts(tmp_path / "a.jsonl", documents(9000))
+    command = "tokenize", texts, "--tokenizer", write_tokenizer(tmp_path / "model"), "--shards=2"
+    succeeds(*command, "-o", tmp_path / "here/web")
+    address = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    result = run(*command, "-o", tmp_path / "ray/web", "--ray", env=address)
+    assert result.returncode == 0, result.stderr
+    assert files_in(tmp_path / "ray") == files_in(tmp_path / "here")
