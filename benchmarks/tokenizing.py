@@ -1,7 +1,7 @@
 """`shardwire tokenize` against the `tokenizers` library alone, and against `datasets.map`.
 
 All use GPT-2's tokenizer and every core. The library alone starts from texts in memory and ends
-with lists of ids, and `datasets` from a table that it has already converted. shardwire indexes and
+with their ids, and `datasets` from a table that it has already converted. shardwire indexes and
 parses the JSONL, starts its workers, and writes and syncs its shards. Imports are left out.
 """
 
@@ -23,7 +23,7 @@ from benchmarks.record_files import LONGEST_TEXT, PEERS_ENVIRONMENT
 from benchmarks.report import TIMES, Row, ratios, spread
 
 MODEL = "openai-community/gpt2"
-TEXT_BYTES, QUICK_TEXT_BYTES = 32 << 20, 2 << 20
+TEXT_BYTES, QUICK_TEXT_BYTES = 12 << 20, 1 << 20
 BATCH_SIZE = 1000  # the default of `datasets.map`
 CORES = len(os.sched_getaffinity(0))
 
@@ -99,13 +99,15 @@ def command(texts: Path, tokenizer: str, output: Path) -> Callable[[], Callable[
     return work
 
 
-def encoder(path: str) -> Callable[[list[str]], list[list[int]]]:
-    """The fastest call of either release of the library."""
+def encoder(path: str) -> Callable[[list[str]], list[Any]]:
+    """The fastest way to the ids in either release of the library."""
     from tokenizers import Tokenizer
 
     loaded: Any = Tokenizer.from_file(path)
-    encode = loaded.compile().encode_batch if hasattr(loaded, "compile") else None
-    return lambda texts: [each.ids for each in (encode or loaded.encode_batch_fast)(texts)]
+    if not hasattr(loaded, "compile"):
+        return lambda texts: [each.ids for each in loaded.encode_batch_fast(texts)]
+    loaded = loaded.compile()
+    return lambda texts: [np.from_dlpack(each.ids_dlpack) for each in loaded.encode_batch(texts)]
 
 
 def library(texts: Path, tokenizer: str, output: Path) -> Callable[[], Callable[[], int]]:

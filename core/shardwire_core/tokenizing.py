@@ -5,10 +5,9 @@ Arguments and results are plain values, which `marshal` can write.
 
 import importlib
 import os
-from array import array
 from typing import Any, TypeAlias
 
-# The tokenizer's JSON, the ids to add to each document, and the type code of an id in `array`.
+# The tokenizer's JSON, the ids to add to each document, and NumPy's code for the type of an id.
 Setup: TypeAlias = tuple[str, list[int], str]
 # The ids of all the texts and the count of each; or the number of the text at fault and the cause.
 Encoded: TypeAlias = tuple[bytes, bytes] | tuple[int, str]
@@ -33,19 +32,22 @@ def load(text: str) -> Any:
 def encode(setup: Setup | None, texts: list[str]) -> Encoded:
     """Encodes with `setup`, or with that of this process's last call if it is None."""
     global _loaded
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # or every worker starts one for each core
+    import numpy as np
+
     if setup and not (_loaded and _loaded[0] == setup):
         _loaded = setup, load(setup[0])
     assert _loaded
     (_, ending, code), tokenizer = _loaded
-    # Release 0 works out each token's place in the text unless it is asked not to.
-    encode_batch = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
-    ids, lengths = array(code), array("i")
+    end, parts, lengths = np.array(ending, np.int64), [], []
     for number, text in enumerate(texts):
         try:
-            document = encode_batch([text])[0].ids
+            if hasattr(tokenizer, "encode_batch_fast"):  # release 0, without each token's place
+                ids = np.array(tokenizer.encode_batch_fast([text])[0].ids, np.int64)
+            else:  # a list of the ids would take twice as long as encoding them
+                ids = np.from_dlpack(tokenizer.encode(text).ids_dlpack)
         except Exception as error:  # tokenizers has no class of its own
             return number, str(error)
-        document += ending
-        ids.fromlist(document)
-        lengths.append(len(document))
-    return ids.tobytes(), lengths.tobytes()
+        parts += ids, end
+        lengths.append(len(ids) + len(end))
+    return np.concatenate(parts).astype(f"<{code}").tobytes(), np.array(lengths, "<i4").tobytes()

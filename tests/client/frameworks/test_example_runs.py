@@ -1,4 +1,4 @@
-"""Kills each example on two ranks, and finishes it on one."""
+"""Kills each example on one rank, and finishes it on two."""
 
 import io
 import os
@@ -47,12 +47,16 @@ def interrupted(folder, example, *arguments):
     before, after = folder / "before", folder / "after"
     before.mkdir(), after.mkdir()
     command = EXAMPLES / example, *arguments, f"--save-every={SAVED}"
-    _, output = run_ranks(2, WATCHER, before, KILLED, *command)
+    _, output = run_ranks(1, WATCHER, before, KILLED, *command)
     assert "SIGKILL" in output and (before / f"{KILLED:05}-0.pt").exists(), output
-    status, output = run_ranks(1, WATCHER, after, 0, *command, "--save-every=1000")
+    status, output = run_ranks(2, WATCHER, after, 0, *command, "--save-every=1000")
     assert status == 0, output
-    kept = [*sorted(before.iterdir())[: 2 * SAVED], *sorted(after.iterdir())]
+    kept = [*sorted(before.iterdir())[:SAVED], *sorted(after.iterdir())]
     return joined(map(torch.load, kept)), output
+
+
+def names_in(example):
+    return runpy.run_path(str(EXAMPLES / example))
 
 
 def joined(tensors):
@@ -91,7 +95,7 @@ def test_pretraining_from_raw_text(tmp_path):
     flags = f"--checkpoint={tmp_path / 'run.pt'}", "--length=32", "--packs=32"
     trained, output = interrupted(tmp_path, "pretrain.py", tokens, *flags)
 
-    loader, _ = runpy.run_path(EXAMPLES / "pretrain.py")["make_loaders"](tokens, 32, 32, 8)
+    loader, _ = names_in("pretrain.py")["make_loaders"](tokens, 32, 32, 8)
     assert len(trained) == 32 * 32
     assert trained.equal(joined(batch["input_ids"] for batch in loader))
     loss, count = re.search(r"validation loss (\S+) on (\d+) tokens", output).groups()
@@ -118,10 +122,11 @@ def test_fine_tuning_on_chats(tmp_path):
     flags = f"--output={tmp_path / 'run'}", f"--model={model}", "--length=64", "--epochs=2"
     trained, _ = interrupted(tmp_path, "finetune.py", chats, *flags)
 
-    example = runpy.run_path(EXAMPLES / "finetune.py")
+    example = names_in("finetune.py")
     packs = example["make_packs"](chats, tokenizer, 64)
     assert len(packs) < 10
-    planned = np.concatenate(list(shardwire.Plan(packs, 2, seed=0, epochs=2)))
+    plans = [shardwire.Plan(packs, 1, seed=0, epochs=2, rank=n, world_size=2) for n in range(2)]
+    planned = np.ravel(list(zip(*plans, strict=True)))
     assert trained.equal(joined(pack["input_ids"].tolist() for pack in packs.get_batch(planned)))
     learned = "".join(tokenizer.decode(pack["input_ids"][pack["label_mask"]]) for pack in packs)
     answers = [f"{n}!<|im_end|>" for n in range(10) for _ in range(1 + n % 2)]
@@ -145,10 +150,8 @@ def test_images_in_a_store(tmp_path, monkeypatch):
         flags = f"--checkpoint={tmp_path / 'run.pt'}", "--global-batch-size=16", "--workers=1"
         trained, output = interrupted(tmp_path, "images.py", folder, *flags)
 
-        loader, _ = runpy.run_path(EXAMPLES / "images.py")["make_loaders"](folder, 32, 0)
+        loader, _ = names_in("images.py")["make_loaders"](folder, 32, 0)
         with loader:
             assert trained.equal(joined(images for _ in range(3) for images, _ in loader))
         assert len(trained) == 3 * 96 * 3 * 32 * 32
-        assert "(33 of 33)" in output
-        # A finished run only evaluates, here on ranks that cannot share the images equally.
-        assert "(33 of 33)" in run_ranks(2, EXAMPLES / "images.py", folder, *flags)[1]
+        assert "(33 of 33)" in output  # which two ranks cannot share equally

@@ -65,9 +65,9 @@ class Texts:
         return f"Record {index} (record {origin.record} of {origin.file}, counting from 0)"
 
     def _text_of(self, record: Any) -> str:
-        if isinstance(record, bytes | Object):
+        if isinstance(record, (bytes, Object)):
             record = self._parse(_bytes_of(record))
-        if isinstance(record, Mapping):
+        if isinstance(record, (dict, Mapping)):  # the first is far quicker to check
             if self._column not in record:
                 found = list_some(map(repr, record), 10) or "nothing"
                 raise _NoTextError(f"has no {self._column!r}, but {found}; see --column")

@@ -33,7 +33,7 @@ class Pool:
 
 @contextmanager
 def on_processes(setup: Setup, count: int | None) -> Iterator[Pool]:
-    """Threads would do for a few cores, but `tokenizers` holds the GIL while it hands over ids."""
+    """Threads would do for a few cores, but `tokenizers` 0 holds the GIL as it lists ids."""
     cores = count or len(os.sched_getaffinity(0))
     children = [Child(encode, [path for path in sys.path if path]) for _ in range(cores)]
     idle = LifoQueue[tuple[Child, Setup | None]]()  # so that little work starts few processes
