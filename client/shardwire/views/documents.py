@@ -36,6 +36,7 @@ DOCUMENTS_AT_ONCE = 1 << 16
 _OFFSETS_BYTES = 16  # of one document
 # The position of every so many documents is kept, in at most 2 MiB however many there are.
 _LEAST_STRIDE, _MOST_MARKS = 64, 1 << 18
+_MARKS_AT_ONCE = 1 << 14  # that are fetched: each takes 200 bytes on its way
 
 
 class Spans(NamedTuple):
@@ -205,8 +206,9 @@ class StoredDocuments(Documents):
     def _marks(self) -> Ints:
         if not all(map(self._is_unbroken, innermost_first(self.view))):
             return super()._marks()
-        length = self.view.length
-        return self._before(self.view, np.append(np.arange(0, length, self.stride), length))
+        marked = np.append(np.arange(0, self.view.length, self.stride), self.view.length)
+        parts = np.split(marked, range(_MARKS_AT_ONCE, len(marked), _MARKS_AT_ONCE))
+        return np.concatenate([self._before(self.view, part) for part in parts])
 
     def _is_unbroken(self, view: View) -> bool:
         """Says whether its documents lie end to end, so that offsets give sums of lengths."""
