@@ -299,12 +299,13 @@ def time_upload(name: str, shards: list[Path], place: Place) -> float:
 @contextlib.contextmanager
 def cold_loader(setup: Setup, place: Place) -> Iterator[tuple[Any, float]]:
     cache = Path(tempfile.gettempdir(), "cache")  # LitData resumes only with the same path
+    shutil.rmtree(cache, ignore_errors=True)  # what a peer's last download left
     cache.mkdir()
     try:
         with LIBRARIES[setup.library].loader(place, cache, setup) as made:
             yield made
     finally:
-        shutil.rmtree(cache, ignore_errors=True)  # a peer's thread may be deleting chunks too
+        shutil.rmtree(cache, ignore_errors=True)  # a peer's threads may still be at work
 
 
 def time_epochs(setup: Setup, place: Place, count: int) -> tuple[Result, Checkpoint | None]:
