@@ -2,6 +2,8 @@
 
 The peers write the files, and the page cache is warm. Each peer reads as its data loader has it
 do: Megatron's `IndexedDataset` by index, and Hugging Face's `Dataset` by `__getitems__`.
+`IndexedDataset` returns views of its file and reads no token, while shardwire copies each document.
+So Megatron has a second set of rows, in which both sides also join each batch into one array.
 """
 
 import contextlib
@@ -46,16 +48,23 @@ def run(settings: harness.Settings) -> Iterator[Row]:
         with tempfile.TemporaryDirectory(dir=settings.folder) as folder:
             path = Path(folder, "data")
             write(path, count // divisor)
-            setups = {
-                label: (_client, contender, path)
-                for label, contender in ((peer, reader), ("opened", _opened), ("served", _served))
-            }
-            timings = harness.race(setups, settings.rounds)
-            theirs, measure = timings.pop(peer), f"shuffled {name}"
-            yield harness.rate_row(f"{measure}: {peer}", theirs)
-            for way, ours in timings.items():
-                yield harness.rate_row(f"{measure}: shardwire, {way}", ours, theirs, peer, 2)
+            yield from _race(f"shuffled {name}", path, peer, reader, settings.rounds)
+            if reader is _megatron:
+                measure = f"shuffled {name}, each batch joined into one array"
+                yield from _race(measure, path, peer, reader, settings.rounds, joined=True)
             yield _reopening(name, path, settings.rounds)
+
+
+def _race(
+    measure: str, path: Path, peer: str, reader: Contender, rounds: int, joined: bool = False
+) -> Iterator[Row]:
+    contenders = {peer: reader, "opened": _opened, "served": _served}
+    setups = {label: (_client, each, path, joined) for label, each in contenders.items()}
+    timings = harness.race(setups, rounds)
+    theirs = timings.pop(peer)
+    yield harness.rate_row(f"{measure}: {peer}", theirs)
+    for way, ours in timings.items():
+        yield harness.rate_row(f"{measure}: shardwire, {way}", ours, theirs, peer, 2)
 
 
 def _indexed_dataset() -> Any:
@@ -113,7 +122,9 @@ def _served(path: Path) -> Iterator[Read]:
 
 
 @contextlib.contextmanager
-def _client(contender: Contender, path: Path) -> Iterator[Callable[[], harness.Timing]]:
+def _client(
+    contender: Contender, path: Path, joined: bool
+) -> Iterator[Callable[[], harness.Timing]]:
     """Checks a batch and reads an epoch, which warms both sides, and yields a timed epoch."""
     harness.warm_allocator()
     with shardwire.open(path, cache_dir=path.parent) as source:
@@ -124,8 +135,18 @@ def _client(contender: Contender, path: Path) -> Iterator[Callable[[], harness.T
         np.testing.assert_equal(
             [each if isinstance(each, dict) else {"input_ids": each} for each in first], expected
         )
-        harness.time_batches(read(batches))
-        yield lambda: harness.time_batches(read(batches))
+
+        def epoch() -> harness.Timing:
+            return harness.time_batches(map(_join, read(batches)) if joined else read(batches))
+
+        epoch()
+        yield epoch
+
+
+def _join(batch: list[Any]) -> list[Any]:
+    """Copies a batch's tokens into one array, as a collate function would."""
+    np.concatenate([each["input_ids"] for each in batch] if isinstance(batch[0], dict) else batch)
+    return batch
 
 
 def _reopening(name: str, path: Path, rounds: int) -> Row:

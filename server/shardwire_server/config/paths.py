@@ -118,10 +118,14 @@ def locate(path: str, folder: str) -> str:
     )
 
 
+def is_marker(file: str) -> bool:
+    return bool(_MARKER.fullmatch(os.path.basename(file)))
+
+
 def without_markers(files: list[str]) -> list[str]:
     """Leaves out what writers of tables put beside the data, such as `_SUCCESS`, and the unfinished
     files that a glob finds in `_temporary`."""
-    kept = [file for file in files if not _MARKER.fullmatch(os.path.basename(file))] or files
+    kept = [file for file in files if not is_marker(file)] or files
     shared = os.path.commonprefix(kept).rfind("/")  # noqa: RUF071
     return [file for file in kept if "/_temporary/" not in file[max(0, shared) :]] or kept
 

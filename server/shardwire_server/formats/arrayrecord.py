@@ -260,4 +260,4 @@ def _size_of(records: list[bytes]) -> int:
     return sum(map(len, records)) + _RECORD_OBJECT_BYTES * len(records)
 
 
-FORMAT = Format("arrayrecord", "bytes", _SUFFIXES, Options, _open)
+FORMAT = Format("arrayrecord", "bytes", _SUFFIXES, Options, _open, nested=True)

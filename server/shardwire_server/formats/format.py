@@ -18,6 +18,7 @@ from shardwire_protos.natural_blocks import NaturalBlocks
 from shardwire_server.config.options import Options, parse
 from shardwire_server.config.placement import Placement
 from shardwire_server.config.settings import DEFAULT_CACHE_BYTES, DEFAULT_MEMORY_CACHE_BYTES
+from shardwire_server.formats.folders import at_any_depth
 from shardwire_server.storage.files import Entry, Files
 from shardwire_server.storage.listing import Listing
 
@@ -172,11 +173,17 @@ class Format(Generic[_P]):
     grows: bool = False
     # Its options that only choose files, so that a snapshot's list stands for them.
     choosing: tuple[str, ...] = ()
-    # Its files often describe other data, so a folder has this format only if it has no other.
-    yields: bool = False
+    # Whether a folder's files may lie in subfolders, as a table's always may.
+    nested: bool = False
+    # Picks its files among a folder's names that have no format's suffix.
+    claims: Callable[[Listing, str, list[str]], list[str]] | None = None
     # Tells its files by more than a suffix. It confirms a marker, and is otherwise asked only if no
     # suffix shows a format.
     recognizes: Callable[[Listing], bool] | None = None
+
+    @property
+    def is_flat(self) -> bool:
+        return not (self.nested or self.is_table)
 
     def list_files(self, listing: Listing, placement: Placement | None = None) -> FileSet:
         """Lists a dataset's files, and refuses them if they are not one whole dataset."""
@@ -184,6 +191,8 @@ class Format(Generic[_P]):
         placement.check(listing.paths, listing.folder)
         if self.list_shards:
             files = self.list_shards(listing, options, placement)
+        elif self.nested:
+            files = FileSet(at_any_depth(listing, self.suffixes))
         else:
             files = FileSet(listing.expand(listing.paths, self.suffixes))
         listing.check_found(files.shards, self.is_table)

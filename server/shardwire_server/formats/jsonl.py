@@ -29,7 +29,7 @@ from shardwire_server.formats.unpacking import Scanned, scan_unpacked
 _RECIPE = "jsonl ends 2"
 _SUFFIXES = (
     *(name + end for name in (".jsonl", ".ndjson") for end in ("", ".gz", ".zst", ".zstd")),
-    *(".json.gz", ".json.zst"),
+    *(".json.gz", ".json.zst", ".json.zstd"),
 )
 _LF, _CR, _SPACE = b"\n\r "
 # Of a file's start and end, which show whether it is one JSON document instead.
@@ -171,4 +171,4 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-FORMAT = Format("jsonl", "json", _SUFFIXES, JsonlOptions, _open, yields=True)
+FORMAT = Format("jsonl", "json", _SUFFIXES, JsonlOptions, _open, nested=True)

@@ -17,12 +17,13 @@ from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.config.options import Options
 from shardwire_server.config.placement import Placement
+from shardwire_server.formats.folders import at_any_depth
 from shardwire_server.formats.format import FileSet, Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.formats.unpacking import scan_unpacked
 from shardwire_server.storage.listing import Listing
-from shardwire_server.storage.search import has_suffix
+from shardwire_server.storage.search import NO_FILES, has_suffix
 
 _RECIPE = "tfrecord ends 2"
 _SUFFIXES = tuple(
@@ -30,6 +31,8 @@ _SUFFIXES = tuple(
     for name in (".tfrecord", ".tfrecords", ".tfrec")
     for end in ("", ".gz", "-i-of-n", "-i-of-n.gz", ".gz-i-of-n")
 )
+_BARE = ("-i-of-n", "-i-of-n.gz")  # shards are often named like `train-00000-of-01024`
+_TRIED_FILES = 64  # since writers leave empty shards
 _HEAD = np.dtype([("length", "V8"), ("checksum", "<u4")])
 _HEAD_BYTES, _CHECKSUM_BYTES, _FRAME_BYTES = 12, 4, 16
 _RECOGNIZED_BYTES = 4096
@@ -142,24 +145,38 @@ def _list_shards(listing: Listing, _: Options, __: Placement) -> FileSet:
 
 
 def _files(listing: Listing) -> list[str]:
-    """Shards are often named like `train-00000-of-01024`, with no suffix."""
     try:
-        return listing.expand(listing.paths, _SUFFIXES)
+        return at_any_depth(listing, _SUFFIXES)
     except ConfigError as error:
-        with contextlib.suppress(ConfigError):
-            return listing.expand(listing.paths, ("-i-of-n", "-i-of-n.gz"))
-        raise error
+        if error.reason != NO_FILES:
+            raise
+        try:
+            return at_any_depth(listing, _BARE)
+        except ConfigError as other:
+            raise (error if other.reason == NO_FILES else other) from None
 
 
 def _recognizes(listing: Listing) -> bool:
-    """Tells whether the first file starts with a length and its checksum, packed or not."""
+    with contextlib.suppress(AuthError, ConfigError):
+        files = _files(listing)
+        return not has_suffix(files[0], _SUFFIXES) and _hold_records(listing, files)
+    return False
+
+
+def _claims(listing: Listing, root: str, names: list[str]) -> list[str]:
+    bare = [name for name in names if has_suffix(name, _BARE)]
+    return bare if _hold_records(listing, [root + name for name in bare[:_TRIED_FILES]]) else []
+
+
+def _hold_records(listing: Listing, files: list[str]) -> bool:
+    """Tells whether the first file with content starts with a length and its checksum."""
     with contextlib.suppress(AuthError, ConfigError, CorruptDataError):
-        first = _files(listing)[0]
-        data = listing.open([first], None, 0, mapped=False)
-        [head] = data.read(0, [(0, min(int(data.sizes[0]), _RECOGNIZED_BYTES))])
-        if codec := _codec_for(head):
-            head = next(unpacked([head], codec, first), b"")
-        return _starts_a_record(head) and not has_suffix(first, _SUFFIXES)
+        for path in files[:_TRIED_FILES]:
+            head = listing.read(path, _RECOGNIZED_BYTES)
+            if codec := _codec_for(head):
+                head = next(unpacked([head], codec, path), b"")
+            if head:
+                return _starts_a_record(head)
     return False
 
 
@@ -168,5 +185,13 @@ def _starts_a_record(head: bytes) -> bool:
 
 
 FORMAT = Format(
-    "tfrecord", "bytes", _SUFFIXES, Options, _open, _list_shards, recognizes=_recognizes
+    "tfrecord",
+    "bytes",
+    _SUFFIXES,
+    Options,
+    _open,
+    _list_shards,
+    nested=True,
+    claims=_claims,
+    recognizes=_recognizes,
 )

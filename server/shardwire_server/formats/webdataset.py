@@ -18,7 +18,7 @@ from shardwire_server.formats.indexes import Emit, Notes
 from shardwire_server.formats.unpacking import scan_unpacked
 
 _RECIPE = "webdataset ranges 1"
-_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst")
+_SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd")
 # On a disk, reads double from the first size to the second, and start again after a long member.
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES, _LONG_MEMBER_BYTES = 4 << 10, 1 << 20, 32 << 10
 # In a store, a request takes about as long as this much data.
@@ -135,4 +135,4 @@ def _check_end(window: Window, end: int) -> None:
         )
 
 
-FORMAT = Format("webdataset", "parts", _SUFFIXES, Options, _open)
+FORMAT = Format("webdataset", "parts", _SUFFIXES, Options, _open, nested=True)

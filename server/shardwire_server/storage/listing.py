@@ -41,7 +41,7 @@ from shardwire_server.storage.remote.store import (
     scheme_of,
 )
 from shardwire_server.storage.remote.tree import StoreTree
-from shardwire_server.storage.search import Found, Hidden, Search, find, has_suffix
+from shardwire_server.storage.search import Found, Hidden, Search, find, has_suffix, names_in
 from shardwire_server.storage.shard_sets import check_sets
 from shardwire_server.storage.snapshots import Snapshot
 from shardwire_server.storage.table_logs import check_no_log
@@ -76,16 +76,43 @@ class Listing:
         suffixes: tuple[str, ...],
         nested: tuple[str, ...] = (),
         stars_only: bool = False,
+        underscores: bool = False,
     ) -> list[str]:
         """Lists the files that `paths` name, in order. See `Search` for the other arguments."""
-        search, items = Search(suffixes, nested, stars_only), split(paths, self.folder)
-        tables = [a for a in map(str.strip, items) if is_address(a) and has_suffix(a, nested)]
-        self._store.look_up([a for a in tables if not is_pattern(a)])  # all at once
+        search, items = Search(suffixes, nested, stars_only, underscores), split(paths, self.folder)
+        self._look_up_tables(items, search)
         searches = [self._find(item, search) for item in items]
         self._searches.update(zip(items, searches, strict=True))
         files = [file for found in searches for file in found.files]
         roots = [found.root for found in searches if found.root]
         return list(itertools.compress(files, splits.chosen(files, roots, self._rules.split)))
+
+    def folders(self, suffixes: tuple[str, ...], nested: tuple[str, ...]) -> dict[str, str | None]:
+        """Maps each of the paths to its full name with a slash, if it is a folder."""
+        search, items = Search(suffixes, nested), split(self.paths, self.folder)
+        self._look_up_tables(items, search)
+        folders: dict[str, str | None] = dict.fromkeys(items)
+        for item in (item for item in folders if not self.snapshot(item)):
+            tree, path = (
+                self._store if is_address(item.strip()) else self._disk,
+                self._located(item),
+            )
+            if tree.kind(path, search) == "folder":
+                folders[item] = os.path.join(path, "")
+        return folders
+
+    def whole_folders(self) -> list[Found]:
+        """Returns what `expand` has found in the paths that are folders."""
+        return [
+            found
+            for item, found in self._searches.items()
+            if found.root and found.root == os.path.join(self._located(item), "")
+        ]
+
+    def names_in(self, folder: str, deep: bool) -> list[str]:
+        """Lists the names that a search would choose from. `folder` ends in a slash."""
+        tree = self._store if is_address(folder) else self._disk
+        return names_in(folder, tree, self._hidden, deep)
 
     def check_found(self, shards: Sequence[str], of_table: bool) -> None:
         """Refuses shards that a folder or a glob has found, if they are not one whole dataset."""
@@ -245,6 +272,11 @@ class Listing:
 
         cache = partial(disk_cache, cache_dir, cache_size)
         return RemoteFiles(self.entries(paths), partial(self._store.client, paths[0]), cache)
+
+    def _look_up_tables(self, items: Sequence[str], search: Search) -> None:
+        """Asks at once about all addresses that may be either a file or a folder."""
+        addresses = [a for a in map(str.strip, items) if is_address(a) and not is_pattern(a)]
+        self._store.look_up([a for a in addresses if has_suffix(a, search.of_folders)])
 
     def _located(self, item: str) -> str:
         return self.locate(item.strip() if is_address(item.strip()) else item)

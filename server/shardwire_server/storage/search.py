@@ -5,6 +5,7 @@ decided here once for both.
 """
 
 import enum
+import functools
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -46,11 +47,18 @@ class Search:
     """What a format looks for. Only files with `nested` may lie in the folders below a folder.
 
     With `stars_only` globs are OLMo-core's: `?` and `[` are literal, and dot files match.
+    With `underscores` a nested file's own name may start with one, unlike a table's.
     """
 
     suffixes: tuple[str, ...]
     nested: tuple[str, ...] = ()
     stars_only: bool = False
+    underscores: bool = False
+
+    @property
+    def of_folders(self) -> tuple[str, ...]:
+        """The suffixes that a folder may have too, as Spark's `events.parquet` does."""
+        return () if self.underscores else self.nested
 
     def is_glob(self, text: str) -> bool:
         return "*" in text if self.stars_only else bool(WILDCARD.search(text))
@@ -109,26 +117,34 @@ def find(path: str, typed: str, tree: Tree, search: Search, hidden: Hidden) -> F
     return Found([path])
 
 
+def names_in(root: str, tree: Tree, hidden: Hidden, deep: bool) -> list[str]:
+    """Lists a folder's files, and if `deep` those of its subfolders that may hold data."""
+
+    def enter(folder: str) -> bool:
+        return deep and not _WRITERS_OWN.search(folder) and hidden.keeps(folder)
+
+    enters = functools.cache(enter)
+    names = [name for name in tree.names(root, "", enter) if hidden.keeps(name)]
+    return sorted(name for name in names if "/" not in name or enters(name.rpartition("/")[0]))
+
+
+def no_files(root: str, suffixes: tuple[str, ...]) -> ConfigError:
+    plain = [suffix for suffix in suffixes if suffix[1:].replace("_", "").isalnum()]
+    return ConfigError(
+        f"The folder {root} holds no file that ends in {' or '.join(plain)}. To make "
+        "a record of each file, set format=objects.",
+        reason=NO_FILES,
+    )
+
+
 def _in_folder(root: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
-    def chosen(enter: Wanted) -> list[str]:
-        names = tree.names(root, "", enter)
-        return [n for n in names if has_suffix(n, search.suffixes) and hidden.keeps(n)]
-
-    def is_data(name: str) -> bool:
-        return not _WRITERS_OWN.search(name)
-
-    names = [name for name in chosen(lambda _: False) if "/" not in name]
+    names = [n for n in names_in(root, tree, hidden, False) if has_suffix(n, search.suffixes)]
     if search.nested and all(has_suffix(name, search.nested) for name in names):
-        below = chosen(lambda folder: is_data(folder) and hidden.keeps(folder))
-        names = [name for name in below if has_suffix(name, search.nested) and is_data(name)]
+        names = [n for n in names_in(root, tree, hidden, True) if has_suffix(n, search.nested)]
+        names = [name for name in names if search.underscores or not _WRITERS_OWN.search(name)]
     if not names:
-        plain = [suffix for suffix in search.suffixes if suffix[1:].replace("_", "").isalnum()]
-        raise ConfigError(
-            f"The folder {root} holds no file that ends in {' or '.join(plain)}. To make "
-            "a record of each file, set format=objects.",
-            reason=NO_FILES,
-        )
-    return Found(sorted(root + name for name in names), root)
+        raise no_files(root, search.suffixes)
+    return Found([root + name for name in names], root)
 
 
 def _matching(path: str, tree: Tree, search: Search, hidden: Hidden) -> Found:

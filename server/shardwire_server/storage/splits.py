@@ -86,6 +86,11 @@ def are_splits(folders: Iterable[str]) -> bool:
     return {name.word for name in names} <= _clear_words(names)
 
 
+def without_splits(folder: str) -> str:
+    """Returns the letters of a folder's path that do not show a split."""
+    return re.sub(r"[-_ /]", "", _WORD.sub("", folder.lower()))
+
+
 def chosen(
     files: Sequence[str], roots: Sequence[str], wanted: str | None, objects: bool = False
 ) -> list[bool]:

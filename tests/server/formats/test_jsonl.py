@@ -188,7 +188,7 @@ def test_indexing_ten_times_as_much_takes_no_more_memory(tmp_path, pack):
     assert peak(50) < 1.25 * peak(5)
 
 
-def test_a_folder_has_this_format_only_if_it_has_no_other(tmp_path):
+def test_metadata_is_a_folders_data_only_if_it_has_no_other(tmp_path):
     (tmp_path / "metadata.jsonl").write_bytes(CLEAN)
     assert list(shardwire.open(tmp_path)) == VALUES
     (tmp_path / "year=1").mkdir()

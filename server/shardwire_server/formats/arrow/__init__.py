@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardwire_core.extras import require
 from shardwire_server.config.paths import split
 from shardwire_server.config.placement import Placement
-from shardwire_server.formats.arrow.saved import saved_dataset
+from shardwire_server.formats.arrow.saved import SPLITS, saved_dataset
 from shardwire_server.formats.format import FileSet, Format, Opened, Part
 from shardwire_server.formats.tables import TableOptions, table_files
 from shardwire_server.storage.listing import Listing
@@ -56,6 +56,6 @@ FORMAT = Format(
     _list_shards,
     marker="state.json",
     is_table=True,
-    yields=True,
+    claims=lambda _, __, names: [SPLITS] if SPLITS in names else [],
     recognizes=_recognizes,
 )

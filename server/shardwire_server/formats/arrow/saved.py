@@ -13,7 +13,7 @@ from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.options import search_options
 from shardwire_server.storage.search import has_suffix
 
-_SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
+SPLITS, _STATE, _INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 _MOST_JSON_BYTES = 64 << 20
 
 _S = TypeVar("_S")
@@ -46,9 +46,9 @@ def saved_dataset(listing: Listing, item: str, suffixes: tuple[str, ...]) -> Sav
     if is_pattern(item) and not os.path.isdir(folder):
         return None
     wanted = search_options(listing.options).split
-    if listing.holds(item, _SPLITS):
-        names = _read(listing, folder, _SPLITS, _Splits).splits
-        parts = [_within(folder, name, _SPLITS) + "/" for name in _chosen(folder, names, wanted)]
+    if listing.holds(item, SPLITS):
+        names = _read(listing, folder, SPLITS, _Splits).splits
+        parts = [_within(folder, name, SPLITS) + "/" for name in _chosen(folder, names, wanted)]
     elif listing.holds(item, _STATE) and listing.holds(item, _INFO):
         splits.chosen([folder + "data"], [folder], wanted)  # which refuses any other split
         parts = [folder]

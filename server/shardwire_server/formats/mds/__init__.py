@@ -50,7 +50,7 @@ class _Shards(FileSet):
 
 def _list_shards(listing: Listing, options: MdsOptions, placement: Placement) -> FileSet:
     found = Finder(listing).shards()
-    indexes = [each.index for each in found]
+    indexes = [each.listed_in for each in found]
     side = SideFiles(indexes[:1], shared=True) if len(set(indexes)) == 1 else SideFiles(indexes)
     return _Shards([each.path for each in found], {"index": side}, found=found)
 
@@ -157,5 +157,13 @@ class _Reader(RangeReader):
 
 
 FORMAT = Format(
-    "mds", "mds", SUFFIXES, MdsOptions, _open, _list_shards, INDEX, recognizes=recognizes
+    "mds",
+    "mds",
+    SUFFIXES,
+    MdsOptions,
+    _open,
+    _list_shards,
+    INDEX,
+    nested=True,
+    recognizes=recognizes,
 )

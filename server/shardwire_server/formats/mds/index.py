@@ -68,7 +68,7 @@ class Found(NamedTuple):
     path: str
     packed: bool
     shard: Shard
-    index: str
+    listed_in: str
 
     @property
     def stored(self) -> StoredFile:
@@ -181,7 +181,7 @@ class Finder:
         named = [each for index in _indexes_among(files) for each in self._listed(index)]
         named += [self._look_up(file) for file in files if os.path.basename(file) != INDEX]
         for each in named:
-            raw = os.path.normpath(_beside(each.index, each.shard.raw_data))
+            raw = os.path.normpath(_beside(each.listed_in, each.shard.raw_data))
             if raw not in found or each.packed > found[raw].packed:
                 found[raw] = each
         return list(found.values())

@@ -34,23 +34,25 @@ def check_hash(found: Found, chunks: Iterable[bytes]) -> None:
     for chunk in chunks:
         digest.update(chunk)
     if digest.hexdigest() != found.stored.hashes[name].lower():
-        raise _damaged(found, f"does not match the {name} hash in {found.index}")
+        raise _damaged(found, f"does not match the {name} hash in {found.listed_in}")
 
 
 def check_size(found: Found, size: int) -> None:
     shard = found.shard
     if size != found.stored.bytes:
-        fault = f"is {size:,} bytes, but {found.index} says {found.stored.bytes:,}"
+        fault = f"is {size:,} bytes, but {found.listed_in} says {found.stored.bytes:,}"
         raise _damaged(found, fault + ", so one of them is cut or out of date")
     if 4 * (shard.samples + 2) > shard.raw_data.bytes:
-        raise _damaged(found, f"is too small for the {shard.samples:,} samples in {found.index}")
+        raise _damaged(
+            found, f"is too small for the {shard.samples:,} samples in {found.listed_in}"
+        )
     if found.packed:
         check_ratio(found.path, size, shard.raw_data.bytes)
 
 
 def check_count(found: Found, head: bytes) -> None:
     if (count := int.from_bytes(head[:4], "little")) != found.shard.samples:
-        fault = f"holds {count:,} samples, but {found.index} says {found.shard.samples:,}"
+        fault = f"holds {count:,} samples, but {found.listed_in} says {found.shard.samples:,}"
         raise _damaged(found, fault)
 
 
@@ -83,7 +85,7 @@ class _Whole:
         except Exception as error:  # each library has its own
             raise _damaged(found, f"does not unpack ({error})") from None
         if len(data) != size:
-            raise _damaged(found, f"does not unpack to the {size:,} bytes in {found.index}")
+            raise _damaged(found, f"does not unpack to the {size:,} bytes in {found.listed_in}")
         check_count(found, data)
         return data
 
@@ -99,7 +101,7 @@ def _unpacked(codec: str, packed: bytes, most: int) -> bytes:
 
     out = np.empty(most, np.uint8)
     into = cramjam.brotli.decompress_into if codec == "br" else cramjam.snappy.decompress_raw_into
-    return out[: into(packed, out)].tobytes()
+    return out[: into(packed, out.data)].tobytes()
 
 
 def _damaged(found: Found, fault: str) -> CorruptDataError:

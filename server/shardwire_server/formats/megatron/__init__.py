@@ -53,6 +53,11 @@ def _recognizes(listing: Listing) -> bool:
     return False
 
 
+def _claims(_: Listing, __: str, names: list[str]) -> list[str]:
+    indexed = {_sibling(name, _BIN) for name in names if has_suffix(name, (_IDX,))}
+    return [name for name in names if name in indexed]
+
+
 def _sibling(path: str, suffix: str) -> str:
     if has_suffix(path, (suffix,)):
         return path
@@ -135,5 +140,6 @@ FORMAT = Format(
     _open,
     _list_shards,
     choosing=MIX_OPTIONS,
+    claims=_claims,
     recognizes=_recognizes,
 )

@@ -16,7 +16,7 @@ from shardwire_server.formats.format import Format, Host, Opened, Part, Stored
 from shardwire_server.formats.indexes import Emit, Indexes, Notes, load_indexes
 from shardwire_server.formats.tokens.checks import check_documents, check_samples
 from shardwire_server.formats.tokens.layout import Layout, mask_start, token_layout
-from shardwire_server.formats.tokens.listing import SUFFIXES, are_llmc, list_shards
+from shardwire_server.formats.tokens.listing import SUFFIXES, are_llmc, list_shards, llmc_among
 from shardwire_server.formats.tokens.options import TokenOptions
 from shardwire_server.formats.tokens.runs import RunReader
 from shardwire_server.formats.tokens.scan import scanned_ends, write_index
@@ -133,5 +133,6 @@ FORMAT = Format(
     open_tokens,
     list_shards,
     choosing=MIX_OPTIONS,
+    claims=llmc_among,
     recognizes=are_llmc,
 )

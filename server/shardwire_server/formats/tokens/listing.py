@@ -28,6 +28,14 @@ def are_llmc(listing: Listing) -> bool:
     return False
 
 
+def llmc_among(listing: Listing, root: str, names: list[str]) -> list[str]:
+    shards = [name for name in names if has_suffix(name, _BIN)]
+    with contextlib.suppress(AuthError, ConfigError):
+        if shards and listing.read(root + shards[0], 8) in LLMC_TYPES:
+            return shards
+    return []
+
+
 def list_shards(
     listing: Listing,
     options: TokenOptions,

@@ -41,7 +41,7 @@ class StoreTree:
 
     def kind(self, path: str, search: Search) -> Kind:
         """Takes an address with a suffix for a file without asking, unless it may be a table."""
-        if self._known.get(path, False) and not has_suffix(path, search.nested):
+        if self._known.get(path, False) and not has_suffix(path, search.of_folders):
             return "file"
         if not kind_of(path).lists:
             if "*" in path or not names_object(path):
@@ -60,7 +60,7 @@ class StoreTree:
         if path.endswith("/") or not split(path)[1]:
             return "folder"
         if has_suffix(path, search.suffixes):
-            if not has_suffix(path, search.nested):
+            if not has_suffix(path, search.of_folders):
                 return "file"
             if (entry := self.look_up([path])[0]) and entry.size:
                 return "file"
