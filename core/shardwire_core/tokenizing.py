@@ -39,7 +39,8 @@ def encode(setup: Setup | None, texts: list[str]) -> Encoded:
         _loaded = setup, load(setup[0])
     assert _loaded
     (_, ending, code), tokenizer = _loaded
-    end, parts, lengths = np.array(ending, np.int64), [], []
+    end, parts, lengths = np.array(ending, np.int64), list[Any](), []
+    ids: Any
     for number, text in enumerate(texts):
         try:
             if hasattr(tokenizer, "encode_batch_fast"):  # release 0, without each token's place

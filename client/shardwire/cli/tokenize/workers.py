@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from queue import LifoQueue
+from typing import Any
 
 from shardwire_core.child_calls import Child
 from shardwire_core.errors import ConfigError
@@ -76,7 +77,8 @@ def on_ray(setup: Setup) -> Iterator[Pool]:
             raise WorkerError(f"Ray says: {cause}") from None
 
     try:
-        task, shared = ray.remote(encode), ray.put(setup)
+        task: Any = ray.remote(encode)
+        shared = ray.put(setup)
         yield Pool(
             lambda texts: partial(result, task.remote(shared, texts)),
             lambda: _AHEAD * max(1, int(ray.cluster_resources().get("CPU", 0))),
