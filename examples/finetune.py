@@ -13,7 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainingArguments
 
 import shardwire
-from shardwire.transformers import Trainer
+from shardwire.transformers import Trainer, last_checkpoint
 
 
 # --- data
@@ -35,13 +35,6 @@ def make_packs(paths, tokenizer, length):
     chats = shardwire.open(paths).map(functools.partial(encode, tokenizer))
     return chats.packed(length, lengths=[len(chat["input_ids"]) for chat in chats])
     # --- end of data
-
-
-def last_whole_checkpoint(folder):
-    """A kill may cut a checkpoint short. The trainer writes its own state last."""
-    states = [path for path in folder.glob("checkpoint-*/trainer_state.json") if path.read_bytes()]
-    folders = [str(path.parent) for path in states]
-    return max(folders, key=lambda name: int(name.rpartition("-")[2]), default=None)
 
 
 def main():
@@ -71,7 +64,7 @@ def main():
     # --- data
     packs = make_packs(args.chats, tokenizer, args.length)
     trainer = Trainer(model, settings, train_dataset=packs, processing_class=tokenizer)
-    trainer.train(resume_from_checkpoint=last_whole_checkpoint(args.output))
+    trainer.train(resume_from_checkpoint=last_checkpoint(args.output))
     # --- end of data
     trainer.save_model()
 

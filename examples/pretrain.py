@@ -26,9 +26,10 @@ def make_loaders(tokens, length, packs, batch_size):
     late = packs // 4
     stages = [(packs - late, {"web": 9, "code": 1}), (late, {"web": 1, "code": 1})]
     mixed = shardwire.mix(train, stages=stages, seed=0)
+    once = {"shuffle": False, "tail": "exact"}  # a rank's last batch may be empty
     return (
         DataLoader(mixed, batch_size, collate_fn=collate_packed),
-        DataLoader(shardwire.concat(held_out), 1, shuffle=False, collate_fn=collate_packed),
+        DataLoader(shardwire.concat(held_out), batch_size, collate_fn=collate_packed, **once),
     )
     # --- end of data
 
@@ -50,7 +51,7 @@ def save(path, parts):
 def evaluate(model, loader):
     """Returns the sum of the losses over all ranks, and the number of tokens that it covers."""
     totals = torch.zeros(2, dtype=torch.float64)
-    for batch in loader:
+    for batch in filter(None, loader):
         totals[0] += model(**batch, num_items_in_batch=1).loss
         totals[1] += count_labels(batch)
     dist.all_reduce(totals)

@@ -10,6 +10,7 @@ from shardwire_core.extras import require
 
 require("transformers")
 
+import contextlib
 import json
 import math
 import os
@@ -20,7 +21,6 @@ from typing import Any
 
 import transformers
 from transformers.trainer_callback import ExportableState
-from transformers.trainer_utils import get_last_checkpoint
 
 from shardwire.order.blocks import Shuffle, checked_shuffle
 from shardwire.order.state import CheckData
@@ -30,7 +30,7 @@ from shardwire.torch.masks import MaskingCollator, apply_batched_mask
 from shardwire.torch.packs import ShapedCollator, collate_packed, collate_uneven
 from shardwire_core.errors import ConfigError
 
-__all__ = ["Trainer", "collate_packed"]
+__all__ = ["Trainer", "collate_packed", "last_checkpoint", "saved_state"]
 
 
 class ShardwirePosition(transformers.TrainerCallback, ExportableState):
@@ -150,8 +150,8 @@ class Trainer(transformers.Trainer):
         self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any
     ) -> Any:
         folder = resume_from_checkpoint
-        if folder is True:
-            folder = get_last_checkpoint(self.args.output_dir)  # type: ignore[no-untyped-call]
+        if folder is True and not (folder := last_checkpoint(self.args.output_dir or ".")):
+            raise ConfigError(f"{self.args.output_dir} has no whole checkpoint to resume from.")
         self._resumed = _read_checkpoint(Path(folder)) if folder else None
         return super().train(folder or resume_from_checkpoint, *args, **kwargs)
 
@@ -192,6 +192,20 @@ class Trainer(transformers.Trainer):
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         """Skips nothing, since the loader is in its place already."""
         return dataloader
+
+
+def last_checkpoint(folder: str | os.PathLike[str]) -> str | None:
+    """Returns the newest whole checkpoint in a `Trainer`'s output folder, which need not exist.
+
+    Unlike `get_last_checkpoint` of transformers, it passes over one that a kill has cut short.
+    """
+    steps = (path.name.removeprefix("checkpoint-") for path in Path(folder).glob("checkpoint-*"))
+    for step in sorted(filter(str.isdecimal, steps), key=int, reverse=True):
+        checkpoint = Path(folder, f"checkpoint-{step}")
+        with contextlib.suppress(FileNotFoundError, json.JSONDecodeError):
+            json.loads((checkpoint / "trainer_state.json").read_bytes())  # which is written last
+            return str(checkpoint)
+    return None
 
 
 def saved_state(checkpoint: str | os.PathLike[str]) -> dict[str, Any]:

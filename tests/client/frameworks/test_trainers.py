@@ -330,6 +330,19 @@ def test_hugging_face_evaluates_on_every_record_of_a_source(dataset, tmp_path):
     assert batches == batches_of(shardwire.Plan(LENGTH, 8, shuffle=False))
 
 
+def test_hugging_face_passes_over_checkpoints_that_were_cut_short(dataset, tmp_path):
+    last_checkpoint = shardwire.transformers.last_checkpoint
+    assert last_checkpoint(tmp_path / "absent") is None
+    _, trainer = train(dataset, tmp_path, 4, max_steps=12, save_steps=1)
+    (tmp_path / "checkpoint-12/trainer_state.json").unlink()
+    (tmp_path / "checkpoint-11/trainer_state.json").write_text('{"epoch')
+    assert last_checkpoint(tmp_path) == str(tmp_path / "checkpoint-10")
+    for state in tmp_path.glob("*/trainer_state.json"):
+        state.unlink()
+    with pytest.raises(shardwire.ConfigError, match="no whole checkpoint"):
+        trainer.train(resume_from_checkpoint=True)
+
+
 def test_hugging_face_refuses_a_checkpoint_without_a_position(dataset, tmp_path):
     train(dataset, tmp_path, 4, kind=transformers.Trainer, max_steps=1)
     with pytest.raises(shardwire.ConfigError, match="holds no position"):

@@ -4,16 +4,18 @@ Usage: watched_example.py FOLDER STEPS EXAMPLE ARGUMENTS... Rank 0 gets SIGKILL 
 that many steps, which with 0 is never.
 """
 
+import gc
 import os
 import runpy
 import signal
 import sys
 from pathlib import Path
 
-import torch
-
 
 def main():
+    gc.disable()  # collecting is a good part of the time that the frameworks take to import
+    import torch
+
     folder, steps, *sys.argv = sys.argv[1:]
     rank, first, seen = int(os.environ.get("RANK", 0)), [], []
 

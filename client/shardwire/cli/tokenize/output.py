@@ -83,7 +83,7 @@ class Output:
         if not self._recipe.exists() or self._recipe.read_bytes() != recipe.encode():
             self._old_shards()
             if self._recipe.exists():
-                warn("The input, the tokenizer or a flag has changed, so this run starts again.")
+                warn("The input, a flag, the tokenizer or its library changed; this starts again.")
             self._clear()
             self._recipe.write_text(recipe)
             _sync(self._recipe)
