@@ -46,6 +46,7 @@ def write_random(folder, dtype, bos, masked, seed=0):
     """Returns the arguments of `open`, for three files of about 25 tokens a document."""
     rng = np.random.default_rng(seed)
     dataset = {"paths": [], "dtype": dtype, "eos_token_id": 0, "bos_token_id": bos}
+    dataset["vocab_size"] = np.iinfo(dtype).max + 1  # or the widest ids look like pairs
     for part, size in enumerate([701, 5, 1300]):
         ids = rng.integers(3, np.iinfo(dtype).max, size, dtype, endpoint=True)
         ends = rng.integers(0, size - 1, size // 25)
