@@ -15,7 +15,8 @@ PROTOC := .venvs/protos/bin/python -m grpc_tools.protoc -Iprotos
 # What pip installs into each environment.
 install.demo := --editable .
 install.test := --editable '.[test]'
-install.all := --editable '.[test-all,lint,bench]' $(TORCH)
+install.all := --editable '.[test-all,lint]' $(TORCH)
+install.bench := --editable '.[test-all,bench]' $(TORCH)
 install.docs := --editable '.[docs]'
 install.fuzz := --editable '.[fuzz]'
 # OLMo-core's dependencies hold rich and huggingface-hub below what `all` needs.
@@ -54,8 +55,8 @@ fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
 fuzz: .venvs/fuzz/ready ## Fuzz the parsers; ARGS picks targets, or --seconds for each
 	.venvs/fuzz/bin/python -m fuzz $(ARGS)
 
-bench: .venvs/all/ready .venvs/olmo/ready .venvs/loaders/ready seaweedfs ## Run the benchmarks; ARGS picks suites, or --quick
-	@.venvs/all/bin/python -m benchmarks --olmo-python .venvs/olmo/bin/python \
+bench: .venvs/bench/ready .venvs/olmo/ready .venvs/loaders/ready seaweedfs ## Run the benchmarks; ARGS picks suites, or --quick
+	@.venvs/bench/bin/python -m benchmarks --olmo-python .venvs/olmo/bin/python \
 		--loaders-python .venvs/loaders/bin/python $(ARGS)
 
 # It writes to standard error, because the output of `bench` is a document.

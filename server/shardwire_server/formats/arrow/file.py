@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.arrays import Ints, rising_set, starts_of
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.tables.types import plain
 from shardwire_server.formats.arrow.columns import Node, nodes_of
@@ -95,7 +95,7 @@ class ArrowFile:
             : np.searchsorted(self._dictionary_places, self._places[batch])
         ]
         used = np.ones(len(earlier), np.bool_)
-        for id in np.unique(earlier[:, DICTIONARY]):
+        for id in rising_set(earlier[:, DICTIONARY]):
             own = earlier[:, DICTIONARY] == id
             replaced = np.flatnonzero(own & (earlier[:, EXTENDS] == 0)).max(initial=0)
             used[:replaced] &= ~own[:replaced]
