@@ -4,6 +4,7 @@ A format has two functions. `list_shards` names a dataset's files without readin
 `open_shards` finds the records in those shards that this process holds.
 """
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
@@ -11,6 +12,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar, runtime_checkable
 import numpy as np
 
 from shardwire_core.arrays import Hashes, Ints, Mask
+from shardwire_core.errors import CorruptDataError, ShardwireError
 from shardwire_core.lazy import lazy
 from shardwire_core.progress import Progress, silent
 from shardwire_protos.fetch import Request, Selection
@@ -21,6 +23,8 @@ from shardwire_server.config.settings import DEFAULT_CACHE_BYTES, DEFAULT_MEMORY
 from shardwire_server.formats.folders import at_any_depth
 from shardwire_server.storage.files import Entry, Files
 from shardwire_server.storage.listing import Listing
+
+_LFS_POINTER = b"version https://git-lfs"  # what a clone holds in place of each large file
 
 _O = TypeVar("_O", bound=Options, covariant=True)
 _P = TypeVar("_P", bound=Options)
@@ -201,4 +205,20 @@ class Format(Generic[_P]):
     def open(self, listing: Listing, files: FileSet, held: Mask, host: Host) -> Opened:
         """Opens the shards for which `held` is true."""
         options = parse({**listing.options, **files.implied}, self.options)
-        return self.open_shards(Part(listing, options, files, np.flatnonzero(held).tolist(), host))
+        part = Part(listing, options, files, np.flatnonzero(held).tolist(), host)
+        try:
+            return self.open_shards(part)
+        except CorruptDataError as error:
+            for path in [error.shard] if error.shard else part.paths[:1]:
+                if _is_lfs_pointer(listing, path):
+                    raise CorruptDataError(
+                        f"{path} is a Git LFS pointer; fetch the file with `git lfs pull`.",
+                        shard=path,
+                    ) from None
+            raise
+
+
+def _is_lfs_pointer(listing: Listing, path: str) -> bool:
+    with contextlib.suppress(ShardwireError):
+        return listing.read(path, len(_LFS_POINTER)) == _LFS_POINTER
+    return False

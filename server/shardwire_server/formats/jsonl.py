@@ -24,7 +24,7 @@ from shardwire_server.config.options import Options
 from shardwire_server.formats.format import Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
 from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
-from shardwire_server.formats.unpacking import Scanned, scan_unpacked
+from shardwire_server.formats.unpacking import Scanned, open_packed, scan_unpacked
 
 _RECIPE = "jsonl ends 2"
 _SUFFIXES = (
@@ -46,7 +46,7 @@ class JsonlOptions(Options):
 
 
 def _open(part: Part[JsonlOptions]) -> Opened:
-    scanned = scan_unpacked(part.open(part.paths), _RECIPE, scan_lines, part.host)
+    scanned = scan_unpacked(open_packed(part), _RECIPE, scan_lines, part.host)
     # A file of one list is ambiguous, unless other files show that these are lines.
     several = any(notes["records"] > 1 for notes in scanned.indexes.notes)
     for path, notes in zip(part.paths, scanned.indexes.notes, strict=True):

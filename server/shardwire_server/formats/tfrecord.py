@@ -21,7 +21,7 @@ from shardwire_server.formats.folders import at_any_depth
 from shardwire_server.formats.format import FileSet, Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
 from shardwire_server.formats.ranges import RangeReader
-from shardwire_server.formats.unpacking import scan_unpacked
+from shardwire_server.formats.unpacking import open_packed, scan_unpacked
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.search import NO_FILES, has_suffix
 
@@ -41,7 +41,7 @@ _length_at = struct.Struct("<Q").unpack_from
 
 
 def _open(part: Part[Options]) -> Opened:
-    scanned = scan_unpacked(part.open(part.paths), _RECIPE, scan_records, part.host, _codec_for)
+    scanned = scan_unpacked(open_packed(part), _RECIPE, scan_records, part.host, _codec_for)
     return scanned.opened(_CheckingReader(scanned.ranges))
 
 

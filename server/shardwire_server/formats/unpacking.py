@@ -21,11 +21,13 @@ from shardwire_core.unpacking import GZIP, Codec, codec_of, in_pieces, unpacked,
 from shardwire_protos.content import FULLY_HASHED_BYTES
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.natural_blocks import NaturalBlocks
-from shardwire_server.formats.format import Host, Opened, Reader, Stored
+from shardwire_server.config.options import Options
+from shardwire_server.formats.format import Host, Opened, Part, Reader, Stored
 from shardwire_server.formats.indexes import Emit, Indexes, Notes, Scan, load_indexes
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import SAMPLE_SIZE_BYTES, Files, chunks_of, each_file, sample
+from shardwire_server.storage.options import search_options
 from shardwire_server.storage.unpacked import (
     FITTING_SHARE,
     PIECE_BYTES,
@@ -59,6 +61,23 @@ class Scanned:
             stored=stored,
             blocks=self.blocks,
         )
+
+
+def open_packed(part: Part[Options]) -> Files:
+    """Opens shards that may be compressed. Even a stream of nothing has a header."""
+    data = part.open(part.paths)
+    for file in () if allows_partial(part) else np.flatnonzero(data.sizes == 0).tolist():
+        if (path := data.paths[file]).lower().endswith((".gz", ".zst", ".zstd")):
+            raise CorruptDataError(
+                f"{path} has 0 bytes, which no compressed file has. Did its copy fail? To take it "
+                "for an empty shard, set allow_partial=true.",
+                shard=path,
+            )
+    return data
+
+
+def allows_partial(part: Part[Options]) -> bool:
+    return search_options(part.listing.options).allow_partial
 
 
 def scan_unpacked(

@@ -15,15 +15,17 @@ from shardwire_core.tar import BLOCK_BYTES, KEY, Members, TarError, key_and_exte
 from shardwire_server.config.options import Options
 from shardwire_server.formats.format import Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
-from shardwire_server.formats.unpacking import scan_unpacked
+from shardwire_server.formats.unpacking import allows_partial, scan_unpacked
 
-_RECIPE = "webdataset ranges 1"
+_RECIPE = "webdataset ranges 2"
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd")
 # On a disk, reads double from the first size to the second, and start again after a long member.
 _FIRST_READ_BYTES, _LARGEST_READ_BYTES, _LONG_MEMBER_BYTES = 4 << 10, 1 << 20, 32 << 10
 # In a store, a request takes about as long as this much data.
 _REMOTE_READ_BYTES = 8 << 20
 _EMITTED_RECORDS = 4096
+# A tar is padded to a multiple of the first size, or with `tar -b` of up to the second.
+_USUAL_PADDING_BYTES, _MOST_PADDING_BYTES = 10_240, 4 << 20
 
 
 class Window:
@@ -80,6 +82,15 @@ def _open(part: Part[Options]) -> Opened:
         return scan_samples(path, Window.over(chunks), emit)
 
     scanned = scan_unpacked(data, _RECIPE, scan, part.host, gaps=True, scan_plain=scan_plain)
+    for path, notes in zip(data.paths, scanned.indexes.notes, strict=True):
+        size, zeros = notes["size"], notes["zeros"]
+        padding = max(_USUAL_PADDING_BYTES, min(size & -size, _MOST_PADDING_BYTES))
+        if zeros > BLOCK_BYTES + padding and not allows_partial(part):
+            raise CorruptDataError(
+                f"{path} holds only zeros from byte {size - zeros:,} to {size:,}, more than close "
+                "a tar. Is its download unfinished? To read it as it is, set allow_partial=true.",
+                shard=path,
+            )
     return scanned.opened(scanned.ranges)
 
 
@@ -94,7 +105,7 @@ def scan_samples(path: str, window: Window, emit: Emit) -> Notes:
         _check_end(window, members.end)
     except TarError as error:
         raise CorruptDataError(f"{path} {error}.", shard=path) from None
-    return {"records": records}
+    return {"records": records, "size": window.end, "zeros": window.end - members.end}
 
 
 def _samples(members: Members) -> Iterator[tuple[int, int]]:

@@ -3,6 +3,7 @@
 import gzip
 import pickle
 import shutil
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -139,3 +140,32 @@ def test_a_pickled_source_keeps_its_choice():
     pickled = pickle.dumps(shardwire.open("."))
     shutil.copy("data/a.jsonl", "vocab.pkl")
     assert list(pickle.loads(pickled)) == ["data/a.jsonl"]
+
+
+@pytest.mark.parametrize("suffix", ["tar", "arrow", "parquet", "tfrecord", "jsonl.zst", "bagz"])
+def test_a_clone_without_its_large_files_says_so(suffix):
+    Path(f"a.{suffix}").write_bytes(b"version https://git-lfs.github.com/spec/v1\nsize 5\n")
+    with pytest.raises(shardwire.CorruptDataError, match=f"a.{suffix} is a Git LFS pointer"):
+        shardwire.open(".")
+
+
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.zst", "a.tfrecord.gz"])
+def test_a_compressed_shard_of_no_bytes_is_a_failed_copy(name):
+    Path(name).touch()
+    with pytest.raises(shardwire.CorruptDataError, match=f"{name} has 0 bytes"):
+        shardwire.open(".")
+    assert len(shardwire.open(".", allow_partial=True)) == 0
+
+
+@pytest.mark.parametrize("blocks", [1, 20, 128, 2048])
+def test_a_tar_whose_end_is_still_zeros_is_an_unfinished_download(blocks):
+    for number in range(3):
+        Path(f"{number}.txt").write_bytes(b"x" * 700_000)
+    subprocess.run(["tar", f"-b{blocks}", "-cf", "a.tar", "0.txt", "1.txt", "2.txt"], check=True)
+    whole = Path("a.tar").read_bytes()
+    assert len(shardwire.open("a.tar")) == 3
+    for kept in 0, 1:
+        Path(f"{kept}.tar").write_bytes(whole[: kept * 1000].ljust(len(whole), b"\0"))
+        with pytest.raises(shardwire.CorruptDataError, match="only zeros from byte"):
+            shardwire.open(f"{kept}.tar")
+        assert len(shardwire.open(f"{kept}.tar", allow_partial=True)) == kept
