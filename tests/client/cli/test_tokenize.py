@@ -183,9 +183,7 @@ def test_texts_are_found_in_every_kind_of_record(tmp_path):
 def test_a_record_without_text_is_named(tmp_path, record, cause):
     write_texts(tmp_path / "a.jsonl", documents(5))
     (tmp_path / "b.jsonl").write_bytes(json_lines([{"text": ""}, record]))
-    with pytest.raises(
-        shardwire.CorruptDataError, match=rf"6 \(record 1 of .*/b.jsonl.*\) {cause}"
-    ):
+    with pytest.raises(shardwire.CorruptDataError, match=rf"6 \(record 1 of .*b.jsonl.*\) {cause}"):
         read(tmp_path)
 
 
