@@ -18,6 +18,7 @@ from shardwire_server.config.paths import is_address, split
 from shardwire_server.storage import splits
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.options import search_options
+from shardwire_server.storage.remote.store import has_whole_bucket
 
 INDEX = "index.json"
 COMPRESSIONS = ("zstd", "gz", "bz2", "br", "snappy")
@@ -207,7 +208,8 @@ class Finder:
         folder = file
         for _ in range(_MOST_LEVELS):
             folder = folder.rpartition("/")[0]
-            if not folder or folder.endswith("/"):  # above the disk's root or a bucket
+            above = is_address(file) and not has_whole_bucket(folder + "/")
+            if above or not folder or folder.endswith("/"):  # above the disk's root or a bucket
                 break
             if (index := f"{folder}/{INDEX}") not in self._by_path:
                 shards = self._read(self.listing.beside(file, index)) if self._exists(index) else []
