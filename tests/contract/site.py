@@ -56,12 +56,14 @@ def written(name, format, folder, layout):
 
 
 class Site:
-    def __init__(self, store, folder):
+    """The variants in `fully` get every layout, and the others only the whole one."""
+
+    def __init__(self, store, folder, fully):
         self.store, self.datasets = store, {}
         for variant, format in registry.variants().items():
             if format.needs_listing and not store.lists:
                 continue
-            for case, layout in LAYOUTS.items():
+            for case, layout in (LAYOUTS if variant in fully else {"whole": WHOLE}).items():
                 name = f"{variant}-{case}"
                 dataset = self.datasets[name] = written(name, format, folder / name, layout)
                 if cut := CUTS.get(case):
@@ -73,8 +75,6 @@ class Site:
         self.server = Node("--config", config, "--keep-going", "--cache-dir", folder / "cache")
 
     def dataset(self, variant, case):
-        if f"{variant}-{case}" not in self.datasets:
-            pytest.skip("this format needs a store that lists its files")
         return self.datasets[f"{variant}-{case}"]
 
     def arguments(self, dataset):
@@ -102,10 +102,10 @@ class Site:
 
 
 @contextlib.contextmanager
-def site_in(store, folder):
+def site_in(store, folder, fully=None):
     with pytest.MonkeyPatch.context() as patch:
         for name, value in store.environment.items():
             patch.setenv(name, value)
-        site = Site(store, folder)
+        site = Site(store, folder, fully or registry.variants())
         with running(site.server):
             yield site

@@ -9,8 +9,8 @@ import time
 import uuid
 from pathlib import Path
 
-from azure.core.exceptions import ServiceRequestError
-from azure.storage.blob import BlobServiceClient
+from azure.core.exceptions import ServiceRequestError, ServiceResponseError
+from azure.storage.blob import BlobServiceClient, LinearRetry
 
 from support.ports import free_ports
 
@@ -28,8 +28,10 @@ class Azurite:
         self.options = {"endpoint_url": self.endpoint, "account": ACCOUNT}
         self.environment = {"AZURE_STORAGE_KEY": KEY, "no_proxy": "127.0.0.1"}
         credential = {"account_name": ACCOUNT, "account_key": KEY}
+        # Node closes a connection after five idle seconds, and a request may cross that.
+        retries = LinearRetry(backoff=0.1, random_jitter_range=0, retry_total=3)
         self.client = BlobServiceClient(
-            self.endpoint, credential, retry_total=0, use_env_settings=False
+            self.endpoint, credential, retry_policy=retries, use_env_settings=False
         )
 
     def container(self, blobs=(), **settings):
@@ -69,7 +71,7 @@ def running():
                 try:
                     server.container()
                     break
-                except ServiceRequestError:
+                except (ServiceRequestError, ServiceResponseError):
                     if process.poll() is not None or time.monotonic() > deadline:
                         raise
                     time.sleep(0.1)

@@ -45,8 +45,9 @@ class Store:
             region_name=REGION,
             aws_access_key_id=ACCESS_KEY,
             aws_secret_access_key=SECRET_KEY,
+            # SeaweedFS fails an upload now and then on a busy machine.
             config=Config(
-                s3={"addressing_style": "path"}, retries={"total_max_attempts": 1}, proxies={}
+                s3={"addressing_style": "path"}, retries={"total_max_attempts": 3}, proxies={}
             ),
         )
 

@@ -1,11 +1,11 @@
-"""Every format keeps the contract in every store."""
+"""The contract in every store. `contract.shares` says which formats meet which cases there."""
 
 import contextlib
 import os
 
 import pytest
 
-from contract import registry
+from contract import registry, shares
 from contract.cases import Contract
 from contract.site import site_in
 
@@ -18,7 +18,8 @@ def site(request, tmp_path_factory):
             store = stack.enter_context(registry.module("stores", request.param).running())
         except FileNotFoundError as error:
             (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
-        yield stack.enter_context(site_in(store, tmp_path_factory.mktemp("site")))
+        folder = tmp_path_factory.mktemp("site")
+        yield stack.enter_context(site_in(store, folder, shares.at_home_in(request.param)))
 
 
 class TestInStores(Contract):
