@@ -12,10 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar, cast
 
-from msgspec.structs import asdict
-
 from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, list_some
-from shardwire_server.config.options import parse
 from shardwire_server.config.paths import (
     expand_braces,
     is_address,
@@ -33,14 +30,9 @@ from shardwire_server.storage.local.files import LocalFiles
 from shardwire_server.storage.local.links import LinkGuard
 from shardwire_server.storage.local.tree import DiskTree
 from shardwire_server.storage.options import search_options, with_snapshots
-from shardwire_server.storage.remote.store import (
-    Access,
-    StoreOptions,
-    kind_of,
-    names_object,
-    scheme_of,
-)
+from shardwire_server.storage.remote.store import kind_of, names_object, scheme_of
 from shardwire_server.storage.remote.tree import StoreTree
+from shardwire_server.storage.remote.trust import Trust, addresses_in
 from shardwire_server.storage.search import Found, Hidden, Search, find, has_suffix, names_in
 from shardwire_server.storage.shard_sets import check_sets
 from shardwire_server.storage.snapshots import Snapshot
@@ -60,9 +52,8 @@ class Listing:
         self._rules = search_options(self.options)
         self._hidden = Hidden(self._rules.hidden)
         self._disk = DiskTree(self._rules.allow_partial)
-        given = asdict(parse(self.options, StoreOptions))
-        access = Access(**given, secrets=tuple(spec.secrets.items()))
-        self._store = StoreTree(access, self._known, self._hidden)
+        self._trust = Trust(spec, self.options)
+        self._store = StoreTree(self._trust, self._known, self._hidden)
         self._links = LinkGuard(self._rules.follow_links, self._hidden is Hidden.ALL)
         self._searches: dict[str, Found] = {}
         self._pinned: set[str] = set()
@@ -188,6 +179,11 @@ class Listing:
             self._links.add_snapshot(snapshot.folders, local)
             self._pinned.add(item)
         return snapshot
+
+    def options_to_open(self, paths: Sequence[str]) -> dict[str, object]:
+        """Returns the options for opening some of the files anew, as if the user had named them."""
+        self._trust.check([*paths, *addresses_in(self.options)])
+        return {k: v for k, v in self.options.items() if k not in self._trust.withheld}
 
     @property
     def searched_folders(self) -> tuple[str, ...]:

@@ -33,12 +33,14 @@ def list_files(
     listing = Listing(spec_from_value({**parsed, "paths": paths}))
     Placement(present_only=present_only).check(listing.paths, listing.folder)
     format = choose_format(listing)
-    if listing.snapshot(paths[0]):
-        parsed = dict(listing.options)
     parsed["format"] = format.name  # which one shard alone need not show
-    if allow_partial:
-        listing = Listing(spec_from_value({**parsed, "paths": paths, "allow_partial": True}))
-    return format.list_files(listing), parsed
+    lenient = {**parsed, "paths": paths, "allow_partial": True}
+    files = format.list_files(Listing(spec_from_value(lenient)) if allow_partial else listing)
+    sides = [path for side in files.side_files.values() for path in side.paths]
+    stored = listing.options_to_open([*files.shards, *sides])
+    if listing.snapshot(paths[0]):
+        parsed = stored | {"format": format.name}
+    return files, parsed
 
 
 @dataclass

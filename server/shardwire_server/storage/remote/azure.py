@@ -87,6 +87,16 @@ class _Azure:
     async def close(self) -> None:
         await self._web.close()
 
+    def advice_on_host(self, address: str) -> str:
+        """A token is good for every account, so it goes only to the user's own."""
+        if "@" not in split(address)[0]:
+            return ""
+        account, url = self._container(address)
+        endpoint = url.rpartition("/")[0]
+        if endpoint not in (self._own_endpoint, f"https://{account}.blob.{self._suffix}"):
+            return f"set the option endpoint_url={endpoint}"
+        return "" if account == self._account else f"set the option account={account}"
+
     async def _send(
         self,
         method: str,

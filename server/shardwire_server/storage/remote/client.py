@@ -28,6 +28,7 @@ from shardwire_server.storage.remote.store import (
     CONNECTIONS,
     Access,
     BranchingStore,
+    HostsStore,
     NoRangesError,
     Store,
     TransientError,
@@ -91,6 +92,9 @@ class StoreClient:
         other = copy.copy(self)
         other._store = self._store.pinned(commits)
         return other
+
+    def advice_on_host(self, address: str) -> str:
+        return self._store.advice_on_host(address) if isinstance(self._store, HostsStore) else ""
 
     def under(self, prefix: str, most_pages: float = math.inf) -> list[Entry]:
         """Lists the objects whose address starts with this text, in byte order."""

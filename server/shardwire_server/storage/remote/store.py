@@ -117,6 +117,14 @@ class BranchingStore(Protocol):
         """Returns a store that looks at each bucket's commit, and notes that of a new bucket."""
 
 
+@runtime_checkable
+class HostsStore(Protocol):
+    """A store whose addresses name the host that receives credentials."""
+
+    def advice_on_host(self, address: str) -> str:
+        """Says how the user vouches for the address's host, or nothing if there is no need."""
+
+
 def scheme_of(address: str) -> str:
     return address.partition("://")[0]
 

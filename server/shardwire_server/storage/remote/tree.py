@@ -11,7 +11,6 @@ from shardwire_core.errors import AuthError, ConfigError, list_some
 from shardwire_server.config.paths import WILDCARD, is_sharded
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.store import (
-    Access,
     has_whole_bucket,
     kind_of,
     names_object,
@@ -19,6 +18,7 @@ from shardwire_server.storage.remote.store import (
     scheme_of,
     split,
 )
+from shardwire_server.storage.remote.trust import Trust
 from shardwire_server.storage.search import Hidden, Kind, Search, Wanted, has_suffix
 
 if TYPE_CHECKING:
@@ -28,16 +28,14 @@ if TYPE_CHECKING:
 class StoreTree:
     """The `Tree` of a store. `known` holds each object as first seen, or None if it was absent."""
 
-    def __init__(self, options: Access, known: dict[str, Entry | None], hidden: Hidden) -> None:
-        self._options, self._known, self._hidden = options, known, hidden
+    def __init__(self, trust: Trust, known: dict[str, Entry | None], hidden: Hidden) -> None:
+        self._trust, self._known, self._hidden = trust, known, hidden
         self._listings: dict[str, list[Entry]] = {}
         self._refusals: dict[str, ConfigError] = {}
         self._commits: dict[str, str] = {}
 
     def client(self, address: str) -> "StoreClient":
-        from shardwire_server.storage.remote.client import client_for  # which imports asyncio
-
-        return client_for(self._options, address).pinned(self._commits)
+        return self._trust.client(address).pinned(self._commits)
 
     def kind(self, path: str, search: Search) -> Kind:
         """Takes an address with a suffix for a file without asking, unless it may be a table."""
@@ -103,6 +101,7 @@ class StoreTree:
         return entries
 
     def look_up(self, addresses: Sequence[str]) -> list[Entry | None]:
+        self._trust.check(addresses)  # all of them, since they will share the first one's client
         unknown = []
         for address in dict.fromkeys(addresses):
             if address not in self._known:

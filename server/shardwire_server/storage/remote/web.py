@@ -27,6 +27,7 @@ from shardwire_server.storage.remote.store import (
     NoRangesError,
     TransientError,
     changed,
+    kind_of,
 )
 
 _CONNECT_SECONDS, _SILENT_SECONDS = 5, 20
@@ -202,7 +203,8 @@ def check_version(headers: Headers, entry: Entry, by_etag: bool = True) -> None:
     if by_etag and entry.etag:
         same &= _bare(entry.etag) == _bare(headers.get("ETag", entry.etag))
     elif entry.key.isdecimal() and (written := _second_written(headers)):
-        same &= abs(int(written) - int(entry.key)) <= 1  # listings and headers round differently
+        slack = 1 if kind_of(entry.path).lists else 0  # listings and headers round differently
+        same &= abs(int(written) - int(entry.key)) <= slack
     if not same:
         raise changed(entry.path)
 

@@ -3,8 +3,10 @@
 import base64
 import logging
 import pickle
+import shutil
 import ssl
 import time
+from email.utils import formatdate
 
 import pytest
 import trustme
@@ -86,8 +88,9 @@ def test_a_whole_file_must_fit_in_the_cache(web, tmp_path):
     [
         lambda data: {"ETag": f'W/"{data[:9].hex()}"'},
         lambda data: {"Last-Modified": f"Mon, 01 Jan {2000 + data[0]} 00:00:00 GMT"},
+        lambda data: {"Last-Modified": f"Mon, 01 Jan 2001 00:00:0{data[0] % 2} GMT"},
     ],
-    ids=["weak", "time"],
+    ids=["weak", "time", "one second"],
 )
 def test_a_change_shows_without_a_strong_etag(web, bag, validators):
     web.validators = validators
@@ -96,6 +99,31 @@ def test_a_change_shows_without_a_strong_etag(web, bag, validators):
     web.files["a.bag"] = bytes([bag[0] ^ 1]) + bag[1:]
     with pytest.raises(DatasetChangedError, match="overwritten"):
         source[3]
+
+
+def test_two_writes_in_one_second_are_told_apart(web, tmp_path):
+    def write(value):
+        web.files["a.pkl"], written[0] = pickle.dumps(value), formatdate(usegmt=True)
+
+    written = [""]
+    web.validators = lambda _: {"Last-Modified": written[0], "Date": formatdate(usegmt=True)}
+    for value in 1, 2, 3:
+        write(value)
+        assert list(shardwire.open(f"{web.url}/a.pkl", cache_dir=tmp_path)) == [value]
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+@pytest.mark.parametrize("lengths", [True, False])
+def test_a_change_shows_without_any_version(web, bag, tmp_path, ranges, lengths):
+    web.validators, web.ranges, web.lengths = lambda _: {}, ranges, lengths
+    source = shardwire.open(f"{web.url}/a.bag", cache_dir=tmp_path / "cache")
+    assert list(source) == RECORDS
+    at = bag.index(RECORDS[100])
+    web.files["a.bag"] = bag[:at] + bytes([bag[at] ^ 1]) + bag[at + 1 :]
+    shutil.rmtree(tmp_path / "cache")
+    for _ in range(2):  # the first try leaves nothing new in the cache
+        with pytest.raises(DatasetChangedError, match="overwritten"):
+            source[100]
 
 
 def test_a_file_without_any_version_is_not_taken_from_an_earlier_opening(web, tmp_path):
