@@ -162,6 +162,11 @@ def test_damaged_entries_are_fetched_again_and_replaced(uploads, proxy, format, 
         path.chmod(0o600)
         path.write_bytes([good[::-1], good[:100], b"", bytes(len(good))][number % 4])
     assert epoch(source) == expected
+    for path in entries(tmp_path):  # an entry whose label is lost may have been a mere miss
+        good = path.read_bytes()
+        path.chmod(0o600)
+        path.write_bytes(bytes(byte ^ 1 for byte in good[:1]) + good[1:])
+    assert epoch(source) == expected
     assert "is damaged" in caplog.text
     proxy.forget()
     assert epoch(source) == expected

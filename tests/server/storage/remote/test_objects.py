@@ -244,7 +244,7 @@ def test_a_snapshot_freezes_the_files_of_every_format(moto, tmp_path, suffix):
     before = shardwire.open(f"s3://{bucket}/d/", **options)
     frozen = freeze(moto, [f"s3://{bucket}/d/*{suffix}"], tmp_path / "snap", **options)
     moto.put(bucket, {f"d/1{suffix}": file(1)})
-    source = shardwire.open(frozen)
+    source = shardwire.open(frozen, endpoint_url=moto.endpoint)
     assert source.fingerprint == before.fingerprint
     assert list(map(repr, source)) == list(map(repr, before))
     moto.put(bucket, {f"d/2{suffix}": file(4)})
