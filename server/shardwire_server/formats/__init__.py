@@ -55,11 +55,17 @@ def choose_format(listing: Listing) -> Format[Any]:
     name = _detected(listing) if listing.spec.format is None else listing.spec.format
     if not (format := FORMATS.get(name.lower())):
         raise unknown_name("format", name, FORMATS)
-    known = {"format", *COMMON_OPTIONS, *names(format.options)}
-    for key in listing.options:
-        if key not in known:
-            raise unknown_name("option", key, known, f" for the format {format.name}")
+    for key in _unknown_options(listing, format):
+        raise unknown_name("option", key, _options_of(format), f" for the format {format.name}")
     return format
+
+
+def _options_of(format: Format[Any]) -> set[str]:
+    return {"format", *COMMON_OPTIONS, *names(format.options)}
+
+
+def _unknown_options(listing: Listing, format: Format[Any]) -> list[str]:
+    return [key for key in listing.options if key not in _options_of(format)]
 
 
 def format_by_suffix(path: str) -> Format[Any] | None:
@@ -125,6 +131,13 @@ def _in_folder(listing: Listing, root: str) -> dict[str, str]:
     if not found:
         raise no_files(root, tuple(s for each in FORMATS.values() for s in each.suffixes))
     chosen = folders.holding_data(listing, root, found)
+    made = [FORMATS[name] for name in chosen if not folders.describe(found[name])]
+    sources = {
+        kind for each in made if each.is_table or each.name in here for kind in each.made_from
+    }
+    chosen = [name for name in chosen if FORMATS[name].kind not in sources]
+    # Options that only some of the formats have show which one is meant.
+    chosen = [name for name in chosen if not _unknown_options(listing, FORMATS[name])] or chosen
     if len(chosen) == 1 and FORMATS[chosen[0]].is_flat and chosen[0] not in here:
         raise ConfigError(
             f"The folder {root} holds no file that ends in a data suffix, except in subfolders, "

@@ -179,6 +179,8 @@ class Format(Generic[_P]):
     choosing: tuple[str, ...] = ()
     # Whether a folder's files may lie in subfolders, as a table's always may.
     nested: bool = False
+    # Kinds of record that its files are often made from, and which give way to it in a folder.
+    made_from: tuple[str, ...] = ()
     # Picks its files among a folder's names that have no format's suffix.
     claims: Callable[[Listing, str, list[str]], list[str]] | None = None
     # Tells its files by more than a suffix. It confirms a marker, and is otherwise asked only if no

@@ -45,6 +45,9 @@ def chosen():
         ("a.bagz metadata.jsonl", "bagz"),
         ("a.bagz logs/run.jsonl old/a.parquet", "bagz"),
         ("a.parquet logs/run.jsonl", "parquet"),
+        ("train.bagz train.jsonl.gz download.tar", "bagz"),
+        ("a.carbondata expected.jsonl", "carbon"),
+        ("train.jsonl converted/a.parquet", "parquet"),
         ("data/chunk-0/a.parquet meta/episodes.jsonl stats.arrow model/a.pkl", "parquet"),
         ("shard_0.tar manifest.jsonl", "webdataset"),
         ("README.md data/a.json.zst dataset_stats.parquet", "jsonl"),
@@ -55,7 +58,7 @@ def chosen():
         ("meta.pkl", "pickle"),
     ],
 )
-def test_metadata_and_subfolders_give_way_to_the_data(names, format):
+def test_metadata_sources_and_subfolders_give_way_to_the_data(names, format):
     write(names, llmc=LLMC)
     assert chosen() == format
 
@@ -66,7 +69,6 @@ def test_metadata_and_subfolders_give_way_to_the_data(names, format):
         "train.jsonl vocab.pkl",
         "train.jsonl embeddings.npy",
         "train.arrow labels.pkl",
-        "train.jsonl converted/a.parquet",
         "raw/a.jsonl packed/a.bagz",
         "00000.tar 00000.parquet",
         "web.jsonl web_text_document.bin web_text_document.idx",
@@ -83,6 +85,13 @@ def test_a_doubt_between_formats_names_both(names):
     with pytest.raises(ConfigError, match="one format") as error:
         shardwire.open(".")
     assert all(name in str(error.value) for name in names.split()[:2])
+
+
+def test_the_options_of_one_format_settle_a_doubt():
+    write("a.jsonl")
+    np.save("a.npy", np.array([5, 6, 0], np.uint16))
+    [document] = shardwire.open(".", eos_token_id=0)
+    assert document["input_ids"].tolist() == [5, 6, 0]
 
 
 def test_the_option_settles_a_doubt():

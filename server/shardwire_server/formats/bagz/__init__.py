@@ -184,4 +184,6 @@ def _limits_path(path: str) -> str:
     return os.path.join(folder, _LIMITS_PREFIX + name)
 
 
-FORMAT = Format("bagz", "bytes", _SUFFIXES, BagzOptions, _open, _list_shards)
+FORMAT = Format(
+    "bagz", "bytes", _SUFFIXES, BagzOptions, _open, _list_shards, made_from=("json", "parts")
+)

@@ -38,4 +38,13 @@ def _open(part: Part[TableOptions]) -> Opened:
     return open_table(part, CarbonFile, {})
 
 
-FORMAT = Format("carbon", "rows", (_SUFFIX,), TableOptions, _open, _list_shards, is_table=True)
+FORMAT = Format(
+    "carbon",
+    "rows",
+    (_SUFFIX,),
+    TableOptions,
+    _open,
+    _list_shards,
+    is_table=True,
+    made_from=("json",),
+)

@@ -35,4 +35,13 @@ def _open(part: Part[ParquetOptions]) -> Opened:
     )
 
 
-FORMAT = Format("parquet", "rows", _SUFFIXES, ParquetOptions, _open, _list_shards, is_table=True)
+FORMAT = Format(
+    "parquet",
+    "rows",
+    _SUFFIXES,
+    ParquetOptions,
+    _open,
+    _list_shards,
+    is_table=True,
+    made_from=("json",),
+)

@@ -47,8 +47,8 @@ def test_a_server_filters_a_table_in_a_store(moto, folder):
 @pytest.mark.parametrize("case", ["w232_multi_file", "w232_mnist_like", "w154_multi_page"])
 def test_carbondata_reads_as_it_does_on_disk(moto, samples, case):
     folder = samples / "carbon" / case
-    source = shardwire.open(f"s3://{upload(moto, folder)}/table", format="carbon", **moto.options)
-    assert_same(source, shardwire.open(folder, format="carbon"))
+    source = shardwire.open(f"s3://{upload(moto, folder)}/table", **moto.options)
+    assert_same(source, shardwire.open(folder))
 
 
 @pytest.mark.parametrize("name", ["cut.parquet", "cut.carbondata"])
