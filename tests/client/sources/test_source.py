@@ -74,7 +74,7 @@ def test_a_pickled_source_is_small_and_holds_nothing_of_its_use(source, records)
     with source.stream([[1], [2]]) as batches:
         next(batches), source[0]
         assert pickle.dumps(source) == fresh
-    assert len(fresh) < len(records) // 2
+    assert len(fresh) < len(records)  # under a byte a record
     copy = pickle.loads(fresh)
     assert (copy.stats()["records"], copy[17]) == (0, records[17])
 

@@ -115,9 +115,9 @@ def test_an_entry_that_is_harmed_while_mapped_is_a_miss(tmp_path, harm):
 def test_an_evicted_entry_frees_its_space_while_nobody_reads(tmp_path):
     keep(cached_in(tmp_path), [(0, PIECE)])
     [path] = tmp_path.rglob("*.entry")
-    assert str(path) in Path("/proc/self/maps").read_text()
+    assert str(path) in Path("/proc/self/maps").read_text(errors="replace")
     path.unlink()
-    eventually(lambda: str(path) not in Path("/proc/self/maps").read_text())
+    eventually(lambda: str(path) not in Path("/proc/self/maps").read_text(errors="replace"))
 
 
 def test_reading_a_mapped_entry_keeps_it_from_eviction(tmp_path):
