@@ -137,6 +137,17 @@ def ids_of(record: Any) -> Any:
     return record if isinstance(record, np.ndarray | list) else None
 
 
+def shortened(record: Mapping[str, Any], count: int) -> dict[str, Any]:
+    """Keeps the first `count` tokens, in every array that is as long as the record's ids."""
+    length = len(record["input_ids"])
+
+    def cut(value: Any) -> Any:
+        is_array = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+        return value[:count] if is_array and len(value) == length else value
+
+    return {key: cut(value) for key, value in record.items()}
+
+
 def as_tokens(record: Any, where: str) -> TokenRecord:
     """Makes a user's record into ids and one mask, which is false wherever any of its masks is."""
     ids = np.asarray(ids_of(record))

@@ -15,7 +15,7 @@ import xxhash
 
 from shardwire.order.split import Part
 from shardwire.views.layout import content_of
-from shardwire.views.mixed import Mixed
+from shardwire.views.repeats import repeats_in
 from shardwire.views.selected import ByKey, Picks, Runs, Selected
 from shardwire.views.view import View, innermost_first
 from shardwire_core.arguments import as_integer, checked_integer
@@ -84,10 +84,10 @@ def parts(
     ends = list(itertools.accumulate(shares))
     picks: Sequence[Picks]
     if key is None:
-        if any(isinstance(view, Mixed) for view in innermost_first(source._view)):
+        if repeats := repeats_in(source._view):
+            cause, advice = repeats
             raise ConfigError(
-                "A mix repeats records, so a split of it could put one record in two parts. Split "
-                "each source, then mix the parts."
+                f"{cause}, so a split could put the same data in two parts. {advice}."
             )
         borders = [0, *(math.floor(end * source._view.length + Fraction(1, 2)) for end in ends)]
         sizes = [stop - start for start, stop in itertools.pairwise(borders)]

@@ -8,7 +8,7 @@ data, and yet is read in whole blocks.
 import contextlib
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,11 +17,11 @@ import numpy as np
 from shardwire.order import fitting
 from shardwire.order.division import Division
 from shardwire.order.feistel import Permutation
-from shardwire.records.packs import Bucket, ids_of
-from shardwire.views.damage import Damaged
+from shardwire.records.packs import Bucket, ids_of, shortened
 from shardwire.views.documents import Documents, GivenDocuments, read_grouped
 from shardwire.views.origins import Origin
 from shardwire.views.recent import RecentLayouts
+from shardwire.views.substitutes import finish_marking
 from shardwire.views.view import Leaf, View, innermost_first
 from shardwire_core.arrays import Ints, locate_in, starts_of
 from shardwire_core.errors import ConfigError
@@ -117,14 +117,21 @@ class Buckets:
         return Records([(members[span], records[span]) for span in spans], size)
 
     def finish(self, indices: Ints, records: list[Any]) -> list[Any]:
-        buckets = [Bucket(self.parents[0].finish(*each)) for each in records]
-        if isinstance(given := self._documents, GivenDocuments):
-            for (members, stored), bucket in zip(records, buckets, strict=True):
-                for index, read, record in zip(members.tolist(), stored, bucket, strict=True):
-                    checked = isinstance(record, dict) and type(read) is not Damaged
-                    if checked and (ids := ids_of(record)) is not None:
+        return [self._finished(*each) for each in records]
+
+    def _finished(self, members: Ints, stored: list[Any]) -> Bucket:
+        finished, substitutes = finish_marking(self.parents[0], members, stored)
+        bucket, given = Bucket(finished), self._documents
+        if substitutes or isinstance(given, GivenDocuments):
+            for at, (index, record) in enumerate(zip(members.tolist(), finished, strict=True)):
+                if not isinstance(record, Mapping) or (ids := ids_of(record)) is None:
+                    continue
+                if index not in substitutes:
+                    if isinstance(given, GivenDocuments):
                         given.check(index, len(ids))
-        return buckets
+                elif self._max_tokens and len(ids) * len(bucket) > self._max_tokens:
+                    bucket[at] = shortened(record, self._max_tokens // len(bucket))
+        return bucket
 
     def _all_members(self, indices: Ints) -> Iterator[list[Ints]]:
         while len(indices):

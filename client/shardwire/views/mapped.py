@@ -10,6 +10,7 @@ import numpy as np
 from shardwire.order.division import Division
 from shardwire.views.growth import earlier
 from shardwire.views.origins import Origin
+from shardwire.views.substitutes import note_substitute
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints
 from shardwire_protos.fetch import Records
@@ -76,4 +77,5 @@ class Mapped:
             raise
         _log.warning("Using a substitute for %s, whose map raised %r.", where, error)
         self.datasets[0].counters.add(substitutes=1)
+        note_substitute(self, index)
         return substitute

@@ -17,7 +17,6 @@ from shardwire.order import fitting
 from shardwire.order.division import Division
 from shardwire.records.packs import Joiner, as_tokens
 from shardwire.records.tokens import TokenRecord
-from shardwire.views.damage import Damaged
 from shardwire.views.documents import (
     Documents,
     GivenDocuments,
@@ -27,6 +26,7 @@ from shardwire.views.documents import (
 )
 from shardwire.views.origins import Origin
 from shardwire.views.recent import RecentLayouts
+from shardwire.views.substitutes import finish_marking
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, locate_in, starts_of
 from shardwire_core.errors import ConfigError
@@ -123,11 +123,12 @@ class Packs:
         if not isinstance(given := self._documents, GivenDocuments):
             return records
         stored = {index: record for pack in records for index, _, _, record in pack}
-        finished = self.parents[0].finish(np.array(list(stored), np.int64), list(stored.values()))
+        members = np.array(list(stored), np.int64)
+        finished, substitutes = finish_marking(self.parents[0], members, list(stored.values()))
         tokens: dict[int, TokenRecord] = {}
         for index, record in zip(stored, finished, strict=True):
             tokens[index] = as_tokens(record, f"record {index} of {self.name!r}")
-            if type(stored[index]) is not Damaged:
+            if index not in substitutes:
                 given.check(index, len(tokens[index]["input_ids"]))
         packs = []
         for pack in records:
@@ -135,7 +136,7 @@ class Packs:
                 {key: array[skip : skip + count] for key, array in tokens[index].items()}
                 for index, skip, count, _ in pack
             ]
-            # A substitute is cut to the room of the damaged record, or leaves it to padding.
+            # A substitute is cut to the room of the record it replaces, or leaves it to padding.
             pieces = [piece for piece in pieces if len(piece["input_ids"])]
             packs.append(self._joiner.of_records(pieces, [len(p["input_ids"]) for p in pieces]))
         return packs

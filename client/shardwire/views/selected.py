@@ -83,6 +83,14 @@ class Selected:
         is_one = isinstance(picks, Runs) and len(picks.firsts) == picks.step == 1
         return picks.ranges()[0] if isinstance(picks, Runs) and is_one else None
 
+    @property
+    def may_repeat(self) -> bool:
+        """False if its indices plainly differ from each other."""
+        picks = self._picks
+        if isinstance(picks, Runs):
+            return len(picks.firsts) > 1
+        return not isinstance(picks, Part) and bool((picks[1:] <= picks[:-1]).any())
+
     @lazy
     def division(self) -> Division:
         whole, picks = self._parent.division, self._picks

@@ -81,18 +81,22 @@ class Routing(View, Protocol):
         """Returns which parent has each record, and at which of its indices."""
 
 
-def in_datasets(view: View, indices: Ints) -> Iterator[tuple[View, Ints, Ints]]:
-    """Yields the views that make these records, each with their positions and its own indices."""
+def routes(view: View, indices: Ints) -> Iterator[tuple[View, Ints, Ints]]:
+    """Yields each view that these records come through, with their positions and its indices."""
     waiting = [(view, np.arange(len(indices)), indices)]
     while waiting:
         view, positions, own = waiting.pop()
+        yield view, positions, own
         if isinstance(view, Routing):
             parts, local = view.route(own)
             waiting += [
                 (view.parents[part], positions[at], local[at]) for part, at in groups(parts)
             ]
-        else:
-            yield view, positions, own
+
+
+def in_datasets(view: View, indices: Ints) -> Iterator[tuple[View, Ints, Ints]]:
+    """Yields the views that make these records, each with their positions and its own indices."""
+    return (each for each in routes(view, indices) if not isinstance(each[0], Routing))
 
 
 def stored_at(view: View, indices: Ints) -> tuple[Ints, Ints]:

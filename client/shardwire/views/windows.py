@@ -84,6 +84,7 @@ class Windows:
 
     def __init__(self, tokens: Tokens, window: int, stride: int) -> None:
         self._tokens, self._window, self._stride = tokens, window, stride
+        self.overlap = stride < window
         dataset = tokens.dataset
         self.name, self.datasets = dataset.name, dataset.datasets
         self.length = self.reach = _count(tokens.count, window, stride)
@@ -129,6 +130,7 @@ class DocumentWindows:
     def __init__(self, documents: StoredDocuments, window: int, stride: int, borders: bool) -> None:
         parent = documents.view
         self._documents, self._stride, self._borders = documents, stride, borders
+        self.overlap = stride < window
         self._joiner = Joiner(window, documents.dtype, documents.masked, borders)
         self.name, self.datasets = parent.name, parent.datasets
         self.parents: Sequence[View] = (parent,)

@@ -168,7 +168,7 @@ def test_table_methods_outlast_selections_and_concat(tmp_path):
 
     a, b = table("a.parquet", n=range(40)), table("b.parquet", n=range(100, 130))
     joined = shardwire.concat([a.split([0.5, 0.5])[1], b.filter(lambda row: row["n"] % 3), a[::-9]])
-    for source in (joined, pickle.loads(pickle.dumps(joined))[3:].split([0.7, 0.3])[0]):
+    for source in (joined, pickle.loads(pickle.dumps(joined))[3:-5].split([0.7, 0.3])[0]):
         indices = np.random.default_rng(0).integers(len(source), size=60)
         assert source.get_table(indices).to_pylist() == source.get_batch(indices)
         assert source.get_table([]).schema == source.schema == a.schema

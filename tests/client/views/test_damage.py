@@ -104,6 +104,41 @@ def test_substitutes_reach_buckets_and_filters(path):
     assert list(source.filter(lambda record: record is not None)) == intact
 
 
+def four_tokens(at):
+    if at in DAMAGED or at < 0:
+        raise ValueError(at)
+    return {"input_ids": [at] * 4}
+
+
+@pytest.mark.parametrize("count", [0, 2, 50])
+def test_a_maps_substitute_fits_a_pack_and_excuses_no_other_record(path, count):
+    source = shardwire.open(path, on_damage=negative).map(lambda at: 0 if at == 7 else at)
+    mapped = source.map(four_tokens, on_error=lambda *_: {"input_ids": [999] * count})
+    documents = shardwire.concat([mapped[300:], mapped[:300]])[::-1].map(dict)
+    packs = documents.packed(16, lengths=[4] * COUNT)
+    tokens = Counter(t for pack in packs for t in pack["input_ids"][pack["label_mask"]].tolist())
+    intact = dict.fromkeys(set(range(COUNT)) - DAMAGED - {7}, 4)
+    assert tokens == Counter({**intact, 999: min(count, 4) * (len(DAMAGED) + 1)})
+    with pytest.raises(ConfigError, match=r"Record 1 .* gives it 3"):
+        mapped[7:9].packed(16, lengths=[4, 3])[0]
+
+
+@pytest.mark.parametrize("cause", ["on_damage", "on_error"])
+def test_a_long_substitute_keeps_a_bucket_within_its_budget(path, tmp_path, cause):
+    long = {"input_ids": [999] * 50, "labels": [-100] * 50, "id": "blank"}
+    if cause == "on_damage":
+        source = shardwire.open(path, on_damage=lambda error: None)
+        documents = source.map(lambda at: long if at is None else four_tokens(at))
+    else:
+        (tmp_path / "a.jsonl").write_bytes(json_lines(EXPECTED))
+        documents = shardwire.open(tmp_path / "a.jsonl").map(four_tokens, lambda *_: long)
+    buckets = documents.bucketed(max_tokens=40, lengths=[4] * COUNT)
+    substitutes = [record for bucket in buckets for record in bucket if "id" in record]
+    cut = {"input_ids": [999] * 4, "labels": [-100] * 4, "id": "blank"}
+    assert substitutes == [cut] * len(DAMAGED)
+    assert len(long["input_ids"]) == 50
+
+
 def test_what_was_only_fetched_ahead_is_not_counted(forgiving):
     with forgiving.stream([[1, 2], [0, 17]]) as batches:
         assert next(batches) == [1, 2]

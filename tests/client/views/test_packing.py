@@ -3,7 +3,7 @@
 import itertools
 import json
 import pickle
-from collections import Counter
+from collections import Counter, UserDict
 from pathlib import Path
 
 import numpy as np
@@ -364,3 +364,31 @@ def test_a_served_view_resumes_on_other_ranks_within_a_small_budget(source, serv
     [(leaf, own), *_] = view._view.leaves(np.arange(5))
     assert own.max() < leaf.length
     assert "tokens" in view._repr_html_()
+
+
+def test_buckets_check_the_lengths_of_a_tokenizers_own_mapping(source):
+    with pytest.raises(ConfigError, match="lengths gives"):
+        list(source[:20].map(UserDict).bucketed(max_tokens=64, lengths=[1] * 20))
+
+
+def test_a_split_refuses_tokens_that_it_could_put_in_two_parts(corpus, source):
+    some = source[:200]
+    for repeating, cause in [
+        (source.windows(64, stride=32), "overlap"),
+        (some.windows(64, stride=63, boundaries=True).map(dict), "overlap"),
+        (some.select([1, 5, 5, 9]), "repeats"),
+        (shardwire.concat([some, opened(corpus[0])[199:300]]), "repeats"),
+        (shardwire.concat([some, some]).packed(64), "repeats"),
+        (shardwire.concat([some.packed(64), some.packed(64)]), "repeats"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
+            repeating.split([0.5, 0.5])
+    for distinct in [
+        some.windows(64),
+        some.select([9, 1, 5, 4]),
+        shardwire.concat(some.split([0.5, 0.5])).packed(64),
+        shardwire.concat([some, some])[100:300],
+    ]:
+        parts = distinct.split([0.5, 0.5])
+        first, second = ({t for each in part for t in each["input_ids"].tolist()} for part in parts)
+        assert first & second <= {0}  # the padding
