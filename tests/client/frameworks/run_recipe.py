@@ -73,7 +73,7 @@ def main(heading, endpoint, length, folder, trace, steps_before_kill=None):
         "model": lightning_module(model) if heading == "Lightning" else model,
         "optimizer": torch.optim.SGD(model.parameters(), lr=0.1),
     }
-    recipe = re.search(rf"^## {heading}\n\n```python\n(.*?)```", PAGE.read_text(), re.M | re.S)
+    recipe = re.search(rf"^## {heading}\n.*?```python\n(.*?)```", PAGE.read_text(), re.M | re.S)
     exec(recipe[1], names)
 
 
