@@ -142,18 +142,22 @@ class FetchRequest(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., shards: _Optional[bytes] = ..., indices: _Optional[bytes] = ..., fingerprints: _Optional[bytes] = ..., max_bytes: _Optional[int] = ..., unit: _Optional[str] = ..., counts: _Optional[bytes] = ..., contents: _Optional[bytes] = ...) -> None: ...
 
 class FetchResponse(_message.Message):
-    __slots__ = ("count", "sizes", "data", "annex", "checksum")
+    __slots__ = ("count", "sizes", "data", "annex", "server_microseconds", "store_microseconds", "checksum")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     ANNEX_FIELD_NUMBER: _ClassVar[int]
+    SERVER_MICROSECONDS_FIELD_NUMBER: _ClassVar[int]
+    STORE_MICROSECONDS_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     count: int
     sizes: bytes
     data: bytes
     annex: bytes
+    server_microseconds: int
+    store_microseconds: int
     checksum: int
-    def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., annex: _Optional[bytes] = ..., checksum: _Optional[int] = ...) -> None: ...
+    def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., annex: _Optional[bytes] = ..., server_microseconds: _Optional[int] = ..., store_microseconds: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class HintResponse(_message.Message):
     __slots__ = ("checksum",)
@@ -166,7 +170,7 @@ class StatsRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatsResponse(_message.Message):
-    __slots__ = ("uptime_seconds", "records", "bytes", "errors", "cache_hits", "cache_misses", "store_requests", "latency_bounds", "latency_counts", "idle_seconds", "checksum")
+    __slots__ = ("uptime_seconds", "records", "bytes", "errors", "cache_hits", "cache_misses", "store_requests", "latency_bounds", "latency_counts", "idle_seconds", "server_seconds", "store_seconds", "checksum")
     class IdleSecondsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -184,6 +188,8 @@ class StatsResponse(_message.Message):
     LATENCY_BOUNDS_FIELD_NUMBER: _ClassVar[int]
     LATENCY_COUNTS_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SERVER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STORE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     uptime_seconds: float
     records: int
@@ -195,8 +201,10 @@ class StatsResponse(_message.Message):
     latency_bounds: _containers.RepeatedScalarFieldContainer[float]
     latency_counts: _containers.RepeatedScalarFieldContainer[int]
     idle_seconds: _containers.ScalarMap[str, float]
+    server_seconds: float
+    store_seconds: float
     checksum: int
-    def __init__(self, uptime_seconds: _Optional[float] = ..., records: _Optional[int] = ..., bytes: _Optional[int] = ..., errors: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., store_requests: _Optional[int] = ..., latency_bounds: _Optional[_Iterable[float]] = ..., latency_counts: _Optional[_Iterable[int]] = ..., idle_seconds: _Optional[_Mapping[str, float]] = ..., checksum: _Optional[int] = ...) -> None: ...
+    def __init__(self, uptime_seconds: _Optional[float] = ..., records: _Optional[int] = ..., bytes: _Optional[int] = ..., errors: _Optional[int] = ..., cache_hits: _Optional[int] = ..., cache_misses: _Optional[int] = ..., store_requests: _Optional[int] = ..., latency_bounds: _Optional[_Iterable[float]] = ..., latency_counts: _Optional[_Iterable[int]] = ..., idle_seconds: _Optional[_Mapping[str, float]] = ..., server_seconds: _Optional[float] = ..., store_seconds: _Optional[float] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message", "reason", "shard", "index", "checksum")

@@ -1,0 +1,72 @@
+"""Measures how long a read takes where the files are, and how much of that it waits for them.
+
+A read's steps run inside `with stopwatch:`, on any thread. Code that blocks for a store says so
+with `for_store`, and need not know which read it serves. A disk says nothing: a step that has read
+from one is taken to have waited for it whenever its thread was not running.
+"""
+
+import contextlib
+import resource
+import threading
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# Only Linux counts by thread. Elsewhere a wait for the disk is the server's time.
+_THIS_THREAD: int | None = getattr(resource, "RUSAGE_THREAD", None)
+# A shorter step has not waited for a disk long enough to be worth a system call.
+_LONG_STEP_SECONDS = 0.001
+
+
+class Timing(NamedTuple):
+    """Divides the seconds from a request's arrival until its records were ready to be sent."""
+
+    server: float = 0.0
+    store: float = 0.0
+
+
+class _Thread(threading.local):
+    store = 0.0  # seconds, ever
+    disk_reads = 0  # as of its latest long step
+
+
+_thread = _Thread()
+
+
+class Stopwatch:
+    """Times one read, from `started` on, which is a `time.monotonic()` and by default now."""
+
+    def __init__(self, started: float | None = None) -> None:
+        self._started = started or time.monotonic()
+        self._store = 0.0
+
+    def __enter__(self) -> None:
+        self._step = time.monotonic(), time.thread_time(), _thread.store
+
+    def __exit__(self, *exception: object) -> None:
+        began, busy, store = self._step
+        seconds, waited = time.monotonic() - began, _thread.store - store
+        if seconds - waited > _LONG_STEP_SECONDS and _has_read_from_disk():
+            waited = max(waited, seconds - (time.thread_time() - busy))
+        self._store += waited
+
+    def timing(self) -> Timing:
+        return Timing(max(0.0, time.monotonic() - self._started - self._store), self._store)
+
+
+@contextlib.contextmanager
+def for_store() -> Iterator[None]:
+    """Counts the block as a wait for a store. Blocks may nest."""
+    started, before = time.monotonic(), _thread.store
+    try:
+        yield
+    finally:
+        _thread.store = before + time.monotonic() - started
+
+
+def _has_read_from_disk() -> bool:
+    if _THIS_THREAD is None:
+        return False
+    usage = resource.getrusage(_THIS_THREAD)
+    before, _thread.disk_reads = _thread.disk_reads, usage.ru_majflt + usage.ru_inblock
+    return _thread.disk_reads > before
