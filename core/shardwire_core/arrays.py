@@ -1,15 +1,17 @@
 """Names for the NumPy arrays that are passed around, and the few operations they all need."""
 
 from collections.abc import Iterator
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Ints: TypeAlias = NDArray[np.int64]
 Hashes: TypeAlias = NDArray[np.uint64]
 Mask: TypeAlias = NDArray[np.bool_]
 Bytes: TypeAlias = NDArray[np.uint8]
+
+_Array = TypeVar("_Array", bound=NDArray[np.integer[Any]])
 
 
 def any_of(mask: Mask) -> bool:
@@ -46,10 +48,16 @@ def distinct(numbers: Ints, bound: int) -> Ints:
     return seen.nonzero()[0]
 
 
-def rising_set(numbers: Ints) -> Ints:
+def rising_set(numbers: _Array) -> _Array:
     """Does what `np.unique` does, which aborts the process if Python exits while it runs."""
     rising = np.sort(numbers)
-    return rising[np.diff(rising, prepend=rising[:1] - 1) > 0]
+    return cast(_Array, np.append(rising[:1], rising[1:][rising[1:] != rising[:-1]]))
+
+
+def among(numbers: Ints, wanted: ArrayLike) -> Mask:
+    """Does what `np.isin` does, which may call `np.unique`."""
+    rising = np.sort(wanted)
+    return np.searchsorted(rising, numbers) < np.searchsorted(rising, numbers, side="right")
 
 
 def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:

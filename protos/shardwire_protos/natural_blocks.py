@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.arrays import Ints, among, starts_of
 from shardwire_protos.shard_map import MOST_TOTAL, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
@@ -53,7 +53,7 @@ class NaturalBlocks:
 
     def united(self, other: "NaturalBlocks") -> Self:
         """Adds the blocks of the shards that only `other` has."""
-        rows = np.hstack([self._rows(), other._rows()[:, ~np.isin(other.shards, self.shards)]])
+        rows = np.hstack([self._rows(), other._rows()[:, ~among(other.shards, self.shards)]])
         return type(self)(*rows[:, np.argsort(rows[0], kind="stable")])
 
     def to_message(self) -> pb.Blocks | None:

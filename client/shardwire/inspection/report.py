@@ -13,6 +13,7 @@ from shardwire.inspection.preview import preview
 from shardwire.inspection.sample import Read, TooLarge, sample
 from shardwire.views.dataset import DatasetView
 from shardwire.views.view import View
+from shardwire_core.arrays import rising_set
 
 EXAMPLES = 3
 MOST_COLUMNS = 200  # records whose keys are data would each bring new ones
@@ -123,7 +124,7 @@ def _totals(view: View) -> Report:
 def lengths_of(lengths: Sequence[int]) -> Lengths:
     least, most = min(lengths), max(lengths)
     space = np.geomspace if most + 1 > _WIDE_RATIO * (least + 1) else np.linspace
-    edges = np.unique(space(least + 1, most + 2, _BINS + 1).round().astype(np.int64)) - 1
+    edges = rising_set(space(least + 1, most + 2, _BINS + 1).round().astype(np.int64)) - 1
     counts = np.histogram(lengths, edges)[0].tolist()
     bins = zip(itertools.pairwise(edges.tolist()), counts, strict=True)
     histogram = [Bin(start, end - 1, count) for (start, end), count in bins]

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwire_core.arrays import Ints, starts_of
+from shardwire_core.arrays import Ints, among, starts_of
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.description import Description
 from shardwire_protos.fetch import Packed, Records
@@ -99,7 +99,7 @@ def _check_details(description: Description) -> None:
         if key not in shard_map.details:
             raise CorruptDataError(f"{wrong} lacks the detail {key!r} of its shards.")
     widths = shard_map.details["token_bytes"]
-    for shard in np.flatnonzero(~np.isin(widths, _TOKEN_BYTES) & (shard_map.details["tokens"] > 0)):
+    for shard in np.flatnonzero(~among(widths, _TOKEN_BYTES) & (shard_map.details["tokens"] > 0)):
         raise CorruptDataError(
             f"{wrong} gives {shard_map.names[shard]} tokens of {widths[shard]:,} bytes."
         )

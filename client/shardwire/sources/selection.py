@@ -77,44 +77,52 @@ def parts(
     key: Callable[[Any], object] | None,
     cache_key: str | None,
 ) -> Sequence[Picks]:
-    shares, seed = (
-        _shares(fractions, None if key else source._view.length),
-        checked_integer("seed", seed),
-    )
-    ends = list(itertools.accumulate(shares))
-    picks: Sequence[Picks]
+    shares = _shares(fractions, None if key else source._view.length)
+    ends, seed = list(itertools.accumulate(shares)), checked_integer("seed", seed)
+    picks: Sequence[Part | ByKey]
     if key is None:
-        if repeats := repeats_in(source._view):
-            cause, advice = repeats
-            raise ConfigError(
-                f"{cause}, so a split could put the same data in two parts. {advice}."
-            )
-        borders = [0, *(math.floor(end * source._view.length + Fraction(1, 2)) for end in ends)]
-        sizes = [stop - start for start, stop in itertools.pairwise(borders)]
-        picks = [Part(sizes, number, seed) for number in range(len(sizes))]
+        picks = _random_parts(source._view, ends, seed)
     elif callable(key):
-        borders = [math.floor(end * 2**64) for end in ends]
-        # Under the same hash, all the records of an earlier part would lie on one side again.
-        seed += _SEED_STEP * _keyed_splits(source._view)
-        labels = _labels(
-            source,
-            lambda record: bisect.bisect_right(borders, _hash(key(record), seed)),
-            "Splitting",
-            f"{borders}/{seed}",
-            cache_key,
-        )
-        picks = [ByKey(np.flatnonzero(labels == number)) for number in range(len(shares))]
-        sizes = np.bincount(labels, minlength=len(shares)).tolist()
+        picks = _keyed_parts(source, ends, seed, key, cache_key)
     else:
         raise TypeError(f"key must be a function, as in lambda row: row['id'], not {brief(key)}.")
     for number, share in enumerate(shares):
-        if share and not sizes[number]:
+        if share and not len(picks[number]):
             cause = " Are there only a few keys?" if key else ""
             warnings.warn(
                 f"Part {number} gets none of the {source._view.length:,} records.{cause}",
                 stacklevel=3,
             )
     return picks
+
+
+def _random_parts(view: View, ends: list[Fraction], seed: int) -> list[Part]:
+    if repeats := repeats_in(view):
+        cause, advice = repeats
+        raise ConfigError(f"{cause}, so a split could put the same data in two parts. {advice}.")
+    borders = [0, *(math.floor(end * view.length + Fraction(1, 2)) for end in ends)]
+    sizes = [stop - start for start, stop in itertools.pairwise(borders)]
+    return [Part(sizes, number, seed) for number in range(len(sizes))]
+
+
+def _keyed_parts(
+    source: _Source,
+    ends: list[Fraction],
+    seed: int,
+    key: Callable[[Any], object],
+    cache_key: str | None,
+) -> list[ByKey]:
+    borders = [math.floor(end * 2**64) for end in ends]
+    # Under the same hash, all the records of an earlier part would lie on one side again.
+    seed += _SEED_STEP * _keyed_splits(source._view)
+    labels = _labels(
+        source,
+        lambda record: bisect.bisect_right(borders, _hash(key(record), seed)),
+        "Splitting",
+        f"{borders}/{seed}",
+        cache_key,
+    )
+    return [ByKey(np.flatnonzero(labels == number)) for number in range(len(ends))]
 
 
 def _keyed_splits(view: View) -> int:

@@ -15,14 +15,15 @@ import numpy as np
 import xxhash
 
 from shardwire.records import as_stored
-from shardwire.records.packs import Joiner, Unjoined, as_slices
+from shardwire.records.packs import Joiner, Unjoined, as_slices, as_tokens
 from shardwire.records.tokens import TokenDecoder, TokenRecord
 from shardwire.transport.scatter import read_parts
 from shardwire.views.dataset import DatasetView
 from shardwire.views.joined import Concatenated
 from shardwire.views.origins import Origin, cut_origins
 from shardwire.views.selected import Selected
-from shardwire.views.view import MESSAGE_BYTES, View, innermost_first
+from shardwire.views.substitutes import finish_marking
+from shardwire.views.view import MESSAGE_BYTES, View, innermost_first, read_all
 from shardwire_core.arrays import Ints, groups, locate_in, numbers_in, rising_set, starts_of
 from shardwire_core.cache import remembered
 from shardwire_core.errors import ConfigError, CorruptDataError
@@ -37,6 +38,7 @@ _OFFSETS_BYTES = 16  # of one document
 # The position of every so many documents is kept, in at most 2 MiB however many there are.
 _LEAST_STRIDE, _MOST_MARKS = 64, 1 << 18
 _MARKS_AT_ONCE = 1 << 14  # that are fetched: each takes 200 bytes on its way
+_EMPTY_AT_ONCE = 256  # records: a batch's worth, as they may not be empty at all
 
 
 class Spans(NamedTuple):
@@ -150,6 +152,23 @@ class GivenDocuments(Documents):
     def find(self, indices: Ints, cancelled: threading.Event) -> tuple[Ints, Ints]:
         return np.zeros_like(indices), self.given[indices].astype(np.int64)
 
+    def check_empty(self) -> None:
+        """Reads the records that are said to be empty. No pack holds them, so none checks them."""
+        empty = np.flatnonzero(self.given == 0)
+        for first in range(0, len(empty), _EMPTY_AT_ONCE):
+            some = empty[first : first + _EMPTY_AT_ONCE]
+            self.tokens(some, read_all(self.view, some, threading.Event()))
+
+    def tokens(self, indices: Ints, stored: list[Any]) -> dict[int, TokenRecord]:
+        """Finishes records that were read, and checks the length of each but a substitute."""
+        finished, substitutes = finish_marking(self.view, indices, stored)
+        tokens: dict[int, TokenRecord] = {}
+        for index, record in zip(indices.tolist(), finished, strict=True):
+            tokens[index] = as_tokens(record, f"record {index} of {self.view.name!r}")
+            if index not in substitutes:
+                self.check(index, len(tokens[index]["input_ids"]))
+        return tokens
+
     def check(self, index: int, length: int) -> None:
         if length != self.given[index]:
             raise ConfigError(
@@ -221,8 +240,9 @@ class StoredDocuments(Documents):
         if isinstance(view, Concatenated):
             sums, first = np.zeros_like(indices), 0
             for part in view.parents:
-                some, at = np.unique(np.clip(indices - first, 0, part.length), return_inverse=True)
-                sums += self._before(part, some)[at]
+                own = np.clip(indices - first, 0, part.length)
+                some = rising_set(own)
+                sums += self._before(part, some)[np.searchsorted(some, own)]
                 first += part.length
             return sums
         if isinstance(view, Selected) and view.run is not None:

@@ -15,8 +15,7 @@ import numpy as np
 
 from shardwire.order import fitting
 from shardwire.order.division import Division
-from shardwire.records.packs import Joiner, as_tokens
-from shardwire.records.tokens import TokenRecord
+from shardwire.records.packs import Joiner
 from shardwire.views.documents import (
     Documents,
     GivenDocuments,
@@ -26,7 +25,6 @@ from shardwire.views.documents import (
 )
 from shardwire.views.origins import Origin
 from shardwire.views.recent import RecentLayouts
-from shardwire.views.substitutes import finish_marking
 from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints, locate_in, starts_of
 from shardwire_core.errors import ConfigError
@@ -67,6 +65,8 @@ class Packs:
             raise ConfigError(
                 f"pad_token_id is {pad_token_id}, but the tokens of {self.name!r} are {dtype}."
             )
+        if isinstance(documents, GivenDocuments):
+            documents.check_empty()
         self._joiner = Joiner(length, dtype, pad_token_id=0 if cut else pad_token_id)
         definition = f"{fitting.CUT if cut else fitting.WHOLE}/{length}"
         self.fingerprint = fingerprint_of(
@@ -123,13 +123,7 @@ class Packs:
         if not isinstance(given := self._documents, GivenDocuments):
             return records
         stored = {index: record for pack in records for index, _, _, record in pack}
-        members = np.array(list(stored), np.int64)
-        finished, substitutes = finish_marking(self.parents[0], members, list(stored.values()))
-        tokens: dict[int, TokenRecord] = {}
-        for index, record in zip(stored, finished, strict=True):
-            tokens[index] = as_tokens(record, f"record {index} of {self.name!r}")
-            if index not in substitutes:
-                given.check(index, len(tokens[index]["input_ids"]))
+        tokens = given.tokens(np.array(list(stored), np.int64), list(stored.values()))
         packs = []
         for pack in records:
             pieces = [

@@ -8,7 +8,7 @@ from shardwire.views.joined import Concatenated
 from shardwire.views.layout import content_of
 from shardwire.views.mixed import Mixed
 from shardwire.views.selected import Selected
-from shardwire.views.view import Routing, View, in_datasets, innermost_first
+from shardwire.views.view import View, in_datasets, innermost_first
 from shardwire.views.windows import DocumentWindows, Windows
 from shardwire_core.arrays import Bytes
 
@@ -22,9 +22,7 @@ def repeats_in(view: View) -> tuple[str, str] | None:
         return "A mix repeats records", "Split each source, then mix the parts"
     if any(isinstance(each, Windows | DocumentWindows) and each.overlap for each in views):
         return "These windows overlap", "Split the documents, then cut windows from each part"
-    # Packs, buckets and windows are made of their parents' records.
-    inner = [parent for each in views if not isinstance(each, Routing) for parent in each.parents]
-    if any(map(_has_a_record_twice, [view, *inner])):
+    if any(map(_may_repeat, views)) and _has_a_record_twice(view):
         return (
             f"This source of {view.name!r} repeats records",
             "Split first and repeat afterwards, or give a key",
@@ -39,17 +37,20 @@ def _may_repeat(view: View) -> bool:
     return isinstance(view, Selected) and view.may_repeat
 
 
-def _has_a_record_twice(view: View) -> bool:
-    if not any(map(_may_repeat, innermost_first(view))):
-        return False
+def _has_a_record_twice(whole: View) -> bool:
+    """A set of packs, buckets or windows counts as holding all the records that it is made of."""
     seen: dict[tuple[str, str | None], Bytes] = {}  # a bit for each record
-    for first in range(0, view.length, _RECORDS_AT_ONCE):
-        indices = np.arange(first, min(first + _RECORDS_AT_ONCE, view.length))
-        for maker, _, own in in_datasets(view, indices):
-            if (data := (maker.fingerprint, content_of(maker))) not in seen:
-                seen[data] = np.zeros(maker.length // 8 + 1, np.uint8)
-            places, bits = own >> 3, (1 << (own & 7)).astype(np.uint8)
-            if (seen[data][places] & bits).any() or not np.diff(np.sort(own)).all():
-                return True
-            np.bitwise_or.at(seen[data], places, bits)
+    waiting = [whole]
+    while waiting:
+        view = waiting.pop()
+        for first in range(0, view.length, _RECORDS_AT_ONCE):
+            indices = np.arange(first, min(first + _RECORDS_AT_ONCE, view.length))
+            for maker, _, own in in_datasets(view, indices):
+                if (data := (maker.fingerprint, content_of(maker))) not in seen:
+                    seen[data] = np.zeros(maker.length // 8 + 1, np.uint8)
+                    waiting += maker.datasets if isinstance(maker, Windows) else maker.parents
+                places, bits = own >> 3, (1 << (own & 7)).astype(np.uint8)
+                if (seen[data][places] & bits).any() or not np.diff(np.sort(own)).all():
+                    return True
+                np.bitwise_or.at(seen[data], places, bits)
     return False

@@ -60,6 +60,9 @@ class ByKey:
 
     indices: Ints
 
+    def __len__(self) -> int:
+        return len(self.indices)
+
 
 _Indices: TypeAlias = Runs | Part | Ints
 Picks: TypeAlias = _Indices | ByKey  # some indices of another view

@@ -6,11 +6,9 @@ A substitute may be any object, and later maps make others of it. So it is known
 from contextvars import ContextVar
 from typing import Any
 
-import numpy as np
-
 from shardwire.views.damage import Damaged
 from shardwire.views.view import View, routes
-from shardwire_core.arrays import Ints
+from shardwire_core.arrays import Ints, among
 
 _noted: ContextVar[dict[View, list[int]] | None] = ContextVar("substitutes", default=None)
 
@@ -31,5 +29,5 @@ def finish_marking(view: View, indices: Ints, records: list[Any]) -> tuple[list[
     places = [at for at, record in enumerate(records) if type(record) is Damaged]
     if noted:
         for each, positions, own in routes(view, indices):
-            places += positions[np.isin(own, noted.get(each, []))].tolist()
+            places += positions[among(own, noted.get(each, []))].tolist()
     return finished, {int(indices[at]) for at in places}

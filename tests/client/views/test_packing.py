@@ -258,6 +258,14 @@ def test_a_wrong_length_names_its_record(chats):
             list(shaped)
 
 
+@pytest.mark.parametrize("cut", [False, True])
+def test_a_length_that_is_wrongly_zero_does_not_lose_its_record(chats, cut):
+    source, texts = chats
+    lengths = [len(text) * (at != 9) for at, text in enumerate(texts)]
+    with pytest.raises(ConfigError, match=r"Record 9 .* 64 tokens, but lengths gives it 0"):
+        source.packed(64, cut=cut, lengths=lengths)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -392,3 +400,13 @@ def test_a_split_refuses_tokens_that_it_could_put_in_two_parts(corpus, source):
         parts = distinct.split([0.5, 0.5])
         first, second = ({t for each in part for t in each["input_ids"].tolist()} for part in parts)
         assert first & second <= {0}  # the padding
+
+
+def test_a_split_refuses_the_same_documents_in_two_shapes(source):
+    packs = source.packed(64)
+    for other in source, source.packed(128), source.windows(64), source[5:9].bucketed(10_000):
+        with pytest.raises(ConfigError, match="repeats records"):
+            shardwire.concat([packs, other]).split([0.5, 0.5])
+    for parts in [packs[:3], packs[3:]], [source[:50].packed(64), source[50:].packed(128)]:
+        joined = shardwire.concat(parts)
+        assert sum(map(len, joined.split([0.5, 0.5]))) == len(joined)

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwire_core.arrays import Ints
+from shardwire_core.arrays import Ints, rising_set
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_server.formats.indexes import Indexes
 from shardwire_server.formats.tokens.layout import Layout
@@ -165,7 +165,7 @@ def _wider_type(tokens: _Tokens, options: TokenOptions) -> np.dtype[Any] | None:
             least = _MANY_IDS
         else:
             continue
-        if len(np.unique(tokens[:: width // tokens.itemsize])) >= least:
+        if len(rising_set(tokens[:: width // tokens.itemsize])) >= least:
             return wide.dtype
     return None
 
@@ -187,9 +187,9 @@ def _are_pairs(tokens: _Tokens, options: TokenOptions) -> bool:
     if tokens.itemsize == 1:
         return False
     ids = tokens[tokens != 0].view(f"<u{tokens.itemsize}")
-    ids = np.unique(ids[:: 1 + len(ids) // _COMPARED_IDS])
+    ids = rising_set(ids[:: 1 + len(ids) // _COMPARED_IDS])
     lower, upper = _halves(ids).reshape(-1, 2).T
-    wide, variety = np.sort(lower[upper > 0]), len(np.unique(upper[upper > 0]))
+    wide, variety = np.sort(lower[upper > 0]), len(rising_set(upper[upper > 0]))
     if variety < _FEW_IDS:
         return False
     even = np.linspace(0, np.iinfo(lower.dtype).max, _COMPARED_IDS)
