@@ -1,0 +1,256 @@
+"""Hands out the batches that workers make, in the planned order.
+
+One thread pulls tickets from the plan, which may be any iterable, even one that waits for the
+consumer. Another submits tasks. Every decision is the Schedule's.
+"""
+
+import _thread
+import contextlib
+import itertools
+import logging
+import os
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, Self
+
+from shardwire.order.plan import Plan
+from shardwire.views.view import View, count_wait
+from shardwire.workers.schedule import Schedule
+from shardwire.workers.tasks import Outcome, Pool, Recipe, Result, Ticket, Workers
+from shardwire_core.errors import ConfigError, ShardwireError
+from shardwire_core.indices import Indices, as_array
+
+_log = logging.getLogger("shardwire")
+
+
+class Pipeline:
+    """An iterator of batches, which ends and fails as a `Stream` does.
+
+    Args:
+        on_arrival: Replaces each batch, on the thread that reports it.
+        timeout: The seconds that `next` waits, or 0 for no limit.
+        on_close: Is called once, when the pipeline is closed, exhausted, dropped or has failed.
+    """
+
+    def __init__(
+        self,
+        view: View,
+        tickets: Iterator[Ticket],
+        workers: Workers,
+        schedule: Schedule,
+        *,
+        on_arrival: Callable[[Any], Any] | None = None,
+        timeout: float = 0,
+        on_close: Callable[[], None] | None = None,
+    ) -> None:
+        self._process, self._timeout = os.getpid(), timeout
+        self._engine = _Engine(view, workers, schedule, on_arrival, on_close)
+        weakref.finalize(self, self._engine.abandon).atexit = False
+        try:
+            self._engine.start(tickets)
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        return self._take(wait=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._engine.cancel()
+
+    def _take(self, wait: bool) -> Any:
+        if os.getpid() != self._process:
+            raise ShardwireError(
+                "A stream stays in the process that started it; call stream() again in this one.",
+                reason="closed",
+            )
+        try:
+            return self._engine.take(self._timeout or None if wait else 0)
+        except BaseException as outcome:
+            self._engine.cancel(outcome if isinstance(outcome, Exception) else None)
+            raise
+
+
+def tickets_of(view: View, plan: Iterable[Indices]) -> Iterator[Ticket]:
+    """Numbers the batches of a plan. Those of any other iterable are all in epoch 0."""
+    epochs = map(plan.epoch, itertools.count()) if isinstance(plan, Plan) else itertools.repeat(0)
+    batches = (as_array(indices, view.length, view.name, view.reach) for indices in plan)
+    # The batch comes first, so that nobody asks for the epoch of one past the end.
+    return (Ticket(k, epoch, batch) for batch, k, epoch in zip(batches, itertools.count(), epochs))
+
+
+def stream_on(pool: Pool, view: View, plan: Iterable[Indices], max_bytes: int) -> Pipeline:
+    """Streams lists of mapped records, as `Source.stream` does, from the workers of a pool."""
+    check_pool(pool)
+    tickets = tickets_of(view, plan)
+    workers = pool.workers_for(Recipe(view, plan.seed if isinstance(plan, Plan) else 0))
+    schedule = Schedule(view.name, max_bytes, hedge=True)
+    return Pipeline(view, tickets, workers, schedule, on_close=workers.close)
+
+
+def check_pool(pool: object) -> None:
+    if not isinstance(pool, Pool):
+        raise ConfigError(f"pool must come from shardwire.ray.pool, not be {pool!r:.100}.")
+
+
+class _Engine:
+    """The part of a pipeline that its threads and workers hold, so that it can be dropped."""
+
+    def __init__(
+        self,
+        view: View,
+        workers: Workers,
+        schedule: Schedule,
+        on_arrival: Callable[[Any], Any] | None,
+        on_close: Callable[[], None] | None,
+    ) -> None:
+        self._view, self._workers, self._schedule = view, workers, schedule
+        self._on_arrival, self._on_close = on_arrival, on_close
+        self._process = os.getpid()
+        self._lock = threading.RLock()
+        self._for_feeder = threading.Condition(self._lock)
+        self._for_sender = threading.Condition(self._lock)
+        self._for_consumer = threading.Condition(self._lock)
+        self._outcome: BaseException | None = None  # set once it is cancelled
+        self._failure: BaseException | None = None  # of the workers as a whole
+
+    def start(self, tickets: Iterator[Ticket]) -> None:
+        self._workers.report_to(self)
+        feeder = threading.Thread(None, self._feed, "shardwire-plan", (tickets,), daemon=True)
+        feeder.start()
+        threading.Thread(target=self._send, name="shardwire-tasks", daemon=True).start()
+
+    def take(self, seconds: float | None) -> Any:
+        with self._lock:
+            if (done := self._poll()) is None:
+                if seconds == 0:
+                    return None
+                started = time.perf_counter()
+                try:
+                    done = self._for_consumer.wait_for(self._poll, seconds)
+                finally:
+                    self._count_wait(time.perf_counter() - started, done and done[1])
+                if done is None:
+                    raise RuntimeError(f"DataLoader timed out after {seconds} seconds")
+            if self._schedule.has_room:
+                self._for_sender.notify()
+            if self._schedule.wanted:
+                self._for_feeder.notify()
+        outcome = done[0]
+        for dataset, endpoint, name, amount in outcome.counts or ():
+            if name != "wait_seconds":  # a worker's wait is not the trainer's
+                self._view.datasets[dataset].counters.add(endpoint, **{name: amount})
+        return outcome.batch
+
+    def cancel(self, outcome: BaseException | None = None) -> None:
+        # After a fork, or late in the exit, the lock may belong to a thread that is gone.
+        if self._outcome or os.getpid() != self._process or sys.is_finalizing():
+            return
+        with self._lock:
+            if self._outcome:
+                return
+            self._outcome = outcome or ShardwireError(
+                f"This stream of {self._view.name!r} is closed.", reason="closed"
+            )
+            self._schedule = Schedule("", 0)  # lets go of the batches
+            for waiters in self._for_feeder, self._for_sender, self._for_consumer:
+                waiters.notify_all()
+        self._workers.report_to(None)
+        if self._on_close:
+            self._on_close()
+
+    def abandon(self) -> None:
+        """Cancels on another thread: the garbage collector may run wherever a lock is held."""
+        if not self._outcome:
+            with contextlib.suppress(RuntimeError):  # the interpreter is exiting
+                _thread.start_new_thread(self.cancel, ())
+
+    def joined(self, worker: Hashable) -> None:
+        with self._lock:
+            self._schedule.join(worker)
+            self._for_feeder.notify()
+            self._for_sender.notify()
+
+    def finished(self, worker: Hashable, result: Result) -> None:
+        if self._on_arrival:
+            result = result._replace(outcomes=[*map(self._arrived, result.outcomes)])
+        with self._lock:
+            self._schedule.deliver(worker, result, time.monotonic())
+            self._for_consumer.notify_all()
+            self._for_sender.notify()
+            if self._schedule.wanted:
+                self._for_feeder.notify()
+
+    def lost(self, worker: Hashable, cause: str | None) -> None:
+        if cause:
+            name = self._view.name
+            _log.warning("A worker for %r died (%s). Its batches are made again.", name, cause)
+        with self._lock:
+            self._schedule.lose(worker, cause)
+            self._for_consumer.notify_all()
+            self._for_sender.notify()
+
+    def failed(self, error: BaseException) -> None:
+        with self._lock:
+            self._failure = self._failure or error
+            self._for_consumer.notify_all()
+
+    def _count_wait(self, seconds: float, result: Result | None) -> None:
+        count_wait(self._view, seconds)
+
+    def _arrived(self, outcome: Outcome) -> Outcome:
+        assert self._on_arrival
+        try:
+            return outcome._replace(batch=self._on_arrival(outcome.batch))
+        except Exception as error:
+            return Outcome(None, error)
+
+    def _poll(self) -> tuple[Outcome, Result] | None:
+        if self._outcome:
+            raise self._outcome
+        if (done := self._schedule.take()) is None and self._failure:
+            raise self._failure
+        return done
+
+    def _feed(self, tickets: Iterator[Ticket]) -> None:
+        error, wanted = None, 1
+        try:
+            for ticket in tickets:
+                with self._lock:
+                    self._schedule.feed(ticket)
+                    self._for_sender.notify()
+                    wanted -= 1
+                    while not (wanted or self._outcome or (wanted := self._schedule.wanted)):
+                        self._for_feeder.wait()
+                    if self._outcome:
+                        return
+        except BaseException as raised:
+            error = raised
+        with self._lock:
+            self._schedule.end(error)
+            self._for_consumer.notify_all()
+
+    def _send(self) -> None:
+        try:
+            while True:
+                with self._lock:
+                    while not (self._outcome or (tasks := self._schedule.assign(time.monotonic()))):
+                        self._for_sender.wait(self._schedule.next_hedge(time.monotonic()))
+                    if self._outcome:
+                        return
+                for worker, task in tasks:
+                    self._workers.submit(worker, task)
+        except BaseException as error:
+            self.failed(error)
