@@ -1,0 +1,1 @@
+"""The inner loops, in C: `_loops.pyi` describes them. They decide nothing and start no threads."""
