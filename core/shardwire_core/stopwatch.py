@@ -39,19 +39,27 @@ class Stopwatch:
     def __init__(self, started: float | None = None) -> None:
         self._started = started or time.monotonic()
         self._store = 0.0
+        self._step: tuple[float, float, float] | None = None
 
     def __enter__(self) -> None:
         self._step = time.monotonic(), time.thread_time(), _thread.store
 
     def __exit__(self, *exception: object) -> None:
-        began, busy, store = self._step
+        self._end_step()
+
+    def stop(self) -> Timing:
+        """Returns the times so far. It ends the step from within which it is called."""
+        self._end_step()
+        return Timing(max(0.0, time.monotonic() - self._started - self._store), self._store)
+
+    def _end_step(self) -> None:
+        if not self._step:
+            return
+        (began, busy, store), self._step = self._step, None
         seconds, waited = time.monotonic() - began, _thread.store - store
         if seconds - waited > _LONG_STEP_SECONDS and _has_read_from_disk():
             waited = max(waited, seconds - (time.thread_time() - busy))
         self._store += waited
-
-    def timing(self) -> Timing:
-        return Timing(max(0.0, time.monotonic() - self._started - self._store), self._store)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ the blob once more on each side. The records are gathered straight into the fina
 """
 
 import io
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar, cast
@@ -16,12 +17,20 @@ from shardwire_core.arrays import Bytes, Hashes, Ints, any_of, distinct, starts_
 from shardwire_core.buffers import empty_bytes
 from shardwire_core.errors import ConfigError
 from shardwire_core.lazy import lazy
+from shardwire_core.stopwatch import Timing
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
 from shardwire_protos.description import Description
 from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUEST_INDICES
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 _COUNT_TAG, _SIZES_TAG, _DATA_TAG, _ANNEX_TAG = 0x08, 0x12, 0x1A, 0x22
+_SERVER_TAG, _STORE_TAG = 0x2D, 0x35
+# The times have a fixed width, so that a reply's size is known before its records are read.
+_TIMING = struct.Struct("<BIBI")
+_MOST_MICROSECONDS = (1 << 32) - 1
+_UNTIMED = Timing()
+# What follows a reply's annex: its times and its checksum.
+END_BYTES = _TIMING.size + SEAL_BYTES
 # Enough to repay a few calls into NumPy.
 _MANY_RECORDS = 256
 
@@ -79,7 +88,7 @@ class Selection:
 
     @lazy
     def frame(self) -> tuple[bytes, bytes]:
-        """What their FetchResponse has before them, and between them and its checksum."""
+        """What their FetchResponse has before them, and between them and its times."""
         sizes = self.sizes.astype("<u4").tobytes()
         head = _field(_COUNT_TAG, self.count) + _field(_SIZES_TAG, len(sizes)) + sizes
         annex = self.annex and _field(_ANNEX_TAG, len(self.annex)) + self.annex
@@ -99,6 +108,7 @@ class Packed:
     start: int = 0
     annex: bytes = b""
     apart: list[bytes] | None = None
+    timing: Timing = _UNTIMED
 
     @lazy
     def size(self) -> int:
@@ -223,16 +233,21 @@ def check_count(count: int) -> None:
         )
 
 
-def pack_reply(selection: Selection, seed: int) -> bytes:
-    """Reads the selected records into a serialized FetchResponse."""
+def pack_reply(selection: Selection, seed: int, timing: Callable[[], Timing] = Timing) -> bytes:
+    """Reads the selected records into a serialized FetchResponse, and then asks for its times."""
     (head, annex), size = selection.frame, selection.size
-    end = len(head) + size + len(annex)
+    end = len(head) + size + len(annex) + _TIMING.size
     message, array = empty_bytes(end + SEAL_BYTES)
     array.data[: len(head)] = head
     selection.copy_to(array[len(head) : len(head) + size])
-    array.data[end - len(annex) : end] = annex
+    array.data[len(head) + size : end] = annex + pack_timing(timing())
     array.data[end:] = seal_for(array.data[:end], seed)
     return message
+
+
+def pack_timing(timing: Timing) -> bytes:
+    server, store = (min(int(seconds * 1e6), _MOST_MICROSECONDS) for seconds in timing)
+    return _TIMING.pack(_SERVER_TAG, server, _STORE_TAG, store)
 
 
 def read_selection(selection: Selection) -> Packed:
@@ -245,7 +260,8 @@ def read_selection(selection: Selection) -> Packed:
 def unpack_reply(message: bytes, asked: int) -> Packed:
     """Finds the records in a serialized FetchResponse, and checks every size in it."""
     count, sizes, start, size = unpack_head(message, asked)
-    return Packed(count, sizes, message, start, unpack_tail(message[start + size :]))
+    annex, timing = unpack_tail(message[start + size :])
+    return Packed(count, sizes, message, start, annex, timing=timing)
 
 
 def unpack_head(message: bytes, asked: int) -> tuple[int, Ints, int, int]:
@@ -261,12 +277,17 @@ def unpack_head(message: bytes, asked: int) -> tuple[int, Ints, int, int]:
     return count, sizes, start, size
 
 
-def unpack_tail(tail: bytes) -> bytes:
-    """Reads the annex from all that follows a reply's records."""
+def unpack_tail(tail: bytes) -> tuple[bytes, Timing]:
+    """Reads the annex and the times from all that follows a reply's records."""
     size, start = _read_field(tail, 0, _ANNEX_TAG)
-    if start + size + SEAL_BYTES != len(tail):
+    at, times = start + size, []
+    for tag in (_SERVER_TAG, _STORE_TAG):
+        present = at < len(tail) and tail[at] == tag  # protobuf leaves out a 0
+        times.append(int.from_bytes(tail[at + 1 : at + 5], "little") / 1e6 if present else 0.0)
+        at += 5 * present
+    if at + SEAL_BYTES != len(tail):
         raise GarbledError("the parts of its reply do not add up")
-    return tail[start : start + size]
+    return tail[start : start + size], Timing(*times)
 
 
 def _field(tag: int, number: int) -> bytes:

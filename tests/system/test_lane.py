@@ -92,7 +92,9 @@ def test_a_client_written_from_the_docs_gets_the_same_reply_as_over_grpc(server,
         kind, body = receive(connection)
         reply = pb.FetchResponse.FromString(body)
         assert (kind, reply.checksum) == (REPLY, checksum_of(body, request))
-        assert reply == wire.call("Fetch", request) and reply.count == 2
+        other = wire.call("Fetch", request)
+        assert (reply.count, reply.sizes, reply.data) == (2, other.sizes, other.data)
+        assert reply.server_microseconds > 0 and other.server_microseconds > 0
 
 
 def test_large_records_are_sealed_by_their_hashes_which_no_other_record_borrows(large):
@@ -307,7 +309,7 @@ def test_records_that_change_in_the_middle_of_a_reply_get_no_checksum(tmp_path):
             size = int.from_bytes(connection.recv(16)[4:8], "little")  # more than a socket holds
             with open(paths, "r+b") as file:
                 file.write(b"other")
-            assert sum(map(len, iter(lambda: connection.recv(1 << 20), b""))) == size - 9
+            assert sum(map(len, iter(lambda: connection.recv(1 << 20), b""))) == size - 19
 
 
 def test_a_flipped_bit_in_a_record_of_its_own_is_noticed(large):

@@ -89,8 +89,10 @@ class Service:
         return reply
 
     async def _fetch(self, message: bytes, peer: str) -> Reply | bytes:
+        arrived = time.monotonic()
+
         def prepare() -> tuple[int, Callable[[], bytes]]:
-            fetch = Fetch(self._catalog, message)
+            fetch = Fetch(self._catalog, message, arrived)
             return fetch.select(), fetch.read
 
         reply = await self._reads.answer(("Fetch", message), peer, prepare)

@@ -86,7 +86,7 @@ class Connection:
         try:
             message = self._receive(size)
             self._waits, self._reading_since = 0, started
-            if self._fetch(message, apart):
+            if self._fetch(message, apart, started):
                 counters.add_call("Fetch", time.monotonic() - started)
             else:
                 self._stop_waiting()
@@ -95,12 +95,12 @@ class Connection:
         finally:
             requests.release_from_thread(hold)
 
-    def _fetch(self, message: bytes, apart: bool) -> bool:
+    def _fetch(self, message: bytes, apart: bool, arrived: float) -> bool:
         """Returns False if nothing was sent. gRPC then meets the same obstacle, and handles it."""
         replies = self._reads.replies
         with contextlib.ExitStack() as stack:
             try:
-                fetch = Fetch(self._catalog, message, direct=True)
+                fetch = Fetch(self._catalog, message, arrived, direct=True)
                 stack.enter_context(self._queue.slot(fetch.dataset.likely_size(fetch.request)))
                 memory = self._select(fetch, apart)
                 if replies.budget.oversized(memory):  # these go one at a time, so they must queue

@@ -4,8 +4,17 @@ A door calls `select`, takes the memory that it names, and then calls `read`. Th
 in how they wait: gRPC queues for memory and reports errors, and the lane leaves both to gRPC.
 """
 
-from shardwire_protos.checksum import SEAL_BYTES, seal_by_record, seed_for
-from shardwire_protos.fetch import InPlace, Selection, pack_reply, unpack_request
+from shardwire_core import counters
+from shardwire_core.stopwatch import Stopwatch, Timing
+from shardwire_protos.checksum import seal_by_record, seed_for
+from shardwire_protos.fetch import (
+    END_BYTES,
+    InPlace,
+    Selection,
+    pack_reply,
+    pack_timing,
+    unpack_request,
+)
 from shardwire_server.catalog.datasets import Catalog
 
 # For smaller records one vectorised copy is cheaper than a buffer for each.
@@ -15,13 +24,16 @@ _VIEW_BYTES = 256
 
 
 class Fetch:
-    """One request. `direct` means that it came by the lane."""
+    """One request, which `arrived` at that `time.monotonic()`. `direct`: by the lane."""
 
     selection: Selection
     # Set if the records are sent from the file's pages, with `read_in_place` instead of `read`.
     in_place: InPlace | None = None
 
-    def __init__(self, catalog: Catalog, message: bytes, direct: bool = False) -> None:
+    def __init__(
+        self, catalog: Catalog, message: bytes, arrived: float, direct: bool = False
+    ) -> None:
+        self._stopwatch = Stopwatch(arrived)
         self.request = unpack_request(message)
         self.dataset = catalog.find_again(self.request.dataset)
         self._seed, self._direct = seed_for(message), direct
@@ -31,31 +43,40 @@ class Fetch:
 
         With `apart`, the client takes a reply that is sealed by record.
         """
-        selection = self.selection = self.dataset.select(self.request)
-        if apart and selection.in_place and selection.size >= _IN_PLACE_BYTES * selection.count:
-            self.in_place = selection.in_place()
+        with self._stopwatch:
+            selection = self.selection = self.dataset.select(self.request)
+            if apart and selection.in_place and selection.size >= _IN_PLACE_BYTES * selection.count:
+                self.in_place = selection.in_place()
         records = selection.count * _VIEW_BYTES if self.in_place else selection.size
         return sum(map(len, selection.frame)) + records
 
     def sizes(self) -> tuple[int, int]:
         """Returns the size of the whole reply, and that of its fields before the records."""
         head, annex = self.selection.frame
-        return len(head) + self.selection.size + len(annex) + SEAL_BYTES, len(head)
+        return len(head) + self.selection.size + len(annex) + END_BYTES, len(head)
 
     def read(self) -> bytes:
         """Copies the records into a sealed reply."""
-        reply = pack_reply(self.selection, self._seed)
-        self.dataset.count_sent(self.selection.count, self.selection.size, self._direct)
-        return reply
+        with self._stopwatch:
+            return pack_reply(self.selection, self._seed, self._ready)
 
     def read_in_place(self) -> list[memoryview]:
         """Returns the reply up to the end of its records. Send `seal_in_place` after it."""
         assert self.in_place
-        self.dataset.count_sent(self.selection.count, self.selection.size, self._direct)
+        self._timing = self._ready()
         return [memoryview(self.selection.frame[0]), *self.in_place.records]
 
     def seal_in_place(self) -> bytes:
         """Returns the rest of the reply, or raises if a file changed while its pages were sent."""
         assert self.in_place
         head, annex = self.selection.frame
-        return annex + seal_by_record(head, self.in_place.hashes(), annex, self._seed)
+        tail = annex + pack_timing(self._timing)
+        return tail + seal_by_record(head, self.in_place.hashes(), tail, self._seed)
+
+    def _ready(self) -> Timing:
+        """Counts the records, which are about to be sent, and returns how long they took."""
+        self.dataset.count_sent(self.selection.count, self.selection.size, self._direct)
+        timing = self._stopwatch.stop()
+        counters.add(("fetch_seconds", "server"), timing.server)
+        counters.add(("fetch_seconds", "store"), timing.store)
+        return timing

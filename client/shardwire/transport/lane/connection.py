@@ -124,7 +124,8 @@ class LaneSocket:
             hashes += map(record_hash, portion)
         if seal_by_record(head, hashes, tail[:-SEAL_BYTES], seed) != tail[-SEAL_BYTES:]:
             raise GarbledError("its reply does not match the checksum")
-        return Packed(count, sizes, b"", annex=unpack_tail(tail), apart=made[:-1])
+        annex, timing = unpack_tail(tail)
+        return Packed(count, sizes, b"", annex=annex, apart=made[:-1], timing=timing)
 
     def _receive(self, size: int) -> bytes:
         quietly = size > 2 * _WAKE_BYTES
