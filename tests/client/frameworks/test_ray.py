@@ -1,14 +1,11 @@
-import atexit
 import functools
-import shutil
-import tempfile
 
 import numpy as np
 import pyarrow as pa
 import pytest
 
 import shardwire
-from support.apart import Apart
+from support import ray_cluster
 from support.commands import run, succeeds
 from support.part_files import by_column, write_each_kind
 from support.shards import write_shards
@@ -25,36 +22,16 @@ from support.small_datasets import (
 from support.tokenizer_files import documents, files_in, write_texts, write_tokenizer
 from support.waiting import eventually
 
-# Ray probes outside addresses and listens on every interface, so it gets a network of its own.
-apart = Apart(
-    {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}, only_loopback=True
-)
+apart = ray_cluster.apart()
 process = apart.fixture()
+pytestmark = ray_cluster.TIMEOUT
 
 
 @functools.cache
 def start_ray():
-    folder = tempfile.mkdtemp(dir="/tmp")  # short, as it holds Unix sockets
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    ray_cluster.start({"num_cpus": 2, "object_store_memory": 200 << 20})
     import ray.data
 
-    start = functools.partial(
-        ray.init,
-        "local",
-        num_cpus=2,
-        num_gpus=0,
-        include_dashboard=False,
-        object_store_memory=200 << 20,
-        _node_ip_address="127.0.0.1",
-        _temp_dir=folder,
-    )
-    for tries_left in (2, 1, 0):  # Ray gives its node a fixed 30 s, which a busy machine can miss
-        try:
-            start()
-            break
-        except Exception as error:
-            if not tries_left or "timed out during startup" not in str(error):
-                raise
     ray.data.DataContext.get_current().enable_progress_bars = False
 
 
@@ -83,7 +60,7 @@ def test_tasks_run_at_once_and_rows_stay_in_order_when_a_later_task_ends_first(t
     def wait_for_the_last(row):
         (tmp_path / str(row["id"])).touch()
         if row["id"] == 0:
-            eventually((tmp_path / "2").exists)
+            eventually((tmp_path / "2").exists, ray_cluster.PATIENCE)
         return row
 
     rows = read(source.map(wait_for_the_last), tasks=3)

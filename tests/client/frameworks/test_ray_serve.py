@@ -1,4 +1,3 @@
-import atexit
 import contextlib
 import functools
 import os
@@ -6,50 +5,30 @@ import pickle
 import shutil
 import signal
 import socket
-import tempfile
 from pathlib import Path
 
 import pytest
 
 import shardwire
-from support.apart import BEYOND, Apart
+from support import ray_cluster, waiting
+from support.apart import BEYOND
+from support.ray_cluster import PATIENCE
 from support.shards import make_records, write_shards
-from support.waiting import eventually
 
-# Ray probes outside addresses and listens on every interface, so it gets a network of its own.
-apart = Apart(
-    {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}, only_loopback=True
-)
+apart = ray_cluster.apart()
 process = apart.fixture()
+pytestmark = ray_cluster.TIMEOUT
 
 RECORDS = make_records(3000, 4096, 4096)
 TOKEN = "a-token-that-no-log-may-show"
 HEAD, *WORKERS = NODES = ["127.0.0.1", "127.0.0.2", "127.0.0.3"]
+eventually = functools.partial(waiting.eventually, seconds=PATIENCE)
 
 
 @functools.cache
 def cluster():
     """Three nodes, with an address each."""
-    folder = tempfile.mkdtemp(dir="/tmp")  # short, as it holds Unix sockets
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    os.environ.update(RAY_TMPDIR=folder, HOME=folder)  # Ray leaves its address and a token there
-    import ray
-    from ray.cluster_utils import Cluster
-
-    nodes = Cluster()
-    # Ray would otherwise take about 20 s to give up on a node.
-    health = {"initial_delay_ms": 0, "period_ms": 500, "failure_threshold": 3}
-    nodes.add_node(
-        node_ip_address=HEAD,
-        include_dashboard=False,
-        _system_config={f"health_check_{key}": value for key, value in health.items()},
-    )
-    for address in WORKERS:
-        nodes.add_node(wait=False, node_ip_address=address)
-    nodes.wait_for_nodes(60)
-    ray.init(nodes.address, log_to_driver=False, _node_ip_address=HEAD)
-    atexit.register(ray.shutdown)
-    return nodes
+    return ray_cluster.start(*({"node_ip_address": address} for address in NODES))
 
 
 def serve(datasets, *counts, **arguments):
@@ -71,7 +50,7 @@ def process_ids(servers, part):
     import ray
 
     call = servers._actors[part].__ray_call__.remote(lambda it: (os.getpid(), it._server.pid))
-    return ray.get(call, timeout=30)
+    return ray.get(call, timeout=PATIENCE)
 
 
 def nothing_is_left():
@@ -122,7 +101,7 @@ def test_a_server_and_its_actor_come_back_at_the_same_endpoint(tmp_path):
     cluster()
     with contextlib.chdir(tmp_path):  # not the folder in which the nodes were started
         servers = serve({"train": iter(["train@2.bag"])}, 1, token=TOKEN, metrics_port=0)
-    with servers, servers.connect(timeout=30) as source:
+    with servers, servers.connect(timeout=PATIENCE) as source:
         endpoints = servers.endpoints
         assert listens(*servers.metrics_endpoints)
         for victim in (1, 0):
@@ -230,7 +209,7 @@ def test_a_stream_is_unchanged_when_a_node_is_lost(tmp_path):
                     break
         assert source.stats()["retries"]
 
-        eventually(lambda: servers.endpoints[lost] != before[lost], 60)
+        eventually(lambda: servers.endpoints[lost] != before[lost])
         others = servers.endpoints
         moved = others.pop(lost)
         assert others == before[:lost] + before[lost + 1 :]
