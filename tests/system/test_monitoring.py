@@ -123,7 +123,7 @@ def test_a_wait_is_put_down_to_the_endpoint_that_caused_it(train_paths):
             next(batches)
         stats = source.stats()
     quick, slow = (stats["endpoints"][node.endpoint]["wait_seconds"] for node in nodes)
-    assert (quick, slow) == (0, stats["wait_seconds"]) and slow > 0.5
+    assert (quick, slow) == (0, pytest.approx(stats["wait_seconds"])) and slow > 0.5
 
 
 @pytest.mark.parametrize("format", ["plain", "json"])

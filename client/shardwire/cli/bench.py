@@ -101,7 +101,7 @@ def _time_stream(
     size_of = traits.length if traits.unit == "bytes" else None
     with progress("Streaming", int(seconds * 1000)) as advance:
         start = time.perf_counter()
-        with source.stream(plan) as batches:
+        with source._scan(plan) as batches:
             for batch in batches:
                 records += len(batch)
                 size += sum(map(size_of, batch)) if size_of else stored * len(batch)

@@ -131,7 +131,7 @@ def _work(pipe: "Connection", rank: int, workers: int) -> None:
         source[0]  # connects
         pipe.send("ready")
         pipe.recv()
-        with source.stream(plan) as batches:
+        with source._scan(plan) as batches:
             for indices, batch in zip(plan, batches, strict=True):
                 for index, record in zip(indices.tolist(), batch, strict=True):
                     if record != expected[index]:

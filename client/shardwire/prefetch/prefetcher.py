@@ -15,9 +15,10 @@ from typing import Any
 
 from shardwire.prefetch.hints import Hinter
 from shardwire.prefetch.window import Span, Window
+from shardwire.transport.stats import HAND_OVER, TRANSFORM, this_thread
 from shardwire.views.view import View, checked_for, count_wait, naming_the_record
 from shardwire_core.arrays import Ints
-from shardwire_core.errors import ShardwireError
+from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_core.indices import Indices, as_array
 
 # Enough messages in flight to keep both sides busy, and to hide a round trip of tens of ms.
@@ -28,6 +29,7 @@ class Prefetcher:
     def __init__(self, view: View, max_bytes: int) -> None:
         self._view = view
         self._window = Window(max_bytes)
+        self._waited = view.datasets[0].counters.waits
         self._cancelled = threading.Event()
         # Reentrant, since the garbage collector may cancel a stream from one of its own threads.
         self._lock = threading.RLock()
@@ -52,10 +54,13 @@ class Prefetcher:
 
     def take(self, wait: bool = True) -> tuple[Ints, list[Any]] | None:
         """Returns the next batch's indices and records. Raises StopIteration at the end."""
+        started = time.perf_counter()
         with self._lock:
             if (batch := self._poll()) or not wait:
+                cause = TRANSFORM if self._window.makes_records else HAND_OVER
+                (this_thread.waits or self._waited)[cause] += time.perf_counter() - started
                 return batch
-            started = time.perf_counter()
+            unanswered = False
             try:
                 while batch is None:
                     self._starved = True
@@ -63,8 +68,11 @@ class Prefetcher:
                     self._for_consumer.wait()
                     batch = self._poll()
                 return batch
+            except UnavailableError:
+                unanswered = True
+                raise
             finally:
-                count_wait(self._view, time.perf_counter() - started)
+                count_wait(self._view, time.perf_counter() - started, unanswered)
 
     def cancel(self, outcome: BaseException | None = None) -> None:
         """Ends the threads once their calls return, and lets go of the records now.

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Self
@@ -11,7 +12,9 @@ import numpy as np
 
 from shardwire.prefetch.hints import hinter_for
 from shardwire.prefetch.prefetcher import Prefetcher
-from shardwire.views.view import View, checked_for
+from shardwire.prefetch.waits import Adviser
+from shardwire.transport.stats import this_thread
+from shardwire.views.view import View, checked_for, finished
 from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.indices import Indices
 
@@ -26,15 +29,10 @@ class Stream:
     `next` closes it. Threads may share a stream, but it stays in the process that started it.
     """
 
-    def __init__(self, view: View, max_bytes: float) -> None:
-        if (
-            not isinstance(max_bytes, int | float | np.number)
-            or not 1 <= float(max_bytes) < math.inf
-        ):
-            raise ConfigError(f"max_bytes must be a number of bytes, 1 or more, not {max_bytes!r}.")
+    def __init__(self, view: View, max_bytes: float, adviser: Adviser | None = None) -> None:
         self._process: int = os.getpid()
-        self._view = view
-        self._prefetcher: Prefetcher = Prefetcher(view, int(max_bytes))
+        self._view, self._adviser, self._returned = view, adviser, 0.0
+        self._prefetcher: Prefetcher = Prefetcher(view, checked_max_bytes(max_bytes))
         self._abandon: weakref.finalize[Any, Any] = weakref.finalize(
             self, _call_if_safe, self._prefetcher.abandon, self._process
         )
@@ -71,22 +69,32 @@ class Stream:
                 "A stream stays in the process that started it; call stream() again in this one.",
                 reason="closed",
             )
-        view, prefetcher = self._view, self._prefetcher
+        view, prefetcher, started = self._view, self._prefetcher, time.perf_counter()
         try:
             if view.transforms and not wait:  # a user's function may take any time
                 return None
             if (taken := prefetcher.take(wait)) is None:
                 return None
             indices, records = taken
-            if not view.transforms:
-                return records
-            return view.finish(checked_for(view, indices), records)
+            if view.transforms:
+                records = finished(view, checked_for(view, indices), records)
+            if self._adviser and not this_thread.waits:
+                before, self._returned = self._returned, time.perf_counter()
+                if before:
+                    self._adviser.note(max(0.0, started - before), self._returned - started)
+            return records
         except Exception as outcome:
             prefetcher.cancel(outcome)
             raise
         except BaseException:  # Ctrl-C can strike while a batch is in hand, so there is no going on
             prefetcher.abandon()
             raise
+
+
+def checked_max_bytes(max_bytes: float) -> int:
+    if not isinstance(max_bytes, int | float | np.number) or not 1 <= float(max_bytes) < math.inf:
+        raise ConfigError(f"max_bytes must be a number of bytes, 1 or more, not {max_bytes!r}.")
+    return int(max_bytes)
 
 
 def _call_if_safe(cancel: Callable[[], None], process: int) -> None:

@@ -86,6 +86,11 @@ class Window:
             return 0
         return max(0, 2 * self._span_records(self._span_bytes) - (self._fed - self._claimed))
 
+    @property
+    def makes_records(self) -> bool:
+        """Whether `take` has lately had to make the records, and not only to pass them on."""
+        return not isinstance(self._current, list)
+
     def feed(self, batch: Ints) -> None:
         self._batches.append(batch)
         if len(batch):

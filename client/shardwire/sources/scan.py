@@ -23,7 +23,7 @@ def chunks(source: Source, indices: range) -> Iterator[range]:
 
 def columns(source: Source, indices: range) -> Iterator[dict[str, list[Any]]]:
     """Yields the records of each chunk, by column, fetched ahead."""
-    with source.stream(chunks(source, indices)) as batches:
+    with source._scan(chunks(source, indices)) as batches:
         for batch in batches:
             rows = [as_row(record) for record in batch]
             names = dict.fromkeys(name for row in rows for name in row)

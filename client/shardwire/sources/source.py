@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from reprlib import repr as brief
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, overload
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar, overload
 
 import numpy as np
 
@@ -15,7 +15,8 @@ from shardwire.order.blocks import Blocks
 from shardwire.order.order import Layout
 from shardwire.order.plan import Plan
 from shardwire.prefetch.coalesce import Coalescer
-from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream
+from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream, checked_max_bytes
+from shardwire.prefetch.waits import Adviser, feeds_another
 from shardwire.prefetch.window import MOST_SPAN_RECORDS
 from shardwire.sources import selection
 from shardwire.sources.grain_stats import record_read
@@ -27,7 +28,7 @@ from shardwire.views.mapped import Mapped
 from shardwire.views.origins import Origin
 from shardwire.views.packed import Packs
 from shardwire.views.selected import Picks, Runs, Selected
-from shardwire.views.view import View, checked_for, count_wait, innermost_first, read_all
+from shardwire.views.view import View, checked_for, count_wait, finished, innermost_first, read_all
 from shardwire_core.arguments import checked_flag, checked_integer
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError
@@ -38,6 +39,10 @@ from shardwire_protos.shard_map import ShardMap
 
 if TYPE_CHECKING:
     from shardwire.prefetch.async_stream import AsyncStream
+    from shardwire.workers.pipeline import Pipeline
+    from shardwire.workers.tasks import Pool
+
+_S = TypeVar("_S", bound="Stream | Pipeline")
 
 # The batch that is due may exceed max_bytes, so plain iteration keeps its batches small.
 _ITERATION_BATCH = 64
@@ -70,7 +75,10 @@ class Source:
         self._length = view.length
         self._advice: set[str] = set()  # that plans have given; workers get it too
         self._coalescer: PerProcess[Coalescer] = PerProcess()
-        self._streams: PerProcess[weakref.WeakValueDictionary[int, Stream]] = PerProcess()
+        self._adviser: PerProcess[Adviser] = PerProcess()
+        self._streams: PerProcess[weakref.WeakValueDictionary[int, Stream | Pipeline]] = (
+            PerProcess()
+        )
 
     def __getstate__(self) -> tuple[list[View], dict[str, Any]]:
         # pickle recurses, but not into what it has written already.
@@ -140,7 +148,7 @@ class Source:
 
     def _batch(self, indices: Ints, cancelled: threading.Event) -> list[Any]:
         if len(indices) > MOST_SPAN_RECORDS:
-            with self.stream([indices]) as batches:  # several messages at a time
+            with self._scan([indices]) as batches:  # several messages at a time
                 return next(batches)
         started = time.perf_counter()
         records = read_all(self._view, indices, cancelled)
@@ -150,7 +158,7 @@ class Source:
         seconds = time.perf_counter() - started
         count_wait(self._view, seconds)
         record_read(records, seconds)
-        return self._view.finish(indices, records)
+        return finished(self._view, indices, records)
 
     __getitems__ = get_batch
 
@@ -169,14 +177,32 @@ class Source:
 
     def __iter__(self) -> Iterator[Any]:
         """Yields every record in order, fetched ahead."""
-        return self._records(Plan(self, _ITERATION_BATCH, shuffle=False), DEFAULT_MAX_BYTES)
+        with self._scan(Plan(self, _ITERATION_BATCH, shuffle=False)) as batches:
+            for batch in batches:
+                yield from batch
 
     def _records(self, plan: Iterable[Indices], max_bytes: int) -> Iterator[Any]:
         with self.stream(plan, max_bytes) as batches:
             for batch in batches:
                 yield from batch
 
-    def stream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> Stream:
+    @overload
+    def stream(
+        self, plan: Iterable[Indices], max_bytes: int = ..., *, pool: None = None
+    ) -> Stream: ...
+
+    @overload
+    def stream(
+        self, plan: Iterable[Indices], max_bytes: int = ..., *, pool: "Pool"
+    ) -> "Pipeline": ...
+
+    def stream(
+        self,
+        plan: Iterable[Indices],
+        max_bytes: int = DEFAULT_MAX_BYTES,
+        *,
+        pool: "Pool | None" = None,
+    ) -> "Stream | Pipeline":
         """Fetches a batch of records for each batch of indices in `plan`, in the background.
 
             with source.stream(plan) as batches:
@@ -187,11 +213,23 @@ class Source:
         consumer. Records in flight or waiting, counted after decompression, stay within
         `max_bytes`. But the batch that is due is always let in, and a run of huge records can
         exceed it by three of them. Only a `Plan`, or a slice of one, lets servers load its blocks
-        ahead.
+        ahead. With a `pool` from `shardwire.ray.pool`, its actors read and map the records.
         """
-        stream = Stream(self._view, max_bytes)
+        if pool is not None:
+            from shardwire.workers.pipeline import stream_on
+
+            return self._kept(stream_on(pool, self._view, plan, checked_max_bytes(max_bytes)))
+        adviser = None if feeds_another() else self._adviser.get(lambda: Adviser(self._view))
+        return self._kept(Stream(self._view, max_bytes, adviser))._start(plan)
+
+    def _scan(self, plan: Iterable[Indices]) -> Stream:
+        """Streams for a consumer that is no trainer, and so gets no advice when it waits."""
+        return self._kept(Stream(self._view, DEFAULT_MAX_BYTES))._start(plan)
+
+    def _kept(self, stream: _S) -> _S:
+        """Remembers a stream, for `close`."""
         self._streams.get(weakref.WeakValueDictionary)[id(stream)] = stream
-        return stream._start(plan)
+        return stream
 
     def astream(self, plan: Iterable[Indices], max_bytes: int = DEFAULT_MAX_BYTES) -> "AsyncStream":
         """Streams as `stream` does, for `async with` and `async for`."""
@@ -307,7 +345,7 @@ class Source:
         return other
 
     def stats(self) -> dict[str, Any]:
-        """Says what this process has fetched and how long it waited, in all and by endpoint.
+        """Says what this process and its loaders' workers have fetched, and why callers waited.
 
         | key | counts |
         |---|---|
@@ -315,11 +353,14 @@ class Source:
         | `direct_fetches` | The fetches that took the direct lane. |
         | `retries`, `checksum_failures` | Failed attempts, and those damaged on their way. |
         | `hedges` | Late fetches that were also sent to another replica. |
-        | `wait_seconds` | How long callers were blocked, summed over threads. |
+        | `wait_seconds` | How long callers waited, for maps too, summed over threads. |
+        | `waits` | Its parts: `store`, `server`, `network`, `transform` and `hand_over`. |
         | `substitutes` | Records that an `on_error` or `on_damage` replaced. |
-        | `endpoints` | All but `substitutes` for each server, by its `IP:PORT`. |
+        | `endpoints` | All but `waits` and `substitutes` for each server, by its `IP:PORT`. |
+
+        A server's `wait_seconds` are those for which this process was blocked on its fetches.
         """
-        return summary(dataset.counters for dataset in self._view.datasets)
+        return summary([dataset.counters for dataset in self._view.datasets])
 
     def close(self) -> None:
         """Ends its streams and lets go of connections and files. A later read opens them again."""

@@ -1,11 +1,12 @@
 """Carries fetches to a dataset and back. Sockets and retries live only in this package."""
 
 import threading
-from dataclasses import dataclass, replace
+import time
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 from shardwire.records import Decoder
-from shardwire.transport.stats import Counters
+from shardwire.transport.stats import Counters, Spent
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import CorruptDataError
 from shardwire_protos.description import Description
@@ -28,6 +29,8 @@ class Fetch:
     apart: bool = False  # whether the decoder can do without one buffer for all the records
     # Whether its caller carries on after damage. One record's must then be on every replica.
     forgives_damage: bool = False
+    # When it began, and when each of its replies was decoded. Its parts share the list.
+    moments: list[float] = field(default_factory=lambda: [time.perf_counter()])
 
     @property
     def reply_bytes(self) -> int:
@@ -44,15 +47,25 @@ class Fetch:
     def request(self, description: Description) -> Request:
         return request_for(description, self.shards, self.indices, self.reply_bytes, self.units)
 
-    def decode(self, packed: Packed, endpoint: str | None = None) -> Records:
-        count = packed.count
+    def decode(
+        self, packed: Packed, endpoint: str | None = None, seconds: float | None = None
+    ) -> Records:
+        """Decodes a reply, and notes what its time went to. Its own call has taken `seconds`."""
+        arrived, count, (server, store) = time.perf_counter(), packed.count, packed.timing
+        whole = max(0.0, arrived - self.moments[-1])
+        seconds = whole if seconds is None else seconds
+        network = max(0.0, seconds - server - store) if endpoint else 0.0
+        server += max(0.0, whole - seconds)  # calls that failed, or that a hedge overtook
         self.counters.add(endpoint, fetches=1, records=count, bytes=packed.size)
         units = self.units
         if units and units.bytes_each:
             asked = units.counts[:count] * units.bytes_each
             if (packed.sizes != asked).any():
                 raise CorruptDataError(f"A reply's runs of {units.unit} are not as long as asked.")
-        return self.decoder(packed, self.shards[:count], self.indices[:count], self.max_bytes)
+        records = self.decoder(packed, self.shards[:count], self.indices[:count], self.max_bytes)
+        self.moments.append(decoded := time.perf_counter())
+        self.counters.note_reply(Spent(store, server, network, decoded - arrived))
+        return records
 
 
 class Transport(Protocol):

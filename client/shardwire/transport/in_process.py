@@ -1,6 +1,7 @@
 """Fetches from a dataset that is open in this process. It is the transport of `shardwire.open`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,8 +15,17 @@ from shardwire_core.errors import (
     ShardwireError,
     UnavailableError,
 )
+from shardwire_core.stopwatch import Stopwatch, for_store
 from shardwire_protos.description import Description
-from shardwire_protos.fetch import Records, Request, Selection, Units, read_selection, request_for
+from shardwire_protos.fetch import (
+    Packed,
+    Records,
+    Request,
+    Selection,
+    Units,
+    read_selection,
+    request_for,
+)
 
 
 class OpenDataset(Protocol):
@@ -48,14 +58,20 @@ class InProcess:
         return {**vars(self), "_dataset": None}
 
     def fetch(self, fetch: Fetch) -> Records:
+        with (stopwatch := Stopwatch()):
+            packed = self._read(fetch)
+        return fetch.decode(replace(packed, timing=stopwatch.stop()))
+
+    def _read(self, fetch: Fetch) -> Packed:
         request = fetch.request(self.description)
         timer, backoff = RetryTimer(self._timeout), Backoff()
         while True:
             try:
-                return fetch.decode(read_selection(self._opened().select(request)))
+                return read_selection(self._opened().select(request))
             except UnavailableError as error:  # a store or a network disk may come back
-                if timer.left <= 0 or fetch.cancelled.wait(backoff.next()):
-                    raise
+                with for_store():
+                    if timer.left <= 0 or fetch.cancelled.wait(backoff.next()):
+                        raise
                 fetch.counters.add(retries=1)
                 timer.log_wait(self.description.name, partial(str.rstrip, str(error), "."))
 

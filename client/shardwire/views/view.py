@@ -5,13 +5,14 @@ merging and the asyncio forms are all built on that call.
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from shardwire.order.division import Division
-from shardwire.transport.stats import add_wait
+from shardwire.transport.stats import TRANSFORM, add_wait, this_thread
 from shardwire.views.origins import Origin
 from shardwire_core.arrays import Ints, groups
 from shardwire_core.errors import CorruptDataError, DatasetChangedError, ShardwireError
@@ -112,9 +113,21 @@ def checked_for(view: View, indices: Indices) -> Ints:
     return checked_indices(indices, view.length, view.name, view.reach)
 
 
-def count_wait(view: View, seconds: float) -> None:
-    """Notes that a caller waited for records."""
-    add_wait([dataset.counters for dataset in view.datasets], seconds)
+def count_wait(view: View, seconds: float, unanswered: bool = False) -> None:
+    """Notes that a caller waited for records, until they came or it gave up on the servers."""
+    add_wait([dataset.counters for dataset in view.datasets], seconds, unanswered)
+
+
+def finished(view: View, indices: Ints, records: list[Any]) -> list[Any]:
+    """Applies the user's functions, and notes that the caller waited for them."""
+    if not view.transforms:
+        return records
+    started = time.perf_counter()
+    try:
+        return view.finish(indices, records)
+    finally:
+        waits = this_thread.waits or view.datasets[0].counters.waits
+        waits[TRANSFORM] += time.perf_counter() - started
 
 
 def naming_the_record(read: Callable[[Ints], _Read], indices: Ints) -> _Read:

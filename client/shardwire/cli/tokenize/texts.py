@@ -52,7 +52,7 @@ class Texts:
             raise ConfigError(f"There are no records to tokenize in {list_some(paths)}.")
 
     def read(self, records: range) -> Generator[str, None, None]:
-        with self.source.stream(chunks(self.source, records)) as batches:
+        with self.source._scan(chunks(self.source, records)) as batches:
             every = (record for batch in batches for record in batch)
             for index, record in zip(records, every, strict=True):
                 try:
