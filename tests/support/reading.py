@@ -38,12 +38,9 @@ class Reading:
             time.sleep(min(waited / 100, 0.02))  # a long wait is for a timer, and needs no haste
 
     def until_more(self, key, server):
-        """Reads until that counter of that server has grown.
-
-        A busy machine can make a replica look slow, and routing takes a minute to forgive that.
-        """
+        """Reads until that counter of that server has grown."""
         before = counted(self.source, key, server)
-        self.until(lambda: counted(self.source, key, server) > before, seconds=120)
+        self.until(lambda: counted(self.source, key, server) > before)
 
     def until_used(self, *servers):
         for server in servers:

@@ -100,7 +100,7 @@ class Attempt:
 
     def _ask(self, replica: Replica, fetch: Fetch) -> Records:
         """Returns the replica's records, decoded, or raises TryElsewhere."""
-        endpoint = replica.address.numeric
+        endpoint, sent = replica.address.numeric, time.perf_counter()
         try:
             packed = self._call(replica, fetch)
         except (UnavailableError, GarbledError) as error:
@@ -114,7 +114,7 @@ class Attempt:
             refusal = error
         else:
             try:
-                return fetch.decode(packed, endpoint)
+                return fetch.decode(packed, endpoint, time.perf_counter() - sent)
             except CorruptDataError as error:
                 refusal = error.replace(f"{replica.address}: {error}")
         if isinstance(refusal, ConfigError):  # it had the dataset when the source was made
@@ -165,10 +165,8 @@ class Attempt:
                         raise
                     fetch.counters.add(endpoint, retries=1)
                     continue
-                now = time.monotonic()
-                with replicas.lock:  # also if it was cancelled: the replica is at best this slow
-                    replica.pace.record(now - started, packed.size, now)
-                    replica.backoff.reset()
+                # Also if it was cancelled: the replica is at best this slow.
+                replicas.note_answer(replica, started, packed.size)
                 if packed.count:
                     fetch.counters.note_transport(endpoint, direct)
                     return packed

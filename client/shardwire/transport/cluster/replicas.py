@@ -122,6 +122,13 @@ class Replicas:
             replica.pace.running += running
             replica.pace.overdue += overdue
 
+    def note_answer(self, replica: Replica, started: float, size: int) -> None:
+        now = time.monotonic()
+        with self.lock:
+            others = (r.pace for r in self._all if r != replica and r.down_since is None)
+            replica.pace.record(now - started, size, now, others)
+            replica.backoff.reset()
+
     def may_return(self, shard: int, excluded: Collection[Replica], timeout: float) -> bool:
         with self.lock:
             others = [r for r in self._all if r not in excluded]
@@ -178,6 +185,7 @@ class Replicas:
             link, now = Link(address, self._options), time.monotonic()
             replica = Replica(address, link, held=held, changed=np.zeros_like(held))
             replica.down_since, replica.probed_at = (None, now) if bits.any() else (now, 0.0)
+            replica.listed_at = 0.0 if bits.any() else now
             self._by_address[address.numeric] = replica
 
     def _start(self, key: Replica | str, work: Callable[[], None]) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,8 +12,11 @@ from shardwire_core.arrays import Ints, Mask
 # A message costs about as much as this many bytes in it.
 _MESSAGE_COST_BYTES = 1 << 20
 _NEW_SAMPLE_SHARE = 0.3
-# A replica that was slow and is no longer asked is forgiven at this pace, to be tried again.
-_HALF_LIFE_SECONDS = 20.0
+# An answer is slow if it takes this many times as long as the fastest replica's.
+_SLOW_FACTOR = 3
+# A slow replica that is no longer asked is forgiven, to be tried again. A cold start or a hiccup
+# fades with the shorter half-life, which grows by this many seconds for each that it stays slow.
+_HALF_LIFE_SECONDS, _HALF_LIFE_GROWTH = (1.0, 20.0), 4
 
 # A fetch is late after this many times its usual time, within these bounds.
 _LATE_FACTOR = 4
@@ -28,10 +31,11 @@ class Pace:
 
     seconds_per_byte: float | None = None
     measured_at: float = 0.0
+    slow_since: float | None = None  # when the first of an unbroken run of slow answers came
     running: int = 0
     overdue: int = 0
 
-    def record(self, seconds: float, size: int, now: float) -> None:
+    def record(self, seconds: float, size: int, now: float, others: Iterable["Pace"] = ()) -> None:
         # Calls share a replica, and one that is fast must not look slow for being asked the most.
         sample = max(seconds, 1e-6) / (size + _MESSAGE_COST_BYTES) / max(1, self.running)
         # A geometric mean, so that one hiccup does not outweigh a hundred good answers.
@@ -39,10 +43,21 @@ class Pace:
         share = 1 - (1 - _NEW_SAMPLE_SHARE) * self.weight(now)
         self.seconds_per_byte = earlier * (sample / earlier) ** share
         self.measured_at = now
+        if sample <= _SLOW_FACTOR * _fastest(others):
+            self.slow_since = None
+        elif self.slow_since is None:
+            self.slow_since = now
 
     def weight(self, now: float) -> float:
         """Returns how much the measurement still counts, from 1 down to 0."""
-        return math.pow(0.5, (now - self.measured_at) / _HALF_LIFE_SECONDS)
+        slow_for = 0.0 if self.slow_since is None else self.measured_at - self.slow_since
+        shortest, longest = _HALF_LIFE_SECONDS
+        half_life = min(shortest + _HALF_LIFE_GROWTH * slow_for, longest)
+        return math.pow(0.5, (now - self.measured_at) / half_life)
+
+
+def _fastest(paces: Iterable[Pace]) -> float:
+    return min((pace.seconds_per_byte for pace in paces if pace.seconds_per_byte), default=1.0)
 
 
 def preference(paces: Sequence[Pace], now: float, rng: random.Random) -> list[int]:
@@ -50,7 +65,7 @@ def preference(paces: Sequence[Pace], now: float, rng: random.Random) -> list[in
 
     That is far less than it could carry, because a stream waits for its slowest fetch.
     """
-    fastest = min((pace.seconds_per_byte for pace in paces if pace.seconds_per_byte), default=1.0)
+    fastest = _fastest(paces)
 
     def rank(pace: Pace) -> tuple[bool, float]:
         slowness = ((pace.seconds_per_byte or fastest) / fastest) ** pace.weight(now)
@@ -73,8 +88,9 @@ def assign(shards: Ints, holdings: Sequence[Mask]) -> Ints:
 
 def late_after(paces: Sequence[Pace], size: int) -> float:
     """Returns the seconds after which a fetch of about `size` bytes is worth hedging."""
-    usual = min((pace.seconds_per_byte for pace in paces if pace.seconds_per_byte), default=1.0)
-    expected = usual * (size + _MESSAGE_COST_BYTES) * (1 + max(pace.running for pace in paces))
+    expected = (
+        _fastest(paces) * (size + _MESSAGE_COST_BYTES) * (1 + max(pace.running for pace in paces))
+    )
     return min(max(_LATE_FACTOR * expected, _LATE_SECONDS[0]), _LATE_SECONDS[1])
 
 

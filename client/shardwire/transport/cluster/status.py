@@ -26,6 +26,7 @@ class Status:
     held: Mask
     # Shards for which it has other data. It is asked for them last, and then says what is wrong.
     changed: Mask
+    listed_at: float = 0.0  # unless it has been there from the start
     probed_at: float = 0.0
     next_probe: float = 0.0
     lacked_at: float | None = None  # when its last probe ended, if that found no such dataset
@@ -87,7 +88,16 @@ def may_return(replicas: Collection[Status], shard: int, now: float, timeout: fl
 
 
 def is_replaced(replica: Status, replicas: Iterable[Status]) -> bool:
-    """Says whether a replica is down, and those that are up answer for all of its shards."""
-    up = [each.held | each.changed for each in replicas if each.down_since is None]
+    """Says whether a replica is down, and those that are up answer for all of its shards.
+
+    Other data is an answer only from a server that has come since. Beside any other, this one may
+    just be restarting, and have the only right copy.
+    """
+    seen_at = max(replica.listed_at, replica.pace.measured_at)
+    up = [
+        each.held | each.changed if each.listed_at > seen_at else each.held
+        for each in replicas
+        if each.down_since is None
+    ]
     owners = routing.assign(np.flatnonzero(replica.held), up)
     return replica.down_since is not None and bool((owners >= 0).all())

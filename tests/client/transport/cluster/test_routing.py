@@ -54,8 +54,37 @@ def test_a_fast_replica_does_not_look_slow_for_being_busy():
     assert first_choices([busy, pace_of(0.1)])[1] < 0.05
 
 
-def test_a_replica_that_was_slow_is_tried_again_and_soon_trusted():
-    recovered = pace_of(1.0)
+def slow_at(*times, seconds=1.0):
+    pace = Pace()
+    for now in times:
+        pace.record(seconds, 0, now, [pace_of(0.01)])
+    return pace
+
+
+@pytest.mark.parametrize("seconds", [0.1, 1, 10])
+def test_a_replica_whose_first_answers_were_slow_is_used_again_within_seconds(seconds):
+    cold = slow_at(0, 0.01, 0.02, seconds=seconds)
+    assert first_choices([pace_of(0.01, 4), cold], now=4)[1] > 0.15
+
+
+def test_a_hiccup_of_a_replica_that_has_long_been_fast_is_forgotten_within_seconds():
+    pace = slow_at(0)
+    for now, seconds in [*((now, 0.01) for now in range(1, 60)), (60, 2), (60, 2), (60, 2)]:
+        pace.record(seconds, 0, now, [pace_of(0.01)])
+    assert first_choices([pace_of(0.01, 64), pace], now=64)[1] > 0.15
+
+
+def test_a_replica_that_stays_slow_is_tried_ever_less_often():
+    rng, slow, tries = random.Random(0), Pace(), []
+    for now in np.arange(0, 120, 0.01):
+        if preference([fast := pace_of(0.01, now), slow], now, rng)[0]:
+            slow.record(1.0, 0, now, [fast])
+            tries.append(now)
+    assert tries[1] < 2 and len(tries) <= 10
+
+
+def test_a_replica_that_was_slow_for_long_is_tried_again_and_soon_trusted():
+    recovered = slow_at(-60, 0)
     assert first_choices([pace_of(0.01, 60), recovered], now=60)[1] > 0.1
     recovered.record(0.01, 0, 60)
     assert first_choices([pace_of(0.01, 60), recovered], now=60)[1] > 0.2

@@ -62,6 +62,7 @@ def test_a_server_without_the_dataset_is_asked_once_more_if_its_answer_is_old():
 
 def test_a_replica_is_forgotten_only_when_it_is_down_and_others_have_all_its_shards():
     lost = status(down_since=0)
-    assert is_replaced(lost, [lost, status("100"), status("000", changed="010")])
+    assert is_replaced(lost, [lost, status("100"), status("000", changed="010", listed_at=1)])
+    assert not is_replaced(lost, [lost, status("100"), status("000", changed="010")])
     assert not is_replaced(lost, [lost, status("100"), status("010", down_since=0)])
     assert not is_replaced(status(), [status()])
