@@ -26,7 +26,12 @@ LIBRARIES = (
     *("prometheus_client", "ssl", "tomllib", "typer", "uvloop", "wcmatch.glob", "zstandard"),
     *("pydantic.main", "pydantic.type_adapter"),  # which some releases of typer load
 )
-SERVER = (*LIBRARIES, "shardwire.cli", "shardwire_server.process.main")
+SERVER = (
+    *LIBRARIES,
+    "shardwire.cli",
+    "shardwire_server.process.main",
+    "shardwire_server.process.worker",
+)
 
 # Variables that neither the interpreter nor those modules read while they load.
 _READ_LATER = ("SHARDWIRE_", "PYTEST_", "AWS_")

@@ -3,6 +3,8 @@
 import atexit
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from functools import partial
+from importlib import import_module
 
 from shardwire_core.arguments import absolute_path, checked_flag, is_set, parse_size
 from shardwire_core.errors import ConfigError
@@ -94,7 +96,8 @@ class Server(AbstractContextManager["Server"]):
         self._child = child
         atexit.register(child.stop)
         try:
-            listening = child.listening()
+            # The caller is about to connect, and would then wait for these imports.
+            listening = child.listening(partial(import_module, "shardwire.entry.connect"))
         except BaseException:
             self.close()
             raise

@@ -8,7 +8,7 @@ from pathlib import PureWindowsPath
 from typing import TypeAlias
 
 from shardwire_core.errors import ConfigError, ShardwireError
-from shardwire_server.config.paths import split
+from shardwire_server.config.paths import is_address, split
 from shardwire_server.config.signed_urls import Secrets, has_secret, names_of
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -31,6 +31,11 @@ class DatasetSpec:
     listed: bool = False
     # What was taken out of the URLs among the paths and the options.
     secrets: Secrets = field(default_factory=dict, repr=False)
+
+    @property
+    def names_store(self) -> bool:
+        """Whether the paths are addresses. A snapshot on a disk may lead to a store too."""
+        return is_address(self.paths[0].lstrip(", "))
 
     @property
     def default_name(self) -> str:

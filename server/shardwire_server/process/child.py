@@ -9,7 +9,7 @@ import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from shardwire_core.errors import ShardwireError
 from shardwire_protos.methods import QUIET_GRPC
@@ -45,13 +45,14 @@ class Child:
             pass_fds=[worker.descriptor] if worker else (),
         )
 
-    def listening(self) -> Listening:
+    def listening(self, meanwhile: Callable[[], object] = lambda: None) -> Listening:
         """Waits until it can answer. Call it once."""
         process = self.process
         assert process.stdin is not None and process.stdout is not None
         with contextlib.suppress(BrokenPipeError), process.stdin:
             process.stdin.write(self._arguments)
         with process.stdout:
+            meanwhile()
             try:
                 outcome: Listening | ShardwireError = pickle.load(process.stdout)
             except EOFError:

@@ -1,6 +1,5 @@
 """The program that a `Child` runs."""
 
-import gc
 import os
 import pickle
 import signal
@@ -10,18 +9,16 @@ import time
 
 from shardwire_core.errors import ShardwireError
 from shardwire_core.progress import if_long
+from shardwire_server.config.settings import Listening
+from shardwire_server.process.imports import quick_imports
 
 _PARENT_POLL_SECONDS = 0.2
 
 
 def main() -> None:
-    gc.disable()  # imports leave little garbage, and looking for it takes a tenth of their time
-    from shardwire_server.config.settings import Listening
-    from shardwire_server.process.main import run, run_worker
-
-    gc.freeze()
-    gc.enable()
     parent, specs, settings, worker = pickle.load(sys.stdin.buffer)
+    with quick_imports(specs.values()):
+        from shardwire_server.process.main import run, run_worker
     outcomes = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing that is printed can spoil the outcome
 

@@ -24,9 +24,10 @@ from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.format import Host
 from shardwire_server.process import ports
+from shardwire_server.process.imports import imported_while_waiting
 from shardwire_server.process.shared_state import DATASETS, SharedState, Worker
 from shardwire_server.process.supervisor import supervise
-from shardwire_server.process.worker import prepare_process, serve
+from shardwire_server.process.tuning import prepare_process
 from shardwire_server.serving import auth, connections, logs
 
 _log = logging.getLogger(__name__)
@@ -84,8 +85,9 @@ def run(
         else:
             prepare_process()
             catalog = Catalog()
-            start(Reloader(partial(_open, settings), catalog.swap))
-            uvloop.run(serve(catalog, state, settings, ready))
+            with imported_while_waiting("shardwire_server.process.worker", specs.values()):
+                start(Reloader(partial(_open, settings), catalog.swap))
+            _serve(catalog, state, settings, ready)
     abandon_additions()
 
 
@@ -101,8 +103,16 @@ def run_worker(settings: Settings, worker: Worker, on_ready: Callable[[Listening
     reloader.watch(wanted)
     catalog.catch_up = lambda: reloader.update(wanted)
     state.keep_writing_counts()
-    uvloop.run(serve(catalog, state, settings, on_ready))
+    _serve(catalog, state, settings, on_ready)
     abandon_additions()
+
+
+def _serve(
+    catalog: Catalog, state: SharedState, settings: Settings, on_ready: Callable[[Listening], None]
+) -> None:
+    from shardwire_server.process.worker import serve  # with gRPC, which a supervisor never needs
+
+    uvloop.run(serve(catalog, state, settings, on_ready))
 
 
 def _open(settings: Settings, name: str, spec: DatasetSpec, progress: Progress) -> Dataset:

@@ -9,7 +9,7 @@ from shardwire_core.errors import ShardwireError
 from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.process.child import Child
 from shardwire_server.process.shared_state import SharedState, Worker
-from shardwire_server.process.worker import stop_signals
+from shardwire_server.process.signals import stop_signals
 
 _POLL_SECONDS = 0.05
 _FIRST_RESTART_SECONDS, _LONGEST_RESTART_SECONDS = 0.5, 10.0

@@ -24,10 +24,9 @@ from shardwire_server.grpc.service import Service
 from shardwire_server.lane.listener import Lane
 from shardwire_server.process import ports
 from shardwire_server.process.shared_state import SharedState
+from shardwire_server.process.signals import stop_signals
 from shardwire_server.serving import connections
 from shardwire_server.serving.reads import Reads
-from shardwire_server.storage import disk_cache
-from shardwire_server.storage.local import mapping
 
 # How long running calls have to finish after a signal.
 _GRACE_SECONDS = 10.0
@@ -52,29 +51,6 @@ _OPTIONS = (
 )
 
 _log = logging.getLogger(__name__)
-
-
-def prepare_process(workers: int = 1) -> None:
-    """Tunes this process for serving. Call it before any dataset is opened."""
-    mapping.install_guard()
-    disk_cache.act_as_server(workers)
-    # gRPC logs a traceback when a client hangs up just as its reply is sent.
-    logging.getLogger("grpc._cython.cygrpc").addFilter(
-        lambda record: not record.getMessage().startswith("ExecuteBatchError")
-    )
-    # Stops glibc from returning each message's pages, which the next must then fault in again.
-    with contextlib.suppress(AttributeError):  # other C libraries have no mallopt
-        mapping.libc.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD
-        mapping.libc.mallopt(-1, 256 << 20)  # M_TRIM_THRESHOLD
-        mapping.libc.mallopt(-8, 1)  # M_ARENA_MAX: or each thread keeps freed messages of its own
-
-
-def stop_signals() -> asyncio.Queue[int]:
-    """Catches SIGTERM and SIGINT from now on, and returns the queue in which they arrive."""
-    signals: asyncio.Queue[int] = asyncio.Queue()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
-    return signals
 
 
 async def serve(

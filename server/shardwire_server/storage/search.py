@@ -12,8 +12,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeAlias
 
-from wcmatch import glob
-
 from shardwire_core.errors import ConfigError
 from shardwire_server.config.paths import WILDCARD, expand_sharded, is_sharded
 
@@ -168,5 +166,7 @@ def _matching(path: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
 
 
 def _matcher(patterns: list[str], dots: bool) -> Wanted:
+    from wcmatch import glob  # slow to import
+
     flags = glob.GLOBSTAR | glob.FORCEUNIX | (glob.DOTGLOB if dots else 0)
     return glob.compile(patterns, flags=flags).match
