@@ -11,7 +11,7 @@ import resource
 from collections import OrderedDict
 from typing import Any, TypeAlias
 
-from shardwire_core.temporary import memory_file
+from shardwire_core.temporary import memory_file, path_for_reading
 
 # Where some bytes of the real file start, and those bytes.
 Placed: TypeAlias = tuple[int, bytes]
@@ -58,8 +58,7 @@ def _add(name: str, start: int, tail: bytes) -> bool:
         _images.popitem(last=False)
     file = memory_file()
     os.pwrite(file.fileno(), tail, start)
-    path = f"/proc/self/fd/{file.fileno()}"
-    reader = ArrayRecordReader(path, _RANDOM_ACCESS, file_reader_buffer_size=4096)
+    reader = ArrayRecordReader(path_for_reading(file), _RANDOM_ACCESS, file_reader_buffer_size=4096)
     if reader.ok():  # if not, it raises nothing, and gives empty records
         _images[name] = file, reader, start + len(tail)
     return name in _images

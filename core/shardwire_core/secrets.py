@@ -5,7 +5,7 @@ import re
 from typing import NoReturn, TypeAlias
 
 from shardwire_core.errors import ConfigError
-from shardwire_core.temporary import memory_file
+from shardwire_core.temporary import memory_file, path_for_reading
 from shardwire_core.text import read_text
 
 # A path, or the PEM text itself.
@@ -94,9 +94,9 @@ def read_identity(cert: Pem | None, key: Pem | None) -> tuple[bytes, bytes]:
     with memory_file() as cert_file, memory_file() as key_file:
         cert_file.write(cert_pem)
         key_file.write(key_pem)
-        paths = [f"/proc/self/fd/{file.fileno()}" for file in (cert_file, key_file)]
+        paths = path_for_reading(cert_file), path_for_reading(key_file)
         try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(paths[0], paths[1], locked)
+            ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(*paths, locked)
         except ssl.SSLError as error:
             reason = (error.reason or "one is damaged").lower().replace("_", " ")
             raise ConfigError(f"Cannot use {key_name} with {cert_name}: {reason}.") from None

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import weakref
 from typing import IO
@@ -20,7 +21,18 @@ def temporary_folder(owner: object) -> str:
 
 
 def memory_file() -> IO[bytes]:
-    """Makes a file that is on no disk, for secrets and for containers that can write nowhere."""
+    """Makes a file that is on no disk, for secrets and for containers that can write nowhere.
+
+    Only Linux has such files. Elsewhere it is a temporary file without a name.
+    """
+    if sys.platform != "linux":
+        return tempfile.TemporaryFile(buffering=0)
     if not hasattr(os, "memfd_create"):  # Python was built against an old C library
         return tempfile.TemporaryFile(buffering=0, dir="/dev/shm")
     return open(os.memfd_create("shardwire"), "r+b", buffering=0)
+
+
+def path_for_reading(file: IO[bytes]) -> str:
+    """Names an open file for a library that takes only paths."""
+    file.seek(0)  # on macOS, whoever opens the path shares this position
+    return f"/dev/fd/{file.fileno()}"

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import ipaddress
 import socket
+import sys
 from collections.abc import Iterator, Sequence
 
 from shardwire_core.errors import ConfigError
@@ -41,6 +42,11 @@ def reserve(
     If `shared`, only this server's workers can bind it while the sockets stay open. The error for
     a busy port has the reason `<setting>_in_use`.
     """
+    if shared and sys.platform != "linux":
+        raise ConfigError(
+            "Only Linux spreads a port's connections over several workers; use one worker, or "
+            "start several servers."
+        )
     if not port:
         for draws_left in reversed(range(_DRAWS)):
             # Bound again by its number: a port that the system picked is lost at a shutdown.

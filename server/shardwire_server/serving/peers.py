@@ -9,6 +9,7 @@ import functools
 import os
 import socket
 import struct
+import sys
 from collections.abc import Iterable
 from typing import TypeAlias
 
@@ -32,7 +33,7 @@ def is_own_user_or_root(peer: End, listeners: Iterable[End]) -> bool:
 
 
 def can_name_users(address: str) -> bool:
-    """Tests whether the kernel names a connection's user. Sandboxes such as gVisor do not."""
+    """Tests whether the kernel names a connection's user. macOS and gVisor do not."""
     with (
         contextlib.suppress(OSError),
         socket.create_server((address, 0), family=_family(address)) as listener,
@@ -66,6 +67,8 @@ def _user(peer: End, listener: End) -> int | None:
 @functools.cache
 def _kernel() -> socket.socket:
     """Opens the socket once, so that it works when descriptors have run out. For one thread."""
+    if sys.platform != "linux":
+        raise OSError("only Linux has netlink")
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
 
 

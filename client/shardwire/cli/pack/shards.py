@@ -5,14 +5,12 @@ shard can end. The input is therefore gone through twice: once to count it and r
 be packed, and once to write it. Neither pass keeps a list of records.
 """
 
-import errno
 import os
+from array import array
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
-import bagz  # type: ignore[import-untyped, unused-ignore]
 import zstandard
 
 from shardwire.cli.pack.destination import Destination
@@ -21,6 +19,8 @@ from shardwire.cli.terminal import progress
 from shardwire_core.errors import ConfigError, ShardwireError, list_some
 from shardwire_core.progress import Advance
 from shardwire_server.storage.local.permissions import no_wider_than
+
+_BUFFER_BYTES = 1 << 20
 
 
 def write_dataset(
@@ -59,26 +59,16 @@ def write_dataset(
 
 
 def _write_shard(records: Iterable[bytes], path: Path, advance: Advance) -> int:
+    """Writes the records back to back, and then where each one ends."""
     if path.suffix == ".bagz":
-        # bagz.Writer's own frames have no checksum, and it gives an empty record no frame.
         records = map(zstandard.ZstdCompressor(write_checksum=True).compress, records)
-    written = 0
-    try:
-        writer = bagz.Writer(path, bagz.Writer.Options(compression=bagz.CompressionNone()))
-        try:
-            for record in records:
-                writer.write(record)
-                written += 1
-                advance(1)
-        except BaseException:
-            with suppress(ValueError):  # the first error is the one to report
-                writer.close()
-            raise
-        writer.close()
-    except ShardwireError:
-        raise
-    except ValueError as error:  # bagz says "CODE: Failed to write: reason; call"
-        raise OSError(errno.EIO, str(error).partition("; ")[0].rpartition(": ")[2]) from error
-    with path.open("rb") as file:
+    ends, end = array("Q"), 0
+    with path.open("wb", _BUFFER_BYTES) as file:
+        for record in records:
+            end += file.write(record)
+            ends.append(end)
+            advance(1)
+        file.write(ends)
+        file.flush()
         os.fsync(file.fileno())  # or a power cut could leave the final name on an empty file
-    return written
+    return len(ends)

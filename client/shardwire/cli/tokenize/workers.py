@@ -15,6 +15,7 @@ from queue import LifoQueue
 from typing import Any
 
 from shardwire_core.child_calls import Child
+from shardwire_core.cores import usable_cores
 from shardwire_core.errors import ConfigError
 from shardwire_core.tokenizing import Encoded, Setup, encode
 
@@ -35,7 +36,7 @@ class Pool:
 @contextmanager
 def on_processes(setup: Setup, count: int | None) -> Iterator[Pool]:
     """Threads would do for a few cores, but `tokenizers` 0 holds the GIL as it lists ids."""
-    cores = count or len(os.sched_getaffinity(0))
+    cores = count or usable_cores()
     children = [Child(encode, [path for path in sys.path if path]) for _ in range(cores)]
     idle = LifoQueue[tuple[Child, Setup | None]]()  # so that little work starts few processes
     for child in children:

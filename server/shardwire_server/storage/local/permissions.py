@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import stat
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -21,6 +22,8 @@ def no_wider_than(paths: Iterable[str], folder: str | os.PathLike[str] | None = 
     `folder` is where the file is created, which decides its group. Without it, the group may read
     only what everyone may.
     """
+    if sys.platform != "linux":  # nothing shows whether a file has an access control list
+        return _OWNER
     group = None if folder is None else _group_of_new_files(folder)
 
     @functools.cache
@@ -69,7 +72,7 @@ def _group_of_new_files(folder: str | os.PathLike[str]) -> int | None:
 
 def _has_list(path: str | os.PathLike[str], kind: str) -> bool:
     try:
-        return bool(os.getxattr(path, f"system.posix_acl_{kind}"))
+        return sys.platform != "linux" or bool(os.getxattr(path, f"system.posix_acl_{kind}"))
     except OSError:
         return False
 
