@@ -13,6 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PROTO := protos/shardwire_protos/v1/shardwire.proto
 GENERATED := shardwire_protos/v1/shardwire_pb2.py shardwire_protos/v1/shardwire_pb2.pyi
 PROTOC := .venvs/protos/bin/python -m grpc_tools.protoc -Iprotos
+NATIVE := hatch_build.py $(wildcard core/shardwire_core/native/*.[ch])
 
 # What pip installs into each environment.
 install.demo := --editable .
@@ -128,11 +129,13 @@ install-test: check-python ## Run the demo from a built wheel and from a git URL
 
 clean: ## Remove environments, caches and build output
 	rm -rf .venvs build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	rm -f core/shardwire_core/native/*.so
 	find . -name '.?*' -prune -o -name __pycache__ -prune -exec rm -rf {} +
 
-# The marker is written last, so an interrupted install starts again.
-.venvs/%/ready: pyproject.toml | check-python
-	"$(PYTHON)" -m venv --clear .venvs/$*
+# The marker is written last, so an interrupted install starts again. A change to the C alone keeps
+# the packages, and installing again compiles it.
+.venvs/%/ready: pyproject.toml $(NATIVE) | check-python
+	$(if $(filter pyproject.toml,$?),"$(PYTHON)" -m venv --clear .venvs/$*)
 	.venvs/$*/bin/python -m pip install --quiet --disable-pip-version-check --no-compile $(install.$*)
 	@touch $@
 

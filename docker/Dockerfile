@@ -1,12 +1,12 @@
 # From the root of the repository: docker build --file docker/Dockerfile --tag shardwire .
 
-# Any image with glibc, a shell, and a python3 of 3.11 or newer that has venv.
+# Any image with glibc, a shell, and a python3 of 3.11 or newer with venv and its headers.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
 # A comma list, which may be empty.
 ARG EXTRAS=s3,tables
-COPY LICENSE README.md pyproject.toml /source/
+COPY LICENSE README.md hatch_build.py pyproject.toml /source/
 COPY client /source/client
 COPY core /source/core
 COPY protos /source/protos

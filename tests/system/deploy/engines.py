@@ -150,7 +150,7 @@ class Buildah:
         tree = CACHE / "debian"
         shutil.rmtree(tree, ignore_errors=True)
         tree.mkdir(parents=True)
-        packages = "--include=python3,python3-venv,ca-certificates"
+        packages = "--include=python3,python3-venv,libpython3-dev,ca-certificates"
         output("debootstrap", "--variant=minbase", packages, "bookworm", tree)
         for unused in ("var/cache/apt", "var/lib/apt/lists", "usr/share/doc", "usr/share/locale"):
             shutil.rmtree(tree / unused)
