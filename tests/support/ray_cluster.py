@@ -19,6 +19,7 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -100,10 +101,21 @@ def add_node(cluster, **arguments):
 
 
 def _add(cluster, arguments):
+    from ray._private.node import Node
+    from ray._raylet import DASHBOARD_AGENT_LISTEN_PORT_NAME, persist_port
+
     ports = {name: next(_ports) for name in _AGENT_PORTS}
+
+    def start_raylet(node, *rest, start=Node.start_raylet, **named):
+        # This one port the raylet takes only from the file that the agent will write.
+        port = ports["dashboard_agent_listen_port"]
+        persist_port(node._session_dir, node.node_id, DASHBOARD_AGENT_LISTEN_PORT_NAME, port)
+        start(node, *rest, **named)
+
     usual = {"node_ip_address": HEAD, "include_dashboard": False, "include_log_monitor": False}
-    # The node has registered when this returns, so Ray's further wait would add only a limit.
-    return cluster.add_node(wait=False, no_monitor=True, **ports, **usual | arguments)
+    with mock.patch.object(Node, "start_raylet", start_raylet):
+        # The node has registered when this returns, so Ray's further wait would add only a limit.
+        return cluster.add_node(wait=False, no_monitor=True, **ports, **usual | arguments)
 
 
 def _retried(step):
@@ -130,11 +142,12 @@ def _end(processes):
 
 
 def _logs():
-    """The last lines of each log of Ray's own processes."""
+    """The last lines of each log of Ray's own processes, without native stack frames."""
     folder = Path(os.environ["RAY_TMPDIR"], "ray", "session_latest", "logs")
     ends = []
     for pattern in ("gcs_server*", "raylet*", "*agent*", "dashboard.*"):
         for file in sorted(folder.glob(pattern)):
-            if lines := file.read_text(errors="replace").splitlines()[-15:]:
+            lines = file.read_text(errors="replace").splitlines()
+            if lines := [line for line in lines if line.strip() and "[0x" not in line][-15:]:
                 ends += [f"--- {file.name}", *(line[:300] for line in lines)]
     return "\n".join(ends)
