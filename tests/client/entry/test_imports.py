@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-SLOW = {"grpc", "rich", "typer", "prometheus_client", "pyarrow", "uvloop", "bagz", "aiohttp"}
+SLOW = {"grpc", "rich", "typer", "prometheus_client", "pyarrow", "uvloop", "bagz", "httptools"}
 FIRST_BATCH = """
 with source.stream(shardwire.Plan(source, batch_size=2)) as batches:
     next(batches)

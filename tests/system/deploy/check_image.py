@@ -114,7 +114,7 @@ def test_it_can_write_only_to_its_volumes(engine, served):
 
 
 def test_it_has_the_extras_and_nothing_of_the_build(engine, served):
-    served.output("python", "-c", "import aiohttp, botocore, PIL.Image, pyarrow")
+    served.output("python", "-c", "import botocore, httptools, PIL.Image, pyarrow")
     assert not [entry for entry in engine.config["Env"] if entry.startswith("PIP_")]
     for path in ("/etc/pip.conf", "/run/secrets/pip-cert", "/source", "/opt/pip"):
         assert served.container.run("test", "-e", path).returncode == 1, path

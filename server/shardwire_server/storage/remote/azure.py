@@ -79,7 +79,7 @@ class _Azure:
         with web.parsing(address):
             return web.entry_of(address, int(headers.get("Content-Length", "")), headers)
 
-    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+    async def read(self, entry: Entry, start: int, size: int) -> memoryview:
         headers = web.range_headers(entry, start, size)
         reply = await self._send("GET", entry.path, split(entry.path)[1], {}, headers, size)
         return web.range_of(reply, entry, start, size)

@@ -23,6 +23,7 @@ from shardwire_core import counters
 from shardwire_core.errors import AuthError, ConfigError, UnavailableError
 from shardwire_core.extras import require
 from shardwire_core.per_process import PerProcess
+from shardwire_core.stopwatch import for_store
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.store import (
     CONNECTIONS,
@@ -61,7 +62,7 @@ def client_for(options: Access, address: str) -> "StoreClient":
     variables = sorted(item for item in os.environ.items() if item[0].upper().startswith(names))
     clients, key = _clients.get(dict), (kind, options, *variables)
     if key not in clients:
-        for package in ("aiohttp", *kind.packages):
+        for package in ("httptools", "yarl", *kind.packages):
             require(package, kind.extra)
         module = importlib.import_module(f"{__package__}.{kind.module}")
         clients.setdefault(key, StoreClient(module.connect(options)))
@@ -72,7 +73,8 @@ def run(coroutine: Coroutine[Any, Any, _T]) -> _T:
     """Runs a coroutine on this process's loop for stores, and waits for it."""
     call = asyncio.run_coroutine_threadsafe(coroutine, _loop.get(_start_loop))
     try:
-        return call.result()
+        with for_store():
+            return call.result()
     finally:
         call.cancel()  # after Ctrl-C
 
@@ -137,13 +139,13 @@ class StoreClient:
                 worker.cancel()
         return found
 
-    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+    async def read(self, entry: Entry, start: int, size: int) -> memoryview:
         """Reads a range of the object as it was listed, or raises DatasetChangedError.
 
         After a NoRangesError, `read_whole` works.
         """
 
-        async def whole_range() -> bytes:
+        async def whole_range() -> memoryview:
             data = await self._store.read(entry, start, size)
             counters.add(("store_bytes",), len(data))
             _check_size(entry, len(data), size)

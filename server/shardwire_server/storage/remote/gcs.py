@@ -50,7 +50,7 @@ class _Gcs:
         entry, generation = web.entry_of(address, size, headers), headers.get("x-goog-generation")
         return entry._replace(key=f"#{generation}") if generation else entry
 
-    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+    async def read(self, entry: Entry, start: int, size: int) -> memoryview:
         generation = entry.key[1:] if entry.key.startswith("#") else ""
         headers = web.range_headers(entry, start, size, if_match=not generation)
         if generation:  # the ETag of a composite object also changes with its metadata

@@ -61,7 +61,7 @@ class _Http:
             entry = entry._replace(size=size)
         return entry
 
-    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+    async def read(self, entry: Entry, start: int, size: int) -> memoryview:
         if not unversioned.is_hashed(entry):
             return await self._range(entry, start, size)
         first, wider = unversioned.widened(entry, start, size)
@@ -83,7 +83,7 @@ class _Http:
         has_login = not any(self._secret(address) or ()) and URL(origin).host in _netrc_logins()
         return f"set the option endpoint_url={origin}" if has_login else ""
 
-    async def _range(self, entry: Entry, start: int, size: int) -> bytes:
+    async def _range(self, entry: Entry, start: int, size: int) -> memoryview:
         reply = await self._get(entry.path, web.range_headers(entry, start, size), size)
         if not reply.ok:
             raise web.refusal(reply, entry.path)
@@ -96,13 +96,13 @@ class _Http:
     async def _chunks(self, address: str, entry: Entry | None) -> AsyncGenerator[bytes, None]:
         url, headers = await self._locate(address)
         headers |= web.range_headers(entry, 0, entry.size) if entry else {}
-        async with self._web.open("GET", url, headers, redirects=True) as response:
+        async with self._web.open("GET", url, headers, redirects=True) as (response, target):
             if response.status != 200:
-                reply = web.Reply(response.status, response.headers, b"", response.url)
+                reply = web.Reply(response.status, response.headers, memoryview(b""), target)
                 raise web.refusal(reply, address)
             if entry:
                 web.check_version(response.headers, entry)
-            async for chunk in response.content.iter_any():
+            async for chunk in response.chunks():
                 yield chunk
 
     async def _locate(self, address: str) -> tuple[str, dict[str, str]]:

@@ -91,7 +91,7 @@ class _Hub:
             size = int(headers.get("X-Linked-Size") or headers.get("Content-Length", ""))
         return Entry(address, size, etag.removeprefix("W/").strip('"'), f"@{commit}")
 
-    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+    async def read(self, entry: Entry, start: int, size: int) -> memoryview:
         url, login = self._file(entry.path, entry.key[1:]), await self._login.get()
         link = None
         if size < entry.size:

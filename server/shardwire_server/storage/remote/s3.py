@@ -53,7 +53,7 @@ class _S3:
         entries, _ = await self.list(address, "")
         return next((each for each in entries if each.path == address), None)
 
-    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+    async def read(self, entry: Entry, start: int, size: int) -> memoryview:
         key, headers = split(entry.path)[1], web.range_headers(entry, start, size)
         reply = await self._send("GET", entry.path, key, headers=headers, most=size)
         return web.range_of(reply, entry, start, size)
@@ -97,7 +97,8 @@ class _S3:
         except (AuthError, ConfigError):  # the files may have been mended by the next request
             self._account, self._routes = Account(self._options), {}
             raise
-        self._web.ca_bundle = self._account.ca_bundle or self._web.ca_bundle
+        if self._account.ca_bundle:
+            self._web.connections.ca_bundle = self._account.ca_bundle
         return route
 
 

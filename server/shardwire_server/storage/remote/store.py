@@ -22,7 +22,7 @@ CONNECTIONS = 64
 
 class StoreKind(NamedTuple):
     module: str  # in this folder; imported on first use
-    packages: tuple[str, ...]  # what the module needs besides aiohttp, and the extra for both
+    packages: tuple[str, ...]  # what the module needs besides `web`, and the extra for both
     extra: str
     variables: tuple[str, ...]  # how the names of the environment variables that configure it start
     lists: bool = True
@@ -94,7 +94,7 @@ class Store(Protocol):
     async def stat(self, address: str) -> Entry | None:
         """Returns the object's size and version, or None if the address is no object's."""
 
-    async def read(self, entry: Entry, start: int, size: int) -> bytes:
+    async def read(self, entry: Entry, start: int, size: int) -> memoryview:
         """Reads a range of the listed version, or raises `changed`. The caller checks the size."""
 
     async def close(self) -> None:

@@ -30,7 +30,7 @@ def widened(entry: Entry, start: int, size: int) -> tuple[int, int]:
     return first, min(end, entry.size) - first
 
 
-def check(entry: Entry, start: int, size: int, data: bytes) -> None:
+def check(entry: Entry, start: int, size: int, data: bytes | memoryview) -> None:
     """Raises unless `data` is what the whole stretches in this range were."""
     if len(data) < size:
         raise TransientError(f"{len(data):,} of {size:,} bytes arrived")

@@ -1,4 +1,4 @@
-"""HTTP for every store: connections, redirects, ranges, and the meaning of a status.
+"""HTTP for every store: redirects, ranges, and the meaning of a status.
 
 A URL may hold a signature, so messages name an object by its address and never quote a URL.
 """
@@ -6,34 +6,28 @@ A URL may hold a signature, so messages name an object by its address and never 
 import asyncio
 import contextlib
 import email.utils
-import functools
-import os
 import re
 import ssl
 import time
-import urllib.request
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 from xml.etree import ElementTree
 
-import aiohttp
 import msgspec
 from yarl import URL
 
 from shardwire_core.errors import AuthError, ConfigError
 from shardwire_server.storage.files import Entry
+from shardwire_server.storage.remote.connections import Connection, Connections
 from shardwire_server.storage.remote.store import (
-    CONNECTIONS,
     NoRangesError,
     TransientError,
     changed,
     kind_of,
 )
 
-_CONNECT_SECONDS, _SILENT_SECONDS = 5, 20
 # Far more than a page of a listing or a refusal holds.
 PAGE_BYTES, _REFUSAL_BYTES = 64 << 20, 64 << 10
-_BUFFER_BYTES = 1 << 20
 _MOST_REDIRECTS = 10
 REDIRECTS = (301, 302, 303, 307, 308)
 # Vendors' libraries renew a token minutes before it expires, and are asked this often.
@@ -46,7 +40,7 @@ _T = TypeVar("_T")
 class Reply(NamedTuple):
     status: int
     headers: Headers
-    body: bytes
+    body: memoryview
     url: URL
 
     @property
@@ -55,12 +49,10 @@ class Reply(NamedTuple):
 
 
 class Web:
-    """The connections to one store. They are made on the loop for stores."""
+    """The requests to one store. They are made on the loop for stores."""
 
     def __init__(self) -> None:
-        self.ca_bundle = os.environ.get("REQUESTS_CA_BUNDLE")
-        self._session: aiohttp.ClientSession | None = None
-        self._proxy = functools.lru_cache(_proxy)
+        self.connections = Connections()
 
     async def send(
         self,
@@ -71,62 +63,41 @@ class Web:
         redirects: bool = False,
     ) -> Reply:
         """Sends one request, whose URL is already encoded. Stops reading beyond `most` bytes."""
-        async with self.open(method, url, headers, redirects) as response:
-            left = most if response.status < 300 else _REFUSAL_BYTES
-            chunks = []
-            while left >= 0 and (chunk := await response.content.readany()):
-                chunks.append(chunk)
-                left -= len(chunk)
-            return Reply(response.status, response.headers, b"".join(chunks), response.url)
+        async with self.open(method, url, headers, redirects) as (reply, target):
+            body = await reply.body(most if reply.status < 300 else _REFUSAL_BYTES)
+            return Reply(reply.status, reply.headers, body, target)
 
     @contextlib.asynccontextmanager
     async def open(
         self, method: str, url: str, headers: Headers, redirects: bool
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
+    ) -> AsyncIterator[tuple[Connection, URL]]:
         """Lends a reply with its body unread. `Authorization` stays with the first host."""
-        session = self._session = self._session or self._start()
         target = URL(url, encoded=True)
         try:
             for _ in range(_MOST_REDIRECTS):
-                proxy = self._proxy(target.scheme, target.raw_authority)
-                async with session.request(
-                    method, target, headers=headers, allow_redirects=False, proxy=proxy
-                ) as response:
-                    if not (redirects and response.status in REDIRECTS):
-                        yield response
+                reply = await self.connections.ask(method, target, headers)
+                try:
+                    if not (redirects and reply.status in REDIRECTS):
+                        yield reply, target
                         return
-                onward = redirected(target, response.headers)
+                    await reply.body(_REFUSAL_BYTES)  # so that the connection can be used again
+                finally:
+                    self.connections.give_back(reply)
+                onward = redirected(target, reply.headers)
                 if not same_origin(onward, target):
                     headers = {k: v for k, v in headers.items() if k != "Authorization"}
                 target = onward
             raise ConfigError(f"{target.host} redirects more than {_MOST_REDIRECTS} times.")
-        except aiohttp.ClientConnectorCertificateError as error:
+        except ssl.SSLCertVerificationError as error:
             raise ConfigError(
-                f"The certificate of {target.host} is not trusted ({error.certificate_error}); "
+                f"The certificate of {target.host} is not trusted ({error}); "
                 "name its authority's file in REQUESTS_CA_BUNDLE."
             ) from None
-        except aiohttp.ClientResponseError as error:  # whose text may quote the reply
-            raise TransientError(f"its reply, or a proxy's, is unusable ({error.status})") from None
-        except (aiohttp.ClientError, OSError) as error:
+        except OSError as error:
             raise TransientError(without_urls(error)) from None
 
     async def close(self) -> None:
-        if self._session:
-            await self._session.close()
-
-    def _start(self) -> aiohttp.ClientSession:
-        try:
-            trust = ssl.create_default_context(cafile=self.ca_bundle) if self.ca_bundle else True
-        except OSError as error:
-            raise ConfigError(f"Cannot read the certificates {self.ca_bundle}: {error}.") from None
-        return aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=CONNECTIONS, ssl=trust),
-            headers={"User-Agent": "shardwire", "Accept-Encoding": "identity"},
-            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS, sock_read=_SILENT_SECONDS),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            auto_decompress=False,  # sizes and ranges are those of the stored bytes
-            read_bufsize=_BUFFER_BYTES,
-        )
+        await self.connections.close()
 
 
 class Renewed(Generic[_T]):
@@ -144,12 +115,6 @@ class Renewed(Generic[_T]):
                     self._value = await asyncio.to_thread(self._load)
                     self._until = time.time() + _CREDENTIAL_SECONDS
         return self._value
-
-
-def _proxy(scheme: str, host: str) -> str | None:
-    """Reads the usual variables. aiohttp would start a thread for that in every request."""
-    proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
-    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def redirected(url: URL, headers: Headers) -> URL:
@@ -188,7 +153,7 @@ def range_headers(entry: Entry, start: int, size: int, if_match: bool = True) ->
     return headers
 
 
-def range_of(reply: Reply, entry: Entry, start: int, size: int, by_etag: bool = True) -> bytes:
+def range_of(reply: Reply, entry: Entry, start: int, size: int, by_etag: bool = True) -> memoryview:
     """Returns the body of a reply, if it is the range that was asked for."""
     check_version(reply.headers, entry, by_etag)
     span = reply.headers.get("Content-Range", "").removeprefix("bytes").lstrip(" =")

@@ -21,7 +21,7 @@ class RangeReader:
         self._store, self._cached, self._entries = store, cached, entries
         self._whole: dict[int, asyncio.Lock] = {}  # of the objects that came without ranges
 
-    async def read(self, file: int, start: int, size: int) -> bytes | bytearray:
+    async def read(self, file: int, start: int, size: int) -> memoryview:
         if file not in self._whole:
             try:
                 return await self._store.read(self._entries[file], start, size)
@@ -35,7 +35,7 @@ class RangeReader:
         async with self._whole[file]:
             if any(self._cached.read(file, ranges) for ranges in wanted.values()):
                 await self._download(file, wanted)
-        return out
+        return memoryview(out)
 
     async def _download(self, file: int, wanted: dict[int, Ranges]) -> None:
         entry, cache = self._entries[file], self._cached.cache
