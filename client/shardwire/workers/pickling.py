@@ -1,0 +1,66 @@
+"""Pickles a batch with its large arrays and tensors left out, so that they need not be copied.
+
+`pickle.loads(stream, buffers=buffers)` gives the batch back, writable if the buffers are.
+"""
+
+import copyreg
+import io
+import pickle
+import sys
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import torch
+
+
+def pickled(batch: Any, least: int, pickler: Any = pickle.Pickler) -> list[memoryview]:
+    """Returns the buffers that have `least` bytes or more, and last the stream."""
+    stream = io.BytesIO()
+    buffers: list[memoryview] = []
+
+    def is_small(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= least:
+            buffers.append(raw)
+        return raw.nbytes < least
+
+    usual = copyreg.dispatch_table if pickler is pickle.Pickler else pickler.dispatch_table
+    writer = pickler.__new__(pickler)  # a subclass with a table reads it only in __init__
+    writer.dispatch_table = {**usual, np.ndarray: _reduce_array}
+    if torch := sys.modules.get("torch"):
+        writer.dispatch_table[torch.Tensor] = _reduce_tensor
+    writer.__init__(stream, 5, buffer_callback=is_small)
+    writer.dump(batch)
+    return [*buffers, stream.getbuffer()]
+
+
+def is_plain(tensor: "torch.Tensor") -> bool:
+    import torch
+
+    odd = tensor.requires_grad or tensor.is_nested or tensor.is_quantized
+    return tensor.is_cpu and tensor.layout == torch.strided and not odd and tensor.numel() > 0
+
+
+def _reduce_tensor(tensor: "torch.Tensor") -> Any:
+    import torch
+
+    if not is_plain(tensor):
+        return tensor.__reduce_ex__(5)
+    dense = tensor.resolve_conj().resolve_neg()
+    if not dense.is_contiguous():
+        # A copy has no gaps, and keeps the order of the dimensions, as for channels_last.
+        dense = dense.clone()
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    return _tensor, (pickle.PickleBuffer(data), dense.dtype, tuple(dense.shape), dense.stride())
+
+
+def _tensor(data: Any, dtype: "torch.dtype", shape: Any, strides: Any) -> "torch.Tensor":
+    import torch
+
+    tensor = torch.frombuffer(data, dtype=dtype).as_strided(shape, strides)
+    return tensor.clone() if isinstance(data, bytearray) else tensor  # which aligns it
+
+
+def _reduce_array(array: np.ndarray) -> Any:
+    return (array if array.flags.writeable else array.copy()).__reduce_ex__(5)
