@@ -101,10 +101,10 @@ def serve(
     from shardwire_server.config.placement import Placement
     from shardwire_server.config.settings import Settings
     from shardwire_server.config.spec import specs_from_arguments
-    from shardwire_server.process.imports import quick_imports
+    from shardwire_server.process.imports import without_collections
 
     specs = specs_from_arguments(datasets or _datasets_in_environment(), options or [])
-    with quick_imports(specs.values()):
+    with without_collections():
         from shardwire_server.process.main import run
     run(
         specs,

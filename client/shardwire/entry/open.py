@@ -16,7 +16,8 @@ from shardwire_core.progress import if_long
 from shardwire_server.catalog.dataset import Dataset
 from shardwire_server.config.settings import Settings
 from shardwire_server.config.spec import PathLike, Paths, spec_from_value
-from shardwire_server.formats import OPEN_FILE_FORMAT, choose_format, format_by_suffix
+from shardwire_server.formats import OPEN_FILE_FORMAT
+from shardwire_server.formats.choice import choose_format, format_by_suffix
 from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing
 

@@ -26,7 +26,7 @@ from shardwire_protos.limits import MAX_HINT_RUNS
 from shardwire_protos.shard_map import MOST_TOTAL, NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
 from shardwire_server.config.paths import shared_folder, short_names
-from shardwire_server.formats import choose_format
+from shardwire_server.formats.choice import choose_format
 from shardwire_server.formats.content import content_hashes
 from shardwire_server.formats.format import Hintable, Host
 from shardwire_server.formats.objects import folder_of

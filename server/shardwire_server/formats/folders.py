@@ -1,57 +1,24 @@
-"""Decides which files of a folder are its dataset, when it also holds others.
+"""Decides which of one format's files below a folder are its dataset.
 
-Only names and sizes are judged. Where they leave a doubt, the error names both candidates: a guess
-would train on the wrong files without a sign.
+Only names are judged. Where they leave a doubt, the error names both candidates.
 """
 
 import os
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from shardwire_core.errors import ConfigError
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.search import has_suffix
 from shardwire_server.storage.splits import without_splits
 
-SEVERAL_FORMATS = "several formats"  # the reason of that error
-
-# A file or folder whose name ends in one of these words, apart from numbers and the suffix.
-_DESCRIBING = re.compile(
-    r"(?<![a-z])(meta(data)?|manifest|index|idx|stats|statistics|info|schema|preview)"
-    r"(of|[-_.\d])*(/|\.\w+(\.gz|\.zstd?)?\Z)"
-)
-# Beside data of the same format only these count: `stats.jsonl` may be one subject among others.
+# Only these count as metadata here: `stats.jsonl` may be one subject among others.
 _METADATA = re.compile(r"/(metadata|manifest)\.[^/]*\Z", re.IGNORECASE)
-_SMALL_BYTES = 64 << 10  # metadata of this size may be larger than its data
 _PACKED = re.compile(r"\.(gz|zstd?)\Z", re.IGNORECASE)
 _UNREAD_PACKINGS = (".xz", ".bz2", ".lz4", ".br", ".lzma", ".snappy", ".zip")
 # What tells the folders of one dataset apart. A version, such as `1.0.0` or `v2`, does not.
 _NUMBER_OR_VALUE = re.compile(r"=[^/]*|(?<![\d.])(?<!\bv)(?<!_v)\d+(?![\d.])")
-
-
-def holding_data(listing: Listing, root: str, found: Mapping[str, list[str]]) -> list[str]:
-    """Returns the formats that hold data, given the names below `root` of each format's files."""
-
-    def size(format: str) -> int:
-        return sum(each.size for each in listing.entries([root + name for name in found[format]]))
-
-    data = [format for format, names in found.items() if not describe(names)]
-    if not data or len(data) == len(found):
-        return data or list(found)
-    sizes = {format: size(format) for format in found}
-    most = max(_SMALL_BYTES, sum(sizes[format] for format in data))
-    return [format for format in found if format in data or sizes[format] > most]
-
-
-def describe(names: Sequence[str]) -> bool:
-    """Whether all these files are named as metadata is."""
-    return all(_DESCRIBING.search(name.lower()) for name in names)
-
-
-def several_formats(examples: Mapping[str, str], advice: str) -> ConfigError:
-    found = " and ".join(f"{file} is {name}" for name, file in examples.items())
-    return ConfigError(f"A dataset has one format, but {found}; {advice}.", reason=SEVERAL_FORMATS)
 
 
 def at_any_depth(listing: Listing, suffixes: tuple[str, ...]) -> list[str]:

@@ -4,7 +4,7 @@ import itertools
 import re
 
 from shardwire_server.config.paths import is_address
-from shardwire_server.formats import choose_format
+from shardwire_server.formats.choice import choose_format
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.options import CHOOSING_OPTIONS
 from shardwire_server.storage.snapshots import Snapshot

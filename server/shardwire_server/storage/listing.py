@@ -7,7 +7,7 @@ moment its shards are counted to its last read, also in another process.
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar, cast
@@ -117,7 +117,7 @@ class Listing:
         searched = {item: found for item, found in searches.items() if found.root}
         if of_table and not rules.ignore_log:
             files = (file for found in searched.values() for file in found.files)
-            check_no_log(files, self._some_names)
+            check_no_log(files, self._some_names_of_each)
         if rules.split is None:
             for item, found in searched.items():
                 splits.check_shards(item.strip(), found.files, found.root)
@@ -246,6 +246,14 @@ class Listing:
             self._findings.markers[path] = held
         return self._findings.markers[path]
 
+    def held_among(self, item: str, names: Sequence[str]) -> list[str]:
+        """Returns the names that `item` holds. A store is asked about all of them at once."""
+        folder, holds = self._located(item), partial(self.holds, item)
+        if is_address(folder):
+            unknown = [n for n in names if os.path.join(folder, n) not in self._findings.markers]
+            self._store.side_by_side(folder, holds, unknown)
+        return list(filter(holds, names))
+
     def entries(self, paths: Sequence[str]) -> list[Entry]:
         """Returns the size and ETag of each file, all of which must exist."""
         if paths and is_address(paths[0]):
@@ -288,6 +296,10 @@ class Listing:
 
     def _some_names(self, folder: str) -> list[str]:
         return (self._store if is_address(folder) else self._disk).some_names(folder)
+
+    def _some_names_of_each(self, folders: Sequence[str]) -> Iterator[list[str]]:
+        self._store.look_into(list(filter(is_address, folders)))
+        return map(self._some_names, folders)
 
     def _find(self, item: str, search: Search) -> Found:
         if snapshot := self.snapshot(item):

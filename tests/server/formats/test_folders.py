@@ -14,7 +14,7 @@ import pytest
 import shardwire
 from shardwire import ConfigError
 from shardwire_server.config.spec import spec_from_value
-from shardwire_server.formats import choose_format
+from shardwire_server.formats.choice import choose_format
 from shardwire_server.storage.listing import Listing
 
 LLMC = np.array([20240520, 1], "<i4").tobytes()

@@ -16,7 +16,7 @@ from shardwire.cli.terminal import progress, say
 from shardwire_core.errors import ConfigError, CorruptDataError, DatasetChangedError, ShardwireError
 from shardwire_server.config.placement import Placement
 from shardwire_server.config.spec import spec_from_value
-from shardwire_server.formats import choose_format
+from shardwire_server.formats.choice import choose_format
 from shardwire_server.formats.format import FileSet
 from shardwire_server.storage.listing import Listing
 

@@ -18,7 +18,7 @@ from shardwire_core.lazy import lazy
 from shardwire_server.config.options import names
 from shardwire_server.config.paths import is_address
 from shardwire_server.config.spec import spec_from_value
-from shardwire_server.formats import choose_format
+from shardwire_server.formats.choice import choose_format
 from shardwire_server.formats.snapshot import take_snapshot
 from shardwire_server.storage.listing import Listing
 

@@ -3,7 +3,8 @@
 import bisect
 import contextlib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,8 @@ from shardwire_server.storage.search import Hidden, Kind, Search, Wanted, has_su
 if TYPE_CHECKING:
     from shardwire_server.storage.remote.client import StoreClient
 
+_ASKING_THREADS = 32  # enough for the logs that a table six folders deep may have
+
 
 class StoreTree:
     """The `Tree` of a store. `known` holds each object as first seen, or None if it was absent."""
@@ -31,6 +34,7 @@ class StoreTree:
     def __init__(self, trust: Trust, known: dict[str, Entry | None], hidden: Hidden) -> None:
         self._trust, self._known, self._hidden = trust, known, hidden
         self._listings: dict[str, list[Entry]] = {}
+        self._first_pages: dict[str, list[Entry]] = {}
         self._refusals: dict[str, ConfigError] = {}
         self._commits: dict[str, str] = {}
 
@@ -84,10 +88,24 @@ class StoreTree:
 
     def some_names(self, folder: str) -> list[str]:
         """Lists the first page of what is below a folder, or nothing if that is not allowed."""
-        if (entries := self._remembered(folder)) is None and kind_of(folder).lists:
-            with contextlib.suppress(AuthError):
-                entries = self.client(folder).under(folder, most_pages=1)
-        return [entry.path[len(folder) :] for entry in entries or ()]
+        if (entries := self._remembered(folder)) is None:
+            entries = self._first_page(folder)
+        return [entry.path[len(folder) :] for entry in entries]
+
+    def look_into(self, folders: Sequence[str]) -> None:
+        """Asks about many folders at once, so that `some_names` need not wait for each."""
+        if unknown := [folder for folder in folders if self._remembered(folder) is None]:
+            self.side_by_side(unknown[0], self._first_page, unknown)
+
+    def side_by_side(self, address: str, ask: Callable[[str], object], about: list[str]) -> None:
+        """Makes calls at once, each of which waits for the store of `address`."""
+        if about:
+            self.client(address)  # first, or each thread would make one
+            pool = ThreadPoolExecutor(_ASKING_THREADS, "shardwire-list")
+            try:
+                list(pool.map(ask, about))
+            finally:
+                pool.shutdown(wait=False, cancel_futures=True)
 
     def entries(self, addresses: Sequence[str]) -> list[Entry]:
         """Returns the size and version of each object, all of which must exist."""
@@ -125,6 +143,14 @@ class StoreTree:
                 self._refusals[prefix] = error
                 raise
         return entries
+
+    def _first_page(self, folder: str) -> list[Entry]:
+        if folder not in self._first_pages and kind_of(folder).lists:
+            try:
+                self._first_pages[folder] = self.client(folder).under(folder, most_pages=1)
+            except AuthError:
+                self._first_pages[folder] = []
+        return self._first_pages.get(folder, [])
 
     def _files(self, prefix: str) -> list[Entry]:
         """Lists a prefix, without the empty objects that some tools write to mark a folder."""

@@ -8,7 +8,7 @@ import pytest
 
 import shardwire
 from shardwire_server.config.spec import DatasetSpec
-from shardwire_server.formats import choose_format
+from shardwire_server.formats.choice import choose_format
 from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing
 from shardwire_server.storage.remote.store import CONNECTIONS
