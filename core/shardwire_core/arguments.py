@@ -3,10 +3,9 @@
 import operator
 import os
 import re
+import sys
 from reprlib import repr as brief
 from typing import Any
-
-import numpy as np
 
 from shardwire_core.errors import ConfigError
 
@@ -29,7 +28,9 @@ def checked_integer(name: str, value: object, least: int | None = None) -> int:
 
 
 def checked_flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool | np.bool_):
+    # `serve` starts its process before it loads NumPy.
+    numpy_bool = getattr(sys.modules.get("numpy"), "bool_", bool)
+    if not isinstance(value, bool | numpy_bool):
         raise ConfigError(f"{name} must be True or False, not {brief(value)}.")
     return bool(value)
 

@@ -41,7 +41,8 @@ class Dataset:
     def __init__(self, name: str, listing: Listing, host: Host) -> None:
         format = choose_format(listing)
         files = format.list_files(listing, host.placement)
-        paths, held = files.shards, host.placement.held(name, files.shards)
+        paths, held = files.shards, np.zeros(len(files.shards), np.bool_)
+        held[host.placement.held(name, paths)] = True
         opened = format.open(listing, files, held, host)
 
         def spread(values: NDArray[_T], elsewhere: int = 0) -> NDArray[_T]:

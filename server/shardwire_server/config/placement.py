@@ -12,10 +12,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import xxhash
 
-from shardwire_core.arrays import Mask
 from shardwire_core.errors import ConfigError
 from shardwire_server.config.paths import is_address, open_ended
 
@@ -62,12 +60,10 @@ class Placement:
                 f"list; {item} finds only this host's, and would hide a missing host."
             )
 
-    def held(self, dataset: str, paths: Sequence[str]) -> Mask:
-        held = np.zeros(len(paths), np.bool_)
-        held[place(dataset, len(paths), self.parts, self.replicas)[self.part]] = True
-        if self.present_only:
-            held &= np.array([os.path.lexists(path) for path in paths])
-        return held
+    def held(self, dataset: str, paths: Sequence[str]) -> list[int]:
+        """Returns the numbers of this server's shards, in no order."""
+        shards = place(dataset, len(paths), self.parts, self.replicas)[self.part]
+        return [at for at in shards if not self.present_only or os.path.lexists(paths[at])]
 
 
 def place(dataset: str, shards: int, servers: int, replicas: int) -> list[list[int]]:

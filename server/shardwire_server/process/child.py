@@ -10,12 +10,15 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
 from shardwire_core.errors import ShardwireError
 from shardwire_protos.methods import QUIET_GRPC
 from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.config.spec import DatasetSpec
-from shardwire_server.process.shared_state import Worker
+
+if TYPE_CHECKING:
+    from shardwire_server.process.shared_state import Worker
 
 # Longer than a server's own grace for running calls.
 _STOP_SECONDS = 15.0
@@ -30,7 +33,7 @@ class Child:
         self,
         specs: Mapping[str, DatasetSpec],
         settings: Settings,
-        worker: Worker | None = None,
+        worker: "Worker | None" = None,
     ) -> None:
         self._parent = os.getpid()
         self._arguments = pickle.dumps((self._parent, specs, settings, worker))

@@ -9,16 +9,16 @@ import time
 
 from shardwire_core.errors import ShardwireError
 from shardwire_core.progress import if_long
-from shardwire_server.config.settings import Listening
 from shardwire_server.process.imports import without_collections
 
 _PARENT_POLL_SECONDS = 0.2
 
 
 def main() -> None:
-    parent, specs, settings, worker = pickle.load(sys.stdin.buffer)
     with without_collections():
+        from shardwire_server.config.settings import Listening
         from shardwire_server.process.main import run, run_worker
+    parent, specs, settings, worker = pickle.load(sys.stdin.buffer)
     outcomes = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # so that nothing that is printed can spoil the outcome
 

@@ -10,8 +10,6 @@ import importlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-from shardwire_server.config.spec import DatasetSpec
-
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
@@ -25,12 +23,9 @@ def without_collections() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def imported_while_waiting(module: str, specs: Iterable[DatasetSpec]) -> Iterator[None]:
-    """Surrounds the opening of these datasets, and imports a module if that waits for a store.
-
-    Beside a thread that does not wait, an import would only pass the GIL back and forth.
-    """
+def imported_meanwhile(modules: Iterable[str]) -> Iterator[None]:
+    """Imports on a thread. That pays only beside a block that waits, as both need the GIL."""
     with ThreadPoolExecutor(1, "shardwire-import") as thread:
-        if any(spec.names_store for spec in specs):
+        for module in modules:
             thread.submit(importlib.import_module, module)  # whose user meets any error again
         yield

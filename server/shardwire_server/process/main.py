@@ -24,7 +24,7 @@ from shardwire_server.config.settings import Listening, Settings
 from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.format import Host
 from shardwire_server.process import ports
-from shardwire_server.process.imports import imported_while_waiting
+from shardwire_server.process.imports import imported_meanwhile
 from shardwire_server.process.shared_state import DATASETS, SharedState, Worker
 from shardwire_server.process.supervisor import supervise
 from shardwire_server.process.tuning import prepare_process
@@ -85,7 +85,8 @@ def run(
         else:
             prepare_process()
             catalog = Catalog()
-            with imported_while_waiting("shardwire_server.process.worker", specs.values()):
+            waits = any(spec.names_store for spec in specs.values())
+            with imported_meanwhile(["shardwire_server.process.worker"] if waits else []):
                 start(Reloader(partial(_open, settings), catalog.swap))
             _serve(catalog, state, settings, ready)
     abandon_additions()
