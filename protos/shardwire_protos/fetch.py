@@ -4,19 +4,18 @@ A reply is an ordinary FetchResponse, but is framed here rather than by protobuf
 the blob once more on each side. The records are gathered straight into the final message.
 """
 
-import io
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from shardwire_core.arrays import Bytes, Hashes, Ints, any_of, distinct, starts_of
-from shardwire_core.buffers import empty_bytes
+from shardwire_core.arrays import Bytes, Hashes, Ints, distinct, starts_of
 from shardwire_core.errors import ConfigError
 from shardwire_core.lazy import lazy
+from shardwire_core.native import _loops
 from shardwire_core.stopwatch import Timing
 from shardwire_protos.checksum import SEAL_BYTES, GarbledError, seal_for
 from shardwire_protos.description import Description
@@ -31,8 +30,6 @@ _MOST_MICROSECONDS = (1 << 32) - 1
 _UNTIMED = Timing()
 # What follows a reply's annex: its times and its checksum.
 END_BYTES = _TIMING.size + SEAL_BYTES
-# Enough to repay a few calls into NumPy.
-_MANY_RECORDS = 256
 
 # The unit of a hint that names records.
 RECORDS = "records"
@@ -61,14 +58,11 @@ class Request:
     contents: bytes = b""  # as on the wire, since they are nearly always just compared
 
 
-class InPlace(NamedTuple):
-    """Records where they lie in mapped files.
+class InPlace(Protocol):
+    """Sends records from where they lie in mapped files, without a copy of them all."""
 
-    Once they have been sent, `hashes` gives that of each, or raises if they were not sound.
-    """
-
-    records: list[memoryview]
-    hashes: Callable[[], list[int]]
+    def __call__(self, socket: int, head: bytes, tail: bytes, seed: int) -> int:
+        """Returns the hash of all that was sent, or raises if the records were not sound."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ class Selection:
     sizes: Ints
     copy_to: Callable[[Bytes], None]
     annex: bytes = b""
-    # Offers them without a copy, where that is safe and worth it.
+    # Offers to send them from where they lie, if they are in memory.
     in_place: Callable[[], InPlace | None] | None = None
 
     @lazy
@@ -124,19 +118,9 @@ class Packed:
         """Cuts out a run of the records."""
         if self.apart is not None:
             return self.apart[span]
-        if self._items is not None:
-            return cast(list[bytes], self._items[span].tolist())
-        file = io.BytesIO(self.buffer)  # shares the buffer, and reads 3 times faster than slices
-        first = span.indices(self.count)[0]
-        file.seek(self.start + (first and self._starts[first]))
-        return list(map(file.read, self.sizes[span].tolist()))
-
-    @lazy
-    def _items(self) -> np.ndarray | None:
-        """Many records of one size as an array, which cuts them twice as fast."""
-        if self.count < _MANY_RECORDS or not self.size or any_of(self.sizes != self.sizes[0]):
-            return None
-        return self.array().view(f"V{self.sizes[0]}")
+        first, last, _ = span.indices(self.count)
+        start = self.start + (first and int(self._starts[first]))
+        return _loops.cut(self.buffer, start, self.sizes[first:last])
 
     @lazy
     def _starts(self) -> Ints:
@@ -237,12 +221,13 @@ def pack_reply(selection: Selection, seed: int, timing: Callable[[], Timing] = T
     """Reads the selected records into a serialized FetchResponse, and then asks for its times."""
     (head, annex), size = selection.frame, selection.size
     end = len(head) + size + len(annex) + _TIMING.size
-    message, array = empty_bytes(end + SEAL_BYTES)
+    message = _loops.Blank(end + SEAL_BYTES)  # which saves a copy, and a pass of zeros
+    array = np.frombuffer(message, np.uint8)
     array.data[: len(head)] = head
     selection.copy_to(array[len(head) : len(head) + size])
     array.data[len(head) + size : end] = annex + pack_timing(timing())
     array.data[end:] = seal_for(array.data[:end], seed)
-    return message
+    return message.bytes
 
 
 def pack_timing(timing: Timing) -> bytes:
@@ -252,9 +237,10 @@ def pack_timing(timing: Timing) -> bytes:
 
 def read_selection(selection: Selection) -> Packed:
     """Reads the selected records for use in this process."""
-    buffer, array = empty_bytes(selection.size)
-    selection.copy_to(array)
-    return Packed(selection.count, selection.sizes, buffer, annex=selection.annex)
+    buffer = _loops.Blank(selection.size)
+    selection.copy_to(np.frombuffer(buffer, np.uint8))
+    sizes = selection.sizes.astype(np.int64, copy=False)
+    return Packed(selection.count, sizes, buffer.bytes, annex=selection.annex)
 
 
 def unpack_reply(message: bytes, asked: int) -> Packed:

@@ -22,9 +22,6 @@ class Kind(enum.IntEnum):
     WAIT = 3
     REPLY = 4
     DECLINED = 5
-    # A client that would take each record by itself says so, and may get a reply sealed by record.
-    REQUEST_APART = 6
-    REPLY_APART = 7
 
 
 _MAGIC = b"sw1"
@@ -70,12 +67,3 @@ def tune(connection: socket.socket, seconds: float) -> None:
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO):
         limit = struct.pack("ll", int(seconds), int(seconds % 1 * 1e6))
         connection.setsockopt(socket.SOL_SOCKET, option, limit)
-
-
-def after(buffers: list[memoryview], size: int) -> list[memoryview]:
-    """Returns what is left of `buffers` once a system call has got through `size` bytes of them."""
-    for at, buffer in enumerate(buffers):
-        if size < len(buffer):
-            return [buffer[size:], *buffers[at + 1 :]]
-        size -= len(buffer)
-    return []

@@ -21,5 +21,3 @@ MAX_RUN_UNITS = (1 << 32) - 1
 MAX_DICTIONARY_BYTES = 32 << 20
 # Holds MAX_REQUEST_INDICES indices, each in a shard of its own.
 MAX_REQUEST_BYTES = 8 << 20
-# Buffers in one system call: IOV_MAX.
-MOST_VECTORS = 1024

@@ -10,7 +10,7 @@ from shardwire_protos.v1 import shardwire_pb2 as pb
 from support.waiting import eventually
 from support.wire import Wire
 
-HELLO, REQUEST, WAIT, REPLY, DECLINED, REQUEST_APART, REPLY_APART = range(1, 8)
+HELLO, REQUEST, WAIT, REPLY, DECLINED = range(1, 6)
 
 
 def lane_is_on():

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import xxhash
 
 import shardwire
 from shardwire.transport.lane import connection as lane_socket
@@ -22,9 +21,7 @@ from support.lanes import (
     DECLINED,
     HELLO,
     REPLY,
-    REPLY_APART,
     REQUEST,
-    REQUEST_APART,
     WAIT,
     dial,
     frame,
@@ -71,13 +68,6 @@ def first_kind(connection):
     return next(kind for kind in iter(lambda: connection.recv(16)[3], None) if kind != WAIT)
 
 
-def hash_of(record):
-    running = 0
-    for start in range(0, len(record), 65_536):
-        running = xxhash.xxh3_64_intdigest(record[start : start + 65_536], running)
-    return running.to_bytes(8, "little")
-
-
 def warmed(source):
     """Records are sent from the file's own pages only once reads have stopped reaching the disk."""
     for _ in range(40):
@@ -97,18 +87,17 @@ def test_a_client_written_from_the_docs_gets_the_same_reply_as_over_grpc(server,
         assert reply.server_microseconds > 0 and other.server_microseconds > 0
 
 
-def test_large_records_are_sealed_by_their_hashes_which_no_other_record_borrows(large):
+def test_records_that_are_sent_in_place_have_the_same_checksum(large):
     warmed(shardwire.connect(large.endpoint))
     with admitted(large.endpoint) as connection:
         for indices in ([5, 9], [9, 6, 5], range(120)):
             request = request_for(large.endpoint, "a", [(0, at) for at in indices])
-            connection.sendall(frame(REQUEST_APART, request))
+            connection.sendall(frame(REQUEST, request))
             kind, body = receive(connection)
             data = b"".join(LARGE[at] for at in indices)
-            hashes = b"".join(hash_of(LARGE[at]) for at in indices)
             reply = pb.FetchResponse.FromString(body)
-            assert (kind, reply.data) == (REPLY_APART, data)
-            assert reply.checksum == checksum_of(body.replace(data, hashes), request)
+            assert (kind, reply.data) == (REPLY, data)
+            assert reply.checksum == checksum_of(body, request)
 
 
 def test_records_of_any_size_arrive_whole_in_any_mix(tmp_path):
@@ -196,7 +185,8 @@ def test_a_bad_request_is_declined_and_a_bad_frame_ends_the_connection(server):
 def test_clients_that_do_not_read_hold_no_more_than_the_memory_and_are_dropped(tmp_path):
     records = make_records(16_000, smallest=1000, largest=1000)
     impatient = "from shardwire_server.serving import memory\nmemory._SENDING_SECONDS = -9\n"
-    code = impatient + "SETTINGS = {'memory': 64 << 20}" + SERVE
+    cold = "from shardwire_server.storage.local import readahead\nreadahead.Readahead.cold = True\n"
+    code = impatient + cold + "SETTINGS = {'memory': 64 << 20}" + SERVE
     paths = write_shards(tmp_path / "t.bag", records)
     with running(code, paths) as (_, endpoint), contextlib.ExitStack() as stack:
         request = request_for(endpoint, "t", [(0, at) for at in range(16_000)])
@@ -236,7 +226,7 @@ def test_replies_that_nobody_reads_do_not_block_the_queue(large):
         assert [first_kind(connection) for connection in connections] == [REPLY] * 20
 
 
-@pytest.mark.parametrize("record_bytes", [4096, 65_536], ids=["whole", "apart"])
+@pytest.mark.parametrize("record_bytes", [1024, 65_536], ids=["whole", "apart"])
 def test_the_last_bytes_of_any_reply_wake_its_reader(tmp_path, monkeypatch, record_bytes):
     monkeypatch.setattr(lane_socket, "silence_allowed", lambda _: 3600)  # or it hides a missed one
     count = (5 << 20) // record_bytes
@@ -302,14 +292,12 @@ def test_records_that_change_in_the_middle_of_a_reply_get_no_checksum(tmp_path):
         warmed(shardwire.connect(server.endpoint))
         with admitted(server.endpoint) as connection:
             connection.sendall(
-                frame(
-                    REQUEST_APART, request_for(server.endpoint, "a", [(0, at) for at in range(120)])
-                )
+                frame(REQUEST, request_for(server.endpoint, "a", [(0, at) for at in range(120)]))
             )
             size = int.from_bytes(connection.recv(16)[4:8], "little")  # more than a socket holds
             with open(paths, "r+b") as file:
                 file.write(b"other")
-            assert sum(map(len, iter(lambda: connection.recv(1 << 20), b""))) == size - 19
+            assert sum(map(len, iter(lambda: connection.recv(1 << 20), b""))) == size - 9
 
 
 def test_a_flipped_bit_in_a_record_of_its_own_is_noticed(large):

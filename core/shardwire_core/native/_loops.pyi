@@ -96,6 +96,8 @@ def inotify_watch(descriptor: int, path: bytes, events: int, /) -> int:
     """Returns the number of the watch, or -1."""
 
 def unread_bytes(descriptor: int, /) -> int: ...
-def is_on_fuse(descriptor: int, /) -> bool: ...
+def is_on_fuse(descriptor: int, /) -> bool:
+    """Is always False off Linux."""
+
 def tune_malloc(mmap_threshold: int, trim_threshold: int, arenas: int, /) -> None:
     """Calls `mallopt`, where the C library is glibc."""

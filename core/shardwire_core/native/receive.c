@@ -30,8 +30,10 @@ static double now(void) {
 }
 
 static void wake_at(Receiving *receiving, int size) {
-    if (size == receiving->wake_bytes) return;
-    setsockopt(receiving->socket, SOL_SOCKET, SO_RCVLOWAT, &size, sizeof size);
+#ifdef __linux__ /* elsewhere the socket's buffer does not grow to hold that much */
+    if (size != receiving->wake_bytes)
+        setsockopt(receiving->socket, SOL_SOCKET, SO_RCVLOWAT, &size, sizeof size);
+#endif
     receiving->wake_bytes = size;
 }
 

@@ -10,8 +10,6 @@
 #include <sys/inotify.h>
 #include <sys/vfs.h>
 #define FUSE_MAGIC 0x65735546
-#else
-#include <sys/mount.h>
 #endif
 #ifdef __GLIBC__
 #include <malloc.h>
@@ -58,17 +56,16 @@ static PyObject *unread_bytes(PyObject *Py_UNUSED(module), PyObject *arguments) 
 }
 
 static PyObject *is_on_fuse(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    int descriptor, failed;
-    struct statfs status;
+    int descriptor;
+    bool on_fuse = false;
     if (!PyArg_ParseTuple(arguments, "i", &descriptor)) return NULL;
-    Py_BEGIN_ALLOW_THREADS
-    failed = fstatfs(descriptor, &status);
-    Py_END_ALLOW_THREADS
 #ifdef __linux__
-    return PyBool_FromLong(!failed && status.f_type == FUSE_MAGIC);
-#else
-    return PyBool_FromLong(!failed && strstr(status.f_fstypename, "fuse"));
+    struct statfs status;
+    Py_BEGIN_ALLOW_THREADS
+    on_fuse = !fstatfs(descriptor, &status) && status.f_type == FUSE_MAGIC;
+    Py_END_ALLOW_THREADS
 #endif
+    return PyBool_FromLong(on_fuse);
 }
 
 static PyObject *tune_malloc(PyObject *Py_UNUSED(module), PyObject *arguments) {

@@ -5,7 +5,9 @@ It shares the memory limits of gRPC's calls, but never queues for memory: it dec
 
 import contextlib
 import logging
+import select
 import socket
+import sys
 import threading
 import time
 
@@ -13,18 +15,16 @@ from shardwire_core import counters
 from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_protos import lane
 from shardwire_protos.checksum import GarbledError, sealed, seed_for
-from shardwire_protos.limits import MOST_VECTORS
 from shardwire_server.catalog.datasets import Catalog
 from shardwire_server.lane.send_queue import SendQueue
-from shardwire_server.serving.fetch import Fetch
+from shardwire_server.serving.fetch import SEND_BUFFER_BYTES, Fetch
 from shardwire_server.serving.reads import LOADING_SECONDS, STUCK_SECONDS, Reads, request_cost
 
 # The kernel takes only this much that it cannot send yet, so that it stays in the CPU's cache.
 _UNSENT_BYTES = 256 << 10
-_TCP_NOTSENT_LOWAT = 25  # conda's builds of Python have no name for it
+_TCP_NOTSENT_LOWAT = 25 if sys.platform == "linux" else 0x201  # conda's Python has no name for it
 
 _HELLO, _WAIT, _DECLINED = map(lane.header, (lane.Kind.HELLO, lane.Kind.WAIT, lane.Kind.DECLINED))
-_REQUESTS = (lane.Kind.REQUEST, lane.Kind.REQUEST_APART)
 _log = logging.getLogger(__name__)
 
 
@@ -46,10 +46,10 @@ class Connection:
             self._socket.sendall(_HELLO)
             while not self._finishing:
                 kind, size, _ = lane.read_header(self._receive(lane.HEADER_BYTES))
-                if kind not in _REQUESTS or size > lane.MAX_REQUEST_BYTES:
+                if kind != lane.Kind.REQUEST or size > lane.MAX_REQUEST_BYTES:
                     break
                 self.busy = True
-                self._answer(size, apart=kind == lane.Kind.REQUEST_APART)
+                self._answer(size)
                 self.busy = False
         except (OSError, GarbledError, ShardwireError) as error:
             _log.debug("The connection %s has ended: %s", self._peer, error)
@@ -66,8 +66,9 @@ class Connection:
             seconds = time.monotonic() - self._reading_since
             if seconds > (self._waits + 1) * LOADING_SECONDS:
                 self._waits += 1
-                stuck = seconds > STUCK_SECONDS
-                if stuck or self._socket.send(_WAIT, socket.MSG_DONTWAIT) < len(_WAIT):
+                if seconds > STUCK_SECONDS or (
+                    self._has_room() and self._socket.send(_WAIT, socket.MSG_DONTWAIT) < len(_WAIT)
+                ):
                     self._socket.shutdown(socket.SHUT_RDWR)
 
     def finish(self) -> None:
@@ -76,7 +77,7 @@ class Connection:
         with self._lock, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RD)
 
-    def _answer(self, size: int, apart: bool) -> None:
+    def _answer(self, size: int) -> None:
         started, requests = time.monotonic(), self._reads.requests
         if not (hold := requests.budget.take(self._peer, request_cost(size))):
             while size:
@@ -86,7 +87,7 @@ class Connection:
         try:
             message = self._receive(size)
             self._waits, self._reading_since = 0, started
-            if self._fetch(message, apart, started):
+            if self._fetch(message, started):
                 counters.add_call("Fetch", time.monotonic() - started)
             else:
                 self._stop_waiting()
@@ -95,36 +96,40 @@ class Connection:
         finally:
             requests.release_from_thread(hold)
 
-    def _fetch(self, message: bytes, apart: bool, arrived: float) -> bool:
+    def _fetch(self, message: bytes, arrived: float) -> bool:
         """Returns False if nothing was sent. gRPC then meets the same obstacle, and handles it."""
         replies = self._reads.replies
         with contextlib.ExitStack() as stack:
             try:
                 fetch = Fetch(self._catalog, message, arrived, direct=True)
                 stack.enter_context(self._queue.slot(fetch.dataset.likely_size(fetch.request)))
-                memory = self._select(fetch, apart)
+                memory = self._select(fetch)
                 if replies.budget.oversized(memory):  # these go one at a time, so they must queue
                     return False
                 if not (hold := replies.budget.take(self._peer, memory)):
                     return False
                 stack.callback(replies.release_from_thread, hold)
-                body = fetch.read_in_place() if fetch.in_place else [memoryview(fetch.read())]
+                body = None if fetch.in_place else fetch.read()
             except Exception:
                 return False
             self._stop_waiting()
-            if memory >= fetch.selection.size:  # or dropping its client would free next to nothing
-                replies.budget.send(hold, self._peer, memory, time.monotonic(), copies=1)
-            kind = lane.Kind.REPLY_APART if fetch.in_place else lane.Kind.REPLY
-            self._send([memoryview(lane.header(kind, *fetch.sizes())), *body])
-            if fetch.in_place:  # hashed last, while the client is already busy with the records
-                self._socket.sendall(fetch.seal_in_place())
+            size, head_size = fetch.sizes()
+            # Dropping a client that holds little more than the buffer would free next to nothing.
+            if body or memory > 2 * SEND_BUFFER_BYTES:
+                replies.budget.send(hold, self._peer, size, time.monotonic(), cost=memory)
+            header = lane.header(lane.Kind.REPLY, size, head_size)
+            if body:
+                self._send(header, body)
+            else:
+                self._socket.sendall(header)
+                self._socket.sendall(fetch.send_in_place(self._socket.fileno()))
             return True
 
-    def _select(self, fetch: Fetch, apart: bool) -> int:
+    def _select(self, fetch: Fetch) -> int:
         if not self._reads.lane_selects.acquire(timeout=LOADING_SECONDS):
             raise UnavailableError("Too many reads are under way.")
         try:
-            return fetch.select(apart)
+            return fetch.select()
         finally:
             self._reads.lane_selects.release()
 
@@ -132,10 +137,17 @@ class Connection:
         with self._lock:
             self._reading_since = None
 
-    def _send(self, buffers: list[memoryview]) -> None:
-        left = sum(map(len, buffers))
-        while left := left - (sent := self._socket.sendmsg(buffers[:MOST_VECTORS])):
-            buffers = lane.after(buffers, sent)
+    def _has_room(self) -> bool:
+        """Says whether a send would return at once. macOS ignores MSG_DONTWAIT."""
+        poll = select.poll()
+        poll.register(self._socket, select.POLLOUT)
+        return bool(poll.poll(0))
+
+    def _send(self, header: bytes, body: bytes) -> None:
+        sent = self._socket.sendmsg([header, body])
+        for rest in header[sent:], memoryview(body)[max(0, sent - len(header)) :]:
+            if rest:
+                self._socket.sendall(rest)
 
     def _receive(self, size: int) -> bytes:
         data = self._socket.recv(size, socket.MSG_WAITALL)

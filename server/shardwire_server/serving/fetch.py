@@ -6,7 +6,7 @@ in how they wait: gRPC queues for memory and reports errors, and the lane leaves
 
 from shardwire_core import counters
 from shardwire_core.stopwatch import Stopwatch, Timing
-from shardwire_protos.checksum import seal_by_record, seed_for
+from shardwire_protos.checksum import seal_of, seed_for
 from shardwire_protos.fetch import (
     END_BYTES,
     InPlace,
@@ -17,17 +17,17 @@ from shardwire_protos.fetch import (
 )
 from shardwire_server.catalog.datasets import Catalog
 
-# For smaller records one vectorised copy is cheaper than a buffer for each.
-_IN_PLACE_BYTES = 16 << 10
-# The memory that stands for a record which is sent in place.
-_VIEW_BYTES = 256
+# The extension sends through a buffer of this size, so a smaller reply gains nothing by it.
+SEND_BUFFER_BYTES = 256 << 10
+# The memory that stands for a record which is sent in place: a few numbers.
+_RANGE_BYTES = 64
 
 
 class Fetch:
     """One request, which `arrived` at that `time.monotonic()`. `direct`: by the lane."""
 
     selection: Selection
-    # Set if the records are sent from the file's pages, with `read_in_place` instead of `read`.
+    # Set if the records are sent from the file's pages, with `send_in_place` instead of `read`.
     in_place: InPlace | None = None
 
     def __init__(
@@ -38,17 +38,14 @@ class Fetch:
         self.dataset = catalog.find_again(self.request.dataset)
         self._seed, self._direct = seed_for(message), direct
 
-    def select(self, apart: bool = False) -> int:
-        """Finds the records, and returns the memory that the reply takes. May wait for the disk.
-
-        With `apart`, the client takes a reply that is sealed by record.
-        """
+    def select(self) -> int:
+        """Finds the records, and returns the memory that the reply takes. May wait for the disk."""
         with self._stopwatch:
             selection = self.selection = self.dataset.select(self.request)
-            if apart and selection.in_place and selection.size >= _IN_PLACE_BYTES * selection.count:
+            if self._direct and selection.in_place and selection.size > SEND_BUFFER_BYTES:
                 self.in_place = selection.in_place()
-        records = selection.count * _VIEW_BYTES if self.in_place else selection.size
-        return sum(map(len, selection.frame)) + records
+        ranges = SEND_BUFFER_BYTES + selection.count * _RANGE_BYTES
+        return sum(map(len, selection.frame)) + (ranges if self.in_place else selection.size)
 
     def sizes(self) -> tuple[int, int]:
         """Returns the size of the whole reply, and that of its fields before the records."""
@@ -60,18 +57,11 @@ class Fetch:
         with self._stopwatch:
             return pack_reply(self.selection, self._seed, self._ready)
 
-    def read_in_place(self) -> list[memoryview]:
-        """Returns the reply up to the end of its records. Send `seal_in_place` after it."""
-        assert self.in_place
-        self._timing = self._ready()
-        return [memoryview(self.selection.frame[0]), *self.in_place.records]
-
-    def seal_in_place(self) -> bytes:
-        """Returns the rest of the reply, or raises if a file changed while its pages were sent."""
+    def send_in_place(self, socket: int) -> bytes:
+        """Sends the reply but for its seal, which it returns unless a file has changed."""
         assert self.in_place
         head, annex = self.selection.frame
-        tail = annex + pack_timing(self._timing)
-        return tail + seal_by_record(head, self.in_place.hashes(), tail, self._seed)
+        return seal_of(self.in_place(socket, head, annex + pack_timing(self._ready()), self._seed))
 
     def _ready(self) -> Timing:
         """Counts the records, which are about to be sent, and returns how long they took."""

@@ -69,11 +69,14 @@ class MemoryBudget:
             self._count(hold, 1)
             return hold
 
-    def send(self, hold: Hold, peer: str, size: int, now: float, copies: int = COPIES) -> None:
-        """Notes a reply's true size, and who is to read it: not always who asked for it first."""
+    def send(self, hold: Hold, peer: str, size: int, now: float, cost: int = 0) -> None:
+        """Notes a reply's true size, and who is to read it: not always who asked for it first.
+
+        `cost` is the memory that it takes meanwhile, if that is not what gRPC's replies take.
+        """
         with self._lock:
             self._count(hold, -1)
-            hold.peer, hold.cost, hold.sending_since = peer, max(1, copies * size), now
+            hold.peer, hold.cost, hold.sending_since = peer, cost or max(1, COPIES * size), now
             hold.unread = size
             self._count(hold, 1)
 

@@ -55,7 +55,7 @@ class Files(Protocol):
         """Copies many ranges, which lie within their files, back to back into `out`."""
 
     def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
-        """Returns the ranges without a copy, if they lie in memory and may be touched there."""
+        """Offers to send the ranges from where they lie, if that is in memory."""
 
     def check_unchanged(self, files: Ints) -> None:
         """Raises DatasetChangedError unless all that was gathered so far is the data opened."""

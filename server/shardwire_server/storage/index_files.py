@@ -34,11 +34,11 @@ def with_checks(numbers: Ints, seed: int, first: int) -> bytes:
 class LockedFiles(LocalFiles):
     """Files that the cache does not evict for as long as they are open."""
 
-    def _hold(self, file: int, descriptor: int) -> None:
+    def _hold(self, file: int, descriptor: int, mapped: bool) -> None:
         with contextlib.suppress(OSError):  # where there are no locks, nothing is evicted
             fcntl.flock(descriptor, fcntl.LOCK_SH)  # which lasts as long as the mapping
-        if not self._mappings.usable[file]:
-            super()._hold(file, descriptor)
+        if not mapped:
+            super()._hold(file, descriptor, mapped)
 
 
 class IndexFiles:

@@ -199,7 +199,7 @@ def test_a_swap_of_equal_size_and_time_never_gives_the_new_bytes(
 def test_a_new_inode_on_fuse_is_no_change(tmp_path, monkeypatch, mapped, most_handles):
     summary, inodes = local._summary, itertools.count()
     monkeypatch.setattr(local, "_summary", lambda status: (next(inodes), *summary(status)[1:]))
-    monkeypatch.setattr(handles, "_is_on_fuse", lambda descriptor: True)
+    monkeypatch.setattr(handles._loops, "is_on_fuse", lambda descriptor: True)
     monkeypatch.setattr(handles, "_MOST_HANDLES", most_handles)
     (tmp_path / "a").write_bytes(b"old")
     files = LocalFiles([str(tmp_path / "a")], mapped)
@@ -215,7 +215,8 @@ from server.storage.test_changing_files import LocalFiles, first_bytes
 resource.setrlimit(resource.RLIMIT_NOFILE, (64, {hard}))
 files = LocalFiles([{str(tmp_path / "a")!r}] * 300)
 own = [os.dup(1) for _ in range(32)]
-print(len(files._handles.held), first_bytes(files), resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+print((files._handles.held >= 0).sum(), first_bytes(files), end=" ")
+print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
 del files
 print(len(os.listdir("/proc/self/fd")) < 48)
 """

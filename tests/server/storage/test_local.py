@@ -1,21 +1,17 @@
-"""Each of the three ways to gather ranges, against slices."""
+"""Both ways to gather ranges, against slices."""
 
+import mmap
 import random
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardwire_server.storage.local import files as local
-from shardwire_server.storage.local import gather, mapping
+from shardwire_server.storage.local import mapping, readahead
 from shardwire_server.storage.local.files import LocalFiles
-from support.programs import run_python
 
 CONTENTS = [random.Random(size).randbytes(size) for size in (0, 1, 4096, 70_001)]
 MARGIN = 64
@@ -52,40 +48,29 @@ def check_gather(files):
     check()
 
 
-def check_numpy_gather():
-    mapping.install_guard()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(gather, "_gather_in_numpy", wraps=gather._gather_in_numpy) as spy,
-    ):
-        files = LocalFiles(write_files(folder))
-        check_gather(files)
-        for size, first in ((1, 0), (7, 1), (100, 1), (1000, 1)):  # up to the file's last byte
-            starts = first + size * np.random.default_rng(0).integers(0, 70_000 // size, 600)
-            out = np.empty(600 * size, np.uint8)
-            assert gather._gather_on_grid(files._mappings.addresses[3] + starts, size, out)
-            assert out.tobytes() == b"".join(CONTENTS[3][at : at + size] for at in starts)
-    print(spy.call_count)
-
-
-def test_numpy_gathers_any_ranges():
-    calls = run_python("from server.storage.test_local import *; check_numpy_gather()")
-    assert int(calls) >= 10
-
-
-def test_the_kernel_gathers_any_ranges(tmp_path, monkeypatch):
+def test_mappings_gather_any_ranges(tmp_path, monkeypatch):
     monkeypatch.delattr(LocalFiles, "_gather_by_reading")
-    assert not mapping.guarded()
     check_gather(LocalFiles(write_files(tmp_path)))
 
 
-@pytest.mark.parametrize("lacking", ["mappings", "the system call"])
-def test_plain_reads_gather_any_ranges(tmp_path, monkeypatch, lacking):
-    if lacking == "mappings":
-        monkeypatch.setattr(mapping, "_most_mappings", lambda: 0)
-    else:
-        monkeypatch.setattr(local, "gather", lambda *arguments: False)
+def test_plain_reads_gather_any_ranges(tmp_path, monkeypatch):
+    monkeypatch.setattr(mapping, "_most_mappings", lambda: 0)
     check_gather(LocalFiles(write_files(tmp_path)))
+
+
+_OFFSETS = st.integers(0, 1 << 20) | st.sampled_from([0, mmap.PAGESIZE])
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.integers(-1, 2), _OFFSETS, _OFFSETS), max_size=8))
+def test_exactly_the_pages_of_the_ranges_are_announced_each_once(ranges):
+    def pages(place, start, size):
+        numbers = range(start // mmap.PAGESIZE, -(-(start + size) // mmap.PAGESIZE))
+        return [(place, page) for page in numbers if size and place != mapping.SKIPPED]
+
+    announced = np.array(readahead.pages_of(*np.array(ranges, np.int64).reshape(-1, 3).T)).T
+    wanted = {page for each in ranges for page in pages(*each)}
+    assert [page for each in announced.tolist() for page in pages(*each)] == sorted(wanted)
 
 
 def test_files_are_unmapped_when_they_are_dropped(tmp_path):

@@ -151,7 +151,7 @@ def test_with_every_slot_taken_only_a_needed_piece_replaces_another(tmp_path, mo
 
 
 def test_without_inotify_every_read_is_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr(watch.quick_libc, "inotify_init1", lambda _: -1)
+    monkeypatch.setattr(watch._loops, "inotify_open", lambda: os.open("", os.O_RDONLY))
     cached = cached_in(tmp_path)
     keep(cached, [(0, PIECE)])
     assert from_disk(cached, 0, 10)

@@ -1,7 +1,7 @@
 """One connection to a server's direct lane: a request at a time, in blocking calls.
 
-A reply takes few system calls however many records it has, since after each this thread must
-win the GIL back from the trainer. Large records are received straight into their own `bytes`.
+A reply takes few calls however many records it has, since after each this thread must win the GIL
+back from the trainer. Large records are received straight into their own `bytes`.
 """
 
 import errno
@@ -10,34 +10,31 @@ import socket
 import time
 import weakref
 
+import numpy as np
+
 from shardwire.transport.call import Call, NoAnswerError
-from shardwire_core.buffers import many_empty_bytes
+from shardwire_core.arrays import Ints
+from shardwire_core.native import _loops
 from shardwire_protos import lane
-from shardwire_protos.checksum import (
-    SEAL_BYTES,
-    GarbledError,
-    check_seal,
-    record_hash,
-    seal_by_record,
-    seed_for,
-)
+from shardwire_protos.checksum import SEAL_BYTES, GarbledError, check_digest, check_seal, seed_for
 from shardwire_protos.fetch import (
     STILL_LOADING,
     Packed,
     read_selection,
     unpack_head,
+    unpack_reply,
     unpack_tail,
 )
-from shardwire_protos.limits import MAX_REPLY_BYTES, MOST_VECTORS
+from shardwire_protos.limits import MAX_REPLY_BYTES
 
 # A server that is reading says so every second. This is as long as gRPC's pings take to notice.
 SILENT_SECONDS = 5.0
 _DIAL_SECONDS = 3.0
-# Of large records, what is received at once and then hashed while it is in the CPU's cache.
-_PORTION_BYTES = 1 << 20
-# In the middle of a reply the kernel wakes this thread only once this much has arrived. Waking it
-# for each packet costs both sides a seventh of their time.
-_WAKE_BYTES = 1 << 20
+# A reply up to this size is hashed once it is here. For more, xxhash would let go of the GIL.
+_SMALL_BYTES = 64 << 10
+# From this mean size on, records arrive in their own `bytes`. Smaller ones are cut out later.
+_APART_BYTES = 2 << 10
+_SIZE_BYTES = 4  # of each record, in a reply's head
 
 _open: "weakref.WeakSet[LaneSocket]" = weakref.WeakSet()
 
@@ -55,7 +52,7 @@ class LaneSocket:
         self.close = weakref.finalize(self, self._socket.close)
         self.close.atexit = False  # threads may still be in a call
         _open.add(self)
-        self._wake_bytes, self._silence = 1, SILENT_SECONDS
+        self._silence = SILENT_SECONDS
         self.used_at = self._deadline = time.monotonic() + _DIAL_SECONDS
         try:
             self._socket.settimeout(_DIAL_SECONDS)
@@ -70,19 +67,18 @@ class LaneSocket:
 
     def fetch(self, call: Call) -> Packed | None:
         """Sends one request and returns its reply, or None if the server declines."""
-        request, asked, timeout, apart, keep_waiting = call
+        request, timeout = call.message, call.timeout
         self._deadline = time.monotonic() + timeout
         try:
             if (silence := silence_allowed(timeout)) != self._silence:
                 lane.tune(self._socket, silence)
                 self._silence = silence
-            asking = lane.Kind.REQUEST_APART if apart else lane.Kind.REQUEST
-            self._socket.sendall(lane.header(asking, len(request)) + request)
+            self._socket.sendall(lane.header(lane.Kind.REQUEST, len(request)) + request)
             while True:
                 kind, size, head_size = lane.read_header(self._receive(lane.HEADER_BYTES))
                 if kind != lane.Kind.WAIT:
                     break
-                if not keep_waiting():
+                if not call.keep_waiting():
                     return read_selection(STILL_LOADING)
                 self._deadline = time.monotonic() + timeout
             if size > MAX_REPLY_BYTES:
@@ -91,11 +87,9 @@ class LaneSocket:
                 if size:  # the request may have made no sense because it was damaged
                     check_seal(self._receive(size), seed_for(request))
                 return None
-            if apart and kind == lane.Kind.REPLY_APART:
-                return self._receive_apart(size, head_size, asked, seed_for(request))
             if kind != lane.Kind.REPLY:
                 raise GarbledError("its reply is of an unknown kind")
-            if not (packed := call.unpack(self._receive(size))).count:
+            if not (packed := self._receive_reply(call, size, head_size)).count:
                 raise GarbledError("its reply has no record")
             return packed
         except BlockingIOError:  # how the kernel's time limit shows
@@ -107,55 +101,39 @@ class LaneSocket:
         """Makes the error for silence. A TimeoutError could also be a user's signal handler's."""
         return NoAnswerError(f"no answer in {self._silence:.3g} s")
 
-    def _receive_apart(self, size: int, head_size: int, asked: int, seed: int) -> Packed:
+    def _receive_reply(self, call: Call, size: int, head_size: int) -> Packed:
+        if size <= _SMALL_BYTES:
+            return call.unpack(self._receive(size))
+        if not call.apart or size * _SIZE_BYTES < head_size * _APART_BYTES:
+            [reply] = self._receive_sealed(call, b"", np.array([size]))
+            return unpack_reply(reply, call.asked)
         head = self._receive(head_size)
-        count, sizes, start, data_size = unpack_head(head, asked)
-        if not count or start != head_size or start + data_size + SEAL_BYTES > size:
+        count, sizes, start, data_size = unpack_head(head, call.asked)
+        if start != head_size or start + data_size + SEAL_BYTES > size:
             raise GarbledError("the parts of its reply do not add up")
-        made, views = many_empty_bytes([*sizes.tolist(), size - start - data_size])
-        tail, hashes = made[-1], list[int]()
-        step = max(1, _PORTION_BYTES * count // size)
-        following = size - start
-        for at in range(0, count, step):
-            portion = views[at : min(at + step, count)]
-            wanted = portion if at + step < count else views[at:]
-            following -= sum(map(len, wanted))
-            self._receive_into(wanted, following)
-            hashes += map(record_hash, portion)
-        if seal_by_record(head, hashes, tail[:-SEAL_BYTES], seed) != tail[-SEAL_BYTES:]:
-            raise GarbledError("its reply does not match the checksum")
-        annex, timing = unpack_tail(tail)
-        return Packed(count, sizes, b"", annex=annex, apart=made[:-1], timing=timing)
+        records = self._receive_sealed(call, head, np.append(sizes, size - start - data_size))
+        annex, timing = unpack_tail(records.pop())
+        return Packed(count, sizes, b"", annex=annex, apart=records, timing=timing)
+
+    def _receive_sealed(self, call: Call, head: bytes, sizes: Ints) -> list[bytes]:
+        """Receives the rest of a reply in pieces of these sizes, and checks its seal."""
+        seed, seconds = seed_for(call.message), self._deadline - time.monotonic()
+        pieces, digest = _loops.receive(
+            self._socket.fileno(), sizes, head, SEAL_BYTES, seed, seconds
+        )
+        check_digest(pieces[-1], digest)
+        return pieces
 
     def _receive(self, size: int) -> bytes:
-        quietly = size > 2 * _WAKE_BYTES
-        data = b"" if quietly else self._socket.recv(size, socket.MSG_WAITALL)
-        if len(data) == size:
-            return data
-        [whole], [view] = many_empty_bytes([size])
-        if quietly:
-            self._receive_into([view[:-_WAKE_BYTES]], following=_WAKE_BYTES)
-            self._receive_into([view[-_WAKE_BYTES:]])
-        else:  # a signal or a slow link has cut the call short
-            view[: len(data)] = data
-            self._receive_into([view[len(data) :]])
-        return whole
-
-    def _receive_into(self, views: list[memoryview], following: int = 0) -> None:
-        """Fills the views. `following` more bytes must be due, or the last would not wake us."""
-        wake_bytes = max(1, min(_WAKE_BYTES, following))
-        if wake_bytes != self._wake_bytes:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_bytes)
-            self._wake_bytes = wake_bytes
-        left = sum(map(len, views))
-        while left:
-            if time.monotonic() > self._deadline:
+        pieces: list[bytes] = []
+        while size:  # a signal or a slow link may cut a call short
+            if pieces and time.monotonic() > self._deadline:
                 raise self._silent()
-            size = self._socket.recvmsg_into(views[:MOST_VECTORS], 0, socket.MSG_WAITALL)[0]
-            if not size and any(views[:MOST_VECTORS]):
+            if not (piece := self._socket.recv(size, socket.MSG_WAITALL)):
                 raise ConnectionError(errno.ECONNRESET, "the connection was closed")
-            if left := left - size:
-                views = lane.after(views, size)
+            pieces.append(piece)
+            size -= len(piece)
+        return b"".join(pieces)
 
 
 def _close_inherited() -> None:

@@ -5,8 +5,6 @@ changes. Its time of last access is its time of last use, by which entries are e
 """
 
 import contextlib
-import ctypes
-import errno
 import logging
 import os
 from collections.abc import Sequence
@@ -15,19 +13,16 @@ from typing import Self, TypeAlias
 import numpy as np
 import xxhash
 
+from shardwire_core.native import _loops
+
 PAGE_BYTES = 16 << 10
 _NUMBER_BYTES = 8  # of a checksum, and of the label
 _READ_ONLY = 0o400
-_AT_FDCWD, _UTIME_NOW, _UTIME_OMIT = -100, (1 << 30) - 1, (1 << 30) - 2
-_ACCESSED_NOW = (ctypes.c_long * 4)(0, _UTIME_NOW, 0, _UTIME_OMIT)
-_ACCESSED_NEVER = (ctypes.c_long * 4)(0, 0, 0, _UTIME_OMIT)
 
 # Where to copy from which offset.
 Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
 
 _log = logging.getLogger(__name__)
-# Its calls keep the GIL, which would take longer to get back than they take.
-quick_libc = ctypes.PyDLL(None, use_errno=True)
 
 
 class OpenEntry:
@@ -134,13 +129,17 @@ def write_entry(path: str, partial: str, data: memoryview, trailer: bytes) -> No
 
 def mark_used(path: str) -> bool:
     """Sets the time of access alone, which `os.utime` cannot do. False if there is no such file."""
-    marked = quick_libc.utimensat(_AT_FDCWD, os.fsencode(path), _ACCESSED_NOW, 0) == 0
-    return marked or ctypes.get_errno() != errno.ENOENT  # it may be another user's
+    try:
+        _loops.set_access_time(os.fsencode(path), True)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)  # it may be another user's
+    return True
 
 
 def mark_spent(path: str) -> None:
     """Makes an entry the first to be evicted."""
-    quick_libc.utimensat(_AT_FDCWD, os.fsencode(path), _ACCESSED_NEVER, 0)
+    with contextlib.suppress(OSError):
+        _loops.set_access_time(os.fsencode(path), False)
 
 
 def state_of(file: str | int) -> tuple[int, int, int] | None:

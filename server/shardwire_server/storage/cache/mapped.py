@@ -34,14 +34,13 @@ _log = logging.getLogger(__name__)
 class Slot(NamedTuple):
     number: int
     generation: int
-    address: int
 
 
 class MappedEntries:
     """One process's mapped entries of a folder. It is safe to call from any thread."""
 
     def __init__(self) -> None:
-        self._mappings = Mappings(_SLOTS)
+        self.mappings = Mappings(_SLOTS)  # a slot's number is its place
         self._generations = np.zeros(_SLOTS, np.int64)
         # When each entry was last used, and when its file last said so. 0 is a free slot.
         self._used, self._marked = np.zeros((2, _SLOTS))
@@ -81,15 +80,15 @@ class MappedEntries:
         with self._lock:
             if self._generations[number] != generation:
                 return None
-            if data is None or not self._mappings.lay(number, SLOT_BYTES, entry.descriptor):
+            if data is None or not self.mappings.lay(number, SLOT_BYTES, entry.descriptor):
                 self._drop(number)
                 return None
-            return Slot(number, generation, int(self._mappings.addresses[number])), data
+            return Slot(number, generation), data
 
     def current(self, slots: Ints, generations: Ints) -> Mask:
         """Tells which slots still hold their entries, as far as is known without asking."""
         same: Mask = self._generations[slots] == generations
-        return same & self._mappings.usable[slots]
+        return same
 
     def sound(self, slots: Ints, generations: Ints) -> Mask:
         """Tells which slots have held their entries unchanged until now, and counts that as use."""
@@ -139,4 +138,4 @@ class MappedEntries:
             del self._slots[os.path.basename(held[0])]
             self._generations[number] += 1
             self._used[number] = self._marked[number] = 0
-            self._mappings.clear(number)
+            self.mappings.clear(number)

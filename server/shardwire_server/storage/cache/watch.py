@@ -5,13 +5,12 @@ record. An entry is read-only, so a change of its mode comes before a write by a
 """
 
 import contextlib
-import ctypes
 import os
 import select
 import struct
 from collections.abc import Iterator
 
-from shardwire_server.storage.cache.entries import quick_libc
+from shardwire_core.native import _loops
 from shardwire_server.storage.cache.room import SUBFOLDERS
 
 _MODIFY, _ATTRIB, _CLOSE_WRITE, _MOVED_FROM, _DELETE = 0x2, 0x4, 0x8, 0x40, 0x200
@@ -19,18 +18,15 @@ _MOVED_TO, _UNMOUNT, _OVERFLOW = 0x80, 0x2000, 0x4000
 _EVENTS = _MODIFY | _ATTRIB | _CLOSE_WRITE | _MOVED_FROM | _DELETE | _MOVED_TO
 _EVENT = struct.Struct("iIII")  # the watch, the kind, a cookie, and the length of the name
 _READ_BYTES = 64 << 10
-_FIONREAD = 0x541B
 
 ADDED, EVERYTHING = "+", "*"
 
 
 class Watch:
-    """Raises OSError if the system has no watch to spare."""
+    """Raises OSError if the system has no inotify, or no watch to spare."""
 
     def __init__(self) -> None:
-        self._descriptor: int = quick_libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC)
-        if self._descriptor < 0:
-            raise OSError("inotify is not available")
+        self._descriptor = _loops.inotify_open()
         self._numbers: set[int] = set()
 
     def add(self, subfolder: str) -> bool:
@@ -45,7 +41,7 @@ class Watch:
         return number >= 0
 
     def _add(self, folder: str) -> int:
-        return int(quick_libc.inotify_add_watch(self._descriptor, os.fsencode(folder), _EVENTS))
+        return _loops.inotify_watch(self._descriptor, os.fsencode(folder), _EVENTS)
 
     def wait(self) -> None:
         """Returns once there is news."""
@@ -55,7 +51,7 @@ class Watch:
 
     def news(self) -> Iterator[str]:
         """Yields the name of each file that is not what it was, EVERYTHING, or ADDED for a file."""
-        while self._has_news():
+        while _loops.unread_bytes(self._descriptor):
             events, at = os.read(self._descriptor, _READ_BYTES), 0
             while at < len(events):
                 _, kind, _, length = _EVENT.unpack_from(events, at)
@@ -66,8 +62,3 @@ class Watch:
                     yield ADDED
                 else:
                     yield os.fsdecode(events[at - length : at].rstrip(b"\0"))
-
-    def _has_news(self) -> bool:
-        waiting = ctypes.c_int()
-        quick_libc.ioctl(self._descriptor, _FIONREAD, ctypes.byref(waiting))
-        return waiting.value > 0

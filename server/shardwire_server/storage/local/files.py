@@ -13,22 +13,19 @@ import itertools
 import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
-from shardwire_core.arrays import Bytes, Ints, any_of, distinct, groups, starts_of
+from shardwire_core.arrays import Bytes, Ints, distinct, groups, starts_of
 from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
-from shardwire_protos.checksum import record_hash
+from shardwire_core.native import _loops
 from shardwire_protos.fetch import InPlace
 from shardwire_server.storage.files import sample_ranges
-from shardwire_server.storage.local.gather import gather, views
-from shardwire_server.storage.local.handles import Handles, lasting_name, path_of
-from shardwire_server.storage.local.known_hashes import KnownHashes
+from shardwire_server.storage.local.handles import NO_HANDLE, Handles, lasting_name, path_of
 from shardwire_server.storage.local.links import ServedFolder
-from shardwire_server.storage.local.mapping import Mappings, guarded
-from shardwire_server.storage.local.readahead import Readahead, bring_in
+from shardwire_server.storage.local.mapping import Mappings
 from shardwire_server.storage.local.syscall_lock import SyscallLock
 
 # Unmapped files get handles only up to this many, to leave some for those that are mapped.
@@ -57,11 +54,10 @@ class LocalFiles:
         self._mapped = mapped
         self.paths = paths
         self.sizes = np.zeros(len(paths), np.int64)
-        self._mappings, self._handles = Mappings(len(paths)), Handles()
+        self._mappings, self._handles = Mappings(len(paths)), Handles(len(paths))
         # For each file, the last status at which it was found unchanged, and its sample's hash.
-        self._sound: list[tuple[int, int, int, int]] = []
+        self._sound = np.zeros((len(paths), 4), np.uint64)
         self._samples: dict[int, int] = {}
-        self._readahead, self._hashes = Readahead(), KnownHashes()
         self._stat_calls = SyscallLock()
         # For each file, a moment after which it was last found unchanged.
         self._moments, self._checked = itertools.count(1), np.zeros(len(paths), np.int64)
@@ -82,36 +78,11 @@ class LocalFiles:
         return pieces
 
     def gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes) -> None:
-        if self._usable(files):
-            addresses = self._mappings.addresses[files] + starts
-            mark = self._readahead.before(addresses, sizes)
-            copied = gather(addresses, sizes, out)
-            self._readahead.after(mark, len(out))
-            if copied and self._usable(files):  # a mapping may have broken meanwhile
-                return
-        self._gather_by_reading(files, starts, sizes, out)
+        if not (self._mapped and self._mappings.gather(files, starts, sizes, out)):
+            self._gather_by_reading(files, starts, sizes, out)
 
     def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
-        if self._readahead.cold or not (guarded() and self._usable(files)):
-            return None
-        addresses = self._mappings.addresses[files] + starts
-        mark, records = self._readahead.before(addresses, sizes), views(addresses, sizes)
-        bring_in(addresses, sizes)  # or a slow disk would stall a send, which locks its socket
-
-        def hashes() -> list[int]:
-            keys = self._hashes.keys(addresses, sizes)
-            found, unknown = self._hashes.find(keys)
-            for at in unknown.tolist():
-                found[at] = record_hash(records[at])
-            self._readahead.after(mark, int(sizes.sum()))
-            if not self._usable(files):
-                raise UnavailableError("A file could not be read through its mapping.")
-            self.check_unchanged(files)
-            if len(unknown):
-                self._hashes.keep(keys[unknown], found[unknown])
-            return cast(list[int], found.tolist())
-
-        return InPlace(records, hashes)
+        return self._mappings.in_place(files, starts, sizes, lambda: self.check_unchanged(files))
 
     def check_unchanged(self, files: Ints) -> None:
         if not self._mapped:  # plain reads check for themselves
@@ -124,10 +95,15 @@ class LocalFiles:
             self._checked[files] = began
 
     def _check_each(self, files: Ints) -> None:
-        paths, held, sound = self.paths, self._handles.held, self._sound
-        for file in files.tolist():
+        handles, sound = self._handles.held[files], self._sound.take(files, axis=0)
+        same = _loops.same_status(handles, sound.ravel())
+        if 0 not in same:
+            return
+        for at in np.flatnonzero(~np.frombuffer(same, np.bool_)).tolist():
+            file = int(files[at])
             try:
-                if _summary(os.stat(held.get(file) or paths[file])) == sound[file]:
+                by_path = handles[at] == NO_HANDLE
+                if by_path and _summary(os.stat(self.paths[file])) == sound[at].tolist():
                     continue
             except OSError:
                 pass
@@ -136,7 +112,7 @@ class LocalFiles:
 
     def _check_opened(self, file: int, descriptor: int, by_handle: bool) -> None:
         status, opened = os.fstat(descriptor), self._identities[file]
-        now, before = _summary(status), self._sound[file]
+        now, before = _summary(status), self._sound[file].tolist()
         if now == before:
             return
         if not by_handle and now[0] != before[0]:
@@ -151,10 +127,6 @@ class LocalFiles:
             if xxhash.xxh3_64_intdigest(b"".join(pieces)) != self._samples[file]:
                 raise self._changed(file, "was written to")
         self._sound[file] = now
-
-    def _usable(self, files: Ints) -> bool:
-        unusable = ~self._mappings.usable
-        return not (any_of(unusable) and any_of(unusable[files]))
 
     def _map(self, file: int, folder: ServedFolder | None) -> _Identity:
         path = self.paths[file]
@@ -172,15 +144,15 @@ class LocalFiles:
                 kind = "a folder" if stat.S_ISDIR(status.st_mode) else "a pipe or a device"
                 raise ConfigError(f"{path} is {kind}, where a file was expected.")
             self.sizes[file] = status.st_size
-            if self._mapped:
-                self._mappings.add(file, descriptor, status.st_size)
-            self._hold(file, descriptor)
-            self._sound.append(_summary(status))
-            return _Identity(lasting_name(descriptor, status), *self._sound[file][1:])
+            mapped = self._mapped and self._mappings.add(file, descriptor, status.st_size)
+            self._hold(file, descriptor, mapped)
+            self._sound[file] = _summary(status)
+            name = lasting_name(descriptor, status)
+            return _Identity(name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         finally:
             os.close(descriptor)
 
-    def _hold(self, file: int, descriptor: int) -> None:
+    def _hold(self, file: int, descriptor: int, mapped: bool) -> None:
         if self._mapped or len(self.paths) <= _MOST_UNMAPPED_HANDLES:
             self._handles.add(file, descriptor)
 
@@ -211,7 +183,7 @@ class LocalFiles:
 
     def _open_again(self, file: int) -> tuple[int, bool]:
         """Returns a new descriptor, and whether it came from the file's handle."""
-        if handle := self._handles.held.get(file):
+        if (handle := int(self._handles.held[file])) != NO_HANDLE:
             with contextlib.suppress(OSError):  # a network or FUSE mount may have dropped the inode
                 return os.open(path_of(handle), _READING), True
         return os.open(self.paths[file], _READING), False
@@ -231,5 +203,6 @@ class LocalFiles:
         )
 
 
-def _summary(status: os.stat_result) -> tuple[int, int, int, int]:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _summary(status: os.stat_result) -> list[int]:
+    """Returns the numbers that `same_status` compares."""
+    return [status.st_ino, status.st_size, status.st_mtime_ns % 2**64, status.st_ctime_ns % 2**64]

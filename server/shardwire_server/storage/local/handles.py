@@ -1,47 +1,50 @@
 """Keeps hold of opened files, so that they can be checked and read whatever becomes of their names.
 
-A handle is a descriptor that only names a file (O_PATH). Handles get numbers that the program does
-not need: above its soft limit if the hard one leaves room, and else above those of `select`.
+A handle is a descriptor that only names a file (O_PATH), which only Linux has. Handles get numbers
+that the program does not need: above its soft limit if the hard one leaves room, and else above
+those of `select`.
 """
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import resource
+import sys
 import threading
 import weakref
 
-from shardwire_core.per_process import PerProcess
-from shardwire_server.storage.local.mapping import libc
+import numpy as np
 
+from shardwire_core.arrays import Ints
+from shardwire_core.native import _loops
+from shardwire_core.per_process import PerProcess
+
+NO_HANDLE = -1
 _MOST_HANDLES = 1 << 16  # in a process, and no more than a quarter of its hard limit
 _SELECT_LIMIT = 1024
-_FUSE_MAGIC = 0x65735546
 
 _limit_lock: PerProcess[threading.Lock] = PerProcess()
 
 
 class Handles:
-    """`held` has a descriptor for each file that there was room for."""
+    """`held` has a descriptor for each file that there was room for, and NO_HANDLE for the rest."""
 
-    def __init__(self) -> None:
-        self.held: dict[int, int] = {}
+    def __init__(self, count: int) -> None:
+        self.held: Ints = np.full(count, NO_HANDLE, np.int64)
         self._full = False
         # Not at exit, when background threads may still be reading.
         weakref.finalize(self, _close, self.held).atexit = False
 
     def add(self, file: int, descriptor: int) -> None:
-        if self._full:
-            return
-        try:
-            handle = os.open(path_of(descriptor), os.O_PATH)
+        if sys.platform == "linux" and not self._full:
             try:
-                self.held[file] = _renumbered(handle)
-            finally:
-                os.close(handle)
-        except OSError:
-            self._full = True
+                handle = os.open(path_of(descriptor), os.O_PATH)
+                try:
+                    self.held[file] = _renumbered(handle)
+                finally:
+                    os.close(handle)
+            except OSError:
+                self._full = True
 
 
 def path_of(descriptor: int) -> str:
@@ -51,12 +54,8 @@ def path_of(descriptor: int) -> str:
 
 def lasting_name(descriptor: int, status: os.stat_result) -> int | str:
     """Identifies a file: by its inode, or by its real path on FUSE, which makes inodes up."""
-    return os.readlink(path_of(descriptor)) if _is_on_fuse(descriptor) else status.st_ino
-
-
-def _is_on_fuse(descriptor: int) -> bool:
-    status = (ctypes.c_long * 32)()  # room for a struct statfs, which starts with the type
-    return bool(libc.fstatfs(descriptor, status) == 0 and status[0] == _FUSE_MAGIC)
+    made_up = sys.platform == "linux" and _loops.is_on_fuse(descriptor)
+    return os.readlink(path_of(descriptor)) if made_up else status.st_ino
 
 
 def _renumbered(handle: int) -> int:
@@ -77,7 +76,7 @@ def _renumbered(handle: int) -> int:
     return copy
 
 
-def _close(held: dict[int, int]) -> None:
-    for handle in held.values():
+def _close(held: Ints) -> None:
+    for handle in held[held != NO_HANDLE].tolist():
         with contextlib.suppress(OSError):
             os.close(handle)

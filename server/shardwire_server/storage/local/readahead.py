@@ -5,16 +5,12 @@ Announcing the ranges first reads just them, side by side. That is wasted on cac
 done only while this process's reads of these files have lately reached the disk.
 """
 
-import ctypes
 import mmap
-import os
 import resource
 
 import numpy as np
 
-from shardwire_core.arrays import Ints
-from shardwire_protos.limits import MOST_VECTORS
-from shardwire_server.storage.local.mapping import libc
+from shardwire_core.arrays import Ints, numbers_in
 
 # Of one announcement the kernel reads no more than the disk's read-ahead, which is often this.
 _PIECE_BYTES = 128 << 10
@@ -24,14 +20,11 @@ _MOST_RANGE_BYTES = 4 << 20
 # at least and at most a share of it: a table of offsets is often cached where the records are not.
 _CALM_BYTES = 16 << 20
 _LEAST_SHARE, _MOST_SHARE = 1 / 32, 1 / 4
-_MADV_POPULATE_READ = 22
-_PROCESS_MADVISE = 440  # the same number on every architecture
-
-libc.syscall.restype = ctypes.c_long
+_THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # only Linux counts by thread
 
 
 class Readahead:
-    """Announces ranges while reads are cold. The reading thread calls `before` and `after`."""
+    """Tells from the last reads whether the next are cold."""
 
     def __init__(self) -> None:
         self._calm = 0.0
@@ -40,13 +33,11 @@ class Readahead:
     def cold(self) -> bool:
         return self._calm < 1
 
-    def before(self, addresses: Ints, sizes: Ints) -> int:
-        mark = disk_reads()
-        if self.cold and (len(sizes) > 1 or sizes.sum() > mmap.PAGESIZE):
-            _advise(pages_of(addresses, sizes), mmap.MADV_WILLNEED)
-        return mark
+    def wanted_for(self, sizes: Ints) -> bool:
+        return self.cold and (len(sizes) > 1 or int(sizes.sum()) > mmap.PAGESIZE)
 
-    def after(self, mark: int, size: int) -> None:
+    def note(self, mark: int, size: int) -> None:
+        """Counts a read of this thread, before which `disk_reads` gave `mark`."""
         if disk_reads() != mark:
             self._calm = 0.0
         elif self.cold:
@@ -55,49 +46,23 @@ class Readahead:
 
 def disk_reads() -> int:
     """Returns a count that rises whenever this thread reaches a disk."""
-    usage = resource.getrusage(resource.RUSAGE_THREAD)
+    usage = resource.getrusage(_THREAD)
     return usage.ru_inblock + usage.ru_majflt
 
 
-def pages_of(addresses: Ints, sizes: Ints) -> Ints:
-    """Returns rows of address and size that cover the ranges with whole pages, each page once."""
-    order = np.argsort(addresses)
-    order = order[sizes[order] > 0]
-    starts = addresses[order] & -mmap.PAGESIZE
-    ends = np.maximum.accumulate(addresses[order] + np.minimum(sizes[order], _MOST_RANGE_BYTES))
+def pages_of(places: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints]:
+    """Returns ranges that start with a page and cover the given ones, each page once."""
+    kept = (sizes > 0) & (places >= 0)
+    starts, sizes = starts[kept], np.minimum(sizes[kept], _MOST_RANGE_BYTES)
+    # The files are laid on one line, so far apart that no run reaches from one to the next.
+    apart = (int((starts + sizes).max(initial=0)) // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+    starts = places[kept] * apart + starts
+    order = np.argsort(starts)
+    starts, ends = starts[order] & -mmap.PAGESIZE, np.maximum.accumulate((starts + sizes)[order])
     opens = np.ones(len(starts), np.bool_)
     opens[1:] = starts[1:] > ends[:-1]
     starts, ends = starts[opens], ends[np.roll(opens, -1)]
     counts = -((starts - ends) // _PIECE_BYTES)
-    steps = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    steps = numbers_in(np.zeros_like(counts), counts)
     starts, ends = np.repeat(starts, counts) + steps * _PIECE_BYTES, np.repeat(ends, counts)
-    return np.stack([starts, np.minimum(ends - starts, _PIECE_BYTES)], axis=1)
-
-
-def bring_in(addresses: Ints, sizes: Ints) -> None:
-    """Waits until the ranges are in memory, where the kernel can do that: from Linux 5.14 on."""
-    starts = addresses & -mmap.PAGESIZE
-    _advise(np.stack([starts, addresses - starts + sizes], axis=1), _MADV_POPULATE_READ)
-
-
-def _advise(vectors: Ints, advice: int) -> None:
-    if not _advise_at_once(vectors, advice):
-        for address, size in vectors.tolist():
-            libc.madvise(address, size, advice)
-
-
-def _advise_at_once(vectors: Ints, advice: int) -> bool:
-    """Advises on all ranges with one release of the GIL. Linux allows that from 6.13 on."""
-    try:
-        process = os.pidfd_open(os.getpid())
-    except (OSError, AttributeError):
-        return False
-    try:
-        for at in range(0, len(vectors), MOST_VECTORS):
-            some = vectors[at : at + MOST_VECTORS]
-            arguments = _PROCESS_MADVISE, process, some.ctypes.data, len(some), advice, 0
-            if libc.syscall(*map(ctypes.c_long, arguments)) < 0:
-                return False
-        return True
-    finally:
-        os.close(process)
+    return starts // apart, starts % apart, np.minimum(ends - starts, _PIECE_BYTES)

@@ -12,23 +12,18 @@ import numpy as np
 
 from shardwire_core.arrays import Bytes, Ints, Mask, any_of, starts_of
 from shardwire_core.errors import UnavailableError
-from shardwire_protos.checksum import record_hash
 from shardwire_protos.fetch import InPlace
 from shardwire_server.storage.cache.entries import OpenEntry
 from shardwire_server.storage.disk_cache import DiskCache, NewEntry, key_for
 from shardwire_server.storage.files import Entry
-from shardwire_server.storage.local.gather import gather, views
-from shardwire_server.storage.local.known_hashes import KnownHashes
-from shardwire_server.storage.local.mapping import guarded
-from shardwire_server.storage.local.readahead import Readahead, bring_in
+from shardwire_server.storage.local.mapping import SKIPPED
 from shardwire_server.storage.remote.pieces import BLOCK_BYTES, LEAST_NODE_BYTES, Parts, Piece
 
 # Where to copy from which start in an object.
 Ranges: TypeAlias = list[tuple[int, memoryview]]
 
-_START, _END, _SHIFT, _SLOT, _GENERATION = range(5)  # a start plus the shift is an address
-_NOTHING = np.array([[-1], [-1], [0], [0], [-1]])  # a first piece, which holds no range
-_ZEROS = np.zeros(BLOCK_BYTES, np.uint8)
+_START, _END, _SLOT, _GENERATION = range(4)
+_NOTHING = np.array([[-1], [-1], [0], [-1]])  # a first piece, which holds no range
 _MOST_NEW = 1024  # pieces that wait for the next read to put them in the table
 
 
@@ -41,7 +36,6 @@ class CachedPieces:
         self._table: Ints = _NOTHING
         self._new: list[tuple[int, ...]] = []
         self._lock = threading.Lock()
-        self._readahead, self._hashes = Readahead(), KnownHashes()
 
     def key(self, piece: Piece) -> int:
         name = (piece.start, piece.size) if piece.exact else ("node", *piece.node)
@@ -55,42 +49,33 @@ class CachedPieces:
         return found
 
     def gather(self, parts: Parts, out: Bytes) -> Mask:
-        """Copies the parts that are in mapped pieces, and tells which. The rest is overwritten."""
-        addresses, slots, generations, found = self._find(parts.files, parts.starts, parts.sizes)
+        """Copies the parts that are in mapped pieces, and tells which."""
+        offsets, slots, generations, found = self._find(parts.files, parts.starts, parts.sizes)
         if not any_of(found):
             return found
+        places = slots
         if any_of(~found):
-            addresses[~found] = _ZEROS.ctypes.data
-            slots, generations = slots[found], generations[found]
-        mark = self._readahead.before(addresses, parts.sizes)
-        if not gather(addresses, parts.sizes, out):
+            places, slots, generations = (
+                np.where(found, slots, SKIPPED),
+                slots[found],
+                generations[found],
+            )
+        if not self.cache.mapped.mappings.gather(places, offsets, parts.sizes, out):
             self.cache.mapped.forget(slots)
-        self._readahead.after(mark, len(out))
         found[found] = self.cache.mapped.sound(slots, generations)
         return found
 
     def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
         """Does what `Files.in_place` does, if each range lies in one mapped piece."""
-        if self._readahead.cold or not guarded():
-            return None
-        addresses, slots, generations, found = self._find(files, starts, sizes)
+        offsets, slots, generations, found = self._find(files, starts, sizes)
         if any_of(~found) or any_of(~self.cache.mapped.sound(slots, generations)):
             return None
-        mark, records = self._readahead.before(addresses, sizes), views(addresses, sizes)
-        bring_in(addresses, sizes)
 
-        def hashes() -> list[int]:
-            keys = self._hashes.keys(self._firsts[files] + starts, sizes)
-            known, unknown = self._hashes.find(keys)
-            for at in unknown.tolist():
-                known[at] = record_hash(records[at])
-            self._readahead.after(mark, int(sizes.sum()))
+        def check() -> None:
             if any_of(~self.cache.mapped.sound(slots, generations)):
                 raise UnavailableError("A cache entry was evicted or changed while it was sent.")
-            self._hashes.keep(keys[unknown], known[unknown])
-            return [int(value) for value in known.tolist()]
 
-        return InPlace(records, hashes)
+        return self.cache.mapped.mappings.in_place(slots, offsets, sizes, check)
 
     def read(self, file: int, ranges: Ranges, needed: bool = False) -> Ranges:
         """Copies ranges of one block from the pieces on disk, but for exact ones. Returns the rest.
@@ -143,16 +128,16 @@ class CachedPieces:
     def _map(self, file: int, entry: OpenEntry, needed: bool) -> memoryview | None:
         if not (added := self.cache.mapped.add(entry, needed)):
             return None
-        (slot, generation, address), data = added
+        (slot, generation), data = added
         start = int(self._firsts[file]) + entry.label
         with self._lock:
-            self._new.append((start, start + entry.size, address - start, slot, generation))
+            self._new.append((start, start + entry.size, slot, generation))
             if len(self._new) > _MOST_NEW:
                 self._merge()
         return data
 
     def _find(self, files: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints, Mask]:
-        """Returns each range's address, slot and generation, and whether it has any."""
+        """Returns each range's offset in its piece, slot and generation, and whether it has any."""
         if self._new:
             with self._lock:
                 self._merge()
@@ -161,7 +146,7 @@ class CachedPieces:
         found = starts + sizes <= rows[_END]
         if any_of(found):
             found &= self.cache.mapped.current(rows[_SLOT], rows[_GENERATION])
-        return starts + rows[_SHIFT], rows[_SLOT], rows[_GENERATION], found
+        return starts - rows[_START], rows[_SLOT], rows[_GENERATION], found
 
     def _merge(self) -> None:
         """Adds the new pieces to the table. Drops those that are gone, or lie within others."""
