@@ -27,12 +27,13 @@ install.olmo := --editable '.[olmo,test]' psutil $(TORCH)
 # Mosaic holds numpy and transformers back. Both peers need torchvision, which picks its own torch.
 install.loaders := --editable '.[s3,test]' psutil 'litdata>=0.2.76' 'mosaicml-streaming>=0.13' 'webdataset>=1'
 install.deploy := --editable '.[test]' kubernetes-validate pyyaml
+install.cross := hatchling 'ziglang==0.17.*'
 # This generator's output runs on old and new protobuf alike; a later one's demands the newest.
 install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
 .PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
 .PHONY: test-frameworks test-olmo seaweedfs fuzz check-python deploy-test deploy-tools image-test
-.PHONY: docs azurite
+.PHONY: docs azurite native-test
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -55,7 +56,10 @@ test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core
 fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
 	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/system/test_fork.py $(ARGS)
 
-fuzz: .venvs/fuzz/ready ## Fuzz the parsers; ARGS picks targets, or --seconds for each
+native-test: .venvs/cross/ready .venvs/test/ready ## Compile the C for every system, and test it under sanitizers
+	.venvs/cross/bin/python .ci/native-test.py .venvs/test/bin/python $(ARGS)
+
+fuzz: .venvs/fuzz/ready ## Fuzz the parsers and the C; ARGS picks targets, or --seconds for each
 	.venvs/fuzz/bin/python -m fuzz $(ARGS)
 
 bench: .venvs/bench/ready .venvs/olmo/ready .venvs/loaders/ready seaweedfs ## Run the benchmarks; ARGS picks suites, or --quick
@@ -107,6 +111,7 @@ lint: .venvs/all/ready ## Check style, types and the direction of imports
 	.venvs/all/bin/ruff check .
 	.venvs/all/bin/ruff format --check .
 	.venvs/all/bin/mypy
+	.venvs/all/bin/mypy --platform darwin --cache-dir .mypy_cache/darwin
 	.venvs/all/bin/lint-imports --no-logo
 
 format: .venvs/all/ready ## Sort imports and format the code

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import atheris  # type: ignore[import-untyped]
 
+from fuzz import sanitized
 from fuzz.targets import load
 
 _PACKAGES = ["shardwire", "shardwire_core", "shardwire_protos", "shardwire_server"]
@@ -17,6 +18,8 @@ _PACKAGES = ["shardwire", "shardwire_core", "shardwire_protos", "shardwire_serve
 
 def main() -> None:
     program, name, inputs, *flags = sys.argv
+    if name == "loops":
+        sanitized.restart()
     faulthandler.enable()
     # libFuzzer ends the process without Python's clean-up, so temporary files stay by the corpus.
     tempfile.tempdir = os.path.abspath(Path(inputs).parent)

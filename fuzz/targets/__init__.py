@@ -4,6 +4,7 @@ import importlib
 from typing import Protocol, cast
 
 NAMES = (
+    "loops",
     "requests",
     "descriptions",
     "replies",
