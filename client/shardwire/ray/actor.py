@@ -20,6 +20,7 @@ from typing import Any
 import ray
 
 from shardwire.entry.serve import Server, serve
+from shardwire.ray.job import node_address
 from shardwire_core.errors import ConfigError, ShardwireError
 
 # Above the ports of Ray's workers, and below those of Kubernetes and of outgoing connections.
@@ -47,8 +48,7 @@ class ShardwireServer:  # Ray shows this name in its logs and its dashboard
     def __init__(self, spec: ServerSpec) -> None:
         context = ray.get_runtime_context()
         self._spec = spec
-        address = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call, unused-ignore]
-        self._node_address = str(address)
+        self._node_address = node_address()
         draw = random.Random(f"{context.get_actor_id()} {context.get_node_id()}")
         port = spec.arguments.get("port")
         self._ports = itertools.cycle([port] if port else draw.sample(_PORTS, _PORTS_TO_TRY))

@@ -1,7 +1,8 @@
 """Starts servers on a Ray cluster, finds where they are, and removes them, all from the driver.
 
 Each actor has a bundle of one placement group. A bundle stays on its node while that lives, so Ray
-restarts an actor in place, and moves it only when the node is lost.
+restarts an actor in place, and moves it only when the node is lost. Sources then learn its new
+endpoint from a directory in the driver, which lives as long as the actors do.
 """
 
 import contextlib
@@ -9,7 +10,9 @@ import inspect
 import logging
 import os
 import secrets
+import time
 from collections.abc import Iterator, Mapping
+from concurrent import futures
 from typing import Any
 
 import ray
@@ -21,9 +24,12 @@ from shardwire.entry import connect
 from shardwire.entry.open_files import is_open_file
 from shardwire.entry.serve import serve as serve_here
 from shardwire.ray.actor import ServerSpec, ShardwireServer
+from shardwire.ray.job import Job, node_address
 from shardwire.sources.source import Source
 from shardwire.transport.cluster.retry import checked_seconds
 from shardwire.transport.credentials import Credentials, tls_switch
+from shardwire.transport.directory import Directory
+from shardwire.transport.endpoints import is_loopback
 from shardwire_core.arguments import checked_integer, is_set
 from shardwire_core.errors import ConfigError, UnavailableError, unknown_name
 from shardwire_core.secrets import find_tokens
@@ -34,6 +40,8 @@ _RESERVED = {"memory": float(256 << 20)}
 _PORT_ARGUMENTS = ("port", "direct_port", "metrics_port")
 # An actor that takes longer to name its endpoint is being restarted.
 _ANSWER_SECONDS = 1.0
+# Every worker of a job may ask the directory, which asks the actors at most this often.
+_FRESH_SECONDS = 0.5
 # Longer than a server's own grace for running calls.
 _STOP_SECONDS = 20.0
 
@@ -83,8 +91,7 @@ def serve(
     placement_timeout = checked_seconds("placement_timeout", placement_timeout)
     datasets = _sendable(datasets)
     arguments, access = _with_token(arguments)
-    if not ray.is_initialized():
-        ray.init()
+    job = Job()
     if arguments.get("host") is None:
         arguments.pop("host", None)
         if _on_one_machine():
@@ -95,25 +102,28 @@ def serve(
         own = {name: port + part for name, port in ports.items() if port > 0}
         place = {"part": f"{part}/{servers}", "replicas": replicas}
         specs.append(ServerSpec(datasets, arguments | own | place, os.getcwd()))
-    return Servers(specs, access, dict(resources or _RESERVED), placement_timeout)
+    return Servers(job, specs, access, dict(resources or _RESERVED), placement_timeout)
 
 
 class Servers(contextlib.AbstractContextManager["Servers"]):
     """Servers on a Ray cluster. They run until `close`, or until the driver ends.
 
     A server that dies comes back at the same endpoint, unless another program holds its port for
-    15 s. Those of a lost node move to new endpoints, which only a new `connect` learns.
+    15 s. Those of a lost node move to new endpoints, which the sources of `connect` find,
+    also in other processes.
     """
 
     def __init__(
         self,
+        job: Job,
         specs: list[ServerSpec],
         access: Credentials,
         resources: dict[str, float],
         timeout: float,
     ) -> None:
-        self._owner, self._job = os.getpid(), _job()
-        self._access = access
+        self._job, self._access = job, access
+        self._directory: Directory | None = None
+        self._fresh_until = 0.0
         self._endpoints: list[tuple[str, str | None]] = []
         self._actors: list[Any] = []
         try:
@@ -128,6 +138,7 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
                     f"{timeout:g} s; add nodes, ask for less, or raise placement_timeout."
                 )
             self._start(specs)
+            self._directory = self._start_directory()
         except BaseException:
             self._remove()
             raise
@@ -165,7 +176,7 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         return self._access.token
 
     def connect(self, dataset: str | None = None, **arguments: Any) -> Source:
-        """Calls `shardwire.connect` with the current endpoints and the servers' token.
+        """Calls `shardwire.connect` with the servers' token, for a source that follows them.
 
         Without TLS, a random token is sent in clear text, and one of your own needs `tls=False`.
         """
@@ -174,7 +185,8 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
             arguments |= {"token": access.given_token, "token_file": access.token_file}
         if arguments.get("tls") is None:
             arguments["tls"] = access.given_tls
-        return connect.connect(self.endpoints, dataset, **arguments)
+        endpoints = self._directory.name if self._directory else self.endpoints
+        return connect.connect(endpoints, dataset, **arguments)
 
     def close(self) -> None:
         """Lets running calls finish, and removes the actors."""
@@ -188,15 +200,31 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
         """Notes where the servers are, and returns the actors that said so."""
         if not self._owns_actors():
             return []
-        calls = [actor.endpoints.remote() for actor in self._actors]
-        answered, _ = ray.wait(calls, num_returns=len(calls), timeout=_ANSWER_SECONDS)
+        # Futures, since a thread that waits inside Ray ends the process if Ray is shut down.
+        calls = [actor.endpoints.remote().future() for actor in self._actors]
+        answered, _ = futures.wait(calls, _ANSWER_SECONDS)
         up = []
         for part, call in enumerate(calls):
             with contextlib.suppress(RayError):
-                if call in answered and (endpoints := ray.get(call)):
+                if call in answered and (endpoints := call.result()):
                     self._endpoints[part] = endpoints
                     up.append(self._actors[part])
         return up
+
+    def _start_directory(self) -> Directory | None:
+        """It listens beyond loopback only if the servers do."""
+        local = all(is_loopback(endpoint) for endpoint, _ in self._endpoints)
+        try:
+            return Directory("127.0.0.1" if local else node_address(), self._listed)
+        except OSError as error:  # as with Ray Client, whose driver is outside the cluster
+            _log.warning("Sources will not find servers that move: %s", error)
+            return None
+
+    def _listed(self) -> list[str]:
+        if time.monotonic() > self._fresh_until:
+            self._refresh()
+            self._fresh_until = time.monotonic() + _FRESH_SECONDS
+        return [endpoint for endpoint, _ in self._endpoints]
 
     def _start(self, specs: list[ServerSpec]) -> None:
         actor_class: Any = ray.remote(num_cpus=0, max_restarts=-1)(ShardwireServer)
@@ -217,20 +245,17 @@ class Servers(contextlib.AbstractContextManager["Servers"]):
 
     def _owns_actors(self) -> bool:
         """Says no once closed, in a forked child, and after Ray was shut down."""
-        here = self in _running and os.getpid() == self._owner
-        return here and ray.is_initialized() and _job() == self._job
+        return self in _running and self._job.is_current
 
     def _remove(self) -> None:
+        if self._directory and os.getpid() == self._job.process:
+            self._directory.close()
+            self._directory = None
         if self._owns_actors():
             for actor in self._actors:
                 ray.kill(actor)
             remove_placement_group(self._group)
         _running.discard(self)
-
-
-def _job() -> tuple[str, str]:
-    context = ray.get_runtime_context()
-    return context.get_node_id(), context.get_job_id()  # each new cluster counts jobs from 1
 
 
 def _with_token(arguments: dict[str, Any]) -> tuple[dict[str, Any], Credentials]:

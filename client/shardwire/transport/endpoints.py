@@ -11,12 +11,22 @@ from shardwire_protos.limits import DEFAULT_PORT
 _ENDPOINT = re.compile(r"(?:grpc://)?(?P<host>\[[0-9a-fA-F:.]+\]|[\w.-]+)(?::(?P<port>\d+))?/?")
 
 
+class DirectoryName(str):
+    """The IP:PORT of a directory. Like a name, it stands for the servers that it lists."""
+
+    key: bytes
+
+
 @dataclass(frozen=True, order=True)
 class Address:
     """`numeric` is the IP:PORT that is dialled, and `endpoint` what the user wrote."""
 
     numeric: str
     endpoint: str
+    directory: str = ""  # that listed the endpoint, if the user wrote none
+
+    def behind(self, name: str) -> bool:
+        return name == (self.directory or self.endpoint)
 
     def __str__(self) -> str:
         return (
@@ -33,7 +43,15 @@ def is_name(endpoint: str) -> bool:
         ipaddress.ip_address(split(endpoint)[0])
     except ValueError:
         return True
-    return False
+    return isinstance(endpoint, DirectoryName)
+
+
+def is_loopback(endpoint: str) -> bool:
+    host = split(endpoint)[0]
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def split(endpoint: str) -> tuple[str, int]:
@@ -44,6 +62,8 @@ def split(endpoint: str) -> tuple[str, int]:
 
 def parse_endpoints(endpoints: str | Iterable[str]) -> tuple[str, ...]:
     """Returns each different HOST:PORT of a comma list, or of a sequence of them."""
+    if isinstance(endpoints, DirectoryName):
+        return (endpoints,)
     many = isinstance(endpoints, Iterable) and not isinstance(endpoints, str)
     parsed = []
     for text in endpoints if many else [endpoints]:

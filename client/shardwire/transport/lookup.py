@@ -1,15 +1,21 @@
 """Finds the servers behind endpoints: a name with several addresses stands for several servers."""
 
+import contextlib
 import socket
 from collections.abc import Iterable
+from dataclasses import replace
 
+from shardwire.transport import directory
 from shardwire.transport.call import NoAnswerError
-from shardwire.transport.endpoints import Address, is_name, split
+from shardwire.transport.endpoints import Address, DirectoryName, is_name, split
 from shardwire.transport.grpc import channels
 
 
 def look_up(endpoint: str) -> list[Address]:
     """Returns the addresses of an endpoint, or raises NoAnswerError if it has none."""
+    if isinstance(endpoint, DirectoryName):
+        listed = (address for each in directory.ask(endpoint) for address in look_up(each))
+        return [replace(address, directory=str(endpoint)) for address in listed]
     if not is_name(endpoint):
         return [Address(endpoint, endpoint)]
     host, port = split(endpoint)
@@ -20,6 +26,15 @@ def look_up(endpoint: str) -> list[Address]:
         raise NoAnswerError("its name does not resolve") from None
     hosts = sorted({str(entry[4][0]) for entry in found})
     return [Address(f"[{h}]:{port}" if ":" in h else f"{h}:{port}", endpoint) for h in hosts]
+
+
+def listens(endpoint: str) -> bool:
+    """Says whether anything accepts connections there."""
+    with contextlib.suppress(NoAnswerError):
+        for address in look_up(endpoint):
+            with contextlib.suppress(OSError), directory.dial(address.numeric):
+                return True
+    return False
 
 
 def without_other_families(silent: Iterable[Address], heard: Iterable[Address]) -> list[Address]:

@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import multiprocessing
 import os
 import pickle
 import shutil
@@ -12,6 +13,7 @@ import pytest
 import shardwire
 from support import ray_cluster, waiting
 from support.apart import BEYOND
+from support.programs import run_python
 from support.ray_cluster import PATIENCE
 from support.shards import make_records, write_shards
 
@@ -187,6 +189,39 @@ def test_only_a_cluster_that_cannot_grow_beyond_this_machine_is_served_on_loopba
             patch.setattr(ray, "nodes", nodes.copy)
             patch.setattr(ray._private.worker, "_global_node", SimpleNamespace(head=started_here))
             assert _on_one_machine() == expected
+
+
+@apart
+def test_sources_find_a_server_that_has_moved_also_in_forks_and_other_programs(tmp_path):
+    import ray
+
+    name = write_shards(tmp_path / "train.bag", RECORDS[:8])
+    room = {"disk": 1}
+    first = ray_cluster.add_node(cluster(), node_ip_address="127.0.0.4", resources=room)
+    with serve({"train": name}, 1, resources=room) as servers:
+        source = servers.connect(timeout=PATIENCE)
+        (tmp_path / "source").write_bytes(pickle.dumps(source))
+        assert source[0] == RECORDS[0]
+        [old] = servers.endpoints
+        cluster().remove_node(first, allow_graceful=False)
+        eventually(lambda: not listens(old))
+        second = ray_cluster.add_node(cluster(), node_ip_address="127.0.0.5", resources=room)
+        forked = multiprocessing.get_context("fork").Process(
+            target=lambda: os._exit(source[1] != RECORDS[1])
+        )
+        forked.start()  # before this process has learnt anything
+        forked.join()
+        assert forked.exitcode == 0
+        program = """
+            import logging, pickle, sys
+            logging.disable()
+            print(pickle.load(open(sys.argv[1], "rb"))[2].hex(), "ray" in sys.modules)
+        """
+        assert run_python(program, tmp_path / "source").split() == [RECORDS[2].hex(), "False"]
+        assert source[3] == RECORDS[3]
+        assert list(map(host_of, servers.endpoints)) == ["127.0.0.5"]
+    cluster().remove_node(second, allow_graceful=False)
+    eventually(lambda: sum(node["Alive"] for node in ray.nodes()) == len(NODES))
 
 
 @apart

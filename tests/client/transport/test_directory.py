@@ -1,0 +1,37 @@
+import contextlib
+import copy
+import pickle
+
+import pytest
+
+import shardwire
+from shardwire.transport.call import NoAnswerError
+from shardwire.transport.directory import Directory, ask
+from shardwire.transport.lookup import listens
+from support.waiting import eventually
+
+
+def test_a_source_follows_its_directory_and_outlives_it(train_paths, records):
+    with shardwire.serve({"train": train_paths}) as first:
+        listed = [first.endpoint]
+        directory = Directory("127.0.0.1", listed.copy)
+        source = shardwire.connect(directory.name, timeout=30)
+        pickled = pickle.dumps(source)
+        assert source[0] == records[0]
+    with shardwire.serve({"train": train_paths}) as second:
+        listed[0] = second.endpoint
+        assert source[1] == records[1]
+        assert pickle.loads(pickled)[2] == records[2]
+        directory.close()
+        eventually(lambda: not listens(directory.name))
+        assert source[3] == records[3]
+
+
+def test_a_directory_answers_only_its_own_key():
+    listed = ["127.0.0.1:1", "[::1]:2"]
+    with contextlib.closing(Directory("127.0.0.1", listed.copy)) as directory:
+        other = copy.copy(directory.name)
+        other.key = bytes(len(other.key))
+        with pytest.raises(NoAnswerError):
+            ask(other)
+        assert list(ask(directory.name)) == listed
