@@ -18,6 +18,7 @@ SUITES = (
     "reads",
     "prefetch",
     "pytorch",
+    "decoding",
     "grain_reads",
     "scale",
     "faults",

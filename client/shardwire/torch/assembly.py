@@ -1,23 +1,19 @@
-"""Turns a list of records into the batch that a trainer gets: augments, then collates."""
+"""Collates a list of records into the batch that a trainer gets."""
 
-import hashlib
-from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeAlias
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import torch
-from numpy.random.bit_generator import ISpawnableSeedSequence
 from torch.utils.data import default_collate, default_convert
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from shardwire.order.plan import Plan
 from shardwire.records.objects import Object
 from shardwire.records.packs import IGNORED_LABEL, Bucket
 from shardwire.torch.rows import collate_column, shared_keys
+from shardwire.torch.sharing import stack
+from shardwire.workers.tasks import Collate
 from shardwire_core.errors import ConfigError
-
-Augment: TypeAlias = Callable[[Any, np.random.Generator], Any]
-Collate: TypeAlias = Callable[[list[Any]], Any]
 
 # Objects stay a list, as bytes do, however deep in a record. This is torch's way to add a type.
 default_collate_fn_map[Object] = lambda objects, **_: list(objects)
@@ -25,11 +21,14 @@ default_collate_fn_map[Object] = lambda objects, **_: list(objects)
 
 def collate(records: list[Any]) -> Any:
     """Batches records, for a loader that has no `collate_fn`."""
-    if any(isinstance(record, Bucket) for record in records):
+    kinds = set(map(type, records))
+    if kinds == {bytes}:
+        return records
+    if any(issubclass(kind, Bucket) for kind in kinds):
         return collate_padded(only_bucket(records))
     if all(isinstance(record, dict) and _are_ids(record.get("input_ids")) for record in records):
         return _collate_tokens(records)
-    if all(type(record) is dict for record in records):
+    if kinds == {dict}:
         return collate_column(records)
     return default_collate(records)
 
@@ -99,46 +98,7 @@ def _collate_tokens(records: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _collate_field(key: str, values: list[Any]) -> Any:
     if key in ("input_ids", "labels", "position_ids") and all(map(_are_ids, values)):
-        return torch.from_numpy(np.stack(values, dtype=np.int64))
+        return torch.from_numpy(stack(values, np.int64))
     if key == "label_mask":
         return torch.from_numpy(np.stack(values))  # torch would warn of a read-only array
     return collate_column(values)
-
-
-def assemble(
-    augment: Augment | None, collate: Collate, records: list[Any], plan: Plan, k: int
-) -> Any:
-    """Makes batch k of `plan` from its records."""
-    if not records:
-        return []
-    if augment:
-        augmented, epoch = [], plan.epoch(k)
-        for record, index in zip(records, plan[k].tolist(), strict=True):
-            seed: Any = _HashedSeed(f"{plan.seed}/{epoch}/{index}")
-            rng = np.random.Generator(np.random.PCG64(seed))
-            try:
-                if isinstance(record, Bucket):
-                    augmented.append(Bucket(augment(each, rng) for each in record))
-                else:
-                    augmented.append(augment(record, rng))
-            except Exception as error:
-                error.add_note(f"Raised by augment for record {index} in epoch {epoch}.")
-                raise
-        records = augmented
-    return collate(records)
-
-
-class _HashedSeed(ISpawnableSeedSequence):
-    """Seeds a generator with a hash of `key`, in a fraction of the time of a SeedSequence."""
-
-    def __init__(self, key: str) -> None:
-        self._key = key
-        self._children = 0
-
-    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
-        size = n_words * np.dtype(dtype).itemsize
-        return np.frombuffer(hashlib.shake_128(self._key.encode()).digest(size), dtype)
-
-    def spawn(self, n_children: int) -> list[Self]:
-        first, self._children = self._children, self._children + n_children
-        return [type(self)(f"{self._key}/{child}") for child in range(first, self._children)]

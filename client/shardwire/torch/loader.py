@@ -18,17 +18,19 @@ from shardwire.order.cut import Tail
 from shardwire.order.plan import Plan
 from shardwire.order.state import CheckData
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES
+from shardwire.prefetch.waits import Account
 from shardwire.sources.combine import is_mix
 from shardwire.sources.source import Source
 from shardwire.torch.accelerate import note_length_asked
-from shardwire.torch.assembly import Augment, Collate, assemble, collate, collate_alone
+from shardwire.torch.assembly import collate, collate_alone
 from shardwire.torch.lightning import join_loop
 from shardwire.torch.passes import Pass, Passes
 from shardwire.torch.position import Position
 from shardwire.torch.ranks import Ranks
-from shardwire.torch.reader import Reader, check_streamable
-from shardwire.torch.workers import Workers
+from shardwire.torch.reader import Reading, check_streamable
+from shardwire.torch.workers import Batches, Options
 from shardwire.views.bucketed import holds_buckets
+from shardwire.workers.tasks import Augment, Collate, Pool, Recipe
 from shardwire_core.arguments import checked_flag, checked_integer
 from shardwire_core.errors import ConfigError
 
@@ -60,12 +62,21 @@ class DataLoader:
         check_scheduler: False lets Accelerate step a scheduler once for each rank although it was
             prepared after `len(loader)` was read. By default that step is refused.
         max_bytes: What each process fetches ahead. One that outlives its pass holds as much again
-            of the next epoch, until the next pass or `close`.
-        num_workers: Processes for maps, `augment` and `collate_fn`. Fetching needs none.
+            of the next epoch, until the next pass or `close`. It also bounds the finished batches
+            that wait, beyond two for each worker.
+        num_workers: Processes for maps, `augment` and `collate_fn`. Fetching needs none. They
+            seed `random`, NumPy and torch for each record by seed, epoch and index, and for
+            `collate_fn` by seed, epoch and the batch's indices. One that dies is replaced.
+        num_threads: Threads instead, for functions that are thread-safe and release the GIL.
+        pool: Actors instead, from `shardwire.ray.pool`. They seed as processes do.
         collate_fn: An empty batch is `[]` and is not collated. By default, token ids become int64,
             and a dict's column becomes a tensor if one holds this batch's values exactly. Text,
             bytes, times, nulls and values of several shapes stay a list.
-        generator: Seeds the workers, instead of `seed`, the rank and the position.
+        generator: Seeds each worker process once, as in torch, and not for each record.
+        worker_init_fn: Also turns off the seeding for each record.
+        prefetch_factor: Makes exactly this many batches ahead for each worker, each handed over
+            by itself. By default small batches are merged, and more of them are made ahead.
+        pin_memory_device: Is ignored, as in torch. Batches are pinned for the current device.
     """
 
     def __init__(
@@ -86,6 +97,8 @@ class DataLoader:
         check_scheduler: bool = True,
         max_bytes: int = DEFAULT_MAX_BYTES,
         num_workers: int = 0,
+        num_threads: int = 0,
+        pool: Pool | None = None,
         collate_fn: Collate | None = None,
         pin_memory: bool = False,
         pin_memory_device: str = "",
@@ -115,9 +128,18 @@ class DataLoader:
         for name, function in functions.items():
             if function is not None and not callable(function):
                 raise ConfigError(f"{name} must be a function or None, not {brief(function)}.")
-        checked_integer("num_workers", num_workers, least=0)
-        if prefetch_factor is not None:
-            checked_integer("prefetch_factor", prefetch_factor, least=1)
+        options = Options(
+            num_workers=num_workers,
+            num_threads=num_threads,
+            pool=pool,
+            pin_memory=pin_memory,
+            timeout=timeout,
+            worker_init_fn=worker_init_fn,
+            multiprocessing_context=multiprocessing_context,
+            generator=generator,
+            prefetch_factor=prefetch_factor,
+            persistent_workers=persistent_workers,
+        )
         if drop_last and tail not in (None, "pad", "drop"):
             raise ConfigError(f"drop_last=True means tail='drop', not {tail!r}; pass only one.")
         if batch_size in ("auto", None) and holds_buckets(source._view):
@@ -131,29 +153,17 @@ class DataLoader:
             epochs=sys.maxsize,  # None would refuse an epoch without batches
             check_data=check_data,
         )
-        reader = Reader(
-            source,
-            make_plan,
-            functools.partial(assemble, augment, collate_fn or collate),
-            max_bytes,
-            stride=num_workers or 1,
-            across_epochs=persistent_workers or not num_workers,
-        )
-        options = {
-            "num_workers": num_workers,
-            "pin_memory": pin_memory,
-            "pin_memory_device": pin_memory_device,
-            "timeout": timeout,
-            "worker_init_fn": worker_init_fn,
-            "multiprocessing_context": multiprocessing_context,
-            "generator": generator,
-            "prefetch_factor": prefetch_factor,
-            "persistent_workers": persistent_workers,
-        }
+        outlives_pass = persistent_workers or not num_workers
+        reading = Reading(source, make_plan, int(max_bytes), int(num_workers) or 1, outlives_pass)
+        seed = checked_integer("seed", seed)
+        recipe = Recipe(source._view, seed, augment, collate_fn or collate)
         self.dataset, self.num_workers = source, num_workers
         self._ranks = Ranks(rank, world_size, group)
         self._passes = Passes(
-            Workers(reader, options), with_info, checked_flag("check_scheduler", check_scheduler)
+            Batches(reading, recipe, options),
+            Account(source._view, options.advice),
+            with_info,
+            checked_flag("check_scheduler", check_scheduler),
         )
         self._position = Position(
             make_plan,
@@ -221,6 +231,13 @@ class DataLoader:
         """
         if checked_integer("batches", batches, least=0):
             self._passes.skip(self._position, int(batches))
+
+    def stats(self) -> dict[str, Any]:
+        """Counts `batches` and `wait_seconds`, and divides those among their causes in `waits`.
+
+        The source's `stats` has the same causes, and counts what the workers have fetched.
+        """
+        return self._passes.account.stats()
 
     def close(self) -> None:
         """Stops workers and fetching. The position stays, and a later pass starts them again."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from shardwire.records.packs import IGNORED_LABEL
-from shardwire.torch.assembly import Collate
+from shardwire.workers.tasks import Collate
 from shardwire_core.errors import ConfigError
 
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 
 from shardwire.records.packs import IGNORED_LABEL, Bucket
-from shardwire.torch.assembly import Collate, collate_padded, only_bucket
+from shardwire.torch.assembly import collate_padded, only_bucket
+from shardwire.workers.tasks import Collate
 from shardwire_core.errors import ConfigError
 
 _KEYS = ("input_ids", "position_ids", "segment_ids", "label_mask")

@@ -2,23 +2,26 @@
 
 import os
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 
+from shardwire.prefetch.waits import Account
 from shardwire.torch.accelerate import check_schedulers, checking
 from shardwire.torch.position import Position
-from shardwire.torch.reader import Start
-from shardwire.torch.workers import Workers
+from shardwire.torch.workers import Batches
 from shardwire_core.errors import ShardwireError
 
 
 class Passes:
     """Starts and ends the passes of one loader. Only the latest pass may move the position."""
 
-    def __init__(self, workers: Workers, with_info: bool, check_scheduler: bool) -> None:
-        self._workers, self._with_info = workers, with_info
+    def __init__(
+        self, batches: Batches, account: Account, with_info: bool, check_scheduler: bool
+    ) -> None:
+        self._batches, self.account, self._with_info = batches, account, with_info
         self._check_scheduler = check_scheduler
         self._running: object | None = None  # a token that the latest pass also holds
         self._left = 0  # batches of that pass
@@ -34,14 +37,15 @@ class Passes:
         if self._running is not None:
             self._running = None
             checking.discard(self)
-            self._workers.end_pass(complete=not self._left)
+            self._batches.end_pass(complete=not self._left)
 
     def close(self, failed: bool = False) -> None:
         self._running = self._skipping = None
         checking.discard(self)
-        self._workers.close(failed)
+        self._batches.close(failed)
 
     def read(self, position: Position, retry: bool) -> Iterator[Any]:
+        started = time.perf_counter()
         if not (count := position.begin_pass(retry)):
             return
         plan = position.plan
@@ -49,20 +53,21 @@ class Passes:
         self._left = count
         if self._check_scheduler:
             check_schedulers(self)
-        start = Start(plan.state(0), plan.rank, plan.world_size, plan.tail)
-        batches = self._workers.batches(start, count)
         # Bound now, since late in the exit this module's names are gone.
         exiting, getpid, process = sys.is_finalizing, os.getpid, os.getpid()
         try:
+            batches = self._batches.of_pass(plan.rest_of_epoch())
             for k in range(count):
                 if self._running is not this:
                     raise _SkippedError if self._skipping is this else _OvertakenError
-                batch = next(batches)
+                batch, spent = next(batches)
                 if self._with_info:
                     batch = batch, torch.from_numpy(plan[k]), torch.from_numpy(plan.valid(k))
                 position.taken, self._left = k + 1, count - k - 1
+                self.account.waited(started, spent)
                 yield batch
                 del batch  # or it would live on while the next is made
+                started = time.perf_counter()
         except (Exception, KeyboardInterrupt):
             if self._running is this:
                 self.close(failed=True)  # a worker may be stuck, so persistent ones go too

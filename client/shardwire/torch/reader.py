@@ -1,20 +1,25 @@
-"""Reads a loader's batches in one process, be it the trainer's or a worker.
+"""Fetches a loader's records ahead in one process, be it the trainer's or a worker.
 
-A batch is asked for by a ticket, which says where its pass began and which batch of it is wanted.
-So a reader needs no other news of epochs or restored states. It streams the batches that it expects
-to be asked for, every `stride`-th, and starts over when a ticket says otherwise.
+It is told where each pass begins, and needs no other news of epochs or restored states. It streams
+the batches that it will be asked for, every `stride`-th.
 """
 
+import os
+import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, Final, NamedTuple
-
-import torch.utils.data
+from dataclasses import dataclass, field, replace
+from typing import Any, Final
 
 from shardwire.order.cut import Tail
 from shardwire.order.plan import Plan
 from shardwire.prefetch.stream import Stream
+from shardwire.prefetch.waits import Making, Spent
 from shardwire.sources.source import Source, check_source
+from shardwire.transport.stats import this_thread
+from shardwire.views.view import checked_for, read_all
+from shardwire.workers.tasks import Ticket
+from shardwire_core.arrays import Ints
 from shardwire_core.errors import ShardwireError
 
 # The next epoch's stream starts this many batches early: a round trip even at 5 ms a step.
@@ -31,86 +36,113 @@ class Start:
     tail: Tail
 
 
-class Ticket(NamedTuple):
-    start: Start
-    batch: int
+@dataclass(frozen=True)
+class Reading:
+    """What to read. `across_epochs` is for a reader that outlives its pass."""
+
+    source: Source
+    make_plan: Callable[..., Plan]
+    max_bytes: int
+    stride: int
+    across_epochs: bool
 
 
 @dataclass
 class _Cursor:
-    """An open stream, and the ticket that its next batch answers."""
+    """An open stream, and the number of its next batch."""
 
     start: Start
     batch: int
     plan: Plan
+    count: int
     stream: Stream
-
-    def answers(self, ticket: Ticket) -> bool:
-        return (self.start, self.batch) == ticket
+    passed: dict[int, list[Any]] = field(default_factory=dict)  # taken, and not yet asked for
 
 
-@dataclass(eq=False)
-class Reader(torch.utils.data.Dataset[Any]):
-    """Makes the batch for each ticket. `across_epochs` is for a reader that outlives its pass."""
+class Reader:
+    """Gives records before their maps. Threads may share one."""
 
-    source: Source
-    make_plan: Callable[..., Plan]
-    assemble: Callable[[list[Any], Plan, int], Any]
-    max_bytes: int
-    stride: int
-    across_epochs: bool
-    _current: _Cursor | None = None
-    _ahead: _Cursor | None = None
+    def __init__(self, reading: Reading) -> None:
+        self._reading, self._process = reading, os.getpid()
+        self._waited = Spent()  # by whichever thread has held the lock
+        self._lock = threading.Lock()
+        self._current: _Cursor | None = None
+        self._ahead: _Cursor | None = None
+        self._opened_early = self._closed = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_current": None, "_ahead": None}
+    def begin(self, start: Start, batch: int = 0) -> None:
+        """Goes to a batch of the pass that begins at `start`."""
+        ahead, self._ahead = self._ahead, None
+        if ahead and (ahead.start, ahead.batch) != (start, batch):
+            ahead.stream.close()
+            ahead = None
+        if self._current:
+            self._current.stream.close()
+        self._opened_early = ahead is not None
+        self._current = ahead or self._open(start, batch)
 
-    def __getitem__(self, ticket: Ticket) -> Any:
-        # Put back only after a success, since a stream that has failed fails for good.
-        cursor, self._current = self._current, None
-        if cursor and cursor.answers(ticket):
-            records = next(cursor.stream)
-        else:
-            if cursor:
-                cursor.stream.close()
-            cursor, records = self._seek(ticket)
-        plan = cursor.plan
-        cursor.batch += self.stride
-        left = len(plan) - cursor.batch
-        if left > 0:
-            self._current = cursor
-        else:
+    def take(self) -> tuple[Ints, list[Any]]:
+        """Returns the next batch's indices and records."""
+        cursor, stride = self._current, self._reading.stride
+        assert cursor
+        if os.getpid() != self._process:
+            raise ShardwireError("A pass stays in the process that began it.", reason="closed")
+        early, self._opened_early = self._opened_early, False
+        try:
+            taken = cursor.stream._prefetcher.take()
+        except ShardwireError as error:
+            if error.reason != "closed" or self._closed or not early:
+                raise
+            # Between passes, the source was closed.
+            cursor.stream = self._open(cursor.start, cursor.batch).stream
+            taken = cursor.stream._prefetcher.take()
+        assert taken
+        cursor.batch += stride
+        if (left := cursor.count - cursor.batch) <= 0:
             cursor.stream.close()
-        if self.across_epochs and not self._ahead and left <= _LEAD_BATCHES * self.stride:
-            following = replace(ticket.start, state=plan.state(len(plan)))
-            self._ahead = self._open(Ticket(following, ticket.batch % self.stride))
-        return self.assemble(records, plan, ticket.batch)
+        if left <= _LEAD_BATCHES * stride and self._reading.across_epochs and not self._ahead:
+            following = replace(cursor.start, state=cursor.plan.state(cursor.count))
+            self._ahead = self._open(following, cursor.batch % stride)
+        if self._closed:  # by another thread, meanwhile
+            self.close()
+        return taken
+
+    def read(self, ticket: Ticket) -> list[Any]:
+        """Returns the records of any batch of the pass, quickly if they are asked for in turn."""
+        cursor = self._current
+        assert cursor
+        if ticket.number not in cursor.passed:
+            self._read_up_to(cursor, ticket.number)
+        if (records := cursor.passed.pop(ticket.number, None)) is not None:
+            return records
+        view = self._reading.source._view
+        return read_all(view, checked_for(view, ticket.indices), threading.Event())
 
     def close(self) -> None:
+        """Stops fetching for good. Any thread may call it."""
+        self._closed = True
         for cursor in self._current, self._ahead:
             if cursor:
                 cursor.stream.close()
-        self._current = self._ahead = None
 
-    def _seek(self, ticket: Ticket) -> tuple[_Cursor, list[Any]]:
-        """Returns a stream that begins at `ticket`, and its first batch."""
-        ahead, self._ahead = self._ahead, None
-        if ahead and ahead.answers(ticket):
-            try:
-                return ahead, next(ahead.stream)
-            except ShardwireError as error:
-                if error.reason != "closed":  # between passes, the source was closed or forked
-                    raise
-        if ahead:
-            ahead.stream.close()
-        cursor = self._open(ticket)
-        return cursor, next(cursor.stream)
+    def _read_up_to(self, cursor: _Cursor, last: int) -> None:
+        before, started = self._waited, time.perf_counter()
+        with self._lock:
+            with Making() as making:
+                while (number := cursor.batch) <= last:
+                    cursor.passed[number] = self.take()[1]
+            self._waited = after = Spent(*map(sum, zip(self._waited, making.spent, strict=True)))
+        # To wait for the lock is to wait for the same causes as the thread that holds it.
+        scale = (time.perf_counter() - started) / max(sum(after) - sum(before), 1e-9)
+        if waits := this_thread.waits:
+            for cause, (now, then) in enumerate(zip(after, before, strict=True)):
+                waits[cause] += scale * (now - then)
 
-    def _open(self, ticket: Ticket) -> _Cursor:
-        start, batch = ticket
-        plan = self.make_plan(**vars(start)).rest_of_epoch()
-        stream = self.source.stream(plan[batch :: self.stride], self.max_bytes)
-        return _Cursor(start, batch, plan, stream)
+    def _open(self, start: Start, batch: int) -> _Cursor:
+        reading = self._reading
+        plan = reading.make_plan(**vars(start)).rest_of_epoch()
+        stream = reading.source.stream(plan[batch :: reading.stride], reading.max_bytes)
+        return _Cursor(start, batch, plan, len(plan), stream)
 
 
 def check_streamable(source: Source, max_bytes: int) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import default_collate
 
 from shardwire.records.cells import TensorList
+from shardwire.torch.sharing import stack
 from shardwire_core.errors import ConfigError
 
 # What a table's cell may be, and a tensor cannot.
@@ -69,7 +70,7 @@ def _collate_arrays(arrays: list[np.ndarray]) -> Any:
     if any(array.dtype.kind not in "biufc" for array in arrays):
         return arrays
     if len({array.shape for array in arrays}) == 1:
-        stacked = np.stack(arrays)
+        stacked = stack(arrays)
         if all(map(_holds, stacked, arrays)):
             return _tensor(stacked)
     return [_tensor(array.copy()) for array in arrays]

@@ -1,54 +1,64 @@
-"""Limits the file descriptors that a batch holds on its way from a worker.
+"""Packs a worker's batch for the trainer: a pickle, with its large arrays and tensors in slabs.
 
-torch moves each tensor to shared memory, which costs a descriptor for as long as the tensor lives.
-A batch of a few hundred tensors would exhaust them, so only a few large ones go that way, and the
-rest are copied through the workers' pipe.
+In a worker, collation stacks straight into a slab, so the usual batch is never copied.
 """
 
-import operator
-from multiprocessing.reduction import ForkingPickler
-from typing import Any, Final
+import math
+import os
+import pickle
+import threading
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import reduce_tensor
+from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
 
-_MOST_SHARED: Final = 8  # tensors of a batch: 32 workers' batches then fit in 1,024 descriptors
-_LEAST_SHARED_BYTES: Final = 64 << 10  # less is copied sooner than a descriptor is passed
+from shardwire.workers.pickling import is_plain, pickled
+from shardwire.workers.slabs import LEAST_SHARED_BYTES, Borrower, Lender, Part
+from shardwire_core.arrays import Bytes
 
-_shared = 0  # in the batch that is being pickled; one thread of a worker pickles them in turn
-
-
-def for_sending(batch: Any) -> Any:
-    """Wraps a worker's batch in an object that unpickles as the batch itself."""
-    if torch.utils.data.get_worker_info() is None:
-        return batch
-    ForkingPickler.register(torch.Tensor, _reduce)
-    return _Sent(batch)
+_lenders: dict[tuple[int, int], Lender] = {}  # by process and thread
 
 
-class _Sent:
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        global _shared
-        _shared = 0
-        return operator.getitem, ([self._batch], 0)
+def collate_into(lender: Lender) -> None:
+    """Makes this thread's collations use `lender`. torch's own makes new shared memory."""
+    _lenders[os.getpid(), threading.get_ident()] = lender
+    if default_collate_fn_map[torch.Tensor] is collate_tensor_fn:
+        default_collate_fn_map[torch.Tensor] = _stack_tensors
 
 
-def _reduce(tensor: torch.Tensor) -> Any:
-    global _shared
-    plain = tensor.is_cpu and tensor.layout == torch.strided and not tensor.requires_grad
-    if plain and not (tensor.is_nested or tensor.is_quantized) and tensor.numel():
-        if tensor.nbytes < _LEAST_SHARED_BYTES or _shared == _MOST_SHARED:
-            flat = torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor).view(-1)
-            return _rebuild, (flat.view(torch.uint8).numpy(), tensor.dtype, tuple(tensor.shape))
-        _shared += 1
-    return reduce_tensor(tensor)  # type: ignore[no-untyped-call]
+def stack(arrays: Sequence[np.ndarray], dtype: Any = None) -> np.ndarray:
+    """Stacks arrays of one shape as NumPy does, but in a worker into a slab."""
+    dtype = np.dtype(dtype or np.result_type(*{array.dtype for array in arrays}))
+    shape = len(arrays), *arrays[0].shape
+    if dtype.hasobject or (memory := _lease(math.prod(shape) * dtype.itemsize)) is None:
+        return np.stack(arrays, dtype=dtype)
+    return np.stack(arrays, out=memory.view(dtype).reshape(shape))
 
 
-def _rebuild(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device="cpu")
-    tensor.view(-1).view(torch.uint8).numpy()[:] = data
-    return tensor
+def pack(batch: Any, lender: Lender) -> tuple[list[Part], int]:
+    """Returns what to send for a batch, and its size."""
+    buffers = pickled(batch, LEAST_SHARED_BYTES)
+    return lender.place(buffers), sum(map(len, buffers))
+
+
+def unpack(parts: list[Part], borrower: Borrower) -> Any:
+    *buffers, stream = borrower.buffers(parts)
+    return pickle.loads(stream, buffers=buffers)
+
+
+def _lease(size: int) -> Bytes | None:
+    lender = _lenders.get((os.getpid(), threading.get_ident())) if _lenders else None
+    return lender.lease(size) if lender else None
+
+
+def _stack_tensors(tensors: Sequence[torch.Tensor], **options: Any) -> Any:
+    first = tensors[0]
+    if first.is_nested or first.layout != torch.strided:
+        return collate_tensor_fn(tensors, **options)  # type: ignore[no-untyped-call]
+    alike = all(type(each) is torch.Tensor and each.dtype == first.dtype for each in tensors)
+    if alike and is_plain(first) and (memory := _lease(len(tensors) * first.nbytes)) is not None:
+        out = torch.frombuffer(memory, dtype=first.dtype).view(len(tensors), *first.shape)
+        return torch.stack(tuple(tensors), out=out)
+    return torch.stack(tuple(tensors))

@@ -1,172 +1,216 @@
-"""Runs a reader under torch's own DataLoader, which brings worker processes and pinned memory.
+"""Has a loader's batches made: by the trainer itself, on threads, in processes or on a pool."""
 
-To torch, the reader is a dataset whose keys are tickets and whose items are whole batches. It
-deals keys to its workers in turn, which is the stride that each reader fetches ahead along.
-"""
-
-import contextlib
 import hashlib
-import os
-import signal
-import weakref
-from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, wait
-from multiprocessing.process import BaseProcess
+import multiprocessing
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from multiprocessing.util import Finalize
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.utils.data
 
-from shardwire.torch.reader import Reader, Start, Ticket
-from shardwire.torch.sharing import for_sending
+from shardwire.order.plan import Plan
+from shardwire.prefetch.waits import Making, Spent
+from shardwire.torch.pinning import pinner, use_one_core
+from shardwire.torch.processes import Processes
+from shardwire.torch.reader import Reader, Reading, Start
+from shardwire.torch.worker import Setup
+from shardwire.workers.maker import Maker
+from shardwire.workers.pipeline import Pipeline, check_pool, pool_tickets, tickets_of
+from shardwire.workers.schedule import Schedule
+from shardwire.workers.tasks import Pool, Recipe, Ticket, Workers
+from shardwire.workers.threads import Threads
+from shardwire_core.arguments import checked_integer
 from shardwire_core.errors import ConfigError
 from shardwire_core.per_process import PerProcess
-from shardwire_core.threads import in_thread
 
 # A worker that takes longer than this for a batch that nobody wants is ended instead.
 _SETTLE_SECONDS = 5.0
 # What workers get to leave by themselves after a failure, which may have been a timeout.
 _GRACE_SECONDS = 0.5
 
-_T = TypeVar("_T")
 
+@dataclass(frozen=True)
+class Options:
+    """The loader's arguments that concern workers."""
 
-class Workers:
-    """Delivers the batches of one pass at a time. `options` are those of torch's DataLoader."""
+    num_workers: int
+    num_threads: int
+    pool: Pool | None
+    pin_memory: bool
+    timeout: float
+    worker_init_fn: Callable[[int], None] | None
+    multiprocessing_context: Any
+    generator: torch.Generator | None
+    prefetch_factor: int | None
+    persistent_workers: bool
 
-    def __init__(self, reader: Reader, options: dict[str, Any]) -> None:
-        self._reader = reader
-        self._options = options
-        self._tickets = _Tickets()
-        self._seeds = torch.Generator()
-        self._loader: torch.utils.data.DataLoader[Any] | None = None
-        self._batches: Iterator[Any] | None = None  # torch's iterator, which owns the processes
-        self._next: Future[Any] | None = None
-        if options["timeout"] and not options["num_workers"]:
+    def __post_init__(self) -> None:
+        checked_integer("num_workers", self.num_workers, least=0)
+        checked_integer("num_threads", self.num_threads, least=0)
+        if self.prefetch_factor is not None:
+            checked_integer("prefetch_factor", self.prefetch_factor, least=1)
+        if self.pool is not None:
+            check_pool(self.pool)
+        if not isinstance(self.timeout, int | float) or not 0 <= self.timeout < 1e9:
+            raise ConfigError(f"timeout must be seconds, or 0 for none, not {self.timeout!r}.")
+        if not (self.generator is None or isinstance(self.generator, torch.Generator)):
+            raise ConfigError(f"generator must be a torch.Generator, not {self.generator!r}.")
+        chosen = self._given("num_workers", "num_threads", "pool")
+        if len(chosen) > 1:
             raise ConfigError(
-                "timeout limits the wait for a worker, so it needs num_workers > 0; "
-                "to limit the wait for a server, pass timeout to shardwire.connect."
+                f"{' and '.join(chosen)} each say where batches are made; pass only one of them."
             )
+        if self.timeout and not chosen:
+            raise ConfigError(
+                "timeout limits the wait for a worker, so it needs num_workers, num_threads or "
+                "pool; to limit the wait for a server, pass timeout to shardwire.connect."
+            )
+        if self.prefetch_factor and not chosen:
+            raise ConfigError("prefetch_factor needs num_workers, num_threads or pool.")
+        # Without any workers torch ignores the last two, and so programs pass them regardless.
+        seeding = ("worker_init_fn", "generator") if chosen else ()
+        needy = self._given("persistent_workers", "multiprocessing_context", *seeding)
+        if needy and not self.num_workers:
+            raise ConfigError(f"{needy[0]} is for worker processes, so it needs num_workers > 0.")
+        self.context()
+
+    @property
+    def keyed(self) -> bool:
+        """Whether the user has left the workers' global generators to the loader."""
+        return self.generator is None and self.worker_init_fn is None
+
+    @property
+    def advice(self) -> dict[str, str]:
+        """What to do if the trainer waits for transforms."""
+        advice = "Pass num_workers, or num_threads if they release the GIL."
+        if self.pool is not None:
+            advice = "Give the pool more workers."
+        elif self.num_workers:
+            advice = f"Raise num_workers, now {self.num_workers}, or with no cores left use a pool."
+        elif self.num_threads:
+            advice = f"Raise num_threads, now {self.num_threads}, or use num_workers instead."
+        return {"transform": advice}
+
+    def context(self) -> Any:
+        given, methods = self.multiprocessing_context, multiprocessing.get_all_start_methods()
+        if given is None or isinstance(given, multiprocessing.context.BaseContext):
+            return given or multiprocessing
+        if given not in methods:
+            raise ConfigError(
+                f"multiprocessing_context must be a context or one of {methods}, not {given!r}."
+            )
+        return multiprocessing.get_context(given)
+
+    def _given(self, *names: str) -> list[str]:
+        return [name for name in names if getattr(self, name) not in (None, 0)]
+
+
+class _Running:
+    """What is open in this process."""
+
+    reader: Reader | None = None
+    workers: Workers | None = None
+    pipeline: Pipeline | None = None
+
+    def close(self, seconds: float = _GRACE_SECONDS) -> None:
+        reader, workers, pipeline = self.reader, self.workers, self.pipeline
+        self.reader = self.workers = self.pipeline = None
         try:
-            self._loader = self._new_loader()
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"torch refuses these loader arguments: {error}") from None
+            for each in pipeline, reader:
+                if each:
+                    each.close()
+        finally:
+            if isinstance(workers, Threads | Processes):
+                workers.close(seconds)
+            elif workers:
+                workers.close()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._reader, self._options)
 
-    def batches(self, start: Start, count: int) -> Generator[Any, None, None]:
-        self._tickets.start, self._tickets.count = start, count
-        if not self._options["num_workers"] and not self._options["pin_memory"]:
-            for ticket in self._tickets:
-                yield self._reader[ticket]
-            return
-        # Left alone, torch would seed its workers from the global generator, and a resumed run
-        # would draw from that once more than a run that was never stopped.
-        self._seeds.manual_seed(_seed_for(start))
-        if self._loader is None:
-            self._loader = self._new_loader()
-        if self._batches is not None and self._options["persistent_workers"]:
-            self._result(in_thread(self._loader.__iter__))  # which waits for every worker
+class Batches:
+    """Delivers the batches of one pass at a time."""
+
+    def __init__(self, reading: Reading, recipe: Recipe, options: Options) -> None:
+        self._reading, self._recipe, self._options = reading, recipe, options
+        self._running: PerProcess[_Running] = PerProcess()
+
+    def of_pass(self, plan: Plan) -> Iterator[tuple[Any, Spent]]:
+        """Returns the batches of `plan`, which lie in one epoch, and what went into each."""
+        options, running = self._options, self._running.get(self._new_running)
+        start = Start(plan.state(0), plan.rank, plan.world_size, plan.tail)
+        pin = pinner() if options.pin_memory else None
+        view, ahead = self._recipe.view, options.prefetch_factor or 0
+        if options.pool is not None:
+            running.workers = running.workers or options.pool.workers_for(self._recipe)
+        elif options.num_workers:
+            self._begin_in_processes(running, start)
+            if options.persistent_workers and not options.keyed:
+                ahead = ahead or 2  # their draws depend on how many batches a `break` leaves unused
         else:
-            self._batches = iter(self._loader)
-            _started.get(_woken_at_exit).update(self._processes())
-        batches = self._batches
-        if not self._options["num_workers"]:
-            yield from batches
-            return
-        # Receiving a batch from a worker takes milliseconds, so a thread does it during the step.
-        self._next = in_thread(batches.__next__)
-        for left in reversed(range(count)):
-            assert self._next is not None
-            batch = self._result(self._next)
-            self._next = in_thread(batches.__next__) if left else None
-            yield batch
-            del batch  # or it would live on while the next is awaited
-
-    def _result(self, call: Future[_T]) -> _T:
-        """Waits up to `timeout`. torch's own does not cover a batch that has begun to arrive."""
-        timeout = self._options["timeout"]
-        if not wait([call], timeout or None).done:
-            raise RuntimeError(f"DataLoader timed out after {timeout} seconds")
-        return call.result()
-
-    def _processes(self) -> list[BaseProcess]:
-        return list(getattr(self._batches, "_workers", ()))
+            reader = running.reader = running.reader or Reader(self._reading)
+            reader.begin(start)
+            if not options.num_threads:
+                return iter(
+                    partial(_make, Maker(self._recipe), reader, plan.start_epoch, pin), None
+                )
+            running.workers = running.workers or Threads(
+                options.num_threads, self._recipe, reader.read, use_one_core
+            )
+        assert running.workers
+        pooled, max_bytes = options.pool is not None, int(self._reading.max_bytes)
+        pipeline = running.pipeline = Pipeline(
+            view,
+            (pool_tickets if pooled else tickets_of)(view, plan),
+            running.workers,
+            Schedule(view.name, max_bytes, turns=options.num_workers, ahead=ahead, hedge=pooled),
+            on_arrival=pin,
+            timeout=options.timeout,
+        )
+        return iter(lambda: (next(pipeline), pipeline.spent), None)
 
     def end_pass(self, complete: bool) -> None:
-        if not complete:
-            self._reader.close()
-        if not self._options["persistent_workers"]:
-            self._stop_processes()
-        elif not self._settle():
-            self.close()
-
-    def _settle(self) -> bool:
-        """Waits briefly for the thread that takes a batch ahead. False if it is still waiting."""
-        taking, self._next = self._next, None
-        if taking is None:
-            return True
-        return bool(wait([taking], _SETTLE_SECONDS).done) and taking.exception() is None
+        options, running = self._options, self._running.get(self._new_running)
+        if running.pipeline:
+            running.pipeline.close()
+        stay = options.persistent_workers if options.num_workers else complete
+        if not stay and options.pool is None:
+            running.close(_SETTLE_SECONDS)
 
     def close(self, failed: bool = False) -> None:
-        self._reader.close()
-        self._stop_processes(failed)
-        self._loader = None
+        if running := self._running.peek():
+            running.close(_GRACE_SECONDS if failed else _SETTLE_SECONDS)
 
-    def _stop_processes(self, failed: bool = False) -> None:
-        processes = self._processes()
-        _wake(processes)
-        if not failed:
-            self._settle()
-        # Dropping the iterator does the same, but only once no traceback refers to it.
-        batches, self._batches, self._next = self._batches, None, None
-        shut_down = getattr(batches, "_shutdown_workers", None)
-        if shut_down and failed:  # torch would wait five seconds for each worker that is stuck
-            stopping = in_thread(shut_down)
-            if not wait([stopping], _GRACE_SECONDS).done:
-                for process in processes:
-                    process.terminate()
-                wait([stopping], _SETTLE_SECONDS)
-        elif shut_down:
-            shut_down()
+    def _new_running(self) -> _Running:
+        running = _Running()
+        # When the loader is dropped, or at exit before multiprocessing waits for its processes.
+        Finalize(self, running.close, exitpriority=100)
+        return running
 
-    def _new_loader(self) -> torch.utils.data.DataLoader[Any]:
-        options = dict(self._options)
-        if options["generator"] is None:
-            options["generator"] = self._seeds
-        return torch.utils.data.DataLoader(
-            self._reader, batch_size=None, sampler=self._tickets, collate_fn=for_sending, **options
-        )
+    def _begin_in_processes(self, running: _Running, start: Start) -> None:
+        options = self._options
+        if not isinstance(running.workers, Processes):
+            # Drawing from the global generator, as torch does, would make a resumed run draw from
+            # it once more than a run that was never stopped.
+            generator = options.generator or torch.Generator().manual_seed(_seed_for(start))
+            seed = torch.empty((), dtype=torch.int64, device=generator.device)
+            setup = Setup(self._reading, self._recipe, options.keyed, options.worker_init_fn)
+            running.workers = Processes(
+                setup, options.context(), int(seed.random_(generator=generator))
+            )
+        running.workers.begin(start, _SETTLE_SECONDS)
 
 
-class _Tickets:
-    """The sampler. torch lets none be replaced, so this one is pointed at each pass in turn."""
-
-    start: Start
-    count: int
-
-    def __iter__(self) -> Iterator[Ticket]:
-        start = self.start
-        return (Ticket(start, batch) for batch in range(self.count))
-
-
-def _wake(processes: Iterable[BaseProcess]) -> None:
-    """Continues workers that were stopped: they heed no request to end, and are waited for."""
-    for process in list(processes):
-        if process.is_alive() and process.pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(process.pid, signal.SIGCONT)
-
-
-def _woken_at_exit() -> weakref.WeakSet[BaseProcess]:
-    processes: weakref.WeakSet[BaseProcess] = weakref.WeakSet()
-    Finalize(None, _wake, (processes,), exitpriority=100)  # before multiprocessing joins them
-    return processes
-
-
-_started: PerProcess[weakref.WeakSet[BaseProcess]] = PerProcess()
+def _make(
+    maker: Maker, reader: Reader, epoch: int, pin: Callable[[Any], Any] | None
+) -> tuple[Any, Spent]:
+    """Makes the next batch in the trainer's own thread."""
+    with Making() as making:
+        indices, records = reader.take()
+        batch = maker.batch(Ticket(0, epoch, indices), records)
+        batch = pin(batch) if pin else batch
+    return batch, making.spent
 
 
 def _seed_for(start: Start) -> int:

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from shardwire.prefetch.waits import Making
 from shardwire.prefetch.window import RECORD_ERRORS
 from shardwire.records.packs import Bucket
 from shardwire.views.mapped import Mapped
@@ -22,6 +23,8 @@ from shardwire.workers.tasks import Counts, Outcome, Recipe, Result, Task, Ticke
 from shardwire_core.per_process import PerProcess
 
 Read: TypeAlias = Callable[[Ticket], list[Any]]  # gives records as a view's `read` does
+Dumps: TypeAlias = Callable[[Any], bytes]
+Pack: TypeAlias = Callable[[Any], tuple[Any, int]]  # gives what to send for a batch, and its size
 
 _turn: PerProcess[threading.Lock] = PerProcess()  # at the global generators
 
@@ -34,38 +37,60 @@ class Maker:
             counters have gained, and errors that survive pickling.
         keyed: Whether to seed the global generators for each record, and for each collation. Only
             one thread of the process then makes a batch at a time, while the others read.
+        pack: Serialises each batch at once, before `collate` can use its buffers for the next.
+        dumps: What errors will be pickled with.
     """
 
-    def __init__(self, recipe: Recipe, *, away: bool = False, keyed: bool = False) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        *,
+        away: bool = False,
+        keyed: bool = False,
+        pack: Pack | None = None,
+        dumps: Dumps = pickle.dumps,
+    ) -> None:
         self._recipe, self._away, self._keyed = recipe, away, keyed
-        maps = any(isinstance(view, Mapped) for view in innermost_first(recipe.view))
-        self._keys_records = keyed and (maps or recipe.augment is not None)
-        self._reported = [dataset.counters.counts() for dataset in recipe.view.datasets]
+        self._dumps = dumps
+        self._pack = pack or (lambda batch: (batch, size_of(batch)))
+        self._keys_records = keyed and (
+            recipe.augment is not None
+            or any(isinstance(view, Mapped) for view in innermost_first(recipe.view))
+        )
+        self._reported = [each.counters.counts() for each in recipe.view.datasets if away]
 
     def run(self, task: Task, read: Read | None = None) -> Result:
         """Does a task, up to its first error. Without `read`, it fetches the records itself."""
         had_torch = "torch" in sys.modules
         outcomes: list[Outcome] = []
         records = map(read, task.tickets) if read else self._fetched(task.tickets)
-        started, making, size = time.perf_counter(), 0.0, 0
-        for ticket in task.tickets:
-            try:
-                fetched = next(records)
-                with _turn.get(threading.Lock) if self._keyed else contextlib.nullcontext():
-                    began = time.perf_counter()
-                    batch = None if task.trial else self.batch(ticket, fetched)
-                    if task.trial:
-                        self._records(ticket, fetched)
-                    outcomes.append(Outcome(batch, None, size_of(batch), self._news()))
-                    making += time.perf_counter() - began
-            except Exception as error:
-                outcomes.append(Outcome(None, portable(error) if self._away else error))
-                break
-            if self._keyed and not had_torch and "torch" in sys.modules:
-                return self.run(task)  # a function imported torch, and so drew from it unkeyed
-            if (size := size + outcomes[-1].size) >= task.max_bytes:
-                break
-        return Result(task.id, outcomes, time.perf_counter() - started - making, making)
+        packing, size = 0.0, 0
+        with Making() as making:
+            for ticket in task.tickets:
+                try:
+                    outcome, seconds = self._outcome(ticket, next(records), task.trial)
+                except Exception as error:
+                    outcomes.append(
+                        Outcome(None, portable(error, self._dumps) if self._away else error)
+                    )
+                    break
+                outcomes.append(outcome)
+                packing, size = packing + seconds, size + outcome.size
+                if size >= task.max_bytes:
+                    break
+        if self._keyed and not had_torch and "torch" in sys.modules:
+            return self.run(task)  # a function imported torch, and so drew from it unkeyed
+        spent = making.spent
+        transform, hand_over = max(0.0, spent.transform - packing), spent.hand_over + packing
+        return Result(task.id, outcomes, spent._replace(transform=transform, hand_over=hand_over))
+
+    def _outcome(self, ticket: Ticket, records: list[Any], trial: bool) -> tuple[Outcome, float]:
+        """Returns a packed batch, and the seconds that packing took."""
+        with _turn.get(threading.Lock) if self._keyed else contextlib.nullcontext():
+            batch = (self._records if trial else self.batch)(ticket, records)
+            began = time.perf_counter()
+            packed, size = self._pack(None if trial else batch)
+            return Outcome(packed, None, size, self._news()), time.perf_counter() - began
 
     def batch(self, ticket: Ticket, records: list[Any]) -> Any:
         """Makes one batch of the records that were read for it."""
@@ -140,11 +165,11 @@ class Maker:
         return news
 
 
-def portable(error: BaseException) -> BaseException:
+def portable(error: BaseException, dumps: Dumps = pickle.dumps) -> BaseException:
     """Returns `error` with its traceback as a note, or a stand-in if it would not unpickle."""
     where = "In the worker:\n" + "".join(traceback.format_exception(error)).rstrip()
     try:
-        copy: BaseException = pickle.loads(pickle.dumps(error))
+        copy: BaseException = pickle.loads(dumps(error))
         if type(copy) is not type(error) or str(copy) != str(error):
             raise TypeError
         if notes := getattr(error, "__notes__", None):

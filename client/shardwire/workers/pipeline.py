@@ -17,11 +17,16 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, Self
 
 from shardwire.order.plan import Plan
-from shardwire.views.view import View, count_wait
+from shardwire.prefetch.hints import hinter_for
+from shardwire.prefetch.waits import Account, Spent
+from shardwire.transport.in_process import InProcess
+from shardwire.views.view import View
 from shardwire.workers.schedule import Schedule
 from shardwire.workers.tasks import Outcome, Pool, Recipe, Result, Ticket, Workers
 from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.indices import Indices, as_array
+
+_SUBMIT_SECONDS = 1.0  # that closing waits for a task that is being submitted
 
 _log = logging.getLogger("shardwire")
 
@@ -32,6 +37,7 @@ class Pipeline:
     Args:
         on_arrival: Replaces each batch, on the thread that reports it.
         timeout: The seconds that `next` waits, or 0 for no limit.
+        account: Gets each wait. `spent` says what went into the latest batch.
         on_close: Is called once, when the pipeline is closed, exhausted, dropped or has failed.
     """
 
@@ -44,9 +50,11 @@ class Pipeline:
         *,
         on_arrival: Callable[[Any], Any] | None = None,
         timeout: float = 0,
+        account: Account | None = None,
         on_close: Callable[[], None] | None = None,
     ) -> None:
-        self._process, self._timeout = os.getpid(), timeout
+        self._process, self._timeout, self._account = os.getpid(), timeout, account
+        self.spent = Spent()
         self._engine = _Engine(view, workers, schedule, on_arrival, on_close)
         weakref.finalize(self, self._engine.abandon).atexit = False
         try:
@@ -76,8 +84,14 @@ class Pipeline:
                 "A stream stays in the process that started it; call stream() again in this one.",
                 reason="closed",
             )
+        started = time.perf_counter()
         try:
-            return self._engine.take(self._timeout or None if wait else 0)
+            if (taken := self._engine.take(self._timeout or None if wait else 0)) is None:
+                return None
+            batch, self.spent = taken
+            if self._account:
+                self._account.waited(started, self.spent)
+            return batch
         except BaseException as outcome:
             self._engine.cancel(outcome if isinstance(outcome, Exception) else None)
             raise
@@ -91,13 +105,33 @@ def tickets_of(view: View, plan: Iterable[Indices]) -> Iterator[Ticket]:
     return (Ticket(k, epoch, batch) for batch, k, epoch in zip(batches, itertools.count(), epochs))
 
 
+def pool_tickets(view: View, plan: Iterable[Indices]) -> Iterator[Ticket]:
+    """Also hints the plan's blocks to the servers, for workers that know only their own tasks."""
+    served = not any(isinstance(each.transport, InProcess) for each in view.datasets)
+    if not (served and (hinter := hinter_for(view, plan))):
+        return tickets_of(view, plan)
+
+    def hinted() -> Iterator[Ticket]:
+        threading.Thread(None, hinter.run, "shardwire-hints", (plan,), daemon=True).start()
+        try:
+            position = 0
+            for ticket in tickets_of(view, plan):
+                hinter.reach(position := position + len(ticket.indices))
+                yield ticket
+        finally:
+            hinter.end()
+
+    return hinted()
+
+
 def stream_on(pool: Pool, view: View, plan: Iterable[Indices], max_bytes: int) -> Pipeline:
     """Streams lists of mapped records, as `Source.stream` does, from the workers of a pool."""
     check_pool(pool)
-    tickets = tickets_of(view, plan)
+    tickets = pool_tickets(view, plan)
     workers = pool.workers_for(Recipe(view, plan.seed if isinstance(plan, Plan) else 0))
     schedule = Schedule(view.name, max_bytes, hedge=True)
-    return Pipeline(view, tickets, workers, schedule, on_close=workers.close)
+    account = Account(view, {"transform": "Give the pool more workers."})
+    return Pipeline(view, tickets, workers, schedule, account=account, on_close=workers.close)
 
 
 def check_pool(pool: object) -> None:
@@ -123,6 +157,8 @@ class _Engine:
         self._for_feeder = threading.Condition(self._lock)
         self._for_sender = threading.Condition(self._lock)
         self._for_consumer = threading.Condition(self._lock)
+        self._sending = threading.Lock()
+        self._calls: list[Callable[[], None]] = []  # for the consumer
         self._outcome: BaseException | None = None  # set once it is cancelled
         self._failure: BaseException | None = None  # of the workers as a whole
 
@@ -132,27 +168,23 @@ class _Engine:
         feeder.start()
         threading.Thread(target=self._send, name="shardwire-tasks", daemon=True).start()
 
-    def take(self, seconds: float | None) -> Any:
-        with self._lock:
-            if (done := self._poll()) is None:
-                if seconds == 0:
+    def take(self, seconds: float | None) -> tuple[Any, Spent] | None:
+        """Returns the next batch and what went into its task. With 0 seconds it does not wait."""
+        done = None
+        while done is None:
+            while self._calls:
+                self._calls.pop()()
+            with self._lock:
+                if not self._for_consumer.wait_for(self._has_news, seconds):
+                    if seconds:
+                        raise RuntimeError(f"DataLoader timed out after {seconds} seconds")
                     return None
-                started = time.perf_counter()
-                try:
-                    done = self._for_consumer.wait_for(self._poll, seconds)
-                finally:
-                    self._count_wait(time.perf_counter() - started, done and done[1])
-                if done is None:
-                    raise RuntimeError(f"DataLoader timed out after {seconds} seconds")
-            if self._schedule.has_room:
-                self._for_sender.notify()
-            if self._schedule.wanted:
-                self._for_feeder.notify()
-        outcome = done[0]
+                if not self._calls:
+                    done = self._next()
+        outcome, result = done
         for dataset, endpoint, name, amount in outcome.counts or ():
-            if name != "wait_seconds":  # a worker's wait is not the trainer's
-                self._view.datasets[dataset].counters.add(endpoint, **{name: amount})
-        return outcome.batch
+            self._view.datasets[dataset].counters.add(endpoint, **{name: amount})
+        return outcome.batch, result.spent
 
     def cancel(self, outcome: BaseException | None = None) -> None:
         # After a fork, or late in the exit, the lock may belong to a thread that is gone.
@@ -167,6 +199,9 @@ class _Engine:
             self._schedule = Schedule("", 0)  # lets go of the batches
             for waiters in self._for_feeder, self._for_sender, self._for_consumer:
                 waiters.notify_all()
+        # The workers may go on to another pipeline, and must then get no task of this one.
+        if self._sending.acquire(timeout=_SUBMIT_SECONDS):
+            self._sending.release()
         self._workers.report_to(None)
         if self._on_close:
             self._on_close()
@@ -185,7 +220,8 @@ class _Engine:
 
     def finished(self, worker: Hashable, result: Result) -> None:
         if self._on_arrival:
-            result = result._replace(outcomes=[*map(self._arrived, result.outcomes)])
+            started = time.perf_counter()
+            result = result.handed_over([*map(self._arrived, result.outcomes)], started)
         with self._lock:
             self._schedule.deliver(worker, result, time.monotonic())
             self._for_consumer.notify_all()
@@ -207,8 +243,10 @@ class _Engine:
             self._failure = self._failure or error
             self._for_consumer.notify_all()
 
-    def _count_wait(self, seconds: float, result: Result | None) -> None:
-        count_wait(self._view, seconds)
+    def ask_consumer(self, call: Callable[[], None]) -> None:
+        with self._lock:
+            self._calls.append(call)
+            self._for_consumer.notify_all()
 
     def _arrived(self, outcome: Outcome) -> Outcome:
         assert self._on_arrival
@@ -217,11 +255,17 @@ class _Engine:
         except Exception as error:
             return Outcome(None, error)
 
-    def _poll(self) -> tuple[Outcome, Result] | None:
-        if self._outcome:
-            raise self._outcome
-        if (done := self._schedule.take()) is None and self._failure:
-            raise self._failure
+    def _has_news(self) -> bool:
+        return self._schedule.is_due or bool(self._outcome or self._failure or self._calls)
+
+    def _next(self) -> tuple[Outcome, Result]:
+        schedule = self._schedule
+        if self._outcome or (done := schedule.take()) is None:
+            raise self._outcome or self._failure or AssertionError
+        if schedule.has_room:
+            self._for_sender.notify()
+        if schedule.wanted:
+            self._for_feeder.notify()
         return done
 
     def _feed(self, tickets: Iterator[Ticket]) -> None:
@@ -250,7 +294,9 @@ class _Engine:
                         self._for_sender.wait(self._schedule.next_hedge(time.monotonic()))
                     if self._outcome:
                         return
-                for worker, task in tasks:
-                    self._workers.submit(worker, task)
+                with self._sending:
+                    for worker, task in tasks:
+                        if not self._outcome:
+                            self._workers.submit(worker, task)
         except BaseException as error:
             self.failed(error)

@@ -83,6 +83,11 @@ class Schedule:
         """Whether the batches taken since the last `assign` have made room for a task."""
         return self._due >= self._blocked_until
 
+    @property
+    def is_due(self) -> bool:
+        """Whether `take` has a batch, an error or the end to give."""
+        return self._due in self._done or self._due == self._end
+
     def feed(self, ticket: Ticket) -> None:
         self._fresh[ticket.number % len(self._fresh)].append(ticket)
         self._fed += 1
@@ -219,7 +224,7 @@ class Schedule:
     def _learn(self, result: Result, seconds: float) -> None:
         count, size = len(result.outcomes), sum(outcome.size for outcome in result.outcomes)
         self._task_seconds = _mean(self._task_seconds, seconds)
-        self._batch_seconds = _mean(self._batch_seconds, result.make_seconds / count)
+        self._batch_seconds = _mean(self._batch_seconds, result.spent.transform / count)
         # Larger batches count at once, and smaller ones by degrees.
         self._batch_bytes = max(size / count, _mean(self._batch_bytes, size / count), 1)
         if not self._ahead:

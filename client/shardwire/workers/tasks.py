@@ -4,12 +4,14 @@ A task names batches by their indices, and a worker reads the records itself. So
 repeat on any worker, and a worker holds nothing that would be missed.
 """
 
+import time
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 
+from shardwire.prefetch.waits import Spent
 from shardwire.views.view import View, innermost_first
 from shardwire_core.arrays import Ints
 
@@ -65,8 +67,12 @@ class Outcome(NamedTuple):
 class Result(NamedTuple):
     task: int
     outcomes: list[Outcome]  # of the task's leading tickets, at least one
-    read_seconds: float = 0  # that the worker waited for records
-    make_seconds: float = 0  # in maps, `augment` and collation
+    spent: Spent = Spent()
+
+    def handed_over(self, outcomes: list[Outcome], started: float) -> "Result":
+        """Replaces the outcomes with what was made of them since that `time.perf_counter()`."""
+        seconds = self.spent.hand_over + time.perf_counter() - started
+        return Result(self.task, outcomes, self.spent._replace(hand_over=seconds))
 
 
 class Events(Protocol):
@@ -86,6 +92,9 @@ class Events(Protocol):
 
     def failed(self, error: BaseException) -> None:
         """No batch can be made any more."""
+
+    def ask_consumer(self, call: Callable[[], None]) -> None:
+        """Has the thread that takes the batches make this call, when it asks for the next."""
 
 
 class Workers(Protocol):

@@ -12,6 +12,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -29,9 +30,12 @@ pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
 INLINE = {}
 WORKERS = {"num_workers": 2}
+THREADS = {"num_threads": 3}
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 every_mode = pytest.mark.parametrize(
-    "mode", [INLINE, WORKERS, PERSISTENT], ids=["inline", "workers", "persistent"]
+    "mode",
+    [INLINE, THREADS, WORKERS, PERSISTENT],
+    ids=["inline", "threads", "workers", "persistent"],
 )
 
 
@@ -259,6 +263,7 @@ def test_each_epoch_of_a_mix_goes_on_where_the_last_ended(numbers, mode):
         assert flat(read(loader)) == whole[60:]
         loader.load_state_dict(state)
         assert flat(read(loader) + read(loader)) == whole[28:60]
+    mode = INLINE if mode is THREADS else mode
     stock = torch.utils.data.DataLoader(mixed, batch_sampler=Plan(mixed, 8, epochs=4), **mode)
     assert flat(read(stock)) == whole
 
@@ -391,20 +396,6 @@ def test_iterating_leaves_torchs_global_generator_alone(numbers, mode):
     assert torch.equal(torch.get_rng_state(), before)
 
 
-def test_workers_are_seeded_by_epoch_and_rank_or_else_by_generator(numbers):
-    def seeds(**options):
-        loader = DataLoader(
-            numbers, 100, num_workers=1, collate_fn=lambda _: torch.initial_seed(), **options
-        )
-        return [*loader, *loader]
-
-    default = seeds()
-    assert default == seeds()
-    assert len({*default, *seeds(rank=1, world_size=2)}) == 4
-    given = torch.empty((), dtype=torch.int64).random_(generator=torch.Generator().manual_seed(5))
-    assert seeds(generator=torch.Generator().manual_seed(5))[0] == given.item()
-
-
 def test_records_are_collated_as_torch_does(numbers):
     rows = numbers.map(lambda n: {"x": np.full(3, n, np.float32), "y": n, "name": str(n)})
     batch = next(iter(DataLoader(rows, 2, shuffle=False)))
@@ -441,10 +432,10 @@ def test_persistent_workers_start_once_and_stop_on_close(numbers, tmp_path):
 
 def test_an_abandoned_pass_leaves_no_worker_and_no_fetching(numbers):
     def threads():
-        return {each for each in threading.enumerate() if each.name == "shardwire-fetch"}
+        return {each for each in threading.enumerate() if each.name.endswith(("-fetch", "-worker"))}
 
     processes, fetchers = children(), threads()
-    loaders = [DataLoader(numbers, 8, **mode) for mode in (INLINE, WORKERS)]
+    loaders = [DataLoader(numbers, 8, **mode) for mode in (INLINE, THREADS, WORKERS)]
     for loader in loaders:
         read(loader, 12)
     assert children() == processes
@@ -510,13 +501,14 @@ def test_batches_of_many_tensors_hold_few_descriptors(numbers):
         batch = shardwire.torch.assembly.collate(records)
         return batch | {"odd": torch.arange(6).bfloat16().view(2, 3).T, "one": torch.tensor(True)}
 
+    before = psutil.Process().num_fds()
     loader = DataLoader(numbers.map(ragged), 100, shuffle=False, collate_fn=collate, num_workers=1)
     (batch,) = loader
     for name in "small", "large":
         for n, tensor in enumerate(batch[name]):
             np.testing.assert_array_equal(tensor.numpy(), ragged(n)[name], strict=True)
     assert (batch["odd"].tolist(), batch["one"].item()) == ([[0, 3], [1, 4], [2, 5]], True)
-    assert sum(tensor.is_shared() for tensor in batch["small"] + batch["large"]) == 8
+    assert psutil.Process().num_fds() <= before + 2
 
 
 @pytest.mark.parametrize(
@@ -532,6 +524,12 @@ def test_batches_of_many_tensors_hold_few_descriptors(numbers):
         ({"prefetch_factor": 2}, "prefetch_factor"),
         ({"persistent_workers": True}, "persistent_workers"),
         ({"num_workers": 1, "multiprocessing_context": "spoon"}, "multiprocessing_context"),
+        ({"num_threads": -1}, "num_threads"),
+        ({"num_threads": 2, "num_workers": 2}, "num_workers and num_threads each say"),
+        ({"num_threads": 2, "worker_init_fn": print}, "worker_init_fn is for worker processes"),
+        ({"pool": 8}, "shardwire.ray.pool"),
+        ({"num_workers": 1, "timeout": -1}, "timeout"),
+        ({"num_workers": 1, "generator": 5}, "generator"),
         ({"timeout": 5}, "shardwire.connect"),
         ({"augment": 3}, "augment"),
         ({"max_bytes": 0}, "max_bytes"),

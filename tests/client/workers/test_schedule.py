@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from shardwire import ShardwireError
+from shardwire.prefetch.waits import Spent
 from shardwire.workers.schedule import Schedule
 from shardwire.workers.tasks import Outcome, Result, Ticket
 
@@ -52,7 +53,8 @@ class World:
             outcomes.append(Outcome(ticket.indices.tolist(), None, self.size(ticket)))
             if sum(outcome.size for outcome in outcomes) >= task.max_bytes:
                 break
-        self.schedule.deliver(worker, Result(task.id, outcomes, 0, 1e-3 * len(outcomes)), self.now)
+        spent = Spent(transform=1e-3 * len(outcomes))
+        self.schedule.deliver(worker, Result(task.id, outcomes, spent), self.now)
         self.most_bytes = max(self.most_bytes, self.schedule.done_bytes)
 
     def run(self, each_step=lambda: None, appetite=0.5):

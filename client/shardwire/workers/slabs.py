@@ -1,0 +1,207 @@
+"""Carries batches from a worker process to the trainer in shared memory that is used again.
+
+Fresh memory costs a fault for each page, on both sides. So the worker keeps its slabs, and lends
+them out. Every array in a slab refers to a lease, and the slab is free once its leases are gone on
+both sides. Slabs have no name, so none outlives its processes, and no size of /dev/shm limits them.
+A mapping holds no descriptor.
+"""
+
+import contextlib
+import ctypes
+import itertools
+import mmap
+import os
+import secrets
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from shardwire_core.arrays import Bytes
+
+LEAST_SHARED_BYTES = 64 << 10  # less is sooner copied through the pipe
+# For each worker. A process may have 65,530 mappings, so if the user holds more, the pipe is used.
+_MOST_SLABS = 512
+_IDLE_BATCHES = 200  # a slab that none of so many has needed is let go
+_ALIGNMENT = 64
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+_forks = 0
+
+
+class Place(NamedTuple):
+    slab: int
+    start: int
+    stop: int
+
+
+Part: TypeAlias = Place | bytearray
+Returned: TypeAlias = tuple[int, bool]  # a slab, and whether it may be written again
+
+
+@dataclass(eq=False)
+class _Slab:
+    number: int
+    memory: Any
+    leased: bool = False  # in this process
+    sent: bool = False
+    last_used: int = 0
+
+
+class Lender:
+    """The worker's side. `announce(number, size, descriptor)` tells the trainer of a new slab."""
+
+    def __init__(self, announce: Callable[[int, int, int], None]) -> None:
+        self._announce = announce
+        self._slabs: dict[int, _Slab] = {}
+        self._numbers = itertools.count()
+        self._recent: list[_Slab] = []  # leased for the batch that is being made
+        self._gone: list[int] = []
+        self._batches = 0
+
+    def lease(self, size: int) -> Bytes | None:
+        """Returns memory that `place` need not copy, unless it is too small or there is none."""
+        if size < LEAST_SHARED_BYTES or (slab := self._free_slab(size)) is None:
+            return None
+        slab.leased, slab.last_used = True, self._batches
+        self._recent.append(slab)
+        return _lease(slab.memory, setattr, slab, "leased", False)[:size]
+
+    def place(self, buffers: Sequence[memoryview]) -> list[Part]:
+        """Says where the trainer finds each buffer of a batch. Those in no slab share one."""
+        arrays = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+        found = [self._find(array) for array in arrays]
+        sizes = [-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays]
+        rest = self.lease(sum(size for size, at in zip(sizes, found, strict=True) if at is None))
+        parts: list[Part] = []
+        start = 0
+        for array, size, at in zip(arrays, sizes, found, strict=True):
+            if at is None and rest is not None:
+                rest[start : start + len(array)] = array
+                at, start = Place(self._recent[-1].number, start, start + len(array)), start + size
+            if at is not None:
+                self._slabs[at.slab].sent = True
+            parts.append(at or bytearray(array))
+        self._recent = []
+        self._batches += 1
+        return parts
+
+    def take_back(self, returned: Sequence[Returned]) -> None:
+        for number, reusable in returned:
+            self._slabs[number].sent = False
+            if not reusable:
+                self._drop(number)
+
+    def dropped(self) -> list[int]:
+        """Lets go of idle slabs, and returns those that the trainer can now forget."""
+        for slab in list(self._slabs.values()):
+            if not (slab.leased or slab.sent) and slab.last_used < self._batches - _IDLE_BATCHES:
+                self._drop(slab.number)
+        gone, self._gone = self._gone, []
+        return gone
+
+    def _drop(self, number: int) -> None:
+        del self._slabs[number]
+        self._gone.append(number)
+
+    def _find(self, array: Bytes) -> Place | None:
+        address = array.__array_interface__["data"][0]
+        for slab in self._recent:
+            if 0 <= (start := address - ctypes.addressof(slab.memory)) < len(slab.memory):
+                return Place(slab.number, start, start + len(array))
+        return None
+
+    def _free_slab(self, least: int) -> _Slab | None:
+        size = 1 << (least - 1).bit_length()  # pages that are never touched cost nothing
+        for slab in self._slabs.values():
+            if not (slab.leased or slab.sent) and len(slab.memory) == size:
+                return slab
+        if len(self._slabs) >= _MOST_SLABS:
+            return None
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.callback(os.close, descriptor := _nameless_memory())
+                os.ftruncate(descriptor, size)
+                slab = _Slab(next(self._numbers), _mapped(descriptor, size))
+            except OSError:  # such as under a limit on the size of files
+                return None
+            self._announce(slab.number, size, descriptor)
+        self._slabs[slab.number] = slab
+        return slab
+
+
+class Borrower:
+    """The trainer's side, for one worker."""
+
+    def __init__(self) -> None:
+        self._slabs: dict[int, Any] = {}
+        self._returned: deque[Returned] = deque()
+
+    def add(self, number: int, size: int, descriptor: int) -> None:
+        try:
+            self._slabs[number] = _mapped(descriptor, size)
+        finally:
+            os.close(descriptor)
+
+    def forget(self, numbers: Sequence[int]) -> None:
+        for number in numbers:
+            del self._slabs[number]
+
+    def buffers(self, parts: Sequence[Part]) -> list[Any]:
+        """Returns a batch's buffers. Their slabs go back once nothing refers to them."""
+        numbers = {part.slab for part in parts if isinstance(part, Place)}
+        leases = {n: _lease(self._slabs[n], _give_back, self._returned, n, _forks) for n in numbers}
+        return [leases[p.slab][p.start : p.stop] if isinstance(p, Place) else p for p in parts]
+
+    def returned(self) -> list[Returned]:
+        return [self._returned.popleft() for _ in range(len(self._returned))]
+
+
+def _give_back(returned: deque[Returned], number: int, forks: int) -> None:
+    returned.append((number, forks == _forks))  # a child that was forked meanwhile may hold it yet
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+os.register_at_fork(before=_count_fork)
+
+
+def _lease(memory: Any, at_end: Callable[..., None], *arguments: Any) -> Bytes:
+    """Returns an array that every slice, view and tensor made from it keeps alive."""
+    lease = np.frombuffer(memory, np.uint8)
+    weakref.finalize(lease, at_end, *arguments).atexit = False
+    return lease
+
+
+def _nameless_memory() -> int:
+    if sys.platform == "linux":
+        return os.memfd_create("shardwire-batch")
+    else:
+        import _posixshmem  # shared_memory would start a process to watch over the name
+
+        name = f"/shardwire-{secrets.token_hex(8)}"
+        descriptor = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+        _posixshmem.shm_unlink(name)
+        return descriptor
+
+
+def _mapped(descriptor: int, size: int) -> Any:
+    """Maps a file. Python's own mmap would keep a descriptor open for each."""
+    access = mmap.PROT_READ | mmap.PROT_WRITE
+    address = _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), f"Cannot map {size:,} bytes of shared memory")
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+    return memory
