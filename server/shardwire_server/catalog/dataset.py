@@ -1,7 +1,7 @@
-"""Opens a dataset, describes it, and checks each request before the format's reader gets it."""
+"""Opens a dataset, describes it, and passes checked requests on to its format's reader."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -10,21 +10,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardwire_core import counters
-from shardwire_core.arrays import Ints, any_of, distinct
+from shardwire_core.arrays import distinct
 from shardwire_core.errors import (
     ConfigError,
-    DatasetChangedError,
     ShardwireError,
-    UnavailableError,
-    unknown_name,
 )
 from shardwire_core.lazy import lazy
-from shardwire_protos.content import differing
 from shardwire_protos.description import Description
 from shardwire_protos.fetch import RECORDS, Request, Selection
 from shardwire_protos.limits import MAX_HINT_RUNS
 from shardwire_protos.shard_map import MOST_TOTAL, NOT_HELD, ShardMap
 from shardwire_protos.v1 import shardwire_pb2 as pb
+from shardwire_server.catalog.requests import check_indices, check_shards, lengths_in
 from shardwire_server.config.paths import shared_folder, short_names
 from shardwire_server.formats.choice import choose_format
 from shardwire_server.formats.content import content_hashes
@@ -112,8 +109,8 @@ class Dataset:
         """Finds the leading records of a request that fit its budget. May wait for the disk."""
         if not len(request.shards):
             raise ConfigError("The request names no record.")
-        self._check_shards(request)
-        self._check_indices(request, self._units)
+        check_shards(request, self.description, self._advice)
+        check_indices(request, self.description.shard_map, self._units)
         held = request
         if not self.description.shard_map.whole:
             held = replace(request, shards=self._numbers[request.shards])
@@ -128,19 +125,15 @@ class Dataset:
                 f"A hint needs a unit and 1 to {MAX_HINT_RUNS:,} runs, but has {len(shards):,} "
                 f"{'runs' if units else 'indices and no unit'}."
             )
-        self._check_shards(request)
-        self._check_indices(request, (RECORDS, *self._units))
+        check_shards(request, self.description, self._advice)
+        check_indices(request, shard_map, (RECORDS, *self._units))
         if not (self.description.takes_hints and isinstance(self._reader, Hintable)):
             return
-        each = shard_map.sizes[shards] / np.maximum(self._lengths(units.unit)[shards], 1)
+        each = shard_map.sizes[shards] / np.maximum(lengths_in(units.unit, shard_map)[shards], 1)
         fits = np.cumsum(each * units.counts) <= self.description.cache_bytes
         if len(at := np.flatnonzero(fits & (units.counts > 0))):
             starts, unit = request.indices[at], None if units.unit == RECORDS else units.unit
             self._reader.hint(self._numbers[shards[at]], starts, starts + units.counts[at], unit)
-
-    def _lengths(self, unit: str) -> Ints:
-        shard_map = self.description.shard_map
-        return shard_map.lengths if unit == RECORDS else shard_map.details[unit]
 
     def _naming_shard(self, request: Request, call: Callable[[_A], _R], argument: _A) -> _R:
         """Fills in the shard of an error. Storage and formats know only the path of a file."""
@@ -155,50 +148,3 @@ class Dataset:
             if len(request.indices) == 1 and not request.units:
                 error.index = int(request.indices[0])
             raise
-
-    def _check_shards(self, request: Request) -> None:
-        name, shard_map = self.description.name, self.description.shard_map
-        if any_of(request.shards >= len(shard_map)):
-            raise DatasetChangedError(
-                f"The dataset {name!r} has {len(shard_map):,} shards, "
-                f"but the request expects a shard {request.shards.max():,}{self._advice}."
-            )
-        shards = distinct(request.shards, len(shard_map))
-        if len(shards) != len(request.fingerprints):
-            raise ConfigError(
-                f"The request names {len(shards):,} different shards, "
-                f"but has {len(request.fingerprints):,} fingerprints."
-            )
-        fingerprints, contents = shard_map.fingerprints[shards], shard_map.contents[shards]
-        same = fingerprints.tobytes() == request.fingerprints.tobytes()
-        if shard_map.whole and same and request.contents in (b"", contents.tobytes()):
-            return
-        for shard in shards[~shard_map.held[shards]]:
-            file = shard_map.names[shard]
-            raise UnavailableError(f"This server does not hold {file}.", shard=file)
-        changed = fingerprints != request.fingerprints
-        if request.contents:
-            changed |= differing(contents, np.frombuffer(request.contents, "<u8"))
-        for shard in shards[changed]:
-            raise DatasetChangedError(
-                f"The shard {shard_map.names[shard]} of {name!r} holds other data, or is read "
-                f"with other options, than when the source was made{self._advice}.",
-                shard=shard_map.names[shard],
-            )
-
-    def _check_indices(self, request: Request, units: Sequence[str]) -> None:
-        shard_map, shards, indices = self.description.shard_map, request.shards, request.indices
-        if request.units is None:
-            unit, lengths = "records", shard_map.lengths[shards]
-            beyond = indices >= lengths
-        else:
-            unit = request.units.unit
-            if unit not in units:
-                raise unknown_name("unit", unit[:100], units)
-            lengths = self._lengths(unit)[shards]
-            beyond = indices > lengths - request.units.counts
-        for at in ((indices < 0) | beyond).nonzero()[0]:
-            raise IndexError(
-                f"Index {indices[at]} is out of range for {shard_map.names[shards[at]]}, "
-                f"of {lengths[at]:,} {unit}."
-            )

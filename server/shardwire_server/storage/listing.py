@@ -84,11 +84,8 @@ class Listing:
         self._look_up_tables(items, search)
         folders: dict[str, str | None] = dict.fromkeys(items)
         for item in (item for item in folders if not self.snapshot(item)):
-            tree, path = (
-                self._store if is_address(item.strip()) else self._disk,
-                self._located(item),
-            )
-            if tree.kind(path, search) == "folder":
+            path = self._located(item)
+            if self._tree(path).kind(path, search) == "folder":
                 folders[item] = os.path.join(path, "")
         return folders
 
@@ -102,8 +99,7 @@ class Listing:
 
     def names_in(self, folder: str, deep: bool) -> list[str]:
         """Lists the names that a search would choose from. `folder` ends in a slash."""
-        tree = self._store if is_address(folder) else self._disk
-        return names_in(folder, tree, self._hidden, deep)
+        return names_in(folder, self._tree(folder), self._hidden, deep)
 
     def check_found(self, shards: Sequence[str], of_table: bool) -> None:
         """Refuses shards that a folder or a glob has found, if they are not one whole dataset."""
@@ -202,8 +198,7 @@ class Listing:
 
     def names_below(self, folder: str) -> list[str]:
         """Lists all the files below a folder, which ends in a slash, by their names from there."""
-        tree = self._store if is_address(folder) else self._disk
-        return sorted(tree.names(folder, "", lambda _: True))
+        return sorted(self._tree(folder).names(folder, "", lambda _: True))
 
     def once(self, key: object, find: Callable[[], _T]) -> _T:
         """Returns what `find` gave the first time, also where a pickled source opens again."""
@@ -282,6 +277,9 @@ class Listing:
         addresses = [a for a in map(str.strip, items) if is_address(a) and not is_pattern(a)]
         self._store.look_up([a for a in addresses if has_suffix(a, search.of_folders)])
 
+    def _tree(self, path: str) -> StoreTree | DiskTree:
+        return self._store if is_address(path) else self._disk
+
     def _located(self, item: str) -> str:
         return self.locate(item.strip() if is_address(item.strip()) else item)
 
@@ -295,7 +293,7 @@ class Listing:
         return names
 
     def _some_names(self, folder: str) -> list[str]:
-        return (self._store if is_address(folder) else self._disk).some_names(folder)
+        return self._tree(folder).some_names(folder)
 
     def _some_names_of_each(self, folders: Sequence[str]) -> Iterator[list[str]]:
         self._store.look_into(list(filter(is_address, folders)))
@@ -306,8 +304,8 @@ class Listing:
             return Found([entry.path for entry in snapshot.entries])
         remote = is_address(item.strip())
         if not (found := self._findings.found.get((item, search))):
-            tree = self._store if remote else self._disk
-            found = find(self._located(item), item, tree, search, self._hidden)
+            path = self._located(item)
+            found = find(path, item, self._tree(path), search, self._hidden)
             if remote or found.root or "*" in item:  # the others follow from the text
                 self._findings.found[item, search] = found
         if not remote and (root := searched_folder(item, self.folder, search.stars_only)):

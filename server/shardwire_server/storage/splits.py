@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from shardwire_core.errors import ConfigError, list_some, unknown_name
+from shardwire_server.config.paths import shared_folder
 
 ALL = "all"
 
@@ -75,7 +76,7 @@ def check_shards(where: str, files: Sequence[str], root: str) -> None:
 
 def check_objects(where: str, files: Sequence[str]) -> None:
     """Refuses objects if two of their topmost folders are splits. One alone may be a class."""
-    start = len(_shared_folder(files))
+    start = len(shared_folder(files))
     tops = {file[start : file.find("/", start) + 1].lower() for file in files}
     _check_one(where, _clear_words([_Name.of(top) for top in tops if "=" not in top]))
 
@@ -191,12 +192,7 @@ def _below(
     files: Sequence[str], roots: Sequence[str], objects: bool
 ) -> tuple[str, list[tuple[str, ...]]]:
     """Returns the folder that holds all files and roots, and each file's lower-case names in it."""
-    top = _LAST_PARTITIONS.sub("", _shared_folder([*files, *roots]))
+    top = _LAST_PARTITIONS.sub("", shared_folder([*files, *roots]))
     names = [file[len(top) : file.rfind("/") + 1 if objects else None] for file in files]
     parts = {name: tuple(_PARTS.findall(name.lower())) for name in set(names)}
     return top, [parts[name] for name in names]
-
-
-def _shared_folder(files: Sequence[str]) -> str:
-    shared = os.path.commonprefix(list(files))  # noqa: RUF071
-    return shared[: shared.rfind("/") + 1]
