@@ -7,10 +7,12 @@ is known to us: when you find a faster one, use it.
 
 import contextlib
 import socket
+import ssl
 import subprocess
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 import hiredis
@@ -51,9 +53,12 @@ def local_bagz(dataset: Dataset) -> Iterator[Read]:
 
 
 @contextlib.contextmanager
-def redis_mget(dataset: Dataset) -> Iterator[Read]:
-    """Pipelined MGET, with hiredis straight on the socket and no client library above it."""
-    with _redis_server(dataset) as port, _connect(port) as connection:
+def redis_mget(dataset: Dataset, pem: Path | None = None) -> Iterator[Read]:
+    """Pipelined MGET, with hiredis straight on the socket and no client library above it.
+
+    For TLS, `pem` holds the server's key, its certificate and the CA's.
+    """
+    with _redis_server(dataset, pem) as port, _connect(port, pem) as connection:
         parser = hiredis.Reader()
         parser.setmaxbuf(0)  # keep the buffer between replies
         buffer = bytearray(RECEIVE_BYTES)
@@ -80,9 +85,20 @@ def redis_mget(dataset: Dataset) -> Iterator[Read]:
 
 
 @contextlib.contextmanager
-def _redis_server(dataset: Dataset) -> Iterator[int]:
+def _redis_server(dataset: Dataset, pem: Path | None) -> Iterator[int]:
     [port] = free_ports(1)  # to Redis, port 0 means no TCP at all
-    command = ["redis-server", "--bind", HOST, "--port", str(port)]
+    command = ["redis-server", "--bind", HOST, "--port", "0" if pem else str(port)]
+    if pem:
+        command += [
+            "--tls-port",
+            str(port),
+            "--tls-cert-file",
+            str(pem),
+            "--tls-key-file",
+            str(pem),
+        ]
+        # gRPC's cipher, which is faster than Redis's default.
+        command += ["--tls-auth-clients", "no", "--tls-ciphersuites", "TLS_AES_128_GCM_SHA256"]
     command += ["--save", "", "--appendonly", "no", "--dir", str(dataset.path.parent)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -182,9 +198,11 @@ def _buffered(connection: socket.socket) -> BinaryIO:
     return open(connection.fileno(), "rb", buffering=RECEIVE_BYTES, closefd=False)
 
 
-def _connect(port: int) -> socket.socket:
+def _connect(port: int, pem: Path | None = None) -> socket.socket:
     connection = socket.create_connection((HOST, port))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if pem:
+        return ssl.create_default_context(cafile=pem).wrap_socket(connection, server_hostname=HOST)
     return connection
 
 

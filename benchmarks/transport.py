@@ -36,12 +36,16 @@ CASES = (
 PEER_TARGETS = {"Arrow Flight": 1, "bare socket": 0.7}
 
 
-def run(settings: harness.Settings) -> Iterator[Row]:
+def require_redis() -> None:
     if not shutil.which("redis-server"):
         raise harness.MissingToolError(
             "redis-server is not on the PATH. Install it with `apt-get install redis-server` or "
             "`conda install -c conda-forge redis-server`; the benchmark starts its own instance."
         )
+
+
+def run(settings: harness.Settings) -> Iterator[Row]:
+    require_redis()
     for workload, epochs, target in CASES:
         dataset = datasets.generate(workload, settings)
         batches = dataset.shuffled(workload.batch_size, epochs)
@@ -79,5 +83,5 @@ def client(
         epoch = batches[: dataset.length // len(batches[0]) + 1]
         for batch, records in zip(epoch, read(epoch), strict=True):
             if records != reference.read_indices(batch) or set(map(type, records)) != {bytes}:
-                raise RuntimeError(f"{contender.__name__} did not return the records as bytes.")
+                raise RuntimeError(f"{contender} did not return the records as bytes.")
         yield lambda: harness.time_batches(read(batches))

@@ -3,7 +3,7 @@
 A run is sent as its tokens and then, where there are masks, one byte for each of them.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from shardwire_core.arrays import Bytes, Ints, fitting, starts_of
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
-from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
+from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers, select_ranges
 from shardwire_server.storage.files import Files, Preloadable
 
 _PAIR_BYTES = 2 * OFFSET_BYTES
@@ -70,12 +70,8 @@ class RunReader:
         sizes = counts * (self.token_bytes + self.masked)
         count = self._fitting(request, sizes)
         files, starts, parts = self._ranges(request.shards[:count], firsts[:count], counts[:count])
-
-        def copy_to(out: Bytes) -> None:
-            self.files.gather(files, starts, parts, out)
-            self.files.check_unchanged(files)
-
-        return Selection(count, sizes[:count], copy_to)
+        selection = select_ranges(self.files, files, starts, parts)
+        return replace(selection, count=count, sizes=sizes[:count])
 
     def _offsets(self, request: Request, counts: Ints) -> Selection:
         sizes = counts * _PAIR_BYTES
