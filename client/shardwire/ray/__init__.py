@@ -1,4 +1,4 @@
-"""Sources as Ray datasets, and servers as Ray actors."""
+"""Sources as Ray datasets, and servers and transforms on Ray actors."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -9,14 +9,21 @@ require("ray")
 require("pyarrow", "ray")
 
 if TYPE_CHECKING:
+    from shardwire.ray.pooling import Pool, pool
     from shardwire.ray.reading import read
     from shardwire.ray.serving import Servers, serve
 
-__all__ = ["Servers", "read", "serve"]
+__all__ = ["Pool", "Servers", "pool", "read", "serve"]
 
 # Modules load on first use: Ray Data would delay every restart of a server's actor by seconds, and
 # a read task needs no server.
-_HOMES = {"Servers": "serving", "read": "reading", "serve": "serving"}
+_HOMES = {
+    "Pool": "pooling",
+    "Servers": "serving",
+    "pool": "pooling",
+    "read": "reading",
+    "serve": "serving",
+}
 
 if not TYPE_CHECKING:  # or type checkers would accept any name
 

@@ -13,6 +13,7 @@ import pytest
 import shardwire
 from support import ray_cluster, waiting
 from support.apart import BEYOND
+from support.processes import has_ended
 from support.programs import run_python
 from support.ray_cluster import PATIENCE
 from support.shards import make_records, write_shards
@@ -48,11 +49,12 @@ def listens(endpoint):
 
 
 def process_ids(servers, part):
-    """Of an actor, and of its server."""
+    """Of an actor and of its server, once the actor knows that server to be running."""
     import ray
 
     call = servers._actors[part].__ray_call__.remote(lambda it: (os.getpid(), it._server.pid))
-    return ray.get(call, timeout=PATIENCE)
+    actor, server = ray.get(call, timeout=PATIENCE)
+    return not has_ended(server) and (actor, server)
 
 
 def nothing_is_left():
@@ -107,8 +109,9 @@ def test_a_server_and_its_actor_come_back_at_the_same_endpoint(tmp_path):
         endpoints = servers.endpoints
         assert listens(*servers.metrics_endpoints)
         for victim in (1, 0):
-            os.kill(process_ids(servers, 0)[victim], signal.SIGKILL)
-            eventually(lambda: not listens(endpoints[0]))
+            processes = eventually(functools.partial(process_ids, servers, 0))
+            os.kill(processes[victim], signal.SIGKILL)
+            eventually(functools.partial(has_ended, processes[1]))
             assert source[7] == RECORDS[7]
             assert servers.endpoints == endpoints
         with pytest.raises(shardwire.AuthError):
@@ -116,7 +119,7 @@ def test_a_server_and_its_actor_come_back_at_the_same_endpoint(tmp_path):
         with pytest.raises(TypeError, match="pass on their endpoints"):
             pickle.dumps(servers)
     servers.close()
-    assert not listens(endpoints[0])
+    eventually(lambda: not listens(endpoints[0]))
     eventually(nothing_is_left)
     logs = [file for file in Path(os.environ["RAY_TMPDIR"]).rglob("logs/**/*") if file.is_file()]
     written = b"".join(file.read_bytes() for file in logs).decode(errors="replace")
