@@ -22,6 +22,7 @@ SUITES = (
     "grain_reads",
     "scale",
     "faults",
+    "pool",
     "greedy",
     "tokens",
     "packing",

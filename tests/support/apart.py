@@ -23,6 +23,7 @@ import sys
 import traceback
 from multiprocessing.connection import Connection
 
+import psutil
 import pytest
 
 from support.programs import python_path
@@ -57,7 +58,9 @@ class Apart:
             self._pipe, theirs = multiprocessing.Pipe()
             command = [sys.executable, __file__, str(theirs.fileno())]
             if self._only_loopback:
-                command = [*_unshare(), *command, "loopback"]
+                if not (prefix := unshare()):
+                    pytest.skip("these tests need a network namespace; allow `unshare --net`")
+                command = [*prefix, *command, "loopback"]
             child = subprocess.Popen(
                 command,
                 env={**os.environ, "PYTHONPATH": python_path(), **self._env},
@@ -78,13 +81,22 @@ class Apart:
         return process
 
 
-def _unshare():
+def unshare():
+    """What to put before a command to give it a network of its own, if that is allowed."""
     command = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
     try:
         subprocess.run([*command, "true"], check=True, capture_output=True)
     except (OSError, subprocess.CalledProcessError):
-        pytest.skip("these tests need a network namespace, and `unshare --net` is not allowed here")
+        return None
     return command
+
+
+def set_up_loopback():
+    assert not any(each.isup for each in psutil.net_if_stats().values()), "not a new network"
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+        alias = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton(BEYOND))
+        fcntl.ioctl(handle, _SET_ADDRESS, alias)
 
 
 def _serve(pipe):
@@ -103,9 +115,6 @@ def _serve(pipe):
 
 if __name__ == "__main__":
     if "loopback" in sys.argv:
-        with socket.socket() as handle:
-            fcntl.ioctl(handle, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-            alias = struct.pack("16sH2x4s16x", b"lo:1", socket.AF_INET, socket.inet_aton(BEYOND))
-            fcntl.ioctl(handle, _SET_ADDRESS, alias)
+        set_up_loopback()
     os.set_inheritable(int(sys.argv[1]), False)
     _serve(Connection(int(sys.argv[1])))

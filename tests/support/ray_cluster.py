@@ -92,7 +92,7 @@ def start(*nodes):
         return cluster
 
     cluster = _retried(connected)
-    atexit.register(lambda: (ray.shutdown(), _end(_descendants())))
+    atexit.register(lambda: (ray.shutdown(), end(_descendants())))
     return cluster
 
 
@@ -127,7 +127,7 @@ def _retried(step):
         except Exception:
             failures.append(traceback.format_exc() + _logs())
             print(failures[-1], file=sys.stderr)
-            _end(_descendants() - before)
+            end(_descendants() - before)
     raise RuntimeError(f"Ray did not start in {_TRIES} tries.\n\n" + "\n\n".join(failures))
 
 
@@ -135,7 +135,7 @@ def _descendants():
     return set(psutil.Process().children(recursive=True))
 
 
-def _end(processes):
+def end(processes):
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()
