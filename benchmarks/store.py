@@ -4,11 +4,12 @@ Processes that start meanwhile inherit dummy keys and the distant endpoint in pl
 `AWS_*` variables, so no client can reach another store.
 """
 
-import asyncio
 import contextlib
+import fcntl
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -52,32 +53,45 @@ def distant() -> Iterator[DistantStore]:
 
 @contextlib.contextmanager
 def far_away(endpoint: str) -> Iterator[Callable[[], tuple[str, int]]]:
-    """A proxy that holds each request for a round trip. Yields its endpoint and their count."""
-    port, requests = int(endpoint.rpartition(":")[2]), 0
+    """A proxy that holds each request for a round trip. Yields its endpoint and their count.
 
-    async def relay(near_in: asyncio.StreamReader, near_out: asyncio.StreamWriter) -> None:
-        nonlocal requests
-        far_in, far_out = await asyncio.open_connection(harness.HOST, port, limit=CHUNK_BYTES)
-        replies = asyncio.create_task(pass_on(far_in, near_out))
-        with contextlib.suppress(EOFError, OSError), contextlib.closing(far_out):
-            while request := await near_in.readuntil(b"\r\n\r\n"):  # no read has a body
-                requests += 1
-                await asyncio.sleep(ROUND_TRIP_SECONDS)
-                far_out.write(request)
-        await replies
+    The kernel passes the replies on, so that the distance takes little of the contenders' CPU.
+    """
+    port, requests = int(endpoint.rpartition(":")[2]), []
 
-    async def pass_on(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-        with contextlib.suppress(OSError), contextlib.closing(sink):
-            while chunk := await source.read(CHUNK_BYTES):
-                sink.write(chunk)
-                await sink.drain()
+    def hold(near: socket.socket) -> None:
+        with near, socket.create_connection((harness.HOST, port)) as far:
+            far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = threading.Thread(target=pass_on, args=(far, near), daemon=True)
+            replies.start()
+            with contextlib.suppress(OSError):
+                while request := near.recv(CHUNK_BYTES):  # no read has a body
+                    requests.append(request.count(b"\r\n\r\n"))
+                    time.sleep(ROUND_TRIP_SECONDS)
+                    far.sendall(request)
+            with contextlib.suppress(OSError):
+                far.shutdown(socket.SHUT_RDWR)
+            replies.join()
 
-    async def serve() -> None:
-        await (await asyncio.start_server(relay, sock=listener, backlog=512)).serve_forever()
+    def pass_on(far: socket.socket, near: socket.socket) -> None:
+        out, into = os.pipe()
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(into, fcntl.F_SETPIPE_SZ, CHUNK_BYTES)
+        with contextlib.suppress(OSError):
+            while size := os.splice(far.fileno(), into, CHUNK_BYTES):
+                while size:
+                    size -= os.splice(out, near.fileno(), size)
+        with contextlib.suppress(OSError):
+            near.shutdown(socket.SHUT_RDWR)
+        os.close(out)
+        os.close(into)
 
-    # With the protocol named, asyncio turns Nagle's algorithm off.
-    listener = socket.socket(proto=socket.IPPROTO_TCP)
-    listener.bind((harness.HOST, 0))
-    listener.listen()
-    threading.Thread(target=asyncio.run, args=(serve(),), daemon=True).start()
-    yield lambda: (f"http://{harness.HOST}:{listener.getsockname()[1]}", requests)
+    def accept() -> None:
+        while True:
+            near = listener.accept()[0]
+            near.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            threading.Thread(target=hold, args=[near], daemon=True).start()
+
+    listener = socket.create_server((harness.HOST, 0), backlog=512)
+    threading.Thread(target=accept, daemon=True).start()
+    yield lambda: (f"http://{harness.HOST}:{listener.getsockname()[1]}", sum(requests))

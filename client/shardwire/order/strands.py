@@ -14,7 +14,7 @@ from typing import Final, Self
 import numpy as np
 
 from shardwire.order.division import Division
-from shardwire_core.arrays import Hashes, Ints, groups, starts_of
+from shardwire_core.arrays import Hashes, Ints, groups, rising_set, starts_of
 from shardwire_core.lazy import lazy
 
 NAME: Final = "blocks-1"
@@ -118,9 +118,10 @@ class Strands:
     def _stretches_at(self, at: Ints, keys: Hashes) -> tuple[Ints, Ints]:
         """Returns the stretch at each place of the shuffled sequence, and the offset in it."""
         stretches, within = np.empty_like(at), np.empty_like(at)
-        distinct, numbers = np.unique(keys, return_inverse=True)
-        for number, some in groups(numbers) if len(distinct) > 1 else [(0, slice(None))]:
-            order, starts = self._stretch_order(distinct[number : number + 1])
+        distinct = rising_set(keys.view(np.int64))
+        several = groups(distinct.searchsorted(keys.view(np.int64))) if len(distinct) > 1 else None
+        for number, some in several or [(0, slice(None))]:
+            order, starts = self._stretch_order(distinct[number : number + 1].view(np.uint64))
             slots = np.searchsorted(starts, at[some], side="right") - 1
             stretches[some], within[some] = order[slots], at[some] - starts[slots]
         return stretches, within

@@ -4,12 +4,15 @@ A thread walks the stream's own plan a little ahead of the fetches. So each rank
 just the blocks that it will read, in any order that keeps to blocks and through any view. A fetch
 that overtook its hint would cost a request for each record, so it waits for that thread, but only
 briefly. The thread's failures cost only speed.
+
+Where the data is only a few windows and the cache has room, one hint names a whole epoch. Its
+blocks then have neighbours, and the servers fetch them in few large requests.
 """
 
 import logging
 import math
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +22,8 @@ from shardwire.views.view import Leaf, View
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ConfigError
 from shardwire_core.indices import Indices
+from shardwire_protos.description import Description
+from shardwire_protos.limits import MAX_FETCH_BYTES
 
 # Hints run ahead by this share of the window, which the cache must hold besides the window.
 _LEAD_SHARE = 1 / 4
@@ -26,12 +31,17 @@ _LEAD_SHARE = 1 / 4
 _SEQUENTIAL_LEAD_BYTES = 32 << 20
 # Seconds of reading at any rate, and little enough to compute at a stream's start.
 _MOST_LEAD_RECORDS = 1 << 18
-# Hints go out this many times for each lead, so that they stay between 3/4 and all of it ahead.
+# Hints go out at most this often for each lead, and so stay between 3/4 and all of it ahead.
 _HINTS_PER_LEAD = 4
 # A block that has not come up for this many leads, which is a window, may have been evicted.
 _REMEMBERED_LEADS = 4
 # A fetch waits this long for its hint. If that is in vain, none waits until hints are ahead again.
 _PATIENCE_SECONDS = 1.0
+# A whole epoch is hinted if it is at most this many windows, and this share of the cache.
+_WHOLE_WINDOWS, _WHOLE_SHARE = 8, 1 / 2
+# Of a cache that the data exceeds, a fetch takes at most this share. Those in flight load their
+# blocks side by side, beside a window of half the cache and the lead.
+_SPAN_SHARE = 1 / 16
 
 _log = logging.getLogger("shardwire")
 
@@ -59,10 +69,15 @@ class Hinted:
 
 
 class Hinter:
-    """Hints the blocks of a plan, up to `lead` records beyond those that are being fetched."""
+    """Hints the blocks of a plan, up to `lead` records beyond those that are being fetched.
 
-    def __init__(self, view: View, lead: int) -> None:
-        self._view, self._lead = view, lead
+    With `whole`, the lead is an epoch, and goes out in one hint.
+    """
+
+    def __init__(self, view: View, lead: int, whole: bool = False) -> None:
+        self._view, self._lead, self._whole = view, lead, whole
+        exceeded = [each.cache_bytes for each in _hinted(view) if each.over_cache]
+        self.most_span_bytes = int(min(exceeded) * _SPAN_SHARE) if exceeded else MAX_FETCH_BYTES
         self._moved = threading.Condition(threading.RLock())  # see the prefetcher's lock
         self._fetched = self._told = 0
         self._ended = self._behind = False
@@ -71,8 +86,10 @@ class Hinter:
     def reach(self, position: int) -> None:
         """Notes that the stream's first `position` records are due, and waits for their hints."""
         with self._moved:
-            self._fetched = max(self._fetched, position)
+            first, self._fetched = not self._fetched, max(self._fetched, position)
             self._moved.notify_all()
+            if first and self._whole:  # data that fits is fetched in blocks even without a hint
+                return
             if not self._moved.wait_for(
                 lambda: self._told >= position or self._behind or self._ended, _PATIENCE_SECONDS
             ):
@@ -86,13 +103,18 @@ class Hinter:
 
     def run(self, plan: Iterable[Indices]) -> None:
         position = aged = 0
+        least = self._lead if self._whole else min(self._lead // _HINTS_PER_LEAD, CHUNK)
+        batches = iter(plan)
         try:
-            for indices in _joined(plan, min(self._lead // _HINTS_PER_LEAD, CHUNK)):
+            while True:
                 with self._moved:
                     while position >= self._fetched + self._lead and not self._ended:
                         self._moved.wait()
                     if self._ended:
                         return
+                    due = min(self._fetched + self._lead - position, CHUNK)
+                if (indices := _next(batches, max(least, due))) is None:
+                    return
                 position += len(indices)
                 if not (self._behind and position <= self._fetched - self._lead):  # too late
                     self._hint(indices)
@@ -125,15 +147,27 @@ class Hinter:
 
 def hinter_for(view: View, plan: object) -> Hinter | None:
     """Makes the hinter of a stream, unless its order or its datasets have no use for one."""
-    if not (isinstance(plan, Plan) and any(d.description.takes_hints for d in view.datasets)):
+    if not (isinstance(plan, Plan) and (described := _hinted(view))):
         return None
     if open_records := plan._open_records():
-        lead = open_records * _LEAD_SHARE
+        lead, epoch = open_records * _LEAD_SHARE, math.ceil(view.length / plan._readers)
+        if epoch <= min(_WHOLE_WINDOWS * open_records, _MOST_LEAD_RECORDS) and _roomy(described):
+            return Hinter(view, epoch, whole=True)
     elif plan.shuffle:
         return None
     else:
         lead = _sequential_lead(view) / plan._readers
     return Hinter(view, min(math.ceil(lead), _MOST_LEAD_RECORDS)) if lead else None
+
+
+def _hinted(view: View) -> list[Description]:
+    return [each.description for each in view.datasets if each.description.takes_hints]
+
+
+def _roomy(datasets: Sequence[Description]) -> bool:
+    """Whether the caches hold all of these with ease, even if they are on one server."""
+    size = sum(max(each.size, int(each.blocks.sizes.sum())) for each in datasets)
+    return size <= _WHOLE_SHARE * min(each.cache_bytes for each in datasets)
 
 
 def _sequential_lead(view: View) -> float:
@@ -146,14 +180,11 @@ def _sequential_lead(view: View) -> float:
     return 0 if division.moved else size * division.length / max(1, division.size)
 
 
-def _joined(batches: Iterable[Indices], least: int) -> Iterator[Ints]:
-    """Joins batches into arrays of at least `least` indices, but for the last."""
-    waiting: list[Ints] = []
-    count = 0
+def _next(batches: Iterator[Indices], least: int) -> Ints | None:
+    """Joins the next batches until they have `least` indices, or have ended."""
+    taken: list[Ints] = []
     for batch in batches:
-        waiting.append(np.asarray(batch))
-        if (count := count + len(waiting[-1])) >= max(least, 1):
-            yield np.concatenate(waiting)
-            waiting, count = [], 0
-    if count:
-        yield np.concatenate(waiting)
+        taken.append(np.asarray(batch))
+        if (least := least - len(taken[-1])) <= 0:
+            break
+    return np.concatenate(taken) if taken else None

@@ -3,13 +3,15 @@
 Within a process, readers queue behind one download. Between processes that share a cache, one
 claims the piece and the others look for it in the cache.
 
-Hinted pieces wait in a queue. They start only while no read waits for a connection, and never take
-all the connections. One that a read needs leaves the queue and starts as that read's own.
+Hinted pieces wait in a queue. They start with their queued neighbours, only while no read waits for
+a connection, and never take all the connections.
+One that a read needs leaves the queue and starts as that read's own.
 The other workers of a server see the queue too, so that their reads fetch the same pieces.
 """
 
 import asyncio
 import copy
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -24,9 +26,9 @@ from shardwire_server.storage.remote.cached import CachedPieces
 from shardwire_server.storage.remote.client import StoreClient
 from shardwire_server.storage.remote.pieces import (
     BLOCK_BYTES,
-    MOST_REQUEST_BYTES,
     Piece,
     into_requests,
+    with_neighbours,
 )
 from shardwire_server.storage.remote.store import CONNECTIONS
 from shardwire_server.storage.remote.whole import RangeReader
@@ -40,6 +42,9 @@ _HINTED_SLOTS = CONNECTIONS * 3 // 4
 MOST_QUEUED, _QUEUED_SHARE = 1 << 16, 0.9
 # The kernel searches a file's locks one by one.
 _MOST_NOTICES = 1 << 13
+# This many bytes of hints after such a calm are a stream's start. They would delay its first read,
+# and so wait this long for that to go ahead.
+_OPENING_BYTES, _CALM_SECONDS, _HELD_SECONDS = 8 << 20, 5.0, 0.15
 
 Deliver = Callable[[memoryview], None]
 
@@ -64,6 +69,8 @@ class Downloads:
         self._tasks: set[asyncio.Task[None]] = set()
         self._slots, self._taking = asyncio.Semaphore(CONNECTIONS), asyncio.Lock()
         self._waiting = self._hinted_slots = 0
+        self._held: asyncio.TimerHandle | None = None
+        self._last_hint = -math.inf
         self._unwritten: dict[Piece, memoryview] = {}
         self._writing = asyncio.Lock()
 
@@ -94,6 +101,10 @@ class Downloads:
                 self._queued[piece] = None
                 self._queued_bytes += piece.size
                 self._announce(piece)
+        if self._queued_bytes >= _OPENING_BYTES:
+            calm, self._last_hint = time.monotonic() - self._last_hint, time.monotonic()
+            if calm > _CALM_SECONDS and not self._running:
+                self._held = asyncio.get_running_loop().call_later(_HELD_SECONDS, self._let_go)
         self._start_hinted()
 
     async def fetch(self, wanted: Mapping[Piece, Deliver]) -> None:
@@ -101,6 +112,7 @@ class Downloads:
         outage: list[Exception] = []
         for pieces in into_requests([piece for piece in wanted if piece not in self._running]):
             self._start(pieces, outage, hinted=False)
+        self._let_go()
         joined = [(self._running[piece], deliver) for piece, deliver in wanted.items()]
         for download, deliver in joined:
             download.receivers.append(deliver)
@@ -113,19 +125,25 @@ class Downloads:
             for download, deliver in joined:
                 download.receivers.remove(deliver)
 
+    def _let_go(self) -> None:
+        if self._held:
+            self._held.cancel()
+            self._held = None
+            self._start_hinted()
+
     def _start_hinted(self) -> None:
         if not self._cache.writable:
             self._forget_hints()
-        while self._queued and not self._waiting and self._hinted_slots < _HINTED_SLOTS:
-            run: list[Piece] = []
-            for piece in self._queued:
-                if run and not (
-                    (piece.file, piece.start) == (run[0].file, run[-1].start + run[-1].size)
-                    and piece.start + piece.size - run[0].start <= MOST_REQUEST_BYTES
-                ):
-                    break
-                run.append(piece)
-            self._start(run, [], hinted=True)
+        while self._queued and self._hinted_slots < _HINTED_SLOTS:
+            if self._waiting or self._held:
+                return
+            self._start(with_neighbours(next(iter(self._queued)), self._queued_at), [], hinted=True)
+
+    def _queued_at(self, file: int, at: int) -> Piece | None:
+        for piece in self._coming.get((file, at // BLOCK_BYTES), ()):
+            if piece.holds(at, 1) and piece in self._queued:
+                return piece
+        return None
 
     def _forget_hints(self) -> None:
         for piece in self._queued:
@@ -226,7 +244,7 @@ class Downloads:
         for pieces in into_requests([piece for piece in ours if piece in left]):
             start, end = pieces[0].start, max(piece.start + piece.size for piece in pieces)
             body = await self._ranges.read(pieces[0].file, start, end - start)
-            cut = {piece: memoryview(body)[piece.start - start :][: piece.size] for piece in pieces}
+            cut = {piece: body[piece.start - start :][: piece.size] for piece in pieces}
             if self._cache.writable and (kept := {each: cut[each] for each in cut if each.kept}):
                 await self._keep(kept)
             for piece in pieces:

@@ -26,6 +26,7 @@ from shardwire_server.storage.remote.pieces import (
     by_block,
     cut,
     hinted_pieces,
+    joined,
 )
 
 
@@ -110,8 +111,14 @@ class RemoteFiles:
         most = min(cache.capacity, MOST_QUEUED * BLOCK_BYTES)
         count = min(fitting(sizes, most), MOST_QUEUED)
         parts = cut(files[:count], starts[:count], np.minimum(sizes[:count], most))
-        if any_of(absent := ~running.cached.mapped(parts)):
-            run(running.downloads.queue(hinted_pieces(parts.only(absent), self.sizes)))
+        if not any_of(absent := ~running.cached.mapped(parts)):
+            return
+        parts = parts.only(absent)
+        # Entries are fewer this way. Processes whose hints differ would cut different pieces,
+        # though, and each fetch its own.
+        if running.credit.fits and not cache.shared and 2 * parts.sizes.sum() > self.sizes.sum():
+            parts = joined(parts)
+        run(running.downloads.queue(hinted_pieces(parts, self.sizes)))
 
     def release(self, files: Ints, starts: Ints, sizes: Ints) -> None:
         cached = self._per_process.get(self._start).cached

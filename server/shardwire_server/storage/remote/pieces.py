@@ -11,7 +11,7 @@ overlap have different nodes, and a record's piece is under one of the few nodes
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -110,6 +110,33 @@ def hinted_pieces(parts: Parts, file_sizes: Ints) -> list[Piece]:
     starts = np.where(small, nodes, starts)
     ends = np.where(small, np.minimum(nodes + LEAST_NODE_BYTES, file_sizes[parts.files]), ends)
     return list(map(Piece, parts.files.tolist(), starts.tolist(), (ends - starts).tolist()))
+
+
+def joined(parts: Parts) -> Parts:
+    """Joins the parts of a block that touch. Each takes the turn of its earliest part."""
+    order = np.lexsort((parts.starts, parts.files))
+    files, starts, sizes = (column[order] for column in parts[:3])
+    apart = (files[1:] != files[:-1]) | (starts[1:] != starts[:-1] + sizes[:-1])
+    firsts = np.flatnonzero(np.append(True, apart | (starts[1:] % BLOCK_BYTES == 0)))
+    turns = np.argsort(np.minimum.reduceat(order, firsts))
+    sizes = np.add.reduceat(sizes, firsts)[turns]
+    return Parts(files[firsts[turns]], starts[firsts[turns]], sizes, starts_of(sizes)[:-1])
+
+
+def with_neighbours(piece: Piece, waiting_at: Callable[[int, int], Piece | None]) -> list[Piece]:
+    """Fills a request with the pieces after and before one. `waiting_at` finds a byte's piece."""
+    run, start, end = [piece], piece.start, piece.start + piece.size
+    while other := waiting_at(piece.file, end):
+        if other.start + other.size - start > MOST_REQUEST_BYTES:
+            break
+        run.append(other)
+        start, end = min(start, other.start), other.start + other.size
+    while other := waiting_at(piece.file, start - 1):
+        if end - other.start > MOST_REQUEST_BYTES:
+            break
+        run.append(other)
+        start = other.start
+    return run
 
 
 def into_requests(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
