@@ -109,6 +109,7 @@ class DiskCache:
             self._mapped.let_go(self._path(key))
         if self.capacity:
             entries.mark_spent(self._path(key))
+            self._room.look_again()
 
     def read(self, key: int, size: int, ranges: Ranges) -> bool:
         """Fills each view from its offset in an entry of `size` bytes. False if it is absent."""

@@ -21,6 +21,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -36,12 +37,21 @@ _DISK_BLOCK_BYTES = 4096
 _SAMPLE = 512
 # Of the sample's bytes, so that one listing makes room for many writes.
 _EVICTED_SHARE = 1 / 12
+# Up to this share, the next oldest go as room is needed, unless they have been used since.
+_DOOMED_SHARE = 1 / 4
 # A lock can lie at any offset of this many bits, also beyond the end of its file.
 LOCK_BITS = 62
 # After a failed write, as on a full disk, nothing is written for this long.
 _PAUSE_SECONDS = 60.0
 
 _log = logging.getLogger(__name__)
+
+
+class _Listed(NamedTuple):
+    used: int
+    cost: int
+    path: str
+    subfolder: int
 
 
 class Room:
@@ -58,6 +68,7 @@ class Room:
         self._writing = threading.Lock()
         self._paused_until = 0.0
         self._capacities: int | None = None
+        self._doomed: list[_Listed] = []  # the oldest comes last
 
     @property
     def writable(self) -> bool:
@@ -70,6 +81,10 @@ class Room:
             with self._turn() as usage:
                 if usage is not None:
                     self._make_room(usage, 0)
+
+    def look_again(self) -> None:
+        """Has the next eviction start from a new listing, since an entry has been released."""
+        self._doomed = []
 
     def count_indexes(self) -> None:
         """Makes room for indexes that have just been written."""
@@ -106,8 +121,7 @@ class Room:
         """Yields the bytes in each subfolder and then whose turn it is, or None after a failure."""
         with self._writing, contextlib.ExitStack() as stack:
             try:
-                make_folder(Path(self._folder))
-                self._usage = os.open(f"{self._folder}/usage", os.O_RDWR | os.O_CREAT, 0o600)
+                self._usage = self._open_usage()
                 stack.callback(os.close, self._usage)
                 fcntl.lockf(self._usage, fcntl.LOCK_EX)  # ends with the process, and is not forked
                 self._show_capacity()
@@ -120,6 +134,14 @@ class Room:
                 yield usage
             except OSError as error:
                 self._pause(error)
+
+    def _open_usage(self) -> int:
+        arguments = f"{self._folder}/usage", os.O_RDWR | os.O_CREAT, 0o600
+        try:
+            return os.open(*arguments)
+        except FileNotFoundError:
+            make_folder(Path(self._folder))
+            return os.open(*arguments)
 
     def _show_capacity(self) -> None:
         """Locks the capacity's bytes anew: the folder may be gone, or the capacity changed."""
@@ -167,35 +189,49 @@ class Room:
 
     def _make_room(self, usage: np.ndarray, cost: int) -> bool:
         """Evicts until `cost` more bytes fit. Returns False if nothing more can be evicted."""
-        fruitless = 0
+        fruitless, doomed = 0, self._doomed
         while not self._allowed(int(usage[:-1].sum()) + cost):
+            if doomed:
+                if _is_as_listed(entry := doomed.pop()) and _evict(entry.path):
+                    usage[entry.subfolder] = max(0, usage[entry.subfolder] - entry.cost)
+                continue
             if fruitless >= _COUNTS:
                 return False
-            sample: list[tuple[int, int, str, int]] = []
+            sample: list[_Listed] = []
             for _ in range(_COUNTS):
                 subfolder = usage[-1] = (int(usage[-1]) + 1) % _COUNTS
-                entries = [(*entry, subfolder) for entry in self._entries(subfolder)]
-                usage[subfolder] = sum(entry[1] for entry in entries)
+                entries = list(self._entries(subfolder))
+                usage[subfolder] = sum(entry.cost for entry in entries)
                 sample += entries
                 fruitless += 1
                 if len(sample) >= _SAMPLE:
                     break
-            if not self._allowed(int(usage[:-1].sum()) + cost):
-                left = _EVICTED_SHARE * sum(entry[1] for entry in sample)
-                for _, freed, path, subfolder in sorted(sample):
-                    if (_evict_index if subfolder == _INDEX_SUBFOLDER else _evict)(path):
-                        usage[subfolder] -= freed
-                        fruitless = 0
-                        if (left := left - freed) <= 0:
-                            break
+            if not self._allowed(int(usage[:-1].sum()) + cost) and self._thin(usage, sample):
+                fruitless, doomed = 0, self._doomed
             self._save(usage)
         return True
 
-    def _bytes_in(self, subfolder: int) -> int:
-        return sum(cost for _, cost, _ in self._entries(subfolder))
+    def _thin(self, usage: np.ndarray, sample: list[_Listed]) -> bool:
+        """Evicts the oldest of a sample, and notes the next. False if none could be evicted."""
+        total, freed, doomed = sum(entry.cost for entry in sample), 0, []
+        for entry in sorted(sample):
+            index = entry.subfolder == _INDEX_SUBFOLDER
+            if freed < _EVICTED_SHARE * total:
+                if (_evict_index if index else _evict)(entry.path):
+                    usage[entry.subfolder] -= entry.cost
+                    freed += entry.cost
+            elif index or (freed := freed + entry.cost) > _DOOMED_SHARE * total:
+                break
+            else:
+                doomed.append(entry)
+        self._doomed = doomed[::-1]
+        return freed > 0
 
-    def _entries(self, subfolder: int) -> Iterator[tuple[int, int, str]]:
-        """Yields each entry's last use, cost and path. Files by other names are not ours."""
+    def _bytes_in(self, subfolder: int) -> int:
+        return sum(entry.cost for entry in self._entries(subfolder))
+
+    def _entries(self, subfolder: int) -> Iterator[_Listed]:
+        """Yields each entry. Files by other names are not ours."""
         indexes = subfolder == _INDEX_SUBFOLDER
         with (
             contextlib.suppress(FileNotFoundError, PermissionError),  # or another user's indexes
@@ -208,7 +244,7 @@ class Room:
                     except FileNotFoundError:  # a reader has just found it damaged
                         continue
                     used = max(status.st_atime_ns, status.st_mtime_ns if indexes else 0)
-                    yield used, on_disk(status.st_size), entry.path
+                    yield _Listed(used, on_disk(status.st_size), entry.path, subfolder)
 
     def _pause(self, error: OSError) -> None:
         if time.monotonic() >= self._paused_until:
@@ -220,8 +256,16 @@ class Room:
         self._paused_until = time.monotonic() + _PAUSE_SECONDS
 
 
+def _is_as_listed(entry: _Listed) -> bool:
+    try:
+        return os.stat(entry.path).st_atime_ns == entry.used
+    except FileNotFoundError:
+        return False
+
+
 def _evict(path: str) -> bool:
-    Path(path).unlink(missing_ok=True)
+    with contextlib.suppress(FileNotFoundError):
+        os.unlink(path)
     return True
 
 
