@@ -18,7 +18,7 @@ import xxhash
 
 from shardwire_core.per_process import PerProcess
 from shardwire_server.storage.cache import entries
-from shardwire_server.storage.cache.entries import OpenEntry, Ranges, mark_used, state_of
+from shardwire_server.storage.cache.entries import OpenEntry, Ranges, State, mark_used, state_of
 from shardwire_server.storage.cache.mapped import MappedEntries
 from shardwire_server.storage.cache.notices import Notices
 from shardwire_server.storage.cache.room import LOCK_BITS, SUBFOLDERS, Room, on_disk
@@ -136,19 +136,21 @@ class DiskCache:
         """Keeps `data` if it can. It never fails."""
         self.write_many([NewEntry(key, memoryview(data))])
 
-    def write_many(self, new: Iterable[NewEntry]) -> None:
-        """Does what `write` does for each entry, with fewer turns among the writers."""
+    def write_many(self, new: Iterable[NewEntry]) -> dict[int, State]:
+        """Does what `write` does, with fewer turns among the writers. Returns what it wrote."""
+        written: dict[int, State] = {}
         turn: list[tuple[NewEntry, int]] = []
         total = 0
         for entry in new:
             cost = on_disk(entries.stored_bytes(len(entry.data)))
             if len(entry.data) and cost <= self.capacity:
                 if turn and total + cost > self.capacity * _TURN_SHARE:
-                    self._write(turn)
+                    self._write(turn, written)
                     turn, total = [], 0
                 turn.append((entry, cost))
                 total += cost
-        self._write(turn)
+        self._write(turn, written)
+        return written
 
     def claim(self, key: int) -> bool:
         """Tells other processes that this one is fetching an entry. False if another one is."""
@@ -177,14 +179,14 @@ class DiskCache:
             with contextlib.suppress(OSError):
                 fcntl.lockf(self._claims, fcntl.LOCK_UN, 1, _claim_at(key))
 
-    def _write(self, turn: list[tuple[NewEntry, int]]) -> None:
+    def _write(self, turn: list[tuple[NewEntry, int]], written: dict[int, State]) -> None:
         if not (turn and self.writable):
             return
         trailers = [entries.trailer_of(new.data, new.key, new.label) for new, _ in turn]
         with self._room.taken([(new.key % SUBFOLDERS, cost) for new, cost in turn]) as allowed:
             for (new, _), trailer in zip(turn, trailers, strict=True) if allowed else ():
-                path = self._path(new.key)
-                entries.write_entry(path, f"{self._folder}/partial", new.data, trailer)
+                paths = self._path(new.key), f"{self._folder}/partial"
+                written[new.key] = entries.write_entry(*paths, new.data, trailer)
 
     def _claims_file(self) -> int:
         if self._claims is None:
@@ -195,7 +197,7 @@ class DiskCache:
         return f"{self._folder}/{key % SUBFOLDERS:02}/{key:032x}.entry"
 
 
-def _used_as_it_was(path: str, checked: tuple[int, int, int]) -> bool:
+def _used_as_it_was(path: str, checked: State) -> bool:
     return mark_used(path) and state_of(path) == checked
 
 

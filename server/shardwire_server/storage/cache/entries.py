@@ -21,6 +21,8 @@ _READ_ONLY = 0o400
 
 # Where to copy from which offset.
 Ranges: TypeAlias = Sequence[tuple[int, memoryview]]
+# Changes when a file is replaced, written, or made writable.
+State: TypeAlias = tuple[int, int, int, int]
 
 _log = logging.getLogger(__name__)
 
@@ -100,7 +102,7 @@ def trailer_of(data: memoryview, key: int, label: int) -> bytes:
     return _checksums(data, key, label, 0) + label.to_bytes(_NUMBER_BYTES, "little")
 
 
-def write_entry(path: str, partial: str, data: memoryview, trailer: bytes) -> None:
+def write_entry(path: str, partial: str, data: memoryview, trailer: bytes) -> State:
     """Writes an entry under the name `partial`, which nobody else is using, and renames it."""
     flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
     try:
@@ -114,6 +116,7 @@ def write_entry(path: str, partial: str, data: memoryview, trailer: bytes) -> No
             while written < len(data) + len(trailer):  # the next call says why
                 rest = data[written:], trailer[max(0, written - len(data)) :]
                 written += os.writev(descriptor, rest)
+            state = state_in(os.fstat(descriptor))
         finally:
             os.close(descriptor)
         try:
@@ -125,6 +128,7 @@ def write_entry(path: str, partial: str, data: memoryview, trailer: bytes) -> No
         with contextlib.suppress(OSError):
             os.unlink(partial)
         raise
+    return state
 
 
 def mark_used(path: str) -> bool:
@@ -142,11 +146,14 @@ def mark_spent(path: str) -> None:
         _loops.set_access_time(os.fsencode(path), False)
 
 
-def state_of(file: str | int) -> tuple[int, int, int] | None:
+def state_of(file: str | int) -> State | None:
     with contextlib.suppress(OSError):
-        status = os.stat(file)
-        return status.st_ino, status.st_size, status.st_mtime_ns
+        return state_in(os.stat(file))
     return None
+
+
+def state_in(status: os.stat_result) -> State:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_mode
 
 
 def _checksums(data: memoryview, key: int, label: int, first_page: int) -> bytes:

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwire_core.arrays import Ints, Mask
-from shardwire_server.storage.cache.entries import OpenEntry, mark_used
+from shardwire_server.storage.cache.entries import OpenEntry, State, mark_used, state_in
 from shardwire_server.storage.cache.watch import ADDED, EVERYTHING, Watch
 from shardwire_server.storage.local.mapping import Mappings
 
@@ -25,7 +25,7 @@ _SLOTS = 16_384
 # Otherwise a shuffle of more entries than slots would check a whole entry for each record.
 _IDLE_SECONDS = 60.0
 # Times of use are written down whenever this share of the mapped entries has been added.
-_ADDED_SHARE = 1 / 16
+_ADDED_SHARE = 1 / 4
 _WATCH_PAUSE_SECONDS = 0.02
 
 _log = logging.getLogger(__name__)
@@ -58,8 +58,13 @@ class MappedEntries:
         except (OSError, RuntimeError) as error:
             _log.info("Cached records are checked at every read, which is slower: %s.", error)
 
-    def add(self, entry: OpenEntry, needed: bool) -> tuple[Slot, memoryview] | None:
-        """Checks and maps an entry, and returns its data too. `needed` means for many reads."""
+    def add(
+        self, entry: OpenEntry, needed: bool, written: tuple[State, memoryview] | None = None
+    ) -> tuple[Slot, memoryview] | None:
+        """Checks and maps an entry, and returns its data too. `needed` means for many reads.
+
+        An entry that is still as this process has just `written` it is not read back.
+        """
         if not (self._watch and entry.size <= SLOT_BYTES):
             return None
         name, held = os.path.basename(entry.path), (entry.path, entry.label, entry.size)
@@ -76,7 +81,9 @@ class MappedEntries:
                 self._slots[name], self._held[number] = number, held
             self._used[number] = time.monotonic()
             generation = int(self._generations[number])
-        data = entry.read_all() if os.fstat(entry.descriptor).st_nlink else None
+        data, status = None, os.fstat(entry.descriptor)
+        if status.st_nlink:
+            data = written[1] if written and written[0] == state_in(status) else entry.read_all()
         with self._lock:
             if self._generations[number] != generation:
                 return None

@@ -13,7 +13,7 @@ import numpy as np
 from shardwire_core.arrays import Bytes, Ints, Mask, any_of, starts_of
 from shardwire_core.errors import UnavailableError
 from shardwire_protos.fetch import InPlace
-from shardwire_server.storage.cache.entries import OpenEntry
+from shardwire_server.storage.cache.entries import OpenEntry, State
 from shardwire_server.storage.disk_cache import DiskCache, NewEntry, key_for
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.local.mapping import SKIPPED
@@ -32,7 +32,7 @@ class CachedPieces:
 
     def __init__(self, cache: DiskCache, place: str, entries: Sequence[Entry], sizes: Ints) -> None:
         self.cache, self._place, self._entries = cache, place, entries
-        self._firsts = starts_of(sizes)
+        self.firsts = starts_of(sizes)
         self._table: Ints = _NOTHING
         self._new: list[tuple[int, ...]] = []
         self._lock = threading.Lock()
@@ -48,9 +48,11 @@ class CachedPieces:
             found[found] = self.cache.mapped.sound(slots[found], generations[found])
         return found
 
-    def gather(self, parts: Parts, out: Bytes) -> Mask:
+    def gather(self, parts: Parts, out: Bytes, among: Mask | None = None) -> Mask:
         """Copies the parts that are in mapped pieces, and tells which."""
         offsets, slots, generations, found = self._find(parts.files, parts.starts, parts.sizes)
+        if among is not None:
+            found &= among
         if not any_of(found):
             return found
         places = slots
@@ -100,11 +102,11 @@ class CachedPieces:
     def keep(self, pieces: Mapping[Piece, memoryview]) -> None:
         """Writes pieces to the cache, and maps those that are not exact."""
         keys = {piece: self.key(piece) for piece in pieces}
-        self.cache.write_many(NewEntry(keys[each], pieces[each], each.start) for each in pieces)
+        states = self.cache.write_many(NewEntry(keys[at], pieces[at], at.start) for at in pieces)
         for piece, key in keys.items():
-            if not piece.exact and (entry := self.cache.open(key)):
+            if not piece.exact and key in states and (entry := self.cache.open(key)):
                 with entry:
-                    self._map(piece.file, entry, needed=True)
+                    self._map(piece.file, entry, True, (states[key], pieces[piece]))
 
     def release(self, piece: Piece) -> None:
         """Has a piece evicted first, unless its entry holds more, which others may need."""
@@ -125,11 +127,17 @@ class CachedPieces:
             return ranges
         return [(start, into) for start, into in ranges if not holds(start, len(into))]
 
-    def _map(self, file: int, entry: OpenEntry, needed: bool) -> memoryview | None:
-        if not (added := self.cache.mapped.add(entry, needed)):
+    def _map(
+        self,
+        file: int,
+        entry: OpenEntry,
+        needed: bool,
+        written: tuple[State, memoryview] | None = None,
+    ) -> memoryview | None:
+        if not (added := self.cache.mapped.add(entry, needed, written)):
             return None
         (slot, generation), data = added
-        start = int(self._firsts[file]) + entry.label
+        start = int(self.firsts[file]) + entry.label
         with self._lock:
             self._new.append((start, start + entry.size, slot, generation))
             if len(self._new) > _MOST_NEW:
@@ -141,7 +149,7 @@ class CachedPieces:
         if self._new:
             with self._lock:
                 self._merge()
-        table, starts = self._table, self._firsts[files] + starts
+        table, starts = self._table, self.firsts[files] + starts
         rows = table.take(table[_START].searchsorted(starts, "right") - 1, axis=1)
         found = starts + sizes <= rows[_END]
         if any_of(found):

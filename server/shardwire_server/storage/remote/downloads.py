@@ -107,6 +107,11 @@ class Downloads:
                 self._held = asyncio.get_running_loop().call_later(_HELD_SECONDS, self._let_go)
         self._start_hinted()
 
+    async def wait(self, pieces: Iterable[Piece]) -> None:
+        """Waits for those of the pieces that are still queued or running."""
+        left = (piece for piece in pieces if piece in self._running or piece in self._queued)
+        await self.fetch(dict.fromkeys(left, lambda _: None))
+
     async def fetch(self, wanted: Mapping[Piece, Deliver]) -> None:
         """Passes each piece's bytes to its function, which must not keep them."""
         outage: list[Exception] = []

@@ -26,8 +26,12 @@ from shardwire_server.storage.remote.pieces import (
     by_block,
     cut,
     hinted_pieces,
+    holders,
     joined,
 )
+
+# If a read waits for more of the cache than this, its first pieces may be evicted meanwhile.
+_AWAITED_SHARE = 1 / 4
 
 
 @dataclass(frozen=True)
@@ -128,7 +132,12 @@ class RemoteFiles:
     def _gather(self, files: Ints, starts: Ints, sizes: Ints, out: Bytes, on_credit: bool) -> None:
         running, parts = self._per_process.get(self._start), cut(files, starts, sizes)
         count, missing, wanted = len(parts.sizes), 0, {}
-        if any_of(unmapped := ~running.cached.gather(parts, out)):
+        unmapped, late = ~running.cached.gather(parts, out), 0
+        if any_of(unmapped) and self._waited(running, parts.only(unmapped), count):
+            late = int((arrived := running.cached.gather(parts, out, unmapped)).sum())
+            counters.add(("cache_misses", "objects"), late)
+            unmapped &= ~arrived
+        if any_of(unmapped):
             with self._cache_reads.held_for(int(unmapped.sum())):
                 lacking = self._from_disk(running, parts.only(unmapped), out, on_credit)
             wanted = self._choose(running, lacking, count)
@@ -136,8 +145,26 @@ class RemoteFiles:
                 counters.add(("cache_misses", "objects"), missing)
                 copies = {piece: partial(_copy, piece, ranges) for piece, ranges in wanted.items()}
                 run(running.downloads.fetch(copies))
-        counters.add(("cache_hits", "objects"), count - missing)
+        counters.add(("cache_hits", "objects"), count - late - missing)
         running.credit.earn(len(out), wanted)
+
+    @staticmethod
+    def _waited(running: _Running, parts: Parts, count: int) -> bool:
+        """Waits if these parts, of a read of `count`, are all on their way into the cache.
+
+        They can then be copied in one go, which saves work for each.
+        """
+        cached, downloads = running.cached, running.downloads
+        pieces, held = holders(parts, cached.firsts, downloads.coming)
+        if not pieces or sum(each.size for each in pieces) > _AWAITED_SHARE * cached.cache.capacity:
+            return False
+        if any_of(~held) and any_of(~cached.mapped(parts.only(~held))):  # or it has just arrived
+            return False
+        queued = sum(piece.size for piece in pieces if not downloads.has_started(piece))
+        if _is_cold(len(held), count) and running.hurry.may_allow(queued, time.monotonic()):
+            return False
+        run(downloads.wait(pieces))
+        return True
 
     def _from_disk(self, running: _Running, parts: Parts, out: Bytes, on_credit: bool) -> _Lacking:
         """Copies the parts that are cached, and returns the others."""
@@ -183,7 +210,7 @@ class RemoteFiles:
         larger = lacking.queued | lacking.on_credit
         sizes = [len(into) for ranges in larger.values() for _, into in ranges]
         piece_bytes = sum(piece.size for piece in larger)
-        cold = 2 * (len(sizes) + sum(map(len, lacking.certain.values()))) > count
+        cold = _is_cold(len(sizes) + sum(map(len, lacking.certain.values())), count)
         hurried = cold and running.hurry.allows(sizes, piece_bytes, time.monotonic())
         for group in lacking.queued, lacking.on_credit:
             for piece, ranges in group.items():
@@ -205,6 +232,10 @@ class RemoteFiles:
         cached = CachedPieces(cache, self._place, self._entries, self.sizes)
         downloads = Downloads(self._store(), cached, self._entries)
         return _Running(cached, downloads, Credit(int(self.sizes.sum()), cache.capacity))
+
+
+def _is_cold(lacking: int, count: int) -> bool:
+    return 2 * lacking > count
 
 
 def _copy(piece: Piece, ranges: Ranges, data: memoryview) -> None:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwire_core.arrays import Ints, Mask, any_of, numbers_in, starts_of
+from shardwire_core.arrays import Ints, Mask, any_of, numbers_in, rising_set, starts_of
 
 BLOCK_BYTES = 1 << 20
 LEAST_NODE_BYTES = 16 << 10
@@ -100,6 +100,24 @@ def by_block(parts: Parts, file_sizes: Ints) -> Iterator[Wanted]:
     pieces = map(Piece, files[cuts].tolist(), blocks[cuts].tolist(), spans.tolist())
     for block, low, high in zip(pieces, borders, borders[1:], strict=False):
         yield Wanted(block, *(column[low:high] for column in columns))
+
+
+def holders(
+    parts: Parts, firsts: Ints, pieces_in: Callable[[Piece], Iterable[Piece]]
+) -> tuple[list[Piece], Mask]:
+    """Returns the pieces that hold any of the parts, and which parts they hold.
+
+    `firsts` lays the files end to end. `pieces_in` gives a block's pieces to choose from.
+    """
+    blocks = set(zip(parts.files.tolist(), (parts.starts & -BLOCK_BYTES).tolist(), strict=True))
+    pieces = sorted(piece for block in blocks for piece in pieces_in(Piece(*block, BLOCK_BYTES)))
+    if not pieces:
+        return [], np.zeros(len(parts.sizes), np.bool_)
+    files, starts, sizes = np.array([piece[:3] for piece in pieces]).T
+    starts, wanted = firsts[files] + starts, firsts[parts.files] + parts.starts
+    at = starts.searchsorted(wanted, "right") - 1
+    held = (at >= 0) & (wanted + parts.sizes <= (starts + sizes)[at])
+    return [pieces[number] for number in rising_set(at[held]).tolist()], held
 
 
 def hinted_pieces(parts: Parts, file_sizes: Ints) -> list[Piece]:
@@ -192,10 +210,17 @@ class Hurry:
     def __init__(self) -> None:
         self._left, self._last = 0, -math.inf
 
+    def may_allow(self, piece_bytes: int, now: float) -> bool:
+        """Tells whether a read that found little in the cache need ask `allows`."""
+        if piece_bytes < _SLOW_BYTES:
+            return False
+        if now > self._last + _CALM_SECONDS:
+            self._left = _HURRIED_REQUESTS
+        self._last = now
+        return self._left > 0
+
     def allows(self, sizes: list[int], piece_bytes: int, now: float) -> bool:
         """Decides for a read that found little in the cache, and lacks ranges of these sizes."""
-        if piece_bytes < max(_SLOW_BYTES, _SLOW_FACTOR * sum(sizes)):
-            return False
-        left = _HURRIED_REQUESTS if now > self._last + _CALM_SECONDS else self._left
-        self._left, self._last = left - len(sizes), now
-        return left > 0
+        if allowed := piece_bytes >= _SLOW_FACTOR * sum(sizes) and self.may_allow(piece_bytes, now):
+            self._left -= len(sizes)
+        return allowed
