@@ -14,7 +14,10 @@ from shardwire_server.storage.remote.pieces import (
     Piece,
     by_block,
     hinted_pieces,
+    holders,
     into_requests,
+    joined,
+    with_neighbours,
 )
 
 FILE_BYTES = 3 * BLOCK_BYTES + 1000
@@ -71,11 +74,13 @@ def test_hinted_neighbours_are_covered_by_pieces_with_nodes_of_their_own(borders
 
 
 def test_only_the_first_cold_reads_after_a_calm_are_hurried():
-    hurry, batch = Hurry(), [4096] * 200
+    hurry, batch = Hurry(), [4096] * 128
     assert not hurry.allows([4096], BLOCK_BYTES, now=0)
     assert not hurry.allows([BLOCK_BYTES // 2] * 200, 200 * BLOCK_BYTES, now=0)
     hurried = [hurry.allows(batch, 200 * BLOCK_BYTES, now) for now in (0, 1, 2, 6, 60)]
     assert hurried == [True, True, False, False, True]
+    assert not hurry.allows(batch * 2, 400 * BLOCK_BYTES, now=61)
+    assert hurry.allows(batch * 8, 2000 * BLOCK_BYTES, now=70)
 
 
 def test_a_repeated_range_does_not_make_its_block_dense():
@@ -94,7 +99,51 @@ def test_requests_cover_every_piece_and_little_else(wanted):
 
 def test_neighbours_are_merged_up_to_the_largest_request():
     blocks = [Piece(0, at * BLOCK_BYTES, BLOCK_BYTES) for at in range(10)]
-    assert list(map(span, into_requests(blocks))) == [MOST_REQUEST_BYTES, 2 * BLOCK_BYTES]
+    assert list(map(span, into_requests(blocks))) == [MOST_REQUEST_BYTES] * 2 + [2 * BLOCK_BYTES]
+
+
+def bytes_of(parts):
+    covered = np.zeros(DATA.shape, np.bool_)
+    for file, start, size, *_ in parts:
+        covered[file, start : start + size] = True
+    return covered
+
+
+@given(st.lists(ranges.filter(lambda each: each.size), min_size=1, max_size=8))
+def test_joined_parts_cover_the_same_bytes_within_blocks_and_keep_the_first_in_front(wanted):
+    parts = list(zip(*parts_of(wanted), strict=True))
+    found = [Piece(*part[:3]) for part in zip(*joined(parts_of(wanted)), strict=True)]
+    assert np.array_equal(bytes_of(found), bytes_of(parts))
+    assert all(each.start % BLOCK_BYTES + each.size <= BLOCK_BYTES for each in found)
+    assert found[0].file == parts[0][0] and found[0].holds(*parts[0][1:3])
+
+
+@given(st.lists(places, min_size=2, max_size=9, unique=True), st.lists(ranges, max_size=6))
+def test_holders_are_the_pieces_with_a_whole_part(borders, wanted):
+    spans = [(1, a, b - a) for a, b in itertools.pairwise(sorted(borders))][::2]
+    coming = [Piece(*map(int, part[:3])) for part in zip(*parts_of(spans), strict=True)]
+    parts = parts_of(wanted)
+    found, held = holders(
+        parts,
+        np.array([0, FILE_BYTES]),
+        lambda block: [c for c in coming if c.file == block.file and block.holds(*c[1:3])],
+    )
+    each = [
+        [c for c in coming if c.file == file and c.holds(start, size)]
+        for file, start, size, _ in zip(*parts, strict=True)
+    ]
+    assert held.tolist() == list(map(bool, each))
+    assert found == sorted({*itertools.chain(*each)})
+
+
+def test_a_request_takes_the_neighbours_on_both_sides_up_to_a_gap_or_its_size():
+    waiting = {at: Piece(0, at * BLOCK_BYTES, BLOCK_BYTES) for at in (0, 1, 2, 3, 4, 5, 7)}
+
+    def request_of(first):
+        run = with_neighbours(waiting[first], lambda _, at: waiting.get(at // BLOCK_BYTES))
+        return sorted(piece.start // BLOCK_BYTES for piece in run)
+
+    assert list(map(request_of, [0, 4, 7])) == [[0, 1, 2, 3], [2, 3, 4, 5], [7]]
 
 
 def test_data_that_does_not_fit_gets_no_credit():

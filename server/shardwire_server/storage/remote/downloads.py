@@ -14,7 +14,7 @@ import copy
 import math
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -36,7 +36,7 @@ from shardwire_server.storage.remote.whole import RangeReader
 # Another process that takes longer may be frozen.
 _CLAIM_SECONDS = 5.0
 # Downloads under way hold at most about this much, since large ones take several of the slots.
-_MOST_BYTES = 128 << 20
+_MOST_BYTES = 64 << 20
 _HINTED_SLOTS = CONNECTIONS * 3 // 4
 # Beyond this many pieces, or this share of the cache, a hint would evict what it has just brought.
 MOST_QUEUED, _QUEUED_SHARE = 1 << 16, 0.9
@@ -45,6 +45,8 @@ _MOST_NOTICES = 1 << 13
 # This many bytes of hints after such a calm are a stream's start. They would delay its first read,
 # and so wait this long for that to go ahead.
 _OPENING_BYTES, _CALM_SECONDS, _HELD_SECONDS = 8 << 20, 5.0, 0.15
+# Small hinted pieces wait this long for others, since a turn at the cache costs more than an entry.
+_GATHERING_SECONDS = 0.008
 
 Deliver = Callable[[memoryview], None]
 
@@ -165,7 +167,8 @@ class Downloads:
                 self._queued_bytes -= piece.size
             elif not piece.exact:
                 self._announce(piece)
-        slots = 1 + sum(piece.size for piece in pieces) * CONNECTIONS // _MOST_BYTES
+        size = sum(piece.size for piece in pieces)
+        slots = min(math.ceil(size * CONNECTIONS / _MOST_BYTES), CONNECTIONS)
         self._waiting += not hinted
         self._hinted_slots += hinted * slots
         task = loop.create_task(self._download(pieces, slots, outage, hinted))
@@ -216,7 +219,7 @@ class Downloads:
                     if not piece.kept or self._cache.claim(key) or late
                 }
                 try:
-                    await self._bring(list(ours), left)
+                    await self._bring(list(ours), left, hinted)
                 finally:
                     for key in (key for piece, key in ours.items() if piece.kept):
                         self._cache.unclaim(key)
@@ -235,7 +238,7 @@ class Downloads:
             self._waiting -= hurried
         self._start_hinted()
 
-    async def _bring(self, ours: list[Piece], left: dict[Piece, int]) -> None:
+    async def _bring(self, ours: list[Piece], left: dict[Piece, int], hinted: bool) -> None:
         def deliver(piece: Piece, data: memoryview) -> None:
             for receiver in self._running[piece].receivers:
                 receiver(data)
@@ -251,18 +254,28 @@ class Downloads:
             body = await self._ranges.read(pieces[0].file, start, end - start)
             cut = {piece: body[piece.start - start :][: piece.size] for piece in pieces}
             if self._cache.writable and (kept := {each: cut[each] for each in cut if each.kept}):
-                await self._keep(kept)
+                await self._keep(kept, hinted)
             for piece in pieces:
                 deliver(piece, cut[piece])
 
-    async def _keep(self, pieces: dict[Piece, memoryview]) -> None:
+    async def _keep(self, pieces: dict[Piece, memoryview], hinted: bool) -> None:
         """Writes pieces to the cache, together with all that have arrived during the last write."""
         unwritten = self._unwritten
         unwritten |= pieces
         async with self._writing:
-            if unwritten is self._unwritten:
-                self._unwritten = {}
+            if unwritten is not self._unwritten:
+                return
+            if _are_small(unwritten) and len(self._running) > len(unwritten):
+                await asyncio.sleep(_GATHERING_SECONDS if hinted else 0)
+            self._unwritten = {}
+            if _are_small(unwritten):  # a thread would wait for the GIL after each of its calls
+                self._cached.keep(unwritten)
+            else:
                 await asyncio.to_thread(self._cached.keep, unwritten)
+
+
+def _are_small(pieces: Collection[Piece]) -> bool:
+    return 2 * sum(piece.size for piece in pieces) < len(pieces) * BLOCK_BYTES
 
 
 def _block_of(piece: Piece) -> tuple[int, int]:

@@ -22,7 +22,7 @@ BLOCK_BYTES = 1 << 20
 LEAST_NODE_BYTES = 16 << 10
 # A read that wants this share of a block fetches all of it.
 _DENSE_SHARE = 3 / 4
-MOST_REQUEST_BYTES = 8 << 20
+MOST_REQUEST_BYTES = 4 << 20
 # A request may fetch this share more than is wanted, to bridge gaps between neighbours.
 _GAP_SHARE = 1 / 4
 # Of the bytes served, this share may be fetched on top for blocks. Even with gaps, what is fetched
@@ -32,7 +32,7 @@ _EARNED_SHARE = 1 / 4
 _FITTING_SHARE = 0.9
 # A cold read is hurried if its pieces come to this much, and to this many times what it wants.
 _SLOW_BYTES, _SLOW_FACTOR = 8 << 20, 16
-# Reads are hurried until they have made this many requests, and again after a calm this long.
+# One read is hurried, or several of this many requests in all, and again after a calm this long.
 _HURRIED_REQUESTS, _CALM_SECONDS = 256, 5.0
 
 
@@ -221,6 +221,8 @@ class Hurry:
 
     def allows(self, sizes: list[int], piece_bytes: int, now: float) -> bool:
         """Decides for a read that found little in the cache, and lacks ranges of these sizes."""
-        if allowed := piece_bytes >= _SLOW_FACTOR * sum(sizes) and self.may_allow(piece_bytes, now):
-            self._left -= len(sizes)
+        if piece_bytes < _SLOW_FACTOR * sum(sizes) or not self.may_allow(piece_bytes, now):
+            return False
+        allowed = self._left == _HURRIED_REQUESTS or len(sizes) <= self._left
+        self._left -= len(sizes)
         return allowed

@@ -7,11 +7,12 @@ from shardwire_core.errors import ConfigError
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.cached import CachedPieces, Ranges
 from shardwire_server.storage.remote.client import StoreClient
-from shardwire_server.storage.remote.pieces import BLOCK_BYTES, MOST_REQUEST_BYTES, Piece
+from shardwire_server.storage.remote.pieces import BLOCK_BYTES, Piece
 from shardwire_server.storage.remote.store import NoRangesError
 
 # A larger object would evict its own start, and be downloaded again for every read.
 _FITTING_SHARE = 0.9
+_SMALL_BYTES = 8 << 20  # for which that is bearable
 
 
 class RangeReader:
@@ -39,7 +40,7 @@ class RangeReader:
 
     async def _download(self, file: int, wanted: dict[int, Ranges]) -> None:
         entry, cache = self._entries[file], self._cached.cache
-        if entry.size > max(MOST_REQUEST_BYTES, _FITTING_SHARE * cache.capacity):
+        if entry.size > max(_SMALL_BYTES, _FITTING_SHARE * cache.capacity):
             raise ConfigError(
                 f"The server of {entry.path} does not serve byte ranges, and the file's "
                 f"{entry.size:,} bytes do not fit in the cache; raise cache_size."
