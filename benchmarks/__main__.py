@@ -15,6 +15,7 @@ from benchmarks.harness import MissingToolError, Settings
 
 SUITES = (
     "transport",
+    "tls",
     "reads",
     "prefetch",
     "pytorch",
