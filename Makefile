@@ -33,7 +33,7 @@ install.protos := --only-binary :all: 'grpcio-tools==1.62.*'
 
 .PHONY: help demo test test-all fork-stress bench lint format protos check-protos install-test clean
 .PHONY: test-frameworks test-olmo seaweedfs fuzz check-python deploy-test deploy-tools image-test
-.PHONY: docs azurite native-test
+.PHONY: docs azurite native-test simulate soak
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -53,8 +53,14 @@ test-frameworks: .venvs/all/ready seaweedfs azurite ## Run only the tests agains
 test-olmo: .venvs/olmo/ready ## Run only the tests against OLMo-core
 	.venvs/olmo/bin/python -m pytest tests/client/olmo $(ARGS)
 
-fork-stress: .venvs/test/ready ## Run the fork tests with thousands of forks
-	SHARDWIRE_TEST_FORKS=4000 .venvs/test/bin/python -m pytest --timeout=0 tests/system/test_fork.py $(ARGS)
+simulate: .venvs/test/ready ## Read through 10,000 simulated faults; ARGS takes --seed or --replay
+	PYTHONPATH=tests .venvs/test/bin/python -m simulation $(ARGS)
+
+soak: .venvs/all/ready seaweedfs ## Train through half an hour of real faults; ARGS takes --minutes or --seed
+	PYTHONPATH=tests .venvs/all/bin/python -m soak $(ARGS)
+
+fork-stress: .venvs/test/ready ## Fork 10,000 times during traffic, half on each transport
+	SHARDWIRE_TEST_FORKS=5000 .venvs/test/bin/python -m pytest --timeout=0 tests/system/test_fork.py $(ARGS)
 
 native-test: .venvs/cross/ready .venvs/test/ready ## Compile the C for every system, and test it under sanitizers
 	.venvs/cross/bin/python .ci/native-test.py .venvs/test/bin/python $(ARGS)

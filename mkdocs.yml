@@ -15,6 +15,7 @@ validation:
 
 nav:
   - Home: index.md
+  - installing.md
   - tutorial.md
   - Guides: [formats.md, stores.md, training.md, composing.md, operating.md, security.md, migrating.md]
   - Reference: [api.md, commands.md, specification.md, performance.md, changelog.md]

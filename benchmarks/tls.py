@@ -18,6 +18,7 @@ CASES = ((datasets.SMALL, 2, 4), (datasets.MEDIUM, 4, 1.1), (datasets.LARGE, 5, 
 
 
 def run(settings: harness.Settings) -> Iterator[Row]:
+    transport.require_redis()
     pem = write_pem(settings.folder / "tls.pem")
     entrants = {
         OURS: partial(shardwire_stream, pem=pem),

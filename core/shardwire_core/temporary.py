@@ -34,5 +34,7 @@ def memory_file() -> IO[bytes]:
 
 def path_for_reading(file: IO[bytes]) -> str:
     """Names an open file for a library that takes only paths."""
+    if sys.platform == "linux":
+        return f"/proc/self/fd/{file.fileno()}"
     file.seek(0)  # on macOS, whoever opens the path shares this position
     return f"/dev/fd/{file.fileno()}"

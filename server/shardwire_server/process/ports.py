@@ -12,6 +12,8 @@ from shardwire_server.serving.connections import address
 
 # How often to draw a port again that is free on a host's first address but not on another.
 _DRAWS = 16
+# Elsewhere a port that is bound cannot be bound again, so a reservation must end before its use.
+BINDS_BESIDE_RESERVED = sys.platform == "linux"
 
 
 def resolve(host: str) -> tuple[str, ...]:
@@ -51,8 +53,11 @@ def reserve(
         for draws_left in reversed(range(_DRAWS)):
             # Bound again by its number: a port that the system picked is lost at a shutdown.
             with _explained(ips[0]), _bound(ips[0], 0) as drawn:
+                number = drawn.getsockname()[1]
+                if not BINDS_BESIDE_RESERVED:
+                    drawn.close()
                 try:
-                    return reserve(ips, drawn.getsockname()[1], shared, setting)
+                    return reserve(ips, number, shared, setting)
                 except ConfigError:
                     if not draws_left:
                         raise

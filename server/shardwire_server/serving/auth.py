@@ -3,6 +3,7 @@
 import hmac
 import ipaddress
 import logging
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -19,9 +20,11 @@ def guard_for(guard: Guard, host: str, addresses: Sequence[str]) -> Guard:
     """Returns the guard for a server on these addresses, or raises if anyone could read it."""
     if guard.token_hashes or guard.client_ca is not None or guard.allow_anonymous:
         return guard
-    if not all(ipaddress.ip_address(address).is_loopback for address in addresses):
+    local = all(ipaddress.ip_address(address).is_loopback for address in addresses)
+    if not local or sys.platform != "linux":  # no other system says whose a connection is
+        who = "Every user of this host" if local else f"Whoever can reach {host}"
         raise ConfigError(
-            f"Whoever can reach {host} could read every record; give the server a token "
+            f"{who} could read every record; give the server a token "
             "(--token-file or SHARDWIRE_TOKEN) or --tls-client-ca, or allow that with "
             "--allow-anonymous (allow_anonymous=True).",
             reason="open_listener",

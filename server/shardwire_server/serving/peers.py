@@ -33,7 +33,7 @@ def is_own_user_or_root(peer: End, listeners: Iterable[End]) -> bool:
 
 
 def can_name_users(address: str) -> bool:
-    """Tests whether the kernel names a connection's user. macOS and gVisor do not."""
+    """Tests whether the kernel names a connection's user. Sandboxes such as gVisor do not."""
     with (
         contextlib.suppress(OSError),
         socket.create_server((address, 0), family=_family(address)) as listener,
