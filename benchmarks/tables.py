@@ -14,7 +14,7 @@ import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 import shardwire
-from benchmarks import harness
+from benchmarks import harness, shared_tables
 from benchmarks.report import TIMES, Row, spread
 
 VARIABLE = "SHARDWIRE_BENCH_CARBON"
@@ -60,6 +60,7 @@ def run(settings: harness.Settings) -> Iterator[Row]:
         unit=f"{TIMES} the bound added",
         under=1,
     )
+    yield from shared_tables.run(settings)
 
 
 def write_tables(carbon: Path, parquet: Path, wanted: int) -> int:

@@ -59,6 +59,7 @@ class Stopwatch:
         seconds, waited = time.monotonic() - began, _thread.store - store
         if seconds - waited > _LONG_STEP_SECONDS and _has_read_from_disk():
             waited = max(waited, seconds - (time.thread_time() - busy))
+            _thread.store = store + waited  # for a step that encloses this one
         self._store += waited
 
 
@@ -70,6 +71,11 @@ def for_store() -> Iterator[None]:
         yield
     finally:
         _thread.store = before + time.monotonic() - started
+
+
+def add_store_wait(seconds: float) -> None:
+    """Counts part of a wait for another thread, which was itself waiting for a store."""
+    _thread.store += seconds
 
 
 def _has_read_from_disk() -> bool:

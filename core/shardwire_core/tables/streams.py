@@ -7,13 +7,21 @@ import pyarrow as pa
 
 def serialized(batch: pa.RecordBatch) -> pa.Buffer:
     """Returns an Arrow stream of one batch."""
-    counter = pa.MockOutputStream()
-    with pa.ipc.new_stream(counter, batch.schema) as writer:
-        writer.write_batch(batch)
-    buffer = pa.allocate_buffer(counter.size())  # a growing one would copy it several times
-    with pa.ipc.new_stream(pa.FixedSizeBufferWriter(buffer), batch.schema) as writer:
-        writer.write_batch(batch)
+    buffer = pa.allocate_buffer(stream_size(batch))  # a growing one would copy it several times
+    write_stream(batch, buffer)
     return buffer
+
+
+def stream_size(batch: pa.RecordBatch) -> int:
+    with pa.ipc.new_stream(counter := pa.MockOutputStream(), batch.schema) as writer:
+        writer.write_batch(batch)
+    return int(counter.size())
+
+
+def write_stream(batch: pa.RecordBatch, out: pa.Buffer) -> None:
+    """Writes an Arrow stream of one batch into a buffer of its `stream_size`."""
+    with pa.ipc.new_stream(pa.FixedSizeBufferWriter(out), batch.schema) as writer:
+        writer.write_batch(batch)
 
 
 def row_streams(stream: bytes) -> Iterator[bytes]:

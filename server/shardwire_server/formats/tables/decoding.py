@@ -1,7 +1,7 @@
 """Decodes each group of pages once: when a read needs it, or earlier, after a hint.
 
 Hinted groups wait in a queue for threads of their own, so a read waits only for the group that it
-needs. The workers of a server claim a group in the disk cache, and leave its pages there.
+needs. Processes that share pages claim a group in the disk cache, and leave its pages there.
 """
 
 import atexit
@@ -18,6 +18,7 @@ import pyarrow as pa
 from shardwire_core import counters
 from shardwire_core.errors import CorruptDataError
 from shardwire_core.per_process import PerProcess
+from shardwire_core.stopwatch import Stopwatch, add_store_wait
 from shardwire_server.formats.tables.page_cache import PageCache
 
 # Decoding holds a page and its makings outside the cache, so only this many are at it at once:
@@ -40,13 +41,18 @@ class Decoder:
     """Belongs to one process. Page p of shard s is cached under `keys[s] ^ p`."""
 
     def __init__(
-        self, cache: PageCache, keys: list[int], decode: Callable[[Group], Iterable[pa.RecordBatch]]
+        self,
+        cache: PageCache,
+        shared: bool,
+        keys: list[int],
+        decode: Callable[[Group], Iterable[pa.RecordBatch]],
     ) -> None:
-        self._cache, self._keys, self._decode = cache, keys, decode
+        self._cache, self._shared, self._keys, self._decode = cache, shared, keys, decode
         self._faults: dict[Group, str] = {}  # so that damage is decoded only once
         self._busy: set[Group] = set()
         self._changed = threading.Condition()
         self._decoders = threading.Semaphore(_DECODERS)
+        self._store_share = 0.0  # of the time that the latest group took
 
     def cached(self, shard: int, page: int) -> pa.RecordBatch | None:
         return self._cache.get(self._keys[shard] ^ page)
@@ -54,11 +60,12 @@ class Decoder:
     def decoded(self, group: Group, page: int) -> pa.RecordBatch:
         """Returns a page that was not cached a moment ago."""
         _background.get(_Background).cancel(self, group)
+        started = time.monotonic()
         with self._turn(group):
-            if (found := self.cached(group.shard, page)) is not None:  # another was at it
-                return found
-            with self._decoders:
-                return self._fill(group, page)
+            found = self.cached(group.shard, page)  # if another was at it
+            with self._decoders if found is None else contextlib.nullcontext():
+                add_store_wait(self._store_share * (time.monotonic() - started))
+                return self._fill(group, page) if found is None else found
 
     def lacks(self, group: Group) -> bool:
         """Tells whether a group is neither cached nor on its way. Counts as a use of its pages."""
@@ -81,25 +88,31 @@ class Decoder:
     def _fill(self, group: Group, page: int) -> pa.RecordBatch:
         if fault := self._faults.get(group):
             raise CorruptDataError(fault)
-        found = None
+        found, stopwatch = None, Stopwatch()
         try:
-            for number, batch in zip(group.pages, self._decode(group), strict=True):
-                counters.add(("decoded_bytes",), batch.nbytes)
-                self._cache.put(self._keys[group.shard] ^ number, batch)
-                found = batch if number == page else found
+            with stopwatch:
+                for number, batch in zip(group.pages, self._decode(group), strict=True):
+                    counters.add(("decoded_bytes",), batch.nbytes)
+                    self._cache.put(self._keys[group.shard] ^ number, batch, self._shared)
+                    found = batch if number == page else found
         except CorruptDataError as error:
             self._faults[group] = str(error)
             raise
+        timing = stopwatch.stop()
+        self._store_share = timing.store / (sum(timing) or 1)
+        # Decoding takes several times a page's size, which Arrow's allocator would keep for long.
+        pa.default_memory_pool().release_unused()
         return found
 
     @contextlib.contextmanager
     def _turn(self, group: Group) -> Iterator[None]:
-        """Waits for any other thread or worker that is decoding the group."""
+        """Waits for any other thread or process that is decoding the group."""
         with self._changed:
             self._changed.wait_for(lambda: group not in self._busy)
             self._busy.add(group)
         try:
-            with self._cache.claimed(self._keys[group.shard] ^ group.pages.start):
+            first = self._keys[group.shard] ^ group.pages.start
+            with self._cache.claimed(first) if self._shared else contextlib.nullcontext():
                 yield
         finally:
             with self._changed:

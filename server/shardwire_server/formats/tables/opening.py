@@ -28,6 +28,7 @@ from shardwire_server.formats.tables.page_cache import PageCache
 from shardwire_server.formats.tables.partitions import are_numbers, partitions
 from shardwire_server.formats.tables.row_numbers import WithRowNumbers
 from shardwire_server.formats.tables.rows import RowReader, Shard, TableFile
+from shardwire_server.formats.tables.sharing import shares_pages
 from shardwire_server.formats.tables.where import Tree
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
@@ -103,12 +104,13 @@ def open_table(
     for at, (shard, _, sampled) in enumerate(opened):
         added = json.dumps({k: value.as_py() for k, value in shard.constants.items()}, default=str)
         fingerprints[at] = shard_fingerprint_of(sampled, added.encode(), *shared)
-    cache = functools.partial(_page_cache, host)
+    blocks = table_blocks(shards, files.sizes, schema.names, kept)
+    pages = sum(len(shard.file.page_rows) for shard in shards)
+    cache = functools.partial(_page_cache, host, int(blocks.sizes.sum()), pages)
     rows = kept.files if kept else None
     reader = in_place(shards, schema, rows) if in_place else None
     reader = reader or RowReader(files, shards, schema, rows, cache, str(settings))
     stored_in = (Stored.in_order(files),)
-    blocks = table_blocks(shards, files.sizes, schema.names, kept)
     return Opened(
         WithRowNumbers(reader, rows) if rows else reader,
         lengths,
@@ -219,9 +221,9 @@ def _filter(
     return load_indexes(files, recipes, scan, host)
 
 
-def _page_cache(host: Host) -> PageCache:
+def _page_cache(host: Host, size: int, pages: int) -> tuple[PageCache, bool]:
     caches, key = _caches.get(dict), (host.cache_dir, host.cache_size, host.memory_cache_size)
     if key not in caches:
         disk = functools.cache(functools.partial(disk_cache, host.cache_dir, host.cache_size))
         caches.setdefault(key, PageCache(host.memory_cache_size, disk))
-    return caches[key]
+    return caches[key], shares_pages(host, caches[key].disk(), size, pages)

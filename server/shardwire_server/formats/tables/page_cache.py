@@ -1,8 +1,7 @@
 """Keeps decoded pages, so that a shuffle decodes each of them once and not for every row.
 
-A page stays in memory while there is room. Otherwise it goes to the disk cache as plain Arrow and
-is mapped from there, so picking a row from it costs only that row. Where several workers share the
-disk cache, every page goes there at once.
+A page goes to the disk cache as plain Arrow and is mapped from there, so picking a row from it
+costs only that row. A shared page goes at once, and any other when memory is full.
 """
 
 import contextlib
@@ -16,8 +15,8 @@ from shardwire_core.tables.streams import serialized
 from shardwire_server.storage.disk_cache import DiskCache
 
 # Each takes one of the process's mappings, of which it has about 65,000.
-_MOST_MAPPED_PAGES = 8192
-# Another worker that takes longer to decode a row group may be frozen.
+MOST_MAPPED_PAGES = 8192
+# Another process that takes longer to decode a row group may be frozen.
 _CLAIM_SECONDS = 20.0
 
 
@@ -25,7 +24,7 @@ class PageCache:
     """Holds pages under keys of the disk cache. It is safe to call from any thread."""
 
     def __init__(self, memory: int, disk: Callable[[], DiskCache]) -> None:
-        self._memory, self._disk = memory, disk
+        self._memory, self.disk = memory, disk
         self._lock = threading.Lock()
         self._held: OrderedDict[int, tuple[pa.RecordBatch, int]] = OrderedDict()
         self._mapped: OrderedDict[int, tuple[pa.RecordBatch, Callable[[], bool]]] = OrderedDict()
@@ -43,7 +42,7 @@ class PageCache:
         if not (mapped and mapped[1]()):
             with self._lock:
                 self._mapped.pop(key, None)
-            if not (entry := self._disk().locate(key)):
+            if not (entry := self.disk().locate(key)):
                 return None
             path, size, intact = entry
             try:
@@ -55,7 +54,7 @@ class PageCache:
         with self._lock:
             self._mapped[key] = mapped
             self._mapped.move_to_end(key)
-            if len(self._mapped) > _MOST_MAPPED_PAGES:
+            if len(self._mapped) > MOST_MAPPED_PAGES:
                 self._mapped.popitem(last=False)
         return mapped[0]
 
@@ -66,16 +65,14 @@ class PageCache:
                 self._held.move_to_end(key)
             if key in self._held or key in self._spilling:
                 return True
-        return self._disk().has(key)
+        return self.disk().has(key)
 
     def claimed(self, key: int) -> contextlib.AbstractContextManager[None]:
-        """Holds off the other workers, if there are any, while a page is decoded."""
-        if DiskCache.shared:
-            return self._disk().claimed(key, _CLAIM_SECONDS)
-        return contextlib.nullcontext()
+        """Holds off other processes while a shared page is decoded."""
+        return self.disk().claimed(key, _CLAIM_SECONDS)
 
-    def put(self, key: int, page: pa.RecordBatch) -> None:
-        if DiskCache.shared and (disk := self._disk()).writable:
+    def put(self, key: int, page: pa.RecordBatch, shared: bool = False) -> None:
+        if shared and (disk := self.disk()).writable:
             disk.write(key, memoryview(serialized(page)))
             if disk.has(key):
                 return
@@ -89,7 +86,7 @@ class PageCache:
                 spilled[old_key] = self._spilling[old_key] = old_page
                 self.held_bytes -= old_size
         for old_key, old_page in spilled.items():
-            if self._disk().writable:
-                self._disk().write(old_key, memoryview(serialized(old_page)))
+            if self.disk().writable:
+                self.disk().write(old_key, memoryview(serialized(old_page)))
             with self._lock:
                 self._spilling.pop(old_key, None)

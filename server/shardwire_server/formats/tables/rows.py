@@ -7,15 +7,17 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardwire_core import counters
 from shardwire_core.arrays import Ints, fitting, groups, starts_of
 from shardwire_core.errors import CorruptDataError
 from shardwire_core.per_process import PerProcess
 from shardwire_core.tables.arrays import conformed, leaves_of, with_leaves
-from shardwire_core.tables.streams import serialized
+from shardwire_core.tables.streams import stream_size, write_stream
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
+from shardwire_protos.natural_blocks import BLOCK_BYTES
 from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
 from shardwire_server.formats.tables import values
 from shardwire_server.formats.tables.decoding import MOST_QUEUED, Decoder, Group
@@ -28,6 +30,9 @@ _GAP_BYTES = 4 << 10
 _VERSION = 2  # of a page in the disk cache
 # The size of a row that has broken text, so that a reply ends before it.
 _BROKEN = 1 << 40
+# Picked rows reuse the memory of replies. Arrow's own allocator kept 100 MB more, of which none
+# was in use.
+_POOL = pa.system_memory_pool()
 
 
 class TableFile(Protocol):
@@ -78,6 +83,7 @@ class RowReader:
     """Reads a table's rows.
 
     `kept` holds, for each shard, the numbers of the rows that a filter has left.
+    `cache` gives this process's cache, and whether the table's pages are shared.
     `reading` names the options that change a page's values and not its types.
     """
 
@@ -87,7 +93,7 @@ class RowReader:
         shards: Sequence[Shard],
         schema: pa.Schema,
         kept: Files | None,
-        cache: Callable[[], PageCache],
+        cache: Callable[[], tuple[PageCache, bool]],
         reading: str,
     ) -> None:
         self._files, self._shards, self._schema, self._kept = files, shards, schema, kept
@@ -108,11 +114,10 @@ class RowReader:
         count = max(1, int(request.max_bytes / self._row_bytes))
         shards = request.shards[:count]
         batch = self._pick(shards, self._rows(shards, request.indices[:count]), request.max_bytes)
-        data = np.frombuffer(serialized(batch), np.uint8)
         self._row_bytes = max(1.0, batch.nbytes / len(batch))
         sizes = np.zeros(len(batch), np.int64)
-        sizes[0] = len(data)
-        return Selection(len(batch), sizes, lambda out: np.copyto(out, data))
+        sizes[0] = stream_size(batch)
+        return Selection(len(batch), sizes, lambda out: write_stream(batch, pa.py_buffer(out)))
 
     def hint(self, shards: Ints, starts: Ints, stops: Ints, unit: str | None = None) -> None:
         firsts, lasts = (self._pages_of(self._rows(shards, at)) for at in (starts, stops - 1))
@@ -156,10 +161,14 @@ class RowReader:
                 row = int(rows[0] - self._first_rows[self._first_pages[shard]])
                 raise self._refusal(shard, row, page.slice(within[0], 1))
             if at[0] < count:
-                pieces.append(self._written_out(page.take(within[at < count])))
+                pieces.append(
+                    self._written_out(pc.take(page, within[at < count], memory_pool=_POOL))
+                )
                 places.append(at[at < count])
         order = np.argsort(np.concatenate(places))[:count]
-        batch = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces).take(order)
+        batch = pieces[0] if len(pieces) == 1 else pa.concat_batches(pieces, _POOL)
+        pieces.clear()  # or there would be three copies at once
+        batch = pc.take(batch, order, memory_pool=_POOL) if len(places) > 1 else batch
         return pa.RecordBatch.from_arrays(batch.columns[:-1], schema=self._schema)
 
     def _written_out(self, rows: pa.RecordBatch) -> pa.RecordBatch:
@@ -185,7 +194,7 @@ class RowReader:
         return decoder.decoded(Group(shard, self._shards[shard].file.decoded_with(page)), page)
 
     def _decoder(self) -> Decoder:
-        return self._decoders.get(lambda: Decoder(self._cache(), self._keys, self._decode))
+        return self._decoders.get(lambda: Decoder(*self._cache(), self._keys, self._decode))
 
     def _decode(self, group: Group) -> Iterator[pa.RecordBatch]:
         if isinstance(self._files, Preloadable):
@@ -204,15 +213,20 @@ class RowReader:
                 page = pages.stop
 
     def _extents(self, wanted: Sequence[Group]) -> tuple[Ints, Ints, Ints]:
-        """Returns the files, starts and sizes of the chosen columns, and joins those that touch."""
+        """Returns the files, starts and sizes of the chosen columns, and joins those that touch.
+
+        Only small groups are joined, so that workers with other hints cut the same pieces.
+        """
         ranges: list[list[int]] = []
         for shard, pages in wanted:
             if isinstance(file := self._shards[shard].file, HasExtents):
-                for start, size in sorted(file.extents(pages, self._schema.names)):
+                extents = sorted(file.extents(pages, self._schema.names))
+                for number, (start, size) in enumerate(extents):
                     if (
                         ranges
                         and ranges[-1][0] == shard
                         and 0 <= start - ranges[-1][2] <= _GAP_BYTES
+                        and (number or ranges[-1][2] - ranges[-1][1] < BLOCK_BYTES // 2)
                     ):
                         ranges[-1][2] = start + size
                     else:

@@ -9,6 +9,7 @@ import pytest
 import shardwire
 from shardwire_server.formats.parquet import file as parquet
 from shardwire_server.formats.tables.page_cache import PageCache
+from shardwire_server.storage.cache.room import Room
 from shardwire_server.storage.disk_cache import disk_cache
 from support.parquet_files import (
     count_decodes,
@@ -45,6 +46,7 @@ def spilled(tmp_path):
 @pytest.mark.parametrize("page_bytes", [5000, 1 << 20])
 @pytest.mark.parametrize("memory", [1, "40KiB", "1GiB"])
 def test_a_shuffle_decodes_each_page_once(opened, monkeypatch, tmp_path, memory, page_bytes):
+    monkeypatch.setattr(Room, "serving", True)  # a server with one worker fills its memory first
     monkeypatch.setattr(parquet, "_PAGE_BYTES", page_bytes)
     decodes = count_decodes(monkeypatch)
     assert_shuffles(opened(memory_cache_size=memory))
