@@ -38,6 +38,8 @@ class Rates:
     median_seconds: float | None
     p99_seconds: float | None
     cache_hit_share: float | None
+    server_seconds_per_call: float | None
+    store_seconds_per_call: float | None
 
 
 def top(
@@ -54,13 +56,16 @@ def top(
     """Show live rates, latency and cache hits for each server.
 
     Each row covers the last interval, for all of a server's workers, and needs no metrics port.
+    IN SERVER is the mean time that a fetch spent on the server's own work and queues, and IN STORE
+    the time that it waited for a store or a disk.
     Without --count it runs until Ctrl-C on a terminal, and else prints one table. It fails if no
     server answers at the start.
 
     --json prints a line for each table, whose `servers` have `endpoint` and `down` (a reason or
     null). One that is up also has `records_per_second`, the same for `bytes`, `calls`, `errors` and
-    `store_requests`, and `median_seconds`, `p99_seconds` and `cache_hit_share`, which are null if
-    nothing happened to measure them by.
+    `store_requests`, and `median_seconds`, `p99_seconds`, `server_seconds_per_call`,
+    `store_seconds_per_call` and `cache_hit_share`, which are null if nothing happened to measure
+    them by.
     """
     from shardwire.transport.endpoints import parse_endpoints
 
@@ -122,6 +127,8 @@ def _cells(server: str, row: Rates) -> dict[str, str]:
         ">CALLS/S": f"{row.calls_per_second:,.0f}",
         ">P50": milliseconds(row.median_seconds),
         ">P99": milliseconds(row.p99_seconds),
+        ">IN SERVER": milliseconds(row.server_seconds_per_call),
+        ">IN STORE": milliseconds(row.store_seconds_per_call),
         ">CACHE HITS": "-" if row.cache_hit_share is None else f"{row.cache_hit_share:.0%}",
         ">STORE/S": f"{row.store_requests_per_second:,.0f}",
         ">ERRORS/S": f"{row.errors_per_second:,.1f}",
@@ -140,17 +147,20 @@ def rates(before: "StatsResponse | None", after: "StatsResponse") -> Rates:
     earlier = before.latency_counts or [0] * len(after.latency_counts)
     calls = [now - then for now, then in zip(after.latency_counts, earlier, strict=False)]
     buckets = list(zip(after.latency_bounds, calls, strict=False))
+    answered = max(calls, default=0)
     hits = after.cache_hits - before.cache_hits
     look_ups = hits + after.cache_misses - before.cache_misses
     return Rates(
         (after.records - before.records) / seconds,
         (after.bytes - before.bytes) / seconds,
-        max(calls, default=0) / seconds,
+        answered / seconds,
         (after.errors - before.errors) / seconds,
         (after.store_requests - before.store_requests) / seconds,
         quantile(buckets, 0.5),
         quantile(buckets, 0.99),
         hits / look_ups if look_ups > 0 else None,
+        (after.server_seconds - before.server_seconds) / answered if answered > 0 else None,
+        (after.store_seconds - before.store_seconds) / answered if answered > 0 else None,
     )
 
 

@@ -22,6 +22,7 @@ _COUNTERS = {
     "records": ("dataset", "Records sent."),
     "bytes": ("dataset", "Bytes of records sent."),
     "direct_bytes": (None, "Those of the bytes that took the direct lane."),
+    "fetch_seconds": ("part", "Time until records were ready: the server's, and waits for stores."),
     "errors": ("kind", "Calls that failed or were refused."),
     "cache_hits": ("cache", "Ranges of store objects, or decoded pages, found in a cache."),
     "cache_misses": ("cache", "Ranges that had to wait for a download, or pages decoded."),
@@ -38,6 +39,8 @@ _GAUGES = {
 # Shown from the start, since Prometheus cannot see the rise that a series begins with.
 _ZEROS: dict[Key, float] = {
     ("direct_bytes",): 0,
+    ("fetch_seconds", "server"): 0,
+    ("fetch_seconds", "store"): 0,
     ("store_requests",): 0,
     ("store_bytes",): 0,
     ("decoded_bytes",): 0,

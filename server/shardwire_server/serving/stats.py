@@ -20,6 +20,8 @@ def stats(totals: Totals) -> pb.StatsResponse:
         store_requests=totals.count("store_requests"),
         latency_bounds=LATENCY_BOUNDS,
         latency_counts=totals.latencies(READS),
+        server_seconds=totals.counts.get(("fetch_seconds", "server"), 0),
+        store_seconds=totals.counts.get(("fetch_seconds", "store"), 0),
         idle_seconds={
             key[1]: max(0.0, now - moment)
             for key, moment in totals.levels.items()
