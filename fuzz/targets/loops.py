@@ -35,13 +35,13 @@ def seeds() -> list[bytes]:
 def run(data: bytes) -> None:
     numbers = np.frombuffer(data, "<i2", len(data) // 6 * 3).tolist()
     ranges = np.array([_EXTREMES.get(each, each) for each in numbers], np.int64).reshape(-1, 3)
-    _loops.hash_portably(len(data) % 2 == 1)
+    _loops.run_portably(len(data) % 2 == 1)
     try:
         _gather(ranges)
         _send_and_receive(ranges, data[:300])
         _cut(data, ranges)
     finally:
-        _loops.hash_portably(False)
+        _loops.run_portably(False)
 
 
 @functools.cache

@@ -65,8 +65,8 @@ def receive(
     BlockingIOError.
     """
 
-def hash_portably(portable: bool, /) -> None:
-    """Turns the vector instructions off or on again, so that both ways can be tested."""
+def run_portably(portable: bool, /) -> None:
+    """Turns AVX2 off or on again, so that both ways can be tested."""
 
 def cut(buffer: bytes, start: int, sizes: Ints, /) -> list[bytes]:
     """Copies out pieces that lie back to back from `start` on."""
@@ -80,9 +80,22 @@ class Blank:
     @property
     def bytes(self) -> builtins.bytes: ...
 
-def same_status(descriptors: Ints, statuses: Hashes, /) -> bytes:
-    """Returns a byte for each descriptor: 1 if it is open and has its status, or else 0.
+def permute(
+    positions: Ints,
+    epochs: Hashes,
+    out: Ints,
+    length: int,
+    key: int,
+    column_bits: int,
+    double_rounds: int,
+    /,
+) -> bool:
+    """Shuffles positions, in one epoch or in one for each. False if any is not below `length`."""
 
+def same_status(descriptors: Ints, paths: bytes, path_starts: Ints, statuses: Hashes, /) -> bytes:
+    """Returns a byte for each file: 1 if it is there and has its status, or else 0.
+
+    A file whose descriptor is negative is found by its path, which ends at a zero byte of `paths`.
     A status is four numbers, modulo 2**64: `st_ino`, `st_size`, `st_mtime_ns` and `st_ctime_ns`.
     """
 

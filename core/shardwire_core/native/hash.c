@@ -8,7 +8,6 @@
 #include "loops.h"
 
 #ifdef __x86_64__
-#include <cpuid.h>
 #include <immintrin.h>
 #endif
 
@@ -56,8 +55,6 @@ static void add_stripes_portably(Hash *hash, const char *data, size_t count) {
 }
 
 #ifdef __x86_64__
-#define AVX2 __attribute__((target("avx2")))
-
 AVX2 static inline __m256i load(const void *data) { return _mm256_loadu_si256(data); }
 
 AVX2 static inline __m256i mixed(__m256i lanes, const char *data, const char *key) {
@@ -93,26 +90,15 @@ AVX2 static void add_stripes_by_avx2(Hash *hash, const char *data, size_t count)
     _mm256_storeu_si256((void *)hash->lanes, low);
     _mm256_storeu_si256((void *)(hash->lanes + 4), high);
 }
-
-/* Asks the processor itself: __builtin_cpu_supports needs a library that not all compilers link. */
-static bool has_avx2(void) {
-    unsigned a, b, c, d;
-    if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE)) return false;
-    __asm__ volatile("xgetbv" : "=a"(a), "=d"(d) : "c"(0));
-    bool system_saves_registers = (a & 6) == 6;
-    return system_saves_registers && __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_AVX2);
-}
-#endif
-
-static void (*add_stripes)(Hash *, const char *, size_t);
-
-static void choose_instructions(bool portable) {
-    add_stripes = add_stripes_portably;
-#ifdef __x86_64__
-    if (!portable && has_avx2()) add_stripes = add_stripes_by_avx2;
 #else
-    (void)portable;
+#define add_stripes_by_avx2 add_stripes_portably
 #endif
+
+static void add_stripes(Hash *hash, const char *data, size_t count) {
+    if (use_avx2)
+        add_stripes_by_avx2(hash, data, count);
+    else
+        add_stripes_portably(hash, data, count);
 }
 
 bool hash_start(Hash *hash, uint64_t seed, size_t size) {
@@ -121,7 +107,6 @@ bool hash_start(Hash *hash, uint64_t seed, size_t size) {
                      HASH_LEAST_BYTES);
         return false;
     }
-    if (!add_stripes) choose_instructions(false);
     *hash = (Hash){.size = size};
     memcpy(hash->lanes, FIRST_LANES, sizeof FIRST_LANES);
     for (int at = 0; at < HASH_SECRET_BYTES / 8; at++) {
@@ -167,10 +152,3 @@ uint64_t hash_end(Hash *hash) {
     result = (result ^ result >> 37) * 0x165667919E3779F9;
     return result ^ result >> 32;
 }
-
-static PyObject *hash_portably(PyObject *Py_UNUSED(module), PyObject *portable) {
-    choose_instructions(portable == Py_True);
-    Py_RETURN_NONE;
-}
-
-PyMethodDef hash_functions[] = {{"hash_portably", hash_portably, METH_O, NULL}, {0}};

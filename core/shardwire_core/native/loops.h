@@ -40,6 +40,16 @@ static inline int64_t int_at(const Ints *ints, Py_ssize_t at) {
     return value;
 }
 
+/* processor.c */
+
+extern bool use_avx2;
+bool has_avx2(void);
+#ifdef __x86_64__
+#define AVX2 __attribute__((target("avx2")))
+#else
+#define AVX2
+#endif
+
 /* guard.c */
 
 /* Makes sure that our handler is the first to get SIGBUS. Needs the GIL. */
@@ -90,7 +100,7 @@ PyObject *send_ranges(int socket, Ranges *ranges, const Py_buffer *head, const P
 /* What module.c puts in the module. */
 
 extern PyType_Spec mappings_spec, blank_spec;
-extern PyMethodDef hash_functions[], mappings_functions[], receive_functions[], records_functions[],
-    status_functions[], system_functions[];
+extern PyMethodDef mappings_functions[], permute_functions[], processor_functions[],
+    receive_functions[], records_functions[], status_functions[], system_functions[];
 
 #endif

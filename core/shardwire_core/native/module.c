@@ -16,8 +16,10 @@ static struct PyModuleDef definition = {
 };
 
 __attribute__((visibility("default"))) PyObject *PyInit__loops(void) {
-    PyMethodDef *tables[] = {hash_functions,    mappings_functions, receive_functions,
-                             records_functions, status_functions,   system_functions};
+    PyMethodDef *tables[] = {mappings_functions, permute_functions, processor_functions,
+                             receive_functions,  records_functions, status_functions,
+                             system_functions};
+    use_avx2 = has_avx2();
     PyObject *module = PyModule_Create(&definition);
     bool failed = !module || add_type(module, &mappings_spec) || add_type(module, &blank_spec);
     for (size_t at = 0; !failed && at < sizeof tables / sizeof *tables; at++)

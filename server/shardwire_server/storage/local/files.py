@@ -20,6 +20,7 @@ import xxhash
 
 from shardwire_core.arrays import Bytes, Ints, distinct, groups, starts_of
 from shardwire_core.errors import ConfigError, DatasetChangedError, UnavailableError, list_some
+from shardwire_core.lazy import lazy
 from shardwire_core.native import _loops
 from shardwire_protos.fetch import InPlace
 from shardwire_server.storage.files import sample_ranges
@@ -95,20 +96,18 @@ class LocalFiles:
             self._checked[files] = began
 
     def _check_each(self, files: Ints) -> None:
-        handles, sound = self._handles.held[files], self._sound.take(files, axis=0)
-        same = _loops.same_status(handles, sound.ravel())
-        if 0 not in same:
-            return
-        for at in np.flatnonzero(~np.frombuffer(same, np.bool_)).tolist():
-            file = int(files[at])
-            try:
-                by_path = handles[at] == NO_HANDLE
-                if by_path and _summary(os.stat(self.paths[file])) == sound[at].tolist():
-                    continue
-            except OSError:
-                pass
-            with self._reopened(file):  # which takes a closer look
-                pass
+        (paths, starts), sound = self._encoded_paths, self._sound.take(files, axis=0).ravel()
+        same = _loops.same_status(self._handles.held[files], paths, starts[files], sound)
+        if 0 in same:
+            for file in files[~np.frombuffer(same, np.bool_)].tolist():
+                with self._reopened(file):  # which takes a closer look
+                    pass
+
+    @lazy
+    def _encoded_paths(self) -> tuple[bytes, Ints]:
+        """The paths as the system takes them, back to back, and where each starts."""
+        paths = [os.fsencode(path) + b"\0" for path in self.paths]
+        return b"".join(paths), starts_of(np.array(list(map(len, paths)), np.int64))
 
     def _check_opened(self, file: int, descriptor: int, by_handle: bool) -> None:
         status, opened = os.fstat(descriptor), self._identities[file]

@@ -12,7 +12,7 @@ from shardwire_core.arrays import Bytes, Ints
 from shardwire_core.errors import UnavailableError
 from shardwire_core.native import _loops
 from shardwire_protos.fetch import InPlace
-from shardwire_server.storage.local.readahead import Readahead, disk_reads, pages_of
+from shardwire_server.storage.local.readahead import Readahead, disk_reads
 
 # As the place of a range, it leaves that range's part of the output as it is.
 SKIPPED = -1
@@ -47,8 +47,7 @@ class Mappings:
     def gather(self, places: Ints, starts: Ints, sizes: Ints, out: Bytes) -> bool:
         """Copies the ranges back to back into `out`. Returns False if not all could be copied."""
         mark = disk_reads()
-        if self._readahead.wanted_for(sizes):
-            self._places.announce(*pages_of(places, starts, sizes))
+        self._readahead.announce(self._places, places, starts, sizes)
         copied = self._places.gather(places, starts, sizes, out)
         self._readahead.note(mark, len(out))
         return copied

@@ -11,6 +11,7 @@ import resource
 import numpy as np
 
 from shardwire_core.arrays import Ints, numbers_in
+from shardwire_core.native import _loops
 
 # Of one announcement the kernel reads no more than the disk's read-ahead, which is often this.
 _PIECE_BYTES = 128 << 10
@@ -20,26 +21,35 @@ _MOST_RANGE_BYTES = 4 << 20
 # at least and at most a share of it: a table of offsets is often cached where the records are not.
 _CALM_BYTES = 16 << 20
 _LEAST_SHARE, _MOST_SHARE = 1 / 32, 1 / 4
+# Until a read has reached the disk, a large one first tries about this many of its ranges.
+_SAMPLE_RANGES = 128
 _THREAD = getattr(resource, "RUSAGE_THREAD", resource.RUSAGE_SELF)  # only Linux counts by thread
 
 
 class Readahead:
-    """Tells from the last reads whether the next are cold."""
+    """Announces ranges while reads are cold. The reading thread calls `announce`, then `note`."""
 
     def __init__(self) -> None:
-        self._calm = 0.0
+        self._calm, self._reached_disk = 0.0, False
 
     @property
     def cold(self) -> bool:
         return self._calm < 1
 
-    def wanted_for(self, sizes: Ints) -> bool:
-        return self.cold and (len(sizes) > 1 or int(sizes.sum()) > mmap.PAGESIZE)
+    def announce(self, to: _loops.Mappings, places: Ints, starts: Ints, sizes: Ints) -> None:
+        if not self.cold or (len(sizes) < 2 and sizes.sum() <= mmap.PAGESIZE):
+            return
+        if not self._reached_disk and len(sizes) > 2 * _SAMPLE_RANGES:
+            mark, some = disk_reads(), slice(None, None, len(sizes) // _SAMPLE_RANGES)
+            to.announce(*pages_of(places[some], starts[some], sizes[some]))
+            if disk_reads() == mark:
+                return
+        to.announce(*pages_of(places, starts, sizes))
 
     def note(self, mark: int, size: int) -> None:
         """Counts a read of this thread, before which `disk_reads` gave `mark`."""
         if disk_reads() != mark:
-            self._calm = 0.0
+            self._calm, self._reached_disk = 0.0, True
         elif self.cold:
             self._calm += min(max(size / _CALM_BYTES, _LEAST_SHARE), _MOST_SHARE)
 
