@@ -28,6 +28,8 @@ from shardwire_protos.fetch import Packed, Records, pack_request
 
 # A link that damages this many messages in a row counts as down.
 _GARBLED_TRIES = 4
+# While a call stays late, replicas that have refused its hedges are asked again this often.
+_REFUSAL_SECONDS = 5.0
 _FIRST_CALLS, _HEDGES = Group("calls that may be hedged", 20), Group("hedges", 8)
 
 _log = logging.getLogger("shardwire")
@@ -64,14 +66,15 @@ class Attempt:
 
     def _hedged(self, replica: Replica, fetch: Fetch) -> Records:
         replicas = self._replicas
+        if not (has_others := partial(replicas.has_others, replica, fetch.shards))():
+            return self._ask(replica, fetch, gives_way=has_others)
         size = min(replicas.description.stored_size(len(fetch.shards)), fetch.reply_bytes)
-        if (delay := replicas.late_after(replica, fetch.shards, size)) is None:
-            return self._ask(replica, fetch)
+        delay = replicas.late_after(size)
         racing = replace(fetch, cancelled=threading.Event())
         if not (first := try_submit(_FIRST_CALLS, partial(self._ask, replica, racing))):
             return self._ask(replica, fetch)
         calls: dict[Future[Records], set[Replica]] = {first: {replica}}
-        overdue = False
+        overdue, forget_at = False, time.monotonic() + _REFUSAL_SECONDS
         try:
             while not fetch.cancelled.is_set():
                 done, _ = wait(calls, timeout=delay, return_when=FIRST_COMPLETED)
@@ -85,6 +88,8 @@ class Attempt:
                     overdue = True
                     replicas.count(replica, overdue=1)
                     first.add_done_callback(lambda _: replicas.count(replica, overdue=-1))
+                if (now := time.monotonic()) > forget_at:
+                    self.refusals, forget_at = {}, now + _REFUSAL_SECONDS
                 route = replicas.route(fetch.shards, set(self.refusals).union(*calls.values()))
                 ask_others = partial(_ask_each, self._ask, route, racing)
                 if (
@@ -98,11 +103,14 @@ class Attempt:
         finally:
             racing.cancelled.set()
 
-    def _ask(self, replica: Replica, fetch: Fetch) -> Records:
-        """Returns the replica's records, decoded, or raises TryElsewhere."""
+    def _ask(self, replica: Replica, fetch: Fetch, gives_way: Callable[[], bool] = bool) -> Records:
+        """Returns the replica's records, decoded, or raises TryElsewhere.
+
+        It stops waiting for a replica that is still loading them as soon as it `gives_way`.
+        """
         endpoint, sent = replica.address.numeric, time.perf_counter()
         try:
-            packed = self._call(replica, fetch)
+            packed = self._call(replica, fetch, gives_way)
         except (UnavailableError, GarbledError) as error:
             with self._replicas.lock:
                 replica.mark_down(str(error), time.monotonic())
@@ -137,7 +145,7 @@ class Attempt:
                 _log.warning("%s", error)
                 replica.mark_changed(suspects[0])
 
-    def _call(self, replica: Replica, fetch: Fetch) -> Packed:
+    def _call(self, replica: Replica, fetch: Fetch, gives_way: Callable[[], bool]) -> Packed:
         replicas, timer, endpoint = self._replicas, self._timer, replica.address.numeric
         message = pack_request(fetch.request(replicas.description))
         started, garbled = time.monotonic(), 0
@@ -147,7 +155,7 @@ class Attempt:
             garbled = 0
             timer.progressed()
             timer.log_wait(replicas.description.name, lambda: f"{endpoint} is still loading them")
-            return not fetch.cancelled.is_set()
+            return not (fetch.cancelled.is_set() or gives_way())
 
         replicas.count(replica, running=1)
         try:
@@ -170,6 +178,7 @@ class Attempt:
                 if packed.count:
                     fetch.counters.note_transport(endpoint, direct)
                     return packed
+                break
             raise TryElsewhere
         finally:
             replicas.count(replica, running=-1)

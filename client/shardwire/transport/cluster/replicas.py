@@ -72,8 +72,9 @@ class Replicas:
         options: LinkOptions,
         description: Description,
         holdings: Mapping[Address, Bytes],
+        timeout: float,
     ) -> None:
-        self.description, self._options = description, options
+        self.description, self._options, self._timeout = description, options, timeout
         self.lock, self._rng = threading.Condition(), random.Random()
         self._by_address: dict[str, Replica] = {}
         self._all = self._by_address.values()
@@ -103,15 +104,19 @@ class Replicas:
         with self.lock:
             return [replica for replica in self._all if replica.down_since is None]
 
-    def late_after(self, replica: Replica, shards: Ints, size: int) -> float | None:
-        """Says when to hedge a fetch from `replica`, or None if no others hold all its shards."""
+    def late_after(self, size: int) -> float:
+        """Says after how long a fetch of about `size` bytes is to be hedged."""
         with self.lock:
             self._hedges.earn()
-            # Also those that are down, since they may be back before the answer is.
+            return routing.late_after([r.pace for r in self._all], size)
+
+    def has_others(self, replica: Replica, shards: Ints) -> bool:
+        """Says whether others may have all these shards, now or before `replica` has answered."""
+        with self.lock:
+            self._start_due(time.monotonic())
             others = [r for r in self._all if r != replica]
-        if not others or routing.assign(shards, [r.held for r in others]).min() < 0:
-            return None
-        return routing.late_after([r.pace for r in (replica, *others)], size)
+        holdings = [r.held for r in others] + [r.changed for r in others]
+        return bool(others) and routing.assign(shards, holdings).min() >= 0
 
     def may_hedge(self) -> bool:
         with self.lock:
@@ -129,14 +134,14 @@ class Replicas:
             replica.pace.record(now - started, size, now, others)
             replica.backoff.reset()
 
-    def may_return(self, shard: int, excluded: Collection[Replica], timeout: float) -> bool:
+    def may_return(self, shard: int, excluded: Collection[Replica]) -> bool:
         with self.lock:
             others = [r for r in self._all if r not in excluded]
-            return status.may_return(others, shard, time.monotonic(), timeout)
+            return status.may_return(others, shard, time.monotonic(), self._timeout)
 
     def has_holder_down(self, shard: int, excluded: Collection[Replica]) -> bool:
         with self.lock:
-            others = (r for r in self._all if r not in excluded)
+            others = (r for r in self._all if r not in excluded and not r.dormant)
             return any(r.down_since is not None and r.held[shard] for r in others)
 
     def wait_for_probes(self, shards: Ints, seconds: float, since: float) -> bool:
@@ -150,7 +155,7 @@ class Replicas:
             for replica in self._all:
                 if replica.refusal and replica.probed_at >= since and replica.held[shards].any():
                     raise AuthError(replica.reason, reason=replica.refusal.reason)
-            return all(r.probed_at >= since for r in self._all)
+            return all(r.probed_at >= since or r.dormant for r in self._all)
 
     def explain(self, shards: Ints) -> str:
         """Says why nobody can be asked for these shards."""
@@ -235,8 +240,11 @@ class Replicas:
             for address in addresses:
                 self._add(address)
             for numeric, replica in list(self._by_address.items()):
-                gone = replica.address.endpoint == name and replica.address not in addresses
+                if replica.address.endpoint != name:
+                    continue
+                gone = replica.address not in addresses
+                replica.dormant = gone and status.is_covered(replica, self._all)
                 # Until it is replaced it stays, so that errors can say who is missing.
-                if gone and status.is_replaced(replica, self._all):
+                if gone and status.is_replaced(replica, self._all, time.monotonic(), self._timeout):
                     del self._by_address[numeric]
                     submit(to_server(numeric), replica.link.close)

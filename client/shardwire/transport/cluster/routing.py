@@ -88,9 +88,8 @@ def assign(shards: Ints, holdings: Sequence[Mask]) -> Ints:
 
 def late_after(paces: Sequence[Pace], size: int) -> float:
     """Returns the seconds after which a fetch of about `size` bytes is worth hedging."""
-    expected = (
-        _fastest(paces) * (size + _MESSAGE_COST_BYTES) * (1 + max(pace.running for pace in paces))
-    )
+    running = max(pace.running for pace in paces)
+    expected = _fastest(paces) * (size + _MESSAGE_COST_BYTES) * (1 + running)
     return min(max(_LATE_FACTOR * expected, _LATE_SECONDS[0]), _LATE_SECONDS[1])
 
 

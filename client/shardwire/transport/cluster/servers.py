@@ -43,7 +43,9 @@ class Servers:
     ) -> None:
         self._description, self._timeout = description, timeout
         bits = {address: np.packbits(held) for address, held in holdings.items()}
-        self._first_replicas = partial(Replicas, tuple(endpoints), options, description, bits)
+        self._first_replicas = partial(
+            Replicas, tuple(endpoints), options, description, bits, timeout
+        )
         self._replicas: PerProcess[Replicas] = PerProcess()
 
     def fetch(self, fetch: Fetch) -> Records:
@@ -64,7 +66,7 @@ class Servers:
                 continue
             refusals = list(attempt.refusals.values())  # hedges may still add to them
             stranded = distinct(fetch.shards[route.owners < 0], len(self._description.shard_map))
-            may_return = replicas.may_return(int(fetch.shards[0]), attempt.refusals, self._timeout)
+            may_return = replicas.may_return(int(fetch.shards[0]), attempt.refusals)
             expired = timer.expired(all_tried)
             match next_step(len(fetch.shards), bool(refusals), expired, may_return):
                 case Step.RAISE_REFUSAL:

@@ -31,6 +31,7 @@ class Status:
     next_probe: float = 0.0
     lacked_at: float | None = None  # when its last probe ended, if that found no such dataset
     down_since: float | None = None
+    dormant: bool = False  # its name no longer lists it and others cover it, so it is not probed
     reason: str = "not asked yet"
     refusal: CredentialsError | None = None  # if that is the reason
     pace: routing.Pace = field(default_factory=routing.Pace)
@@ -63,7 +64,7 @@ def probes_due(replicas: Iterable[_S], now: float, stranded: bool) -> tuple[list
             # An address that never held anything may be the other family of the same host.
             if each.held.any():
                 interval = min(interval, (now - each.down_since) * _LOOK_UP_SHARE)
-            due = now >= each.next_probe
+            due = now >= each.next_probe and not each.dormant
         elif stranded:
             due = now - each.probed_at > (1 if each.lacked_at else 2) * _URGENT_SECONDS
         else:
@@ -87,17 +88,19 @@ def may_return(replicas: Collection[Status], shard: int, now: float, timeout: fl
     )
 
 
-def is_replaced(replica: Status, replicas: Iterable[Status]) -> bool:
-    """Says whether a replica is down, and those that are up answer for all of its shards.
-
-    Other data is an answer only from a server that has come since. Beside any other, this one may
-    just be restarting, and have the only right copy.
-    """
-    seen_at = max(replica.listed_at, replica.pace.measured_at)
-    up = [
-        each.held | each.changed if each.listed_at > seen_at else each.held
-        for each in replicas
-        if each.down_since is None
-    ]
-    owners = routing.assign(np.flatnonzero(replica.held), up)
+def is_covered(replica: Status, replicas: Iterable[Status]) -> bool:
+    """Says whether a replica is down, and those that are up answer for all of its shards."""
+    up = [each.held | each.changed for each in replicas if each.down_since is None]
+    owners = routing.assign(np.flatnonzero(replica.held | replica.changed), up)
     return replica.down_since is not None and bool((owners >= 0).all())
+
+
+def is_replaced(replica: Status, replicas: Iterable[Status], now: float, timeout: float) -> bool:
+    """Says whether a replica that its name no longer lists is not expected back.
+
+    Until newer servers cover it, it may just be restarting, with the only sound copy of a record.
+    """
+    if replica.down_since is not None and now - replica.down_since < timeout:
+        seen_at = max(replica.listed_at, replica.pace.measured_at)
+        replicas = [each for each in replicas if each.listed_at > seen_at]
+    return is_covered(replica, replicas)

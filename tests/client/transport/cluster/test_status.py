@@ -3,7 +3,13 @@
 import numpy as np
 import pytest
 
-from shardwire.transport.cluster.status import Status, is_replaced, may_return, probes_due
+from shardwire.transport.cluster.status import (
+    Status,
+    is_covered,
+    is_replaced,
+    may_return,
+    probes_due,
+)
 
 
 def status(held="110", changed="000", **fields):
@@ -60,9 +66,20 @@ def test_a_server_without_the_dataset_is_asked_once_more_if_its_answer_is_old():
     assert may_return(lacking, 0, now=101, timeout=10)
 
 
-def test_a_replica_is_forgotten_only_when_it_is_down_and_others_have_all_its_shards():
+def test_a_replica_is_covered_only_when_it_is_down_and_others_have_all_its_shards():
     lost = status(down_since=0)
-    assert is_replaced(lost, [lost, status("100"), status("000", changed="010", listed_at=1)])
-    assert not is_replaced(lost, [lost, status("100"), status("000", changed="010")])
-    assert not is_replaced(lost, [lost, status("100"), status("010", down_since=0)])
-    assert not is_replaced(status(), [status()])
+    assert is_covered(lost, [lost, status("100"), status("000", changed="010")])
+    assert not is_covered(lost, [lost, status("100"), status("010", down_since=0)])
+    assert not is_covered(status(), [status()])
+
+
+def test_a_replica_is_forgotten_for_a_newer_one_or_else_after_the_timeout():
+    lost, older, newer = status(down_since=100), status(), status(listed_at=101)
+    assert is_replaced(lost, [lost, older, newer], now=102, timeout=10)
+    assert not is_replaced(lost, [lost, older], now=102, timeout=10)
+    assert is_replaced(lost, [lost, older], now=110, timeout=10)
+    assert not is_replaced(lost, [lost], now=110, timeout=10)
+
+
+def test_a_replica_that_is_dormant_is_not_probed():
+    assert probes_due([status(down_since=0, dormant=True)], 5, stranded=True)[0] == []
