@@ -240,7 +240,7 @@ class Replicas:
             for address in addresses:
                 self._add(address)
             for numeric, replica in list(self._by_address.items()):
-                if replica.address.endpoint != name:
+                if not replica.address.behind(name):
                     continue
                 gone = replica.address not in addresses
                 replica.dormant = gone and status.is_covered(replica, self._all)
