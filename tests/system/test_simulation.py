@@ -11,7 +11,7 @@ import pytest
 from shardwire.prefetch.window import Window
 from shardwire.transport import call
 from shardwire.transport.cluster import routing, servers, status
-from shardwire_server.catalog.dataset import Dataset
+from shardwire_server.catalog import dataset
 from simulation import faults, world
 from simulation.data import Data
 from support.apart import Apart
@@ -75,7 +75,7 @@ BUGS = {
     "a server ignores fingerprints": (
         "sequence",
         "restart with other data",
-        mock.patch.object(Dataset, "_check_shards", lambda *given: None),
+        mock.patch.object(dataset, "check_shards", lambda *given: None),
     ),
     "a client ignores checksums": (
         "sequence",
