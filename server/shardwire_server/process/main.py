@@ -136,4 +136,6 @@ def _reserve(settings: Settings, reservations: contextlib.ExitStack) -> Settings
             shared = settings.workers > 1 and name != "metrics_port"
             for held in ports.reserve(settings.addresses, port, shared, name):
                 taken[name] = reservations.enter_context(held).getsockname()[1]
+    if not ports.BINDS_BESIDE_RESERVED:
+        reservations.close()
     return replace(settings, **taken)
