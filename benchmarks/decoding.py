@@ -23,7 +23,7 @@ from benchmarks.report import TIMES, Row, ratios, spread
 from shardwire.workers.randomness import key_globals
 from shardwire_core.cores import usable_cores
 
-IMAGES, DISTINCT, CLASSES = 2048, 64, 8
+IMAGES, DISTINCT, CLASSES = 1024, 64, 8
 WIDTH, HEIGHT, CROP = 500, 375, 224  # ImageNet's usual sizes
 BATCH_SIZE = 64
 OUTPUTS = {"normalised float32": True, "uint8": False}
@@ -66,7 +66,7 @@ def generate(folder: Path, count: int) -> Path:
         for step in 1, 4, 16, 64:
             noise = rng.integers(256, size=(HEIGHT // step, WIDTH // step, 3), dtype=np.uint8)
             pixels += np.asarray(Image.fromarray(noise).resize((WIDTH, HEIGHT))) / 4
-        Image.fromarray(pixels.astype(np.uint8)).save(stream := io.BytesIO(), "JPEG", quality=95)
+        Image.fromarray(pixels.astype(np.uint8)).save(stream := io.BytesIO(), "JPEG", quality=91)
         images.append(stream.getvalue())
     for number in range(count):
         (path := folder / str(number % CLASSES) / f"{number}.jpg").parent.mkdir(0o777, True, True)

@@ -8,7 +8,7 @@ import logging
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from shardwire.transport.in_process import InProcess
@@ -29,6 +29,8 @@ __all__ = ["Account", "Adviser", "Making", "Spent", "feeds_another"]
 _MOST_SHARE, _PERIODS, _PERIOD_SECONDS = 0.05, 3, 10.0
 # A consumer whose steps are mostly shorter is only reading, and is meant to wait.
 _SHORTEST_STEP_SECONDS = 0.001
+# Short waits are divided so many at a time: after a step, the code is not in the CPU's cache.
+_MOST_UNDIVIDED = 32
 
 _CAUSES = {
     "store": "the store or the disk",
@@ -134,13 +136,25 @@ class Account:
     def __init__(self, view: View, advice: Mapping[str, str] | None = None) -> None:
         self._view, self._advice, self._adviser = view, advice, Adviser(view, advice)
         self._waits, self._batches, self._returned = list(Spent()), 0, 0.0
+        self._undivided: list[tuple[float, float, Sequence[float]]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._view, self._advice)
 
-    def waited(self, started: float, spent: Spent) -> None:
+    def waited(self, started: float, spent: Sequence[float]) -> None:
         """Notes the wait from `started`, a `time.perf_counter()`, for a batch that took `spent`."""
         now = time.perf_counter()
+        self._undivided.append((started, now, spent))
+        if now - started > _SHORTEST_STEP_SECONDS or len(self._undivided) >= _MOST_UNDIVIDED:
+            self.settle()
+
+    def settle(self) -> None:
+        """Counts the short waits that have been put aside."""
+        undivided, self._undivided = self._undivided, []
+        for wait in undivided:
+            self._divide(*wait)
+
+    def _divide(self, started: float, now: float, spent: Sequence[float]) -> None:
         seconds, making = now - started, sum(spent)
         scale = seconds / making if making > seconds else 1.0
         parts = [scale * part for part in spent]
@@ -154,4 +168,5 @@ class Account:
         self._batches, self._returned = self._batches + 1, now
 
     def stats(self) -> dict[str, Any]:
+        self.settle()
         return {"batches": self._batches, **wait_summary(Spent(*self._waits))}

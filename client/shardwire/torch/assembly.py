@@ -21,9 +21,9 @@ default_collate_fn_map[Object] = lambda objects, **_: list(objects)
 
 def collate(records: list[Any]) -> Any:
     """Batches records, for a loader that has no `collate_fn`."""
-    kinds = set(map(type, records))
-    if kinds == {bytes}:
+    if type(records[0]) is bytes:  # as in torch, the first decides
         return records
+    kinds = set(map(type, records))
     if any(issubclass(kind, Bucket) for kind in kinds):
         return collate_padded(only_bucket(records))
     if all(isinstance(record, dict) and _are_ids(record.get("input_ids")) for record in records):

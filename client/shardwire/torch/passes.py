@@ -35,6 +35,7 @@ class Passes:
     def end(self) -> None:
         self._skipping = None
         if self._running is not None:
+            self.account.settle()
             self._running = None
             checking.discard(self)
             self._batches.end_pass(complete=not self._left)

@@ -8,7 +8,9 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Final
 
 from shardwire.order.cut import Tail
@@ -21,9 +23,11 @@ from shardwire.views.view import checked_for, read_all
 from shardwire.workers.tasks import Ticket
 from shardwire_core.arrays import Ints
 from shardwire_core.errors import ShardwireError
+from shardwire_core.threads import Group, try_submit
 
 # The next epoch's stream starts this many batches early: a round trip even at 5 ms a step.
 _LEAD_BATCHES: Final = 8
+_OPENING: Final = Group("next epoch", 4)
 
 
 @dataclass(frozen=True)
@@ -67,12 +71,13 @@ class Reader:
         self._waited = Spent()  # by whichever thread has held the lock
         self._lock = threading.Lock()
         self._current: _Cursor | None = None
-        self._ahead: _Cursor | None = None
+        self._ahead: Future[_Cursor] | None = None
         self._opened_early = self._closed = False
 
     def begin(self, start: Start, batch: int = 0) -> None:
         """Goes to a batch of the pass that begins at `start`."""
-        ahead, self._ahead = self._ahead, None
+        opening, self._ahead = self._ahead, None
+        ahead = opening.result() if opening and not opening.exception() else None
         if ahead and (ahead.start, ahead.batch) != (start, batch):
             ahead.stream.close()
             ahead = None
@@ -101,8 +106,7 @@ class Reader:
         if (left := cursor.count - cursor.batch) <= 0:
             cursor.stream.close()
         if left <= _LEAD_BATCHES * stride and self._reading.across_epochs and not self._ahead:
-            following = replace(cursor.start, state=cursor.plan.state(cursor.count))
-            self._ahead = self._open(following, cursor.batch % stride)
+            self._ahead = try_submit(_OPENING, partial(self._open_next, cursor))
         if self._closed:  # by another thread, meanwhile
             self.close()
         return taken
@@ -121,9 +125,10 @@ class Reader:
     def close(self) -> None:
         """Stops fetching for good. Any thread may call it."""
         self._closed = True
-        for cursor in self._current, self._ahead:
-            if cursor:
-                cursor.stream.close()
+        if self._current:
+            self._current.stream.close()
+        if self._ahead:
+            self._ahead.add_done_callback(_close)
 
     def _read_up_to(self, cursor: _Cursor, last: int) -> None:
         before, started = self._waited, time.perf_counter()
@@ -138,11 +143,20 @@ class Reader:
             for cause, (now, then) in enumerate(zip(after, before, strict=True)):
                 waits[cause] += scale * (now - then)
 
+    def _open_next(self, cursor: _Cursor) -> _Cursor:
+        following = replace(cursor.start, state=cursor.plan.state(cursor.count))
+        return self._open(following, cursor.batch % self._reading.stride)
+
     def _open(self, start: Start, batch: int) -> _Cursor:
         reading = self._reading
         plan = reading.make_plan(**vars(start)).rest_of_epoch()
         stream = reading.source.stream(plan[batch :: reading.stride], reading.max_bytes)
         return _Cursor(start, batch, plan, len(plan), stream)
+
+
+def _close(opened: Future[_Cursor]) -> None:
+    if not opened.exception():
+        opened.result().stream.close()
 
 
 def check_streamable(source: Source, max_bytes: int) -> None:

@@ -1,5 +1,6 @@
 """The life of a worker process. To the user's code it looks like one of torch's."""
 
+import ctypes
 import os
 import queue
 import random
@@ -24,6 +25,8 @@ from shardwire.workers.slabs import Lender, Returned
 from shardwire.workers.tasks import Recipe, Result, Task
 
 _WATCH_SECONDS = 1.0  # between looks at whether the parent lives
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_KEPT_BYTES = 512 << 20  # of free memory, which a worker has needed for an earlier batch
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Done(NamedTuple):
 def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer decides what Ctrl-C ends
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    _keep_freed_memory()
     reader, parent = Reader(setup.reading), os.getppid()
     waiting: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
     ending = threading.Event()
@@ -109,6 +113,14 @@ def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Conn
         result = maker.run(task, None if task.suspect else reader.read)
         if not ending.is_set():
             reports.send(Done(result, lender.dropped()))
+
+
+def _keep_freed_memory() -> None:
+    """Stops glibc from giving each batch's records back to the kernel, to fault them in again."""
+    tuned = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & set(os.environ)
+    if not tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
 
 
 def _become_torch_worker(setup: Setup, number: int, seed: int) -> None:

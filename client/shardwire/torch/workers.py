@@ -2,9 +2,9 @@
 
 import hashlib
 import multiprocessing
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from multiprocessing.util import Finalize
 from typing import Any
 
@@ -12,11 +12,12 @@ import torch
 import torch.utils.data
 
 from shardwire.order.plan import Plan
-from shardwire.prefetch.waits import Making, Spent
+from shardwire.prefetch.waits import Spent
 from shardwire.torch.pinning import pinner, use_one_core
 from shardwire.torch.processes import Processes
 from shardwire.torch.reader import Reader, Reading, Start
 from shardwire.torch.worker import Setup
+from shardwire.transport.stats import TRANSFORM, this_thread
 from shardwire.workers.maker import Maker
 from shardwire.workers.pipeline import Pipeline, check_pool, pool_tickets, tickets_of
 from shardwire.workers.schedule import Schedule
@@ -136,7 +137,7 @@ class Batches:
         self._reading, self._recipe, self._options = reading, recipe, options
         self._running: PerProcess[_Running] = PerProcess()
 
-    def of_pass(self, plan: Plan) -> Iterator[tuple[Any, Spent]]:
+    def of_pass(self, plan: Plan) -> Iterator[tuple[Any, Sequence[float]]]:
         """Returns the batches of `plan`, which lie in one epoch, and what went into each."""
         options, running = self._options, self._running.get(self._new_running)
         start = Start(plan.state(0), plan.rank, plan.world_size, plan.tail)
@@ -152,15 +153,13 @@ class Batches:
             reader = running.reader = running.reader or Reader(self._reading)
             reader.begin(start)
             if not options.num_threads:
-                return iter(
-                    partial(_make, Maker(self._recipe), reader, plan.start_epoch, pin), None
-                )
+                return _made_here(self._recipe, reader, plan.start_epoch, pin)
             running.workers = running.workers or Threads(
                 options.num_threads, self._recipe, reader.read, use_one_core
             )
         assert running.workers
         pooled, max_bytes = options.pool is not None, int(self._reading.max_bytes)
-        pipeline = running.pipeline = Pipeline(
+        running.pipeline = Pipeline(
             view,
             (pool_tickets if pooled else tickets_of)(view, plan),
             running.workers,
@@ -168,7 +167,7 @@ class Batches:
             on_arrival=pin,
             timeout=options.timeout,
         )
-        return iter(lambda: (next(pipeline), pipeline.spent), None)
+        return running.pipeline.with_times()
 
     def end_pass(self, complete: bool) -> None:
         options, running = self._options, self._running.get(self._new_running)
@@ -202,15 +201,30 @@ class Batches:
         running.workers.begin(start, _SETTLE_SECONDS)
 
 
-def _make(
-    maker: Maker, reader: Reader, epoch: int, pin: Callable[[Any], Any] | None
-) -> tuple[Any, Spent]:
-    """Makes the next batch in the trainer's own thread."""
-    with Making() as making:
-        indices, records = reader.take()
-        batch = maker.batch(Ticket(0, epoch, indices), records)
+def _made_here(
+    recipe: Recipe, reader: Reader, epoch: int, pin: Callable[[Any], Any] | None
+) -> Iterator[tuple[Any, Sequence[float]]]:
+    """Makes each batch in the trainer's own thread."""
+    maker, collate, waits = Maker(recipe), recipe.collate, list(Spent())
+    only_collates = not (recipe.augment or recipe.view.transforms)
+
+    # This is `Making`, unrolled: after a step, every call runs cold and takes 5 µs.
+    def make() -> tuple[Any, Sequence[float]]:
+        outer, this_thread.waits = this_thread.waits, (spent := waits[:])
+        try:
+            indices, records = reader.take()
+        finally:
+            this_thread.waits = outer
+        started = time.perf_counter()
+        if only_collates and collate and records:
+            batch = collate(records)
+        else:
+            batch = maker.batch(Ticket(0, epoch, indices), records)
         batch = pin(batch) if pin else batch
-    return batch, making.spent
+        spent[TRANSFORM] += time.perf_counter() - started
+        return batch, spent
+
+    return iter(make, None)
 
 
 def _seed_for(start: Start) -> int:

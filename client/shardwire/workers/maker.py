@@ -64,11 +64,12 @@ class Maker:
         had_torch = "torch" in sys.modules
         outcomes: list[Outcome] = []
         records = map(read, task.tickets) if read else self._fetched(task.tickets)
+        counts: Counts = []
         packing, size = 0.0, 0
         with Making() as making:
             for ticket in task.tickets:
                 try:
-                    outcome, seconds = self._outcome(ticket, next(records), task.trial)
+                    outcome, seconds = self._outcome(ticket, next(records), task.trial, counts)
                 except Exception as error:
                     outcomes.append(
                         Outcome(None, portable(error, self._dumps) if self._away else error)
@@ -82,15 +83,21 @@ class Maker:
             return self.run(task)  # a function imported torch, and so drew from it unkeyed
         spent = making.spent
         transform, hand_over = max(0.0, spent.transform - packing), spent.hand_over + packing
-        return Result(task.id, outcomes, spent._replace(transform=transform, hand_over=hand_over))
+        spent = spent._replace(transform=transform, hand_over=hand_over)
+        return Result(task.id, outcomes, spent, counts)
 
-    def _outcome(self, ticket: Ticket, records: list[Any], trial: bool) -> tuple[Outcome, float]:
-        """Returns a packed batch, and the seconds that packing took."""
+    def _outcome(
+        self, ticket: Ticket, records: list[Any], trial: bool, counts: Counts
+    ) -> tuple[Outcome, float]:
+        """Returns a packed batch and the seconds that packing took. Adds fetches to `counts`."""
         with _turn.get(threading.Lock) if self._keyed else contextlib.nullcontext():
             batch = (self._records if trial else self.batch)(ticket, records)
             began = time.perf_counter()
             packed, size = self._pack(None if trial else batch)
-            return Outcome(packed, None, size, self._news()), time.perf_counter() - began
+            news = self._news()
+            counts += (each for each in news if each[2] != "substitutes")
+            substitutes = [each for each in news if each[2] == "substitutes"]
+            return Outcome(packed, None, size, substitutes), time.perf_counter() - began
 
     def batch(self, ticket: Ticket, records: list[Any]) -> Any:
         """Makes one batch of the records that were read for it."""
@@ -151,12 +158,10 @@ class Maker:
             else:
                 yield read_all(view, indices, threading.Event())
 
-    def _news(self) -> Counts | None:
+    def _news(self) -> Counts:
         """Returns what the counters have gained since the last batch."""
-        if not self._away:
-            return None
         news: Counts = []
-        for number, dataset in enumerate(self._recipe.view.datasets):
+        for number, dataset in enumerate(self._recipe.view.datasets if self._away else ()):
             before, now = self._reported[number], dataset.counters.counts()
             if now != before:
                 self._reported[number] = now

@@ -22,7 +22,7 @@ from shardwire.prefetch.waits import Account, Spent
 from shardwire.transport.in_process import InProcess
 from shardwire.views.view import View
 from shardwire.workers.schedule import Schedule
-from shardwire.workers.tasks import Outcome, Pool, Recipe, Result, Ticket, Workers
+from shardwire.workers.tasks import Counts, Outcome, Pool, Recipe, Result, Ticket, Workers
 from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.indices import Indices, as_array
 
@@ -37,7 +37,7 @@ class Pipeline:
     Args:
         on_arrival: Replaces each batch, on the thread that reports it.
         timeout: The seconds that `next` waits, or 0 for no limit.
-        account: Gets each wait. `spent` says what went into the latest batch.
+        account: Gets each wait.
         on_close: Is called once, when the pipeline is closed, exhausted, dropped or has failed.
     """
 
@@ -54,7 +54,6 @@ class Pipeline:
         on_close: Callable[[], None] | None = None,
     ) -> None:
         self._process, self._timeout, self._account = os.getpid(), timeout, account
-        self.spent = Spent()
         self._engine = _Engine(view, workers, schedule, on_arrival, on_close)
         weakref.finalize(self, self._engine.abandon).atexit = False
         try:
@@ -78,21 +77,40 @@ class Pipeline:
     def close(self) -> None:
         self._engine.cancel()
 
-    def _take(self, wait: bool) -> Any:
+    def with_times(self) -> Iterator[tuple[Any, Spent]]:
+        """Yields each batch with what went into it, to a lone consumer that cannot spare 50 µs."""
+        engine = self._engine
+        while True:
+            if not engine.calls and (done := engine.schedule.take_quietly()):
+                if done[0].counts:
+                    engine.count(done[0].counts)
+                taken = [(done[0].batch, done[1].spent)]
+                del done
+                yield taken.pop()  # so that this frame does not keep the batch alive
+            else:
+                self._check_process()
+                yield engine.take(self._timeout or None)  # type: ignore[misc]
+
+    def _check_process(self) -> None:
         if os.getpid() != self._process:
             raise ShardwireError(
                 "A stream stays in the process that started it; call stream() again in this one.",
                 reason="closed",
             )
+
+    def _take(self, wait: bool) -> Any:
+        self._check_process()
         started = time.perf_counter()
         try:
             if (taken := self._engine.take(self._timeout or None if wait else 0)) is None:
                 return None
-            batch, self.spent = taken
+            batch, spent = taken
             if self._account:
-                self._account.waited(started, self.spent)
+                self._account.waited(started, spent)
             return batch
         except BaseException as outcome:
+            if self._account:
+                self._account.settle()
             self._engine.cancel(outcome if isinstance(outcome, Exception) else None)
             raise
 
@@ -150,7 +168,7 @@ class _Engine:
         on_arrival: Callable[[Any], Any] | None,
         on_close: Callable[[], None] | None,
     ) -> None:
-        self._view, self._workers, self._schedule = view, workers, schedule
+        self._view, self._workers, self.schedule = view, workers, schedule
         self._on_arrival, self._on_close = on_arrival, on_close
         self._process = os.getpid()
         self._lock = threading.RLock()
@@ -158,7 +176,7 @@ class _Engine:
         self._for_sender = threading.Condition(self._lock)
         self._for_consumer = threading.Condition(self._lock)
         self._sending = threading.Lock()
-        self._calls: list[Callable[[], None]] = []  # for the consumer
+        self.calls: list[Callable[[], None]] = []  # for the consumer
         self._outcome: BaseException | None = None  # set once it is cancelled
         self._failure: BaseException | None = None  # of the workers as a whole
 
@@ -172,19 +190,24 @@ class _Engine:
         """Returns the next batch and what went into its task. With 0 seconds it does not wait."""
         done = None
         while done is None:
-            while self._calls:
-                self._calls.pop()()
+            while self.calls:
+                self.calls.pop()()
             with self._lock:
+                if not self.schedule.is_due and self.schedule.has_room:
+                    self._for_sender.notify()  # `take_quietly` may have overtaken it
                 if not self._for_consumer.wait_for(self._has_news, seconds):
                     if seconds:
                         raise RuntimeError(f"DataLoader timed out after {seconds} seconds")
                     return None
-                if not self._calls:
+                if not self.calls:
                     done = self._next()
         outcome, result = done
-        for dataset, endpoint, name, amount in outcome.counts or ():
-            self._view.datasets[dataset].counters.add(endpoint, **{name: amount})
+        self.count(outcome.counts or [])
         return outcome.batch, result.spent
+
+    def count(self, counts: Counts) -> None:
+        for dataset, endpoint, name, amount in counts:
+            self._view.datasets[dataset].counters.add(endpoint, **{name: amount})
 
     def cancel(self, outcome: BaseException | None = None) -> None:
         # After a fork, or late in the exit, the lock may belong to a thread that is gone.
@@ -196,7 +219,7 @@ class _Engine:
             self._outcome = outcome or ShardwireError(
                 f"This stream of {self._view.name!r} is closed.", reason="closed"
             )
-            self._schedule = Schedule("", 0)  # lets go of the batches
+            self.schedule = Schedule("", 0)  # lets go of the batches
             for waiters in self._for_feeder, self._for_sender, self._for_consumer:
                 waiters.notify_all()
         # The workers may go on to another pipeline, and must then get no task of this one.
@@ -214,27 +237,25 @@ class _Engine:
 
     def joined(self, worker: Hashable) -> None:
         with self._lock:
-            self._schedule.join(worker)
-            self._for_feeder.notify()
+            self.schedule.join(worker)
             self._for_sender.notify()
 
     def finished(self, worker: Hashable, result: Result) -> None:
+        self.count(result.counts or [])
         if self._on_arrival:
             started = time.perf_counter()
             result = result.handed_over([*map(self._arrived, result.outcomes)], started)
         with self._lock:
-            self._schedule.deliver(worker, result, time.monotonic())
+            self.schedule.deliver(worker, result, time.monotonic())
             self._for_consumer.notify_all()
             self._for_sender.notify()
-            if self._schedule.wanted:
-                self._for_feeder.notify()
 
     def lost(self, worker: Hashable, cause: str | None) -> None:
         if cause:
             name = self._view.name
             _log.warning("A worker for %r died (%s). Its batches are made again.", name, cause)
         with self._lock:
-            self._schedule.lose(worker, cause)
+            self.schedule.lose(worker, cause)
             self._for_consumer.notify_all()
             self._for_sender.notify()
 
@@ -245,7 +266,7 @@ class _Engine:
 
     def ask_consumer(self, call: Callable[[], None]) -> None:
         with self._lock:
-            self._calls.append(call)
+            self.calls.append(call)
             self._for_consumer.notify_all()
 
     def _arrived(self, outcome: Outcome) -> Outcome:
@@ -256,16 +277,14 @@ class _Engine:
             return Outcome(None, error)
 
     def _has_news(self) -> bool:
-        return self._schedule.is_due or bool(self._outcome or self._failure or self._calls)
+        return self.schedule.is_due or bool(self._outcome or self._failure or self.calls)
 
     def _next(self) -> tuple[Outcome, Result]:
-        schedule = self._schedule
+        schedule = self.schedule
         if self._outcome or (done := schedule.take()) is None:
             raise self._outcome or self._failure or AssertionError
         if schedule.has_room:
             self._for_sender.notify()
-        if schedule.wanted:
-            self._for_feeder.notify()
         return done
 
     def _feed(self, tickets: Iterator[Ticket]) -> None:
@@ -273,25 +292,27 @@ class _Engine:
         try:
             for ticket in tickets:
                 with self._lock:
-                    self._schedule.feed(ticket)
+                    self.schedule.feed(ticket)
                     self._for_sender.notify()
                     wanted -= 1
-                    while not (wanted or self._outcome or (wanted := self._schedule.wanted)):
+                    while not (wanted or self._outcome or (wanted := self.schedule.wanted)):
                         self._for_feeder.wait()
                     if self._outcome:
                         return
         except BaseException as raised:
             error = raised
         with self._lock:
-            self._schedule.end(error)
+            self.schedule.end(error)
             self._for_consumer.notify_all()
 
     def _send(self) -> None:
         try:
             while True:
                 with self._lock:
-                    while not (self._outcome or (tasks := self._schedule.assign(time.monotonic()))):
-                        self._for_sender.wait(self._schedule.next_hedge(time.monotonic()))
+                    while not (self._outcome or (tasks := self.schedule.assign(time.monotonic()))):
+                        if self.schedule.wanted:
+                            self._for_feeder.notify()
+                        self._for_sender.wait(self.schedule.next_hedge(time.monotonic()))
                     if self._outcome:
                         return
                 with self._sending:

@@ -63,7 +63,7 @@ class Schedule:
         self._out: dict[int, _Job] = {}
         self._held: dict[Hashable, dict[int, _Job]] = {}  # by each worker, also if overtaken
         self._done: dict[int, tuple[Outcome, Result]] = {}
-        self._fed = self._due = self.done_bytes = 0
+        self._fed = self._due = self._made_bytes = self._taken_bytes = 0
         self._end: int | None = None  # no batch from this number on is wanted
         self._batch_seconds = self._batch_bytes = self._task_seconds = 0.0  # running means
         self._merged, self._each = 1, ahead or _LEAST_AHEAD
@@ -75,12 +75,15 @@ class Schedule:
         """How many more tickets should be fed."""
         if self._end is not None:
             return 0
-        reach = 2 * max(self._each, _TASKS_AHEAD) * self._width
-        return 2 * reach if self._fed < self._due + reach else 0
+        return 2 * self._reach if self._fed < self._due + self._reach else 0
+
+    @property
+    def done_bytes(self) -> int:
+        return self._made_bytes - self._taken_bytes
 
     @property
     def has_room(self) -> bool:
-        """Whether the batches taken since the last `assign` have made room for a task."""
+        """Whether the batches taken since the last `assign` have made room for tasks or tickets."""
         return self._due >= self._blocked_until
 
     @property
@@ -122,7 +125,7 @@ class Schedule:
                 else:
                     self._again.remove(job)
                 sent.append(self._send(job, worker, now))
-        self._blocked_until = self._fed + 1
+        self._blocked_until = self._fed + 1 - (self._reach if self._end is None else 0)
         for lane, fresh in enumerate(self._fresh):
             while fresh and self._is_wanted(fresh[0]):
                 if (worker := self._least_busy(lane, reserved)) is None:
@@ -155,7 +158,7 @@ class Schedule:
                 self._fail(ticket.number, outcome.error)
                 return
             self._done[ticket.number] = outcome, times
-            self.done_bytes += outcome.size
+            self._made_bytes += outcome.size
         if rest := job.tickets[len(result.outcomes) :]:
             self._again.append(_Job(rest))
         self._learn(result, now - sent)
@@ -169,8 +172,22 @@ class Schedule:
             raise self._error
         if done := self._done.pop(self._due, None):
             self._due += 1
-            self.done_bytes -= done[0].size
+            self._taken_bytes += done[0].size
         return done
+
+    def take_quietly(self) -> tuple[Outcome, Result] | None:
+        """Takes a batch that is here and makes no room. A lone consumer needs no lock for it."""
+        due = self._due
+        if due + 1 < self._blocked_until and (done := self._done.pop(due, None)):
+            self._due = due + 1
+            self._taken_bytes += done[0].size
+            return done
+        return None
+
+    @property
+    def _reach(self) -> int:
+        """How many tickets to keep ahead of the consumer."""
+        return 2 * max(self._each, _TASKS_AHEAD) * self._width
 
     @property
     def _width(self) -> int:

@@ -61,18 +61,19 @@ class Outcome(NamedTuple):
     batch: Any
     error: BaseException | None = None
     size: int = 0
-    counts: Counts | None = None
+    counts: Counts | None = None  # of substitutes, which count once the batch is taken
 
 
 class Result(NamedTuple):
     task: int
     outcomes: list[Outcome]  # of the task's leading tickets, at least one
     spent: Spent = Spent()
+    counts: Counts | None = None  # of what the worker has fetched
 
     def handed_over(self, outcomes: list[Outcome], started: float) -> "Result":
         """Replaces the outcomes with what was made of them since that `time.perf_counter()`."""
         seconds = self.spent.hand_over + time.perf_counter() - started
-        return Result(self.task, outcomes, self.spent._replace(hand_over=seconds))
+        return self._replace(outcomes=outcomes, spent=self.spent._replace(hand_over=seconds))
 
 
 class Events(Protocol):
