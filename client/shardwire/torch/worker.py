@@ -1,6 +1,7 @@
 """The life of a worker process. To the user's code it looks like one of torch's."""
 
 import ctypes
+import multiprocessing
 import os
 import queue
 import random
@@ -71,9 +72,14 @@ def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Conn
     waiting: queue.SimpleQueue[Order | None] = queue.SimpleQueue()
     ending = threading.Event()
 
+    def has_trainer() -> bool:
+        # Later forks keep its pipes open, and under a fork server it is not the parent.
+        trainer = multiprocessing.parent_process()
+        return os.getppid() == parent and trainer is not None and trainer.is_alive()
+
     def listen() -> None:
         try:
-            while os.getppid() == parent:
+            while has_trainer():
                 if orders.poll(_WATCH_SECONDS):
                     if (order := orders.recv()) is None:
                         break
@@ -83,7 +89,7 @@ def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Conn
         ending.set()
         waiting.put(None)
         reader.close()
-        while os.getppid() == parent and not reports.poll():
+        while has_trainer() and not reports.poll():
             time.sleep(_WATCH_SECONDS)
         os._exit(0)  # nobody is left to end a worker that is stuck
 

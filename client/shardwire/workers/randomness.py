@@ -20,9 +20,9 @@ def key_globals(key: bytes) -> None:
     bits = int.from_bytes(hashlib.blake2s(key, digest_size=20).digest(), "little")
     random.seed(bits >> 96)
     np.random.seed(bits & 0xFFFF_FFFF)
-    if torch := sys.modules.get("torch"):
-        # torch.manual_seed would also visit every kind of accelerator.
-        torch.default_generator.manual_seed(bits >> 32 & (1 << 63) - 1)
+    # torch.manual_seed would also visit every kind of accelerator.
+    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
+        generator.manual_seed(bits >> 32 & (1 << 63) - 1)
 
 
 class _HashedSeed(ISpawnableSeedSequence):
