@@ -5,6 +5,7 @@ training job do. The clock starts once all are ready, so that it times reading a
 """
 
 import os
+import secrets
 import sysconfig
 import tempfile
 import time
@@ -62,9 +63,10 @@ def demo(
         _, stored = write_dataset(files, Destination(name))
         say(f"packed {len(files):,} files of {library} into {SHARDS} shards ({in_units(stored)})")
 
+        token = secrets.token_hex(16)
         with (
-            shardwire.serve({"library": name}) as server,
-            shardwire.connect(server.endpoint, "library") as source,
+            shardwire.serve({"library": name}, token=token) as server,
+            shardwire.connect(server.endpoint, "library", token=token) as source,
         ):
             say(f"serving them on {server.endpoint}")
             with progress("Reading", None):
