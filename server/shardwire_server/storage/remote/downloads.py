@@ -10,6 +10,7 @@ The other workers of a server see the queue too, so that their reads fetch the s
 """
 
 import asyncio
+import contextlib
 import copy
 import math
 import time
@@ -45,7 +46,7 @@ _MOST_NOTICES = 1 << 13
 # This many bytes of hints after such a calm are a stream's start. They would delay its first read,
 # and so wait this long for that to go ahead.
 _OPENING_BYTES, _CALM_SECONDS, _HELD_SECONDS = 8 << 20, 5.0, 0.15
-# Small hinted pieces wait this long for others, since a turn at the cache costs more than an entry.
+# Small pieces wait up to this long for others, since a turn at the cache costs more than an entry.
 _GATHERING_SECONDS = 0.008
 
 Deliver = Callable[[memoryview], None]
@@ -74,7 +75,8 @@ class Downloads:
         self._held: asyncio.TimerHandle | None = None
         self._last_hint = -math.inf
         self._unwritten: dict[Piece, memoryview] = {}
-        self._writing = asyncio.Lock()
+        self._next_write: asyncio.Task[None] | None = None
+        self._writing, self._all_arrived = asyncio.Lock(), asyncio.Event()
 
     def coming(self, block: Piece) -> tuple[Piece, ...]:
         """Returns the block's pieces that are queued or running. Safe to call from any thread."""
@@ -219,7 +221,7 @@ class Downloads:
                     if not piece.kept or self._cache.claim(key) or late
                 }
                 try:
-                    await self._bring(list(ours), left, hinted)
+                    await self._bring(list(ours), left)
                 finally:
                     for key in (key for piece, key in ours.items() if piece.kept):
                         self._cache.unclaim(key)
@@ -238,7 +240,7 @@ class Downloads:
             self._waiting -= hurried
         self._start_hinted()
 
-    async def _bring(self, ours: list[Piece], left: dict[Piece, int], hinted: bool) -> None:
+    async def _bring(self, ours: list[Piece], left: dict[Piece, int]) -> None:
         def deliver(piece: Piece, data: memoryview) -> None:
             for receiver in self._running[piece].receivers:
                 receiver(data)
@@ -254,24 +256,30 @@ class Downloads:
             body = await self._ranges.read(pieces[0].file, start, end - start)
             cut = {piece: body[piece.start - start :][: piece.size] for piece in pieces}
             if self._cache.writable and (kept := {each: cut[each] for each in cut if each.kept}):
-                await self._keep(kept, hinted)
+                await self._keep(kept)
             for piece in pieces:
                 deliver(piece, cut[piece])
 
-    async def _keep(self, pieces: dict[Piece, memoryview], hinted: bool) -> None:
-        """Writes pieces to the cache, together with all that have arrived during the last write."""
-        unwritten = self._unwritten
-        unwritten |= pieces
+    async def _keep(self, pieces: dict[Piece, memoryview]) -> None:
+        """Writes pieces to the cache, together with those that arrive at about the same time."""
+        self._unwritten |= pieces
+        if len(self._unwritten) >= len(self._running):
+            self._all_arrived.set()
+        self._next_write = self._next_write or asyncio.create_task(self._write())
+        await self._next_write
+
+    async def _write(self) -> None:
         async with self._writing:
-            if unwritten is not self._unwritten:
-                return
-            if _are_small(unwritten) and len(self._running) > len(unwritten):
-                await asyncio.sleep(_GATHERING_SECONDS if hinted else 0)
-            self._unwritten = {}
-            if _are_small(unwritten):  # a thread would wait for the GIL after each of its calls
-                self._cached.keep(unwritten)
+            if _are_small(self._unwritten) and len(self._unwritten) < len(self._running):
+                self._all_arrived.clear()
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(_GATHERING_SECONDS):
+                        await self._all_arrived.wait()
+            pieces, self._unwritten, self._next_write = self._unwritten, {}, None
+            if _are_small(pieces):  # a thread would wait for the GIL after each of its calls
+                self._cached.keep(pieces)
             else:
-                await asyncio.to_thread(self._cached.keep, unwritten)
+                await asyncio.to_thread(self._cached.keep, pieces)
 
 
 def _are_small(pieces: Collection[Piece]) -> bool:
