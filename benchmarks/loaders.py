@@ -18,6 +18,7 @@ import copy
 import importlib
 import itertools
 import multiprocessing
+import operator
 import os
 import shutil
 import statistics
@@ -143,7 +144,9 @@ def run(settings: harness.Settings) -> Iterator[Row]:
 
         def upload(name: str, scale: Scale) -> float:
             buckets[name] = distant.near.bucket()
-            place = Place(for_uploads, buckets[name], scale)
+            place = Place(
+                for_uploads if scale is FITTING else distant.near.endpoint, buckets[name], scale
+            )
             return forks[name](time_upload, name, every[: scale.shards], place)
 
         def read(setup: Setup, scale: Scale) -> Result:
@@ -159,10 +162,13 @@ def run(settings: harness.Settings) -> Iterator[Row]:
 
         for scale, setups in SETUPS.items():
             uploaders = {name: partial(upload, name, scale) for name in LIBRARIES}
-            uploads = harness.alternate(uploaders, rounds if scale is FITTING else 1)
-            os.sync()  # or the kernel writes the uploads out during somebody's round
             if scale is FITTING:
+                uploads = harness.alternate(uploaders, rounds)
                 yield from upload_rows(uploads, versions, scale.shards * shard_records)
+            else:  # which is not timed
+                with ThreadPoolExecutor() as pool:
+                    list(pool.map(operator.call, uploaders.values()))
+            os.sync()  # or the kernel writes the uploads out during somebody's round
             results = harness.alternate({str(s): partial(read, s, scale) for s in setups}, rounds)
             yield from rows(scale, {setup: results[str(setup)] for setup in setups})
 

@@ -25,7 +25,8 @@ _SLOTS = 16_384
 # Otherwise a shuffle of more entries than slots would check a whole entry for each record.
 _IDLE_SECONDS = 60.0
 # Times of use are written down whenever this share of the mapped entries has been added.
-_ADDED_SHARE = 1 / 4
+# At an eighth, open blocks were now and then evicted from a cache of twice the window.
+_ADDED_SHARE = 1 / 16
 _WATCH_PAUSE_SECONDS = 0.02
 
 _log = logging.getLogger(__name__)
