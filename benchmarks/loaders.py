@@ -144,9 +144,8 @@ def run(settings: harness.Settings) -> Iterator[Row]:
 
         def upload(name: str, scale: Scale) -> float:
             buckets[name] = distant.near.bucket()
-            place = Place(
-                for_uploads if scale is FITTING else distant.near.endpoint, buckets[name], scale
-            )
+            endpoint = for_uploads if scale is FITTING else distant.near.endpoint
+            place = Place(endpoint, buckets[name], scale)
             return forks[name](time_upload, name, every[: scale.shards], place)
 
         def read(setup: Setup, scale: Scale) -> Result:

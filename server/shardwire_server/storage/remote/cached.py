@@ -43,14 +43,14 @@ class CachedPieces:
 
     def mapped(self, parts: Parts) -> Mask:
         """Tells which parts are in mapped pieces, and counts that as a use."""
-        _, slots, generations, found = self._find(parts.files, parts.starts, parts.sizes)
+        _, slots, generations, found = self._find(parts)
         if any_of(found):
             found[found] = self.cache.mapped.sound(slots[found], generations[found])
         return found
 
     def gather(self, parts: Parts, out: Bytes, among: Mask | None = None) -> Mask:
         """Copies the parts that are in mapped pieces, and tells which."""
-        offsets, slots, generations, found = self._find(parts.files, parts.starts, parts.sizes)
+        offsets, slots, generations, found = self._find(parts)
         if among is not None:
             found &= among
         if not any_of(found):
@@ -67,9 +67,9 @@ class CachedPieces:
         found[found] = self.cache.mapped.sound(slots, generations)
         return found
 
-    def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
-        """Does what `Files.in_place` does, if each range lies in one mapped piece."""
-        offsets, slots, generations, found = self._find(files, starts, sizes)
+    def in_place(self, parts: Parts) -> InPlace | None:
+        """Does what `Files.in_place` does, if all parts are in mapped pieces."""
+        offsets, slots, generations, found = self._find(parts)
         if any_of(~found) or any_of(~self.cache.mapped.sound(slots, generations)):
             return None
 
@@ -77,7 +77,7 @@ class CachedPieces:
             if any_of(~self.cache.mapped.sound(slots, generations)):
                 raise UnavailableError("A cache entry was evicted or changed while it was sent.")
 
-        return self.cache.mapped.mappings.in_place(slots, offsets, sizes, check)
+        return self.cache.mapped.mappings.in_place(slots, offsets, parts.sizes, check)
 
     def read(self, file: int, ranges: Ranges, needed: bool = False) -> Ranges:
         """Copies ranges of one block from the pieces on disk, but for exact ones. Returns the rest.
@@ -144,14 +144,14 @@ class CachedPieces:
                 self._merge()
         return data
 
-    def _find(self, files: Ints, starts: Ints, sizes: Ints) -> tuple[Ints, Ints, Ints, Mask]:
-        """Returns each range's offset in its piece, slot and generation, and whether it has any."""
+    def _find(self, parts: Parts) -> tuple[Ints, Ints, Ints, Mask]:
+        """Returns each part's offset in its piece, slot and generation, and whether it has any."""
         if self._new:
             with self._lock:
                 self._merge()
-        table, starts = self._table, self.firsts[files] + starts
+        table, starts = self._table, self.firsts[parts.files] + parts.starts
         rows = table.take(table[_START].searchsorted(starts, "right") - 1, axis=1)
-        found = starts + sizes <= rows[_END]
+        found = starts + parts.sizes <= rows[_END]
         if any_of(found):
             found &= self.cache.mapped.current(rows[_SLOT], rows[_GENERATION])
         return starts - rows[_START], rows[_SLOT], rows[_GENERATION], found

@@ -209,6 +209,16 @@ class Downloads:
                 await self._slots.acquire()
         hurried = not all(piece.kept for piece in pieces)  # then hints wait until it has arrived
         self._waiting -= not (hinted or hurried)
+
+        def make_way() -> None:
+            nonlocal slots, hurried
+            for _ in range(slots):
+                self._slots.release()
+            self._hinted_slots -= hinted * slots
+            self._waiting -= hurried
+            slots, hurried = 0, False
+            self._start_hinted()
+
         try:
             if outage:
                 raise outage[0]
@@ -221,7 +231,7 @@ class Downloads:
                     if not piece.kept or self._cache.claim(key) or late
                 }
                 try:
-                    await self._bring(list(ours), left)
+                    await self._bring(list(ours), left, make_way)
                 finally:
                     for key in (key for piece, key in ours.items() if piece.kept):
                         self._cache.unclaim(key)
@@ -234,13 +244,11 @@ class Downloads:
             for piece in left:
                 self._finish(piece, error)
         finally:
-            for _ in range(slots):
-                self._slots.release()
-            self._hinted_slots -= hinted * slots
-            self._waiting -= hurried
-        self._start_hinted()
+            make_way()
 
-    async def _bring(self, ours: list[Piece], left: dict[Piece, int]) -> None:
+    async def _bring(
+        self, ours: list[Piece], left: dict[Piece, int], make_way: Callable[[], None]
+    ) -> None:
         def deliver(piece: Piece, data: memoryview) -> None:
             for receiver in self._running[piece].receivers:
                 receiver(data)
@@ -256,6 +264,8 @@ class Downloads:
             body = await self._ranges.read(pieces[0].file, start, end - start)
             cut = {piece: body[piece.start - start :][: piece.size] for piece in pieces}
             if self._cache.writable and (kept := {each: cut[each] for each in cut if each.kept}):
+                if len(pieces) == len(left) and _are_small(kept):  # or the store idles meanwhile
+                    make_way()
                 await self._keep(kept)
             for piece in pieces:
                 deliver(piece, cut[piece])

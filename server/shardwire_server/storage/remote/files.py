@@ -33,6 +33,9 @@ from shardwire_server.storage.remote.pieces import (
 # If a read waits for more of the cache than this, its first pieces may be evicted meanwhile.
 _AWAITED_SHARE = 1 / 4
 
+# Opening reads a file's sample several times, so those of this many files stay in memory: 2.8 MB.
+_KEPT_SAMPLES = 64
+
 
 @dataclass(frozen=True)
 class _Running:
@@ -74,6 +77,7 @@ class RemoteFiles:
         self._place = store().place
         self._per_process: PerProcess[_Running] = PerProcess()
         self._cache_reads = SyscallLock()
+        self._samples: dict[int, dict[Piece, bytes]] = {}
 
     def identity(self, file: int) -> str:
         entry = self._entries[file]
@@ -84,7 +88,11 @@ class RemoteFiles:
         sampled = [Piece(file, *each) for each in sample_ranges(int(self.sizes[file]))]
         holders = [next((each for each in sampled if each.holds(*at)), None) for at in ranges]
         if ranges and all(holders) and self._per_process.get(self._start).cached.cache.writable:
-            found = dict(zip(sampled, self._read(file, [at[1:3] for at in sampled]), strict=True))
+            if (found := self._samples.get(file)) is None:
+                pieces = self._read(file, [at[1:3] for at in sampled])
+                if len(self._samples) >= _KEPT_SAMPLES:
+                    self._samples.clear()
+                found = self._samples[file] = dict(zip(sampled, pieces, strict=True))
             return [
                 found[holder][start - holder.start :][:size]
                 for holder, (start, size) in zip(filter(None, holders), ranges, strict=True)
@@ -100,8 +108,17 @@ class RemoteFiles:
         self._gather(files, starts, sizes, out, on_credit=True)
 
     def in_place(self, files: Ints, starts: Ints, sizes: Ints) -> InPlace | None:
-        if found := self._per_process.get(self._start).cached.in_place(files, starts, sizes):
-            counters.add(("cache_hits", "objects"), len(sizes))
+        running, parts = self._per_process.get(self._start), cut(files, starts, sizes)
+        count, late = len(parts.sizes), 0
+        if not (found := running.cached.in_place(parts)):
+            late = int((unmapped := ~running.cached.mapped(parts)).sum())
+            if not (late and self._waited(running, parts.only(unmapped), count)):
+                return None
+            found = running.cached.in_place(parts)
+            counters.add(("cache_misses", "objects"), late)
+        if found:
+            counters.add(("cache_hits", "objects"), count - late)
+            running.credit.earn(int(sizes.sum()), ())
         return found
 
     def check_unchanged(self, files: Ints) -> None:
