@@ -182,6 +182,8 @@ class DiskCache:
     def _write(self, turn: list[tuple[NewEntry, int]], written: dict[int, State]) -> None:
         if not (turn and self.writable):
             return
+        if self._mapped:
+            self._mapped.catch_up()
         trailers = [entries.trailer_of(new.data, new.key, new.label) for new, _ in turn]
         with self._room.taken([(new.key % SUBFOLDERS, cost) for new, cost in turn]) as allowed:
             for (new, _), trailer in zip(turn, trailers, strict=True) if allowed else ():

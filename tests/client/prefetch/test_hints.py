@@ -82,6 +82,19 @@ def test_each_block_is_hinted_about_once_and_before_it_is_read(paths, heard, vie
     eventually(lambda: not hinters())
 
 
+@pytest.mark.parametrize("cache_size", ["1GiB", "32MiB"])
+def test_a_few_windows_are_hinted_at_once_if_the_cache_has_room(paths, heard, cache_size):
+    source = shardwire.open(paths, cache_size=cache_size)
+    plan = Plan(source, batch_size=8, shuffle=Blocks("4MiB"))
+    with source.stream(plan, max_bytes=1) as batches:
+        next(batches)
+        eventually(lambda: heard)
+        if cache_size == "1GiB":
+            eventually(lambda: sorted(hinted(heard)) == list(range(len(source))))
+        else:
+            assert settled(lambda: len(hinted(heard))) < len(source) / 2
+
+
 def test_a_resumed_worker_of_one_rank_hints_just_its_own_blocks(paths, heard):
     source = shardwire.open(paths)
     plan = Plan(source, batch_size=2, shuffle=SMALL, rank=1, world_size=2)

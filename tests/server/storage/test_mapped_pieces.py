@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from shardwire_server.storage.cache import mapped, watch
 from shardwire_server.storage.cache.entries import OpenEntry
-from shardwire_server.storage.disk_cache import disk_cache, key_for
+from shardwire_server.storage.disk_cache import NewEntry, disk_cache, key_for
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.cached import CachedPieces
 from shardwire_server.storage.remote.pieces import Piece, cut, hinted_pieces
@@ -129,6 +129,31 @@ def test_reading_a_mapped_entry_keeps_it_from_eviction(tmp_path):
         if number % 4 == 0:
             time.sleep(0.01)  # a tick of the file system's clock
     assert not from_disk(cached, PIECE, 10)
+
+
+def test_an_entry_that_was_just_read_outlasts_many_that_are_written_at_once(tmp_path):
+    cached, size = cached_in(tmp_path, capacity=40 * 33_000), 1 << 15
+    for at in range(30):
+        keep(cached, [(at * size, size)])
+    time.sleep(0.02)  # a tick of the file system's clock
+    assert gathered(cached, [(0, 10)]) == [True]
+    cached.cache.write_many(NewEntry(key_for(at), DATA[:size].data) for at in range(20))
+    assert from_disk(cached, 0, 10) and not from_disk(cached, size, 10)
+
+
+def test_an_entry_that_is_harmed_before_it_is_first_mapped_is_a_miss(tmp_path, monkeypatch):
+    def harmed_meanwhile(new):
+        written = write_many(new)
+        [path] = tmp_path.rglob("*.entry")
+        path.chmod(0o600)
+        overwrite(path)
+        return written
+
+    cached = cached_in(tmp_path)
+    write_many = cached.cache.write_many
+    monkeypatch.setattr(cached.cache, "write_many", harmed_meanwhile)
+    keep(cached, [(0, PIECE)])
+    assert gathered(cached, [(0, 10)]) == [False]
 
 
 def test_a_released_piece_is_kept_until_room_is_needed_and_then_goes_first(tmp_path):

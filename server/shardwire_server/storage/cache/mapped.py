@@ -118,13 +118,17 @@ class MappedEntries:
             if (number := self._slots.get(os.path.basename(path))) is not None:
                 self._drop(number)
 
+    def catch_up(self) -> None:
+        """Writes down the times of use if that is due, as it must be before more is evicted."""
+        with self._lock:
+            self._catch_up()
+
     def _listen(self, watch: Watch) -> None:
         """Lets go of evicted entries also while nobody reads, or they would keep their space."""
         while True:
             watch.wait()
             time.sleep(_WATCH_PAUSE_SECONDS)
-            with self._lock:
-                self._catch_up()
+            self.catch_up()
 
     def _catch_up(self) -> None:
         for name in self._watch.news() if self._watch else ():

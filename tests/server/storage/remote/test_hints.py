@@ -88,6 +88,14 @@ def test_hints_leave_connections_for_reads_and_a_needed_block_jumps_the_queue(op
         read.result()
 
 
+def test_a_hint_of_all_the_data_takes_few_requests_and_entries(opened, proxy, tmp_path):
+    files = opened()
+    preload(files, np.random.default_rng(0).permutation(60))
+    eventually(lambda: len(list(tmp_path.rglob("*.entry"))) == 12)
+    assert_reads(files, range(0, len(DATA) - BLOCK, BLOCK // 3), BLOCK)
+    assert len(proxy.requests) <= 5 and proxy.fetched == len(DATA)
+
+
 def test_a_first_batch_gets_exact_ranges(opened, proxy):
     files = opened()
     assert_reads(files, range(0, len(DATA), BLOCK))
