@@ -27,6 +27,9 @@ _IDLE_SECONDS = 60.0
 # Times of use are written down whenever this share of the mapped entries has been added.
 # At an eighth, open blocks were now and then evicted from a cache of twice the window.
 _ADDED_SHARE = 1 / 16
+# A new entry counts as used this many of those times, until it is first read. Otherwise blocks that
+# are finished would outlast those that were loaded ahead.
+_AWAITED_TIMES = 5
 _WATCH_PAUSE_SECONDS = 0.02
 
 _log = logging.getLogger(__name__)
@@ -45,6 +48,7 @@ class MappedEntries:
         self._generations = np.zeros(_SLOTS, np.int64)
         # When each entry was last used, and when its file last said so. 0 is a free slot.
         self._used, self._marked = np.zeros((2, _SLOTS))
+        self._awaited = np.zeros(_SLOTS, np.int8)
         self._slots: dict[str, int] = {}  # by the file's name
         self._held: dict[int, tuple[str, int, int]] = {}  # each slot's path, label and size
         self._added = 0
@@ -81,6 +85,7 @@ class MappedEntries:
                 # From here on, no change goes unheard.
                 self._slots[name], self._held[number] = number, held
             self._used[number] = time.monotonic()
+            self._awaited[number] = _AWAITED_TIMES if written else 0
             generation = int(self._generations[number])
         data, status = None, os.fstat(entry.descriptor)
         if status.st_nlink:
@@ -103,7 +108,8 @@ class MappedEntries:
         with self._lock:
             self._catch_up()
             sound = self.current(slots, generations)
-            self._used[slots[sound]] = time.monotonic()
+            used = slots[sound]
+            self._used[used], self._awaited[used] = time.monotonic(), 0
         return sound
 
     def forget(self, slots: Ints) -> None:
@@ -140,7 +146,9 @@ class MappedEntries:
             elif name in self._slots:
                 self._drop(self._slots[name])
         if self._added > len(self._held) * _ADDED_SHARE:
-            self._added, stale = 0, np.flatnonzero(self._used > self._marked)
+            awaited = self._awaited > 0
+            self._added, stale = 0, np.flatnonzero((self._used > self._marked) | awaited)
+            self._awaited -= awaited
             self._marked[stale] = self._used[stale]
             for number in stale[np.argsort(self._used[stale])].tolist():
                 mark_used(self._held[number][0])
@@ -149,5 +157,5 @@ class MappedEntries:
         if held := self._held.pop(number, None):
             del self._slots[os.path.basename(held[0])]
             self._generations[number] += 1
-            self._used[number] = self._marked[number] = 0
+            self._used[number] = self._marked[number] = self._awaited[number] = 0
             self.mappings.clear(number)
