@@ -107,7 +107,8 @@ def many_shards(workload: Workload, settings: harness.Settings) -> Iterator[Row]
         )
     timings, baseline = [timing for _, timing in more], [timing for _, timing in few]
     measure = f"{many:,} shards: {workload}"
-    yield harness.rate_row(measure, timings, baseline, against, at_least=0.5)
+    target = 0.7 if workload is datasets.SMALL else 0.5
+    yield harness.rate_row(measure, timings, baseline, against, at_least=target)
 
 
 def _reshard(dataset: Dataset, shards: int) -> str:

@@ -82,7 +82,7 @@ def shuffled_windows(paths: list[Path], peer: str, rounds: int) -> Iterator[Row]
     ours, theirs = harness.race(setups, rounds).values()
     measure = f"shuffled {WINDOW_TOKENS:,}-token windows, batches of {BATCH_SIZE}"
     yield harness.rate_row(f"{measure}: {peer}, local", theirs)
-    yield harness.rate_row(f"{measure}: shardwire, remote", ours, theirs, "OLMo-core", at_least=3)
+    yield harness.rate_row(f"{measure}: shardwire, remote", ours, theirs, "OLMo-core", at_least=8)
 
 
 @contextlib.contextmanager

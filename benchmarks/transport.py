@@ -1,6 +1,7 @@
 """How fast one client gets shuffled records from one server, against the alternatives.
 
-The page cache is warm and the link is loopback, so this measures the software alone.
+The page cache is warm and the link is loopback, so this measures the software alone. The server
+remembers no hashes, so every round reads and hashes every byte, as a first pass does.
 """
 
 import contextlib
@@ -27,9 +28,9 @@ CONTENDERS = {
 # The workload, the epochs that make a round last about half a second, and the multiple of
 # Redis's rate to reach.
 CASES = (
-    (datasets.SMALL, 2, 5),
-    (datasets.VARIED, 2, None),
-    (datasets.MEDIUM, 6, 1.5),
+    (datasets.SMALL, 4, 7.5),
+    (datasets.VARIED, 4, 6.5),
+    (datasets.MEDIUM, 6, 1.8),
     (datasets.LARGE, 8, 1.3),
 )
 # The multiples of other peers' rates to reach.
@@ -59,7 +60,7 @@ def run(settings: harness.Settings) -> Iterator[Row]:
                 f"{workload}: {OURS} against {peer}",
                 "",
                 ratios(harness.rates(timings[OURS]), harness.rates(timings[peer])),
-                at_least=multiple if target else None,
+                at_least=multiple,
             )
 
 

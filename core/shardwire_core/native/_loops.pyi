@@ -13,8 +13,8 @@ class Mappings:
     """Files in memory, in `count` places. They are unmapped when this object is freed.
 
     Range i is `sizes[i]` bytes from `starts[i]` on, in `places[i]`. A method that takes ranges
-    releases the GIL. It returns False or None if a place is not mapped, or if a page cannot be
-    read because its file was cut or the disk failed.
+    releases the GIL. It returns False or None if a place is not mapped, if this thread blocks
+    SIGBUS, or if a page cannot be read because its file was cut or the disk failed.
     """
 
     def __new__(cls, count: int, /) -> Mappings: ...

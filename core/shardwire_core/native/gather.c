@@ -7,6 +7,7 @@
 
 /* Only a range's first line is prefetched, which also finds its page. More gains nothing. */
 #define RANGES_AHEAD 24
+#define PAIR_BYTES 16   /* of offsets, which are copied without a call */
 #define PAGE_BYTES 4096 /* the smallest that there is */
 
 size_t ranges_copy(Ranges *ranges, char *out, size_t room) {
@@ -15,7 +16,10 @@ size_t ranges_copy(Ranges *ranges, char *out, size_t room) {
     for (; range < end; range++) {
         if (end - range > RANGES_AHEAD) __builtin_prefetch(range[RANGES_AHEAD].data);
         size_t size = smaller(range->size, room - filled);
-        if (range->data && size) memcpy(out + filled, range->data, size);
+        if (range->data && size == PAIR_BYTES)
+            memcpy(out + filled, range->data, PAIR_BYTES);
+        else if (range->data && size)
+            memcpy(out + filled, range->data, size);
         filled += size;
         if (size < range->size) {
             *range = (Range){range->data ? range->data + size : NULL, range->size - size};

@@ -47,6 +47,8 @@ static void (*const handlers[HANDLERS])(int, siginfo_t *, void *) = {
 
 bool guard_arm(void) {
     struct sigaction current;
+    sigset_t blocked; /* in a thread that blocks the signal, a fault ends the process */
+    if (pthread_sigmask(SIG_BLOCK, NULL, &blocked) || sigismember(&blocked, SIGBUS)) return false;
     if (sigaction(SIGBUS, NULL, &current)) return false;
     for (int at = 0; at < used; at++)
         if (current.sa_sigaction == handlers[at]) return true;

@@ -52,7 +52,7 @@ bool has_avx2(void);
 
 /* guard.c */
 
-/* Makes sure that our handler is the first to get SIGBUS. Needs the GIL. */
+/* Makes sure that our handler is the first to get SIGBUS, or returns false. Needs the GIL. */
 bool guard_arm(void);
 /* Calls `work`, and returns false if a bus error ended it. `work` must hold no lock or memory. */
 bool guard_run(void (*work)(void *), void *argument);

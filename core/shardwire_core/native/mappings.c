@@ -33,7 +33,7 @@ static void notice_fork(Mappings *self) {
     self->only_in = 0;
 }
 
-static Range *place_at(Mappings *self, int64_t place) {
+static inline Range *place_at(Mappings *self, int64_t place) {
     if (place >= 0 && place < self->count) return &self->places[place];
     PyErr_Format(PyExc_ValueError, "There is no place %lld among %zd.", (long long)place,
                  self->count);
@@ -137,10 +137,11 @@ static bool resolve(PyObject *object, Call *call, bool may_skip) {
         return false;
     }
     notice_fork(self);
+    const Ints places = call->places, starts = call->starts, sizes = call->sizes; /* in registers */
     int64_t total = 0;
     for (Py_ssize_t at = 0; at < count; at++) {
-        int64_t number = int_at(&call->places, at), start = int_at(&call->starts, at);
-        int64_t size = int_at(&call->sizes, at);
+        int64_t number = int_at(&places, at), start = int_at(&starts, at);
+        int64_t size = int_at(&sizes, at);
         bool wrong = size < 0 || __builtin_add_overflow(total, size, &total);
         ranges[at] = (Range){NULL, (size_t)size};
         if (!wrong && !(may_skip && number == SKIPPED)) {

@@ -2,12 +2,17 @@
 
 #include "loops.h"
 
+/* A reply has left the CPU's cache by the time it is cut, and making each record stalls the
+ * processor's own prefetching. */
+#define AHEAD_BYTES 2048
+
 static PyObject *cut(PyObject *Py_UNUSED(module), PyObject *arguments) {
     Py_buffer buffer;
     Py_ssize_t start;
     Ints sizes;
     if (!PyArg_ParseTuple(arguments, "y*nO&", &buffer, &start, to_ints, &sizes)) return NULL;
     PyObject *list = PyList_New(sizes.count);
+    Py_ssize_t fetched = 0;
     for (Py_ssize_t at = 0; list && at < sizes.count; at++) {
         int64_t size = int_at(&sizes, at);
         PyObject *record =
@@ -15,10 +20,14 @@ static PyObject *cut(PyObject *Py_UNUSED(module), PyObject *arguments) {
                 ? PyErr_Format(PyExc_ValueError, "%zd bytes hold no %lld from byte %zd on.",
                                buffer.len, (long long)size, start)
                 : PyBytes_FromStringAndSize((const char *)buffer.buf + start, size);
-        if (!record || PyList_SetItem(list, at, record))
+        if (!record || PyList_SetItem(list, at, record)) {
             Py_CLEAR(list);
-        else
-            start += size;
+            break;
+        }
+        start += size;
+        if (fetched < start) fetched = start;
+        for (; fetched < buffer.len && fetched - start < AHEAD_BYTES; fetched += CACHE_LINE_BYTES)
+            __builtin_prefetch((const char *)buffer.buf + fetched);
     }
     PyBuffer_Release(&buffer);
     PyBuffer_Release(&sizes.view);

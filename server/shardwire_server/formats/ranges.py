@@ -109,18 +109,20 @@ class RangeReader:
         places = self.table_starts[shards] + indices * (OFFSET_BYTES << self.gaps)
         if self.gaps:
             return read_numbers(self.tables, shards, places, 2).T
-        if not any_of(indices == 0):
-            return read_numbers(self.tables, shards, places - OFFSET_BYTES, 2).T
-        # A shard's first record has no offset before its own.
-        first, later = np.flatnonzero(indices == 0), np.flatnonzero(indices)
-        pairs = np.zeros((len(indices), 2), np.int64)
+        # A shard's first record starts at 0, whatever lies before its end, if anything does.
+        first = (indices == 0).nonzero()[0]
+        if not any_of(places[first] < OFFSET_BYTES):
+            pairs = read_numbers(self.tables, shards, places - OFFSET_BYTES, 2)
+            pairs[first, 0] = 0
+            return pairs.T
+        later, pairs = indices.nonzero()[0], np.zeros((len(indices), 2), np.int64)
         pairs[first, 1:] = read_numbers(self.tables, shards[first], places[first], 1)
         pairs[later] = read_numbers(self.tables, shards[later], places[later] - OFFSET_BYTES, 2)
         return pairs.T
 
     def bounds(self, shards: Ints, indices: Ints) -> tuple[Ints, Ints]:
         """Returns where each record starts and ends, and checks that both lie within its shard."""
-        starts, ends = self.offsets(shards, indices)
+        starts, ends = self.offsets(shards, indices).copy()  # contiguous rows compare faster
         wrong = (starts < 0) | (starts > ends) | (ends > self.data_sizes[shards])
         if any_of(wrong):
             at = wrong.argmax()

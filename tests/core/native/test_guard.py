@@ -64,6 +64,11 @@ for _ in range(2):
     assert outcome(tmp_path, steps) == (0, printed, 0)
 
 
+def test_a_thread_that_blocks_the_signal_touches_nothing(tmp_path):
+    steps = "ours(); signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGBUS]); ours()"
+    assert outcome(tmp_path, steps) == (0, "", 0)
+
+
 def test_threads_and_forked_children_survive_their_own_faults(tmp_path):
     steps = """
 threading.excepthook = lambda _: os._exit(1)

@@ -16,6 +16,9 @@ from shardwire_server.storage.local.readahead import Readahead, disk_reads
 
 # As the place of a range, it leaves that range's part of the output as it is.
 SKIPPED = -1
+# Of more ranges only a sample is touched before they are sent. If all of that is in memory, too
+# few of the rest are missing to stall a reply.
+_TOUCHED_RANGES = 2048
 _USUAL_MAPPINGS = 48_000  # where the system does not tell: about what Linux's default would give
 
 
@@ -58,19 +61,21 @@ class Mappings:
         """Offers to send ranges that are in memory. Afterwards `check` raises if they changed."""
         if self._readahead.cold:
             return None
-        mark = disk_reads()
         # A slow disk must be met now, while the client can still be told to wait.
-        readable = self._places.touch(places, starts, sizes)
+        mark, some = disk_reads(), slice(None, None, 1 + len(sizes) // _TOUCHED_RANGES)
+        readable = self._places.touch(places[some], starts[some], sizes[some])
         self._readahead.note(mark, 0)
 
         def send(socket: int, head: bytes, tail: bytes, seed: int) -> int:
+            mark = disk_reads()
             digest = self._places.send(places, starts, sizes, socket, head, tail, seed)
+            self._readahead.note(mark, 0)
             check()
             if digest is None:
                 raise UnavailableError("A file could not be read through its mapping.")
             return digest
 
-        return send if readable else None
+        return send if readable and not self._readahead.cold else None
 
 
 def _has_room() -> bool:

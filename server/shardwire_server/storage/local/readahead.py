@@ -50,7 +50,7 @@ class Readahead:
         """Counts a read of this thread, before which `disk_reads` gave `mark`."""
         if disk_reads() != mark:
             self._calm, self._reached_disk = 0.0, True
-        elif self.cold:
+        elif self.cold and size:
             self._calm += min(max(size / _CALM_BYTES, _LEAST_SHARE), _MOST_SHARE)
 
 
