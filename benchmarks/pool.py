@@ -27,7 +27,7 @@ from support.waiting import eventually
 
 SIZES = (1, 4, 16)
 BATCH = 32
-SLEEP_SECONDS = 0.002  # for each record
+SLEEP_SECONDS = 0.005  # for each record; with much less, sixteen actors fill two cores
 IMAGE = (3, 224, 224)
 WARM_UP_SECONDS = 1.0
 FAULTS = {"is killed": psutil.Process.kill, "freezes": psutil.Process.suspend}
@@ -40,25 +40,25 @@ def run(settings: harness.Settings) -> Iterator[Row | str]:
     arguments = str(path), str(settings.rounds), "1" if settings.quick else "3"
     command = [*unshare, sys.executable, "-m", "benchmarks.pool", *arguments]
     environment = os.environ | ray_cluster.ENVIRONMENT
-    yield from subprocess.check_output(command, env=environment, text=True).splitlines()
+    output = subprocess.check_output(command, env=environment, text=True)
+    yield from (line for line in output.splitlines() if line.startswith("|"))  # Ray prints too
 
 
 def _rows(path: str, rounds: int, seconds: float) -> Iterator[Row]:
     # Each loss has a resource of its own, or Ray would place actors on the node lost before.
     losses = [f"loss{number}" for number in range(rounds * len(FAULTS))]
-    stays = {"num_cpus": 32, "resources": dict.fromkeys(losses, 2)}
+    stays = {"num_cpus": sum(SIZES), "resources": dict.fromkeys(losses, 2)}
     roomy = {"object_store_memory": 1 << 30}
     cluster = ray_cluster.start({"num_cpus": 0} | roomy, stays | roomy)
     with harness.served(path) as source:
         yield from _scaling(source, rounds, seconds)
-        yield from _costs(source, rounds, seconds)
         for name, fault in FAULTS.items():
             stalls = [_stall(cluster, source, losses.pop(), fault) for _ in range(rounds)]
             yield Row(f"one of a pool's two nodes {name}: longest stall", "", stalls, " s", under=5)
 
 
-def _sleep(record: bytes) -> bytes:
-    time.sleep(SLEEP_SECONDS)
+def _sleep(record: bytes, seconds: float = SLEEP_SECONDS) -> bytes:
+    time.sleep(seconds)
     return record
 
 
@@ -95,25 +95,26 @@ def _scaling(source: shardwire.Source, rounds: int, seconds: float) -> Iterator[
     with contextlib.ExitStack() as stack:
         pools = {size: stack.enter_context(_full_pool(size)) for size in SIZES}
         timed = {str(n): partial(_timed, source.map(_sleep), pools[n], seconds) for n in SIZES}
+        brief = source.map(partial(_sleep, seconds=0.002))
+        timed["brief"] = partial(_timed, brief, pools[16], seconds)
+        timed["images"] = partial(_timed, source.map(_image), pools[4], seconds)
         timings = harness.alternate(timed, rounds)
     one = harness.rates(timings["1"])
-    yield Row("1 actor, sleeping 2 ms a record", spread(one, " records/s"))
+    yield Row("1 actor, sleeping 5 ms a record", spread(one, " records/s"))
     for size in SIZES[1:]:
         rates = harness.rates(timings[str(size)])
         share = ratios(rates, [size * rate for rate in one])
         yield Row(f"{size} actors", spread(rates, " records/s"), share, " of linear", at_least=0.85)
+    yield Row("16 actors, sleeping 2 ms a record", _costs(timings["brief"]))
+    yield Row("4 actors that only make 150 KB images", _costs(timings["images"]))
 
 
-def _costs(source: shardwire.Source, rounds: int, seconds: float) -> Iterator[Row]:
+def _costs(timings: list[harness.Timing]) -> str:
     """The other processes are the actors, Ray's own and the server."""
-    with _full_pool(2) as pool:
-        for name, function in {"4 KiB records, sleeping": _sleep, "150 KB images": _image}.items():
-            timings = [_timed(source.map(function), pool, seconds) for _ in range(rounds)]
-            here = statistics.median(1e6 * each.client_cpu / each.records for each in timings)
-            others = statistics.median(1e6 * each.server_cpu / each.records for each in timings)
-            rate = spread(harness.rates(timings), " records/s")
-            figures = f"{rate}; CPU µs a record: trainer {here:.0f}, all others {others:.0f}"
-            yield Row(f"2 actors, {name}", figures)
+    here = statistics.median(1e6 * each.client_cpu / each.records for each in timings)
+    others = statistics.median(1e6 * each.server_cpu / each.records for each in timings)
+    rate = spread(harness.rates(timings), " records/s")
+    return f"{rate}; CPU µs a record: trainer {here:.0f}, all others {others:.0f}"
 
 
 def _stall(

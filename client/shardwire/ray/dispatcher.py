@@ -9,6 +9,7 @@ nothing else for any pipeline.
 """
 
 import contextlib
+import itertools
 import logging
 import math
 import queue
@@ -25,8 +26,8 @@ import ray
 from ray.exceptions import RayTaskError
 
 from shardwire.ray.job import Job, node_address
-from shardwire.ray.worker import unpacked
-from shardwire.workers.tasks import Events, Result, Task
+from shardwire.ray.worker import joined, parts_for, size_of, unpacked
+from shardwire.workers.tasks import Events, Task
 from shardwire_core.errors import ConfigError, ShardwireError, UnavailableError
 
 _TICK_SECONDS = 0.5  # between looks at the time limits, and between tries of a start that fails
@@ -43,6 +44,7 @@ class Client:
     recipe: Any  # pickled, in the object store
     events: Events | None = None
     error: ShardwireError | None = None
+    batch_bytes: float = 0  # in the latest result
     deaths: int | None = 0  # of actors as they loaded the recipe, until one has survived that
 
 
@@ -175,29 +177,37 @@ class Dispatcher:
             "nodes, ask for less, or raise placement_timeout."
         )
 
-    def _call(self, actor: _Actor, then: Callable[[Any], None], method: str, *values: Any) -> None:
-        """Calls an actor. Its answer goes to `then`, and a failure removes it."""
+    def _expect(self, actor: _Actor, call: Any, then: Callable[..., None]) -> None:
+        """Gives the values that a call returns to `then`. If it fails, the actor is removed."""
+        futures = [each.future() for each in (call if isinstance(call, list) else [call])]
+        ended = itertools.count(1)
 
-        def answered(future: Future[Any]) -> None:
+        def note(_: Future[Any]) -> None:
+            if next(ended) == len(futures):
+                self.post(answered)
+
+        def answered() -> None:
+            answers = futures.copy()
+            futures.clear()  # they refer to `note`, and a cycle would hold on to the batches
             if actor in self._actors:
-                if error := future.exception():
-                    self._failed(actor, error)
+                if errors := [error for each in answers if (error := each.exception())]:
+                    self._failed(actor, errors[0])
                 else:
-                    then(future.result())
+                    then(*(each.result() for each in answers))
 
-        future = getattr(actor.handle, method).remote(*values).future()
-        future.add_done_callback(lambda future: self.post(partial(answered, future)))
+        for future in futures.copy():
+            future.add_done_callback(note)
 
     def _fill(self) -> None:
         while len(self._actors) < self.size:
             actor = _Actor(self._actor_class.remote())
             self._actors[actor] = None
-            self._call(actor, partial(self._runs, actor), "node")
+            self._expect(actor, actor.handle.node.remote(), partial(self._runs, actor))
 
     def _runs(self, actor: _Actor, node: str) -> None:
         actor.node, self._start_failure = node, ""
         self.running += 1
-        self._call(actor, lambda _: None, "stay")
+        self._expect(actor, actor.handle.stay.remote(), lambda _: None)
         if not self.started.done():
             self.started.set_result(None)
         for client in self._clients:
@@ -261,7 +271,8 @@ class Dispatcher:
 
         if not client.error:
             actor.loaded[client] = False
-            self._call(actor, loaded, "load", client.number, client.recipe, self.node)
+            call = actor.handle.load.remote(client.number, client.recipe, self.node)
+            self._expect(actor, call, loaded)
 
     def _refuse(self, client: Client, error: ShardwireError) -> None:
         client.error = error
@@ -279,13 +290,17 @@ class Dispatcher:
                 return
             if task.suspect and not answered:
                 actor.pinged = True
-                self._call(actor, pinged, "node")
+                self._expect(actor, actor.handle.node.remote(), pinged)
                 return
             actor.sent.append(actor.waiting.popleft())
-            self._call(actor, partial(self._finished, actor, entry), "run", client.number, task)
+            parts = parts_for(client.batch_bytes * len(task.tickets))
+            call = actor.handle.run.options(num_returns=parts).remote(client.number, task, parts)
+            self._expect(actor, call, partial(self._finished, actor, entry))
 
-    def _finished(self, actor: _Actor, entry: tuple[Client, Task], result: Result | None) -> None:
+    def _finished(self, actor: _Actor, entry: tuple[Client, Task], *parts: Any) -> None:
         actor.sent = [each for each in actor.sent if each is not entry]
         self._send(actor)
-        if result and (events := entry[0].events):
-            events.finished(actor, unpacked(result))
+        client = entry[0]
+        if client.events and (result := joined(*parts)):
+            client.batch_bytes = size_of(result) / len(result.outcomes)
+            client.events.finished(actor, unpacked(result))

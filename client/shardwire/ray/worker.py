@@ -1,4 +1,8 @@
-"""The Ray actor that makes batches, and the form in which they travel to the trainer."""
+"""The Ray actor that makes batches, and the form in which they travel to the trainer.
+
+Ray sends a value under 100 KiB with its reply. A larger one goes through the object stores of both
+nodes, at about 10 ms of CPU. So a result of middling size is returned as several small values.
+"""
 
 import pickle
 import threading
@@ -21,6 +25,8 @@ from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, U
 _Packed: TypeAlias = tuple[bytes, list[Bytes]]
 
 _LEAST_APART_BYTES = 64 << 10  # less is sooner copied along with the pickle
+_PART_BYTES = 96 << 10
+_MOST_PARTS = 16  # beyond which the object store is cheaper
 _NEEDS = {
     (ConfigError, DatasetChangedError): "the same files under the same paths, or a served source",
     UnavailableError: "to reach the source's servers or its store",
@@ -67,7 +73,18 @@ class ShardwireWorker:  # Ray shows this name in its logs and its dashboard
             for dataset in loaded[1].view.datasets:
                 dataset.transport.close()
 
-    def run(self, number: int, task: Task) -> Result | None:
+    def run(self, number: int, task: Task, parts: int) -> Any:
+        """Returns `parts` values: the pieces of a pickled result, or else the result and Nones."""
+        result = self._result(number, task)
+        if parts == 1:
+            return result
+        if result and size_of(result) <= parts * _PART_BYTES:
+            data = pickle.dumps(result, 5)
+            step = -(-len(data) // parts)
+            return [data[at * step : (at + 1) * step] for at in range(parts)]
+        return [result, *[None] * (parts - 1)]
+
+    def _result(self, number: int, task: Task) -> Result | None:
         if not (loaded := self._makers.get(number)):  # it was dropped while the task was on its way
             return None
         result = loaded[0].run(task)
@@ -78,6 +95,22 @@ class ShardwireWorker:  # Ray shows this name in its logs and its dashboard
             # An error that Ray failed to unpickle would take the batches before it along.
             result.outcomes[-1] = Outcome((cloudpickle.dumps(error), []), Exception())
         return result
+
+
+def parts_for(size: float) -> int:
+    """Says how many values to ask for, if a result is expected to have about that many bytes."""
+    parts = 1 + int(1.2 * size / _PART_BYTES)
+    return parts if parts <= _MOST_PARTS else 1
+
+
+def size_of(result: Result) -> int:
+    return sum(outcome.size for outcome in result.outcomes)
+
+
+def joined(*parts: Any) -> Result | None:
+    """Puts together what `run` has returned."""
+    result: Result | None = pickle.loads(b"".join(parts)) if type(parts[0]) is bytes else parts[0]
+    return result
 
 
 def unpacked(result: Result) -> Result:

@@ -170,6 +170,17 @@ def test_batches_are_writable_and_hold_nothing_of_the_object_store():
 
 
 @apart
+def test_batches_of_changing_sizes_arrive_whole():
+    def record(number):
+        size = [10, 40_000, 70_000, 500_000][number // 20 % 4]
+        return np.random.default_rng(number).integers(256, size=size, dtype=np.uint8)
+
+    batches = numbers().map(record).stream(in_order(4), 1 << 20, pool=shared_pool())
+    for number, found in zip(range(len(RECORDS)), itertools.chain(*batches), strict=True):
+        assert np.array_equal(found, record(number)) and found.flags.writeable
+
+
+@apart
 def test_errors_keep_their_class_and_come_in_the_place_of_their_batch():
     class Local(Exception):
         pass
