@@ -36,7 +36,7 @@ class Hook(BuildHookInterface):
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         _require_headers()
-        compiler = _installed_compiler() or [*ZIG, "-target", zig_target()]
+        compiler = _installed_compiler() or zig_for_this_system()
         flags = shlex.split(f"{os.environ.get('ARCHFLAGS', '')} {os.environ.get('CFLAGS', '')}")
         if version == "editable":
             compile_extension(compiler, _IN_PLACE, flags)
@@ -65,12 +65,13 @@ def compile_extension(
         new.unlink(missing_ok=True)
 
 
-def zig_target() -> str:
-    """Names this system. Without that, zig would use instructions that only this CPU has."""
+def zig_for_this_system() -> list[str]:
+    """Names a target, without which zig would use instructions that only this CPU has."""
     machine = platform.machine().replace("arm64", "aarch64")
-    if sys.platform == "darwin":
-        return f"{machine}-macos.11.0"
-    return f"{machine}-linux-{'gnu.2.17' if platform.libc_ver()[0] == 'glibc' else 'musl'}"
+    libc = "gnu.2.17" if platform.libc_ver()[0] == "glibc" else "musl"
+    system = "macos.11.0" if sys.platform == "darwin" else f"linux-{libc}"
+    # It then skips the system's headers, among which Debian keeps the real pyconfig.h.
+    return [*ZIG, "-target", f"{machine}-{system}", "-idirafter", str(HEADERS.parent)]
 
 
 def _installed_compiler() -> list[str] | None:

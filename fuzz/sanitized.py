@@ -7,7 +7,7 @@ from pathlib import Path
 
 import atheris  # type: ignore[import-untyped]
 
-from hatch_build import EXTENSION, ZIG, compile_extension, zig_target
+from hatch_build import EXTENSION, compile_extension, zig_for_this_system
 
 _CORE = Path("build/fuzz/core").absolute()
 _FLAGS = (
@@ -25,7 +25,7 @@ def restart() -> None:
         return
     shutil.rmtree(_CORE, ignore_errors=True)
     shutil.copytree("core", _CORE)
-    compile_extension([*ZIG, "-target", zig_target()], _CORE / EXTENSION, _FLAGS)
+    compile_extension(zig_for_this_system(), _CORE / EXTENSION, _FLAGS)
     environment = {
         "LD_PRELOAD": runtime,
         "ASAN_OPTIONS": "detect_leaks=0",  # Python frees little at exit
