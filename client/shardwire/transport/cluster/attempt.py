@@ -154,6 +154,7 @@ class Attempt:
             nonlocal garbled
             garbled = 0
             timer.progressed()
+            replicas.look_around()
             timer.log_wait(replicas.description.name, lambda: f"{endpoint} is still loading them")
             return not (fetch.cancelled.is_set() or gives_way())
 
@@ -174,7 +175,7 @@ class Attempt:
                     fetch.counters.add(endpoint, retries=1)
                     continue
                 # Also if it was cancelled: the replica is at best this slow.
-                replicas.note_answer(replica, started, packed.size)
+                replicas.note_answer(replica, started, fetch.shards[: packed.count], packed.size)
                 if packed.count:
                     fetch.counters.note_transport(endpoint, direct)
                     return packed

@@ -27,6 +27,10 @@ from shardwire_core.threads import submit, to_server
 from shardwire_protos.description import Description
 
 _PROBE_DEADLINE_SECONDS = 5.0
+# Before a record is given up, names must have been looked up this lately: a server may have come.
+_FRESH_NAMES_SECONDS = 1.0
+# While a server keeps a fetch waiting, they are looked up this often for the same reason.
+_LATE_NAMES_SECONDS = 3.0
 _NO_SHARDS = np.zeros(1, np.uint8)
 
 _log = logging.getLogger("shardwire")
@@ -80,7 +84,7 @@ class Replicas:
         self._all = self._by_address.values()
         self._names = [endpoint for endpoint in endpoints if is_name(endpoint)]
         self._running: set[Replica | str] = set()
-        self._looked_up_at = now = time.monotonic()
+        self._looked_up_at = self._resolved_at = now = time.monotonic()
         self._hedges = routing.HedgeBudget(now)
         for address, bits in holdings.items():
             self._add(address, bits)
@@ -127,17 +131,24 @@ class Replicas:
             replica.pace.running += running
             replica.pace.overdue += overdue
 
-    def note_answer(self, replica: Replica, started: float, size: int) -> None:
+    def note_answer(self, replica: Replica, started: float, shards: Ints, size: int) -> None:
         now = time.monotonic()
         with self.lock:
             others = (r.pace for r in self._all if r != replica and r.down_since is None)
             replica.pace.record(now - started, size, now, others)
             replica.backoff.reset()
+            replica.mark_held(shards)
 
     def may_return(self, shard: int, excluded: Collection[Replica]) -> bool:
         with self.lock:
             others = [r for r in self._all if r not in excluded]
-            return status.may_return(others, shard, time.monotonic(), self._timeout)
+            now = time.monotonic()
+            stale = bool(self._names) and now - self._resolved_at > _FRESH_NAMES_SECONDS
+            return stale or status.may_return(others, shard, now, self._timeout)
+
+    def look_around(self) -> None:
+        with self.lock:
+            self._start_look_ups(time.monotonic(), _LATE_NAMES_SECONDS)
 
     def has_holder_down(self, shard: int, excluded: Collection[Replica]) -> bool:
         with self.lock:
@@ -178,7 +189,10 @@ class Replicas:
         due, look_up_interval = status.probes_due(self._all, now, stranded)
         for replica in due:
             self._start(replica, partial(self._probe, replica))
-        if now - self._looked_up_at > look_up_interval:
+        self._start_look_ups(now, look_up_interval)
+
+    def _start_look_ups(self, now: float, interval: float) -> None:
+        if now - self._looked_up_at > interval:
             self._looked_up_at = now
             for name in self._names:
                 self._start(name, partial(self._look_up, name))
@@ -235,8 +249,10 @@ class Replicas:
         try:
             addresses = look_up(name)
         except ShardwireError:
+            self._resolved_at = time.monotonic()
             return  # the addresses that are known may still work
         with self.lock:
+            self._resolved_at = now = time.monotonic()
             for address in addresses:
                 self._add(address)
             for numeric, replica in list(self._by_address.items()):
@@ -245,6 +261,9 @@ class Replicas:
                 gone = replica.address not in addresses
                 replica.dormant = gone and status.is_covered(replica, self._all)
                 # Until it is replaced it stays, so that errors can say who is missing.
-                if gone and status.is_replaced(replica, self._all, time.monotonic(), self._timeout):
+                if gone and status.is_replaced(replica, self._all, now, self._timeout):
                     del self._by_address[numeric]
                     submit(to_server(numeric), replica.link.close)
+            for replica in self._all:
+                if replica.listed_at >= now:
+                    self._start(replica, partial(self._probe, replica))

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwire.transport.call import CredentialsError
 from shardwire.transport.cluster import routing
-from shardwire_core.arrays import Mask
+from shardwire_core.arrays import Ints, Mask
 from shardwire_core.backoff import Backoff
 
 # How often to look for changes that no failure reveals, such as more servers behind a name...
@@ -49,6 +49,13 @@ class Status:
         held[shards] = False
         self.held, self.changed = held, changed
 
+    def mark_held(self, shards: Ints) -> None:
+        """Notes that it has given records of these shards, and so has the source's copies."""
+        if self.changed[shards].any():
+            held, changed = self.held.copy(), self.changed.copy()
+            held[shards], changed[shards] = True, False
+            self.held, self.changed, self.lacked_at = held, changed, None
+
 
 _S = TypeVar("_S", bound=Status)
 
@@ -79,9 +86,11 @@ def probes_due(replicas: Iterable[_S], now: float, stranded: bool) -> tuple[list
 def may_return(replicas: Collection[Status], shard: int, now: float, timeout: float) -> bool:
     """Says whether one of the replicas may yet serve the shard.
 
-    That is one that has it and has been down for less than `timeout`, or one that lacked the
-    dataset a while ago and may have been given it since.
+    That is one that has it and has been down for less than `timeout`, one that lacked the dataset
+    a while ago and may have been given it since, or a new one that has yet to be probed.
     """
+    if any(each.listed_at and not (each.probed_at or each.dormant) for each in replicas):
+        return True
     down = (each.down_since for each in replicas if each.held[shard] or each.changed[shard])
     return any(since is not None and now - since < timeout for since in down) or any(
         now - each.lacked_at > _URGENT_SECONDS for each in replicas if each.lacked_at
