@@ -112,12 +112,17 @@ class Scenario:
         return max(server.phases[-1].start for server in self.servers)
 
 
-def draw(rng, now):
-    parts, replicas = rng.choice(_CLUSTERS)
+def calm_cluster(parts, replicas):
     servers = []
     for part, shards in enumerate(place(NAME, SHARDS, parts, replicas)):
         calm = Phase(0, math.inf, f"127.0.0.{part + 1}:{PORT}", Placement(part, parts, replicas))
         servers.append(Server(frozenset(shards), [calm]))
+    return servers
+
+
+def draw(rng, now):
+    parts, replicas = rng.choice(_CLUSTERS)
+    servers = calm_cluster(parts, replicas)
     suffix, by_name = rng.choice(["bag", "bagz", "bagz"]), rng.random() < 0.4
     timeout = rng.choice([1, 3, 6, 12])
     impossible = {

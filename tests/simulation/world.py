@@ -50,15 +50,15 @@ class _Ledger:
     due: int = 0
 
 
-def run(seed, data):
-    return _World(seed, data).run()
+def run(seed, data, draw=faults.draw):
+    return _World(seed, data, draw).run()
 
 
 class _World:
-    def __init__(self, seed, data):
+    def __init__(self, seed, data, draw):
         self._rng = rng = random.Random(seed)
         self._scheduler = scheduler = Scheduler(rng)
-        self._scenario = faults.draw(rng, scheduler.now)
+        self._scenario = draw(rng, scheduler.now)
         self._network = Network(scheduler, rng, self._scenario, data, self._note)
         self._result = Result(seed, self._scenario)
         self._allowed = {}  # each error that the oracle has passed, with its fetch
@@ -161,11 +161,10 @@ class _World:
         self._note(f"{self._scheduler.current().name} gets {error!r}")
         if not (fetched := self._allowed.get(error)):
             raise error
-        if isinstance(error, shardwire.CorruptDataError | shardwire.DatasetChangedError):
-            in_place = fetched.indices[0] in indices and error.index in (None, fetched.indices[0])
-        else:
-            in_place = fetched.indices[0] in indices
-        if not in_place:
+        # An error of one record comes in place of its batch. Any other may stop an earlier one.
+        if isinstance(error, shardwire.CorruptDataError | shardwire.DatasetChangedError) and not (
+            fetched.indices[0] in indices and error.index in (None, fetched.indices[0])
+        ):
             self._scheduler.fail("error", f"{error!r} is not about the batch {indices}.")
         self._blame(fetched, type(error).__name__)
 

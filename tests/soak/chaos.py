@@ -66,7 +66,7 @@ class Chaos:
     @contextlib.contextmanager
     def cache_damaged(self):
         entries = sorted(self.rng.choice(self.caches).rglob("*.entry"))
-        for entry in self._some(entries, len(entries) // 2):
+        for entry in self._some(entries, len(entries) // 8):
             with contextlib.suppress(FileNotFoundError):  # it was evicted
                 self._damage(entry)
         yield

@@ -10,7 +10,7 @@ import pytest
 
 from shardwire.prefetch.window import Window
 from shardwire.transport import call
-from shardwire.transport.cluster import routing, servers, status
+from shardwire.transport.cluster import retry, routing, status
 from shardwire_server.catalog import dataset
 from simulation import faults, world
 from simulation.data import Data
@@ -33,6 +33,38 @@ def test_every_kind_of_fault_leaves_the_plans_sequence_or_the_right_error():
         assert not result.failure, result.report()
         seen |= {word for pair in result.counts() for word in pair}
     assert seen >= {*faults.KINDS, "unharmed", "UnavailableError", "DatasetChangedError"}
+
+
+# The faults of one replica and of the other: each as its kind, its start and its seconds.
+HARD_CASES = {
+    "hung, while the other was down at first": ([("hung store", 1, 30)], [("kill", -1, 8)]),
+    "hung, while the other had other data": (
+        [("hung store", 5, 30)],
+        [("restart with other data", 1, 8)],
+    ),
+    "damaged, while the other was down at first": ([("damaged records", 9, 9)], [("kill", -1, 3)]),
+    "damaged, while the other restarts": ([("damaged records", 1, 12)], [("kill", 2, 8)]),
+    "without the dataset, while the other restarts": (
+        [("restart without the dataset", 1, 12)],
+        [("kill", 5, 6)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", HARD_CASES)
+@apart
+def test_a_replica_that_returns_is_used_in_time_if_the_other_is(case):
+    def draw(rng, now):
+        pair = faults.calm_cluster(2, 2)
+        for server, own in zip(pair, HARD_CASES[case], strict=True):
+            for kind, start, seconds in own:
+                server.suffer(faults.Fault(kind), now + start, seconds, rng)
+        return faults.Scenario(pair, [], "bagz", True, False, timeout=60, forgives_damage=False)
+
+    for seed in range(3):
+        result = world.run(seed, data(), draw)
+        assert not result.failure, result.failure
+        assert not result.outcomes
 
 
 def wrapping(owner, name, wrapper):
@@ -62,10 +94,10 @@ BUGS = {
         "kill",
         mock.patch.object(status, "probes_due", lambda *given: ([], 0.5)),
     ),
-    "a retry does not wait for the replica with the right data": (
+    "a fetch gives up before its timeout": (
         "error",
-        "restart without the dataset",
-        wrapping(servers, "next_step", lambda real, *given: real(*given[:3], False)),
+        "kill",
+        wrapping(retry.RetryTimer, "expired", lambda real, self, *_: real(self) or self.left < 5),
     ),
     "no fetch is hedged": (
         "stall",
