@@ -1,6 +1,6 @@
 """Pins batches for the accelerator, and keeps background threads from crowding the cores."""
 
-import ctypes
+import os
 import threading
 import warnings
 from collections.abc import Callable
@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 from torch.utils.data._utils.pin_memory import pin_memory
+
+from shardwire_core.native import _loops
 
 
 def pinner() -> Callable[[Any], Any] | None:
@@ -34,8 +36,5 @@ def pinner() -> Callable[[Any], Any] | None:
 
 def use_one_core() -> None:
     """Keeps this thread's torch operations on it. `set_num_threads` would affect others too."""
-    if torch.get_num_threads() > 1 and (limit := getattr(_torch, "omp_set_num_threads", None)):
-        limit(1)
-
-
-_torch = ctypes.CDLL(torch._C.__file__)  # a name is also looked for in the libraries that it needs
+    if torch.get_num_threads() > 1:
+        _loops.use_one_openmp_thread(os.fsencode(torch._C.__file__))

@@ -1,6 +1,5 @@
 """The life of a worker process. To the user's code it looks like one of torch's."""
 
-import ctypes
 import multiprocessing
 import os
 import queue
@@ -24,9 +23,9 @@ from shardwire.torch.sharing import collate_into, pack
 from shardwire.workers.maker import Maker, portable
 from shardwire.workers.slabs import Lender, Returned
 from shardwire.workers.tasks import Recipe, Result, Task
+from shardwire_core.native import _loops
 
 _WATCH_SECONDS = 1.0  # between looks at whether the parent lives
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _KEPT_BYTES = 512 << 20  # of free memory, which a worker has needed for an earlier batch
 
 
@@ -124,9 +123,8 @@ def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Conn
 def _keep_freed_memory() -> None:
     """Stops glibc from giving each batch's records back to the kernel, to fault them in again."""
     tuned = {"MALLOC_TRIM_THRESHOLD_", "MALLOC_MMAP_THRESHOLD_", "GLIBC_TUNABLES"} & set(os.environ)
-    if not tuned and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
-        mallopt(_M_TRIM_THRESHOLD, _KEPT_BYTES)
+    if not tuned:
+        _loops.tune_malloc(32 << 20, _KEPT_BYTES, 0)  # the highest threshold; arenas as they are
 
 
 def _become_torch_worker(setup: Setup, number: int, seed: int) -> None:

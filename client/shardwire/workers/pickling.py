@@ -28,8 +28,8 @@ def pickled(batch: Any, least: int, pickler: Any = pickle.Pickler) -> list[memor
     usual = copyreg.dispatch_table if pickler is pickle.Pickler else pickler.dispatch_table
     writer = pickler.__new__(pickler)  # a subclass with a table reads it only in __init__
     writer.dispatch_table = {**usual, np.ndarray: _reduce_array}
-    if torch := sys.modules.get("torch"):
-        writer.dispatch_table[torch.Tensor] = _reduce_tensor
+    if tensor := getattr(sys.modules.get("torch"), "Tensor", None):
+        writer.dispatch_table[tensor] = _reduce_tensor
     writer.__init__(stream, 5, buffer_callback=is_small)
     writer.dump(batch)
     return [*buffers, stream.getbuffer()]

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from shardwire.workers.tasks import Outcome, Result, Task, Ticket
 from shardwire_core.errors import ShardwireError, list_some
 
-# A hand-over costs up to a millisecond, so batches are merged up to this much work.
-_TASK_SECONDS = 0.02
+# A hand-over costs up to 1 ms, or 7 in a pool, so batches are merged up to this much work.
+_TASK_SECONDS, _POOL_TASK_SECONDS = 0.02, 0.1
 _MOST_MERGED = 64
 _TASKS_HELD = 2  # by a worker: one to do, and one to read meanwhile
 _TASKS_AHEAD = 4  # for each worker, done or not
@@ -50,7 +50,7 @@ class Schedule:
         max_bytes: Bounds the batches that are made or being made, beyond two for each worker.
         turns: Batch k goes to worker `k % turns`. By default it goes to the least busy.
         ahead: Exactly this many batches for each worker are made ahead, and none are merged.
-        hedge: Whether a late task also goes to another worker.
+        hedge: Whether a late task also goes to another worker, as in a pool. Tasks are larger too.
     """
 
     def __init__(
@@ -246,7 +246,8 @@ class Schedule:
         self._batch_bytes = max(size / count, _mean(self._batch_bytes, size / count), 1)
         if not self._ahead:
             fit = int(self._max_bytes / (self._width * self._batch_bytes))
-            quick = int(_TASK_SECONDS / max(self._batch_seconds, _TASK_SECONDS / _MOST_MERGED))
+            work = _POOL_TASK_SECONDS if self._hedge else _TASK_SECONDS
+            quick = int(work / max(self._batch_seconds, work / _MOST_MERGED))
             self._merged = max(1, min(quick, fit // _TASKS_AHEAD))
             self._each = max(_LEAST_AHEAD, min(fit, _TASKS_AHEAD * self._merged))
 

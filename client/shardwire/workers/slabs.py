@@ -7,7 +7,6 @@ A mapping holds no descriptor.
 """
 
 import contextlib
-import ctypes
 import itertools
 import mmap
 import os
@@ -22,17 +21,13 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from shardwire_core.arrays import Bytes
+from shardwire_core.native import _loops
 
 LEAST_SHARED_BYTES = 64 << 10  # less is sooner copied through the pipe
 # For each worker. A process may have 65,530 mappings, so if the user holds more, the pipe is used.
 _MOST_SLABS = 512
 _IDLE_BATCHES = 200  # a slab that none of so many has needed is let go
 _ALIGNMENT = 64
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _forks = 0
 
@@ -50,7 +45,8 @@ Returned: TypeAlias = tuple[int, bool]  # a slab, and whether it may be written 
 @dataclass(eq=False)
 class _Slab:
     number: int
-    memory: Any
+    memory: mmap.mmap
+    address: int = 0
     leased: bool = False  # in this process
     sent: bool = False
     last_used: int = 0
@@ -113,9 +109,9 @@ class Lender:
         self._gone.append(number)
 
     def _find(self, array: Bytes) -> Place | None:
-        address = array.__array_interface__["data"][0]
+        address = _address(array)
         for slab in self._recent:
-            if 0 <= (start := address - ctypes.addressof(slab.memory)) < len(slab.memory):
+            if 0 <= (start := address - slab.address) < len(slab.memory):
                 return Place(slab.number, start, start + len(array))
         return None
 
@@ -130,9 +126,10 @@ class Lender:
             try:
                 stack.callback(os.close, descriptor := _nameless_memory())
                 os.ftruncate(descriptor, size)
-                slab = _Slab(next(self._numbers), _mapped(descriptor, size))
+                slab = _Slab(next(self._numbers), _loops.map_shared(descriptor, size))
             except OSError:  # such as under a limit on the size of files
                 return None
+            slab.address = _address(np.frombuffer(slab.memory, np.uint8))
             self._announce(slab.number, size, descriptor)
         self._slabs[slab.number] = slab
         return slab
@@ -142,12 +139,12 @@ class Borrower:
     """The trainer's side, for one worker."""
 
     def __init__(self) -> None:
-        self._slabs: dict[int, Any] = {}
+        self._slabs: dict[int, mmap.mmap] = {}
         self._returned: deque[Returned] = deque()
 
     def add(self, number: int, size: int, descriptor: int) -> None:
         try:
-            self._slabs[number] = _mapped(descriptor, size)
+            self._slabs[number] = _loops.map_shared(descriptor, size)
         finally:
             os.close(descriptor)
 
@@ -177,7 +174,7 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork)
 
 
-def _lease(memory: Any, at_end: Callable[..., None], *arguments: Any) -> Bytes:
+def _lease(memory: mmap.mmap, at_end: Callable[..., None], *arguments: Any) -> Bytes:
     """Returns an array that every slice, view and tensor made from it keeps alive."""
     lease = np.frombuffer(memory, np.uint8)
     weakref.finalize(lease, at_end, *arguments).atexit = False
@@ -196,12 +193,5 @@ def _nameless_memory() -> int:
         return descriptor
 
 
-def _mapped(descriptor: int, size: int) -> Any:
-    """Maps a file. Python's own mmap would keep a descriptor open for each."""
-    access = mmap.PROT_READ | mmap.PROT_WRITE
-    address = _libc.mmap(None, size, access, mmap.MAP_SHARED, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), f"Cannot map {size:,} bytes of shared memory")
-    memory = (ctypes.c_char * size).from_address(address)
-    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
-    return memory
+def _address(array: Bytes) -> int:
+    return int(array.__array_interface__["data"][0])

@@ -4,6 +4,7 @@ A length or an offset that is out of range raises ValueError.
 """
 
 import builtins
+import mmap
 from typing import final
 
 from shardwire_core.arrays import Bytes, Hashes, Ints
@@ -114,3 +115,9 @@ def is_on_fuse(descriptor: int, /) -> bool:
 
 def tune_malloc(mmap_threshold: int, trim_threshold: int, arenas: int, /) -> None:
     """Calls `mallopt`, where the C library is glibc."""
+
+def map_shared(descriptor: int, size: int, /) -> mmap.mmap:
+    """Maps a file for writing. Unlike `mmap.mmap`, it keeps no descriptor open."""
+
+def use_one_openmp_thread(library: bytes, /) -> None:
+    """Limits the calling thread alone, if that library is loaded and uses OpenMP."""

@@ -101,6 +101,7 @@ PyObject *send_ranges(int socket, Ranges *ranges, const Py_buffer *head, const P
 
 extern PyType_Spec mappings_spec, blank_spec;
 extern PyMethodDef mappings_functions[], permute_functions[], processor_functions[],
-    receive_functions[], records_functions[], status_functions[], system_functions[];
+    receive_functions[], records_functions[], status_functions[], system_functions[],
+    workers_functions[];
 
 #endif

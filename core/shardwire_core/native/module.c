@@ -18,7 +18,7 @@ static struct PyModuleDef definition = {
 __attribute__((visibility("default"))) PyObject *PyInit__loops(void) {
     PyMethodDef *tables[] = {mappings_functions, permute_functions, processor_functions,
                              receive_functions,  records_functions, status_functions,
-                             system_functions};
+                             system_functions,   workers_functions};
     use_avx2 = has_avx2();
     PyObject *module = PyModule_Create(&definition);
     bool failed = !module || add_type(module, &mappings_spec) || add_type(module, &blank_spec);

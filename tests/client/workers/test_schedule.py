@@ -131,11 +131,11 @@ def test_a_batch_that_kills_its_worker_only_when_whole_is_named():
 
 
 def test_the_tasks_of_a_frozen_worker_are_hedged():
-    world = World(batches=2000, hedge=True)
+    world = World(batches=5000, hedge=True)
 
     def freeze():
         if len(world.taken) > 100:
             world.frozen.add(1)
 
-    assert world.run(freeze) == list(range(8000))
+    assert world.run(freeze) == list(range(20_000))
     assert 1 <= world.schedule.hedges <= 2
