@@ -11,23 +11,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 from shardwire.prefetch.hints import Hinter
-from shardwire.prefetch.window import Span, Window
+from shardwire.prefetch.window import Batch, Span, Window
 from shardwire.transport.stats import HAND_OVER, TRANSFORM, this_thread
 from shardwire.views.view import View, checked_for, count_wait, naming_the_record
-from shardwire_core.arrays import Ints
 from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_core.indices import Indices, as_array
+from shardwire_protos.limits import MAX_FETCH_BYTES
 
 # Enough messages in flight to keep both sides busy, and to hide a round trip of tens of ms.
 _FETCH_THREADS = 3
+# A longer link needs more. Each further one takes this much of `max_bytes`.
+_MOST_FETCH_THREADS, _THREAD_BYTES = 12, 20 << 20
 
 
 class Prefetcher:
     def __init__(self, view: View, max_bytes: int) -> None:
-        self._view = view
+        self._view, self._max_bytes = view, max_bytes
         self._window = Window(max_bytes)
         self._waited = view.datasets[0].counters.waits
         self._cancelled = threading.Event()
@@ -36,7 +37,7 @@ class Prefetcher:
         self._for_feeder = threading.Condition(self._lock)
         self._for_fetchers = threading.Condition(self._lock)
         self._for_consumer = threading.Condition(self._lock)
-        self._spare_threads = _FETCH_THREADS
+        self._spare_threads = max(_FETCH_THREADS, min(max_bytes // _THREAD_BYTES, _MOST_FETCH_THREADS))
         self._idle_fetchers = self._waits = 0
         self._nudged = self._starved = False
         self._hinter: Hinter | None = None
@@ -48,14 +49,21 @@ class Prefetcher:
         with self._lock:  # `cancel` swaps the window, and its outcome must stay
             if not self._cancelled.is_set():
                 if hinter:
+                    self._window = Window(self._max_bytes, hinter.most_span_bytes)
+                    if hinter.most_span_bytes < MAX_FETCH_BYTES:  # more would crowd the cache
+                        self._spare_threads = _FETCH_THREADS
                     self._hinter, (plan, ahead) = hinter, _twice(plan)
                     _start(partial(hinter.run, ahead), "shardwire-hints")
                 _start(partial(self._feed, self._window, plan), "shardwire-plan")
 
-    def take(self, wait: bool = True) -> tuple[Ints, list[Any]] | None:
+    def take(self, wait: bool = True) -> Batch | None:
         """Returns the next batch's indices and records. Raises StopIteration at the end."""
         started = time.perf_counter()
         with self._lock:
+            # The usual case makes few calls, since after a trainer's step each runs cold.
+            if (ready := self._window.ready) and not ready[0][1]:
+                (this_thread.waits or self._waited)[HAND_OVER] += time.perf_counter() - started
+                return ready.popleft()[0]
             if (batch := self._poll()) or not wait:
                 cause = TRANSFORM if self._window.makes_records else HAND_OVER
                 (this_thread.waits or self._waited)[cause] += time.perf_counter() - started
@@ -104,7 +112,7 @@ class Prefetcher:
             with contextlib.suppress(RuntimeError):  # the interpreter is exiting
                 _thread.start_new_thread(self.cancel, ())  # Thread.start would wait
 
-    def _poll(self) -> tuple[Ints, list[Any]] | None:
+    def _poll(self) -> Batch | None:
         window = self._window
         used = window.used_bytes
         batch = window.take()
@@ -181,6 +189,8 @@ class Prefetcher:
             with self._lock:
                 window.expect(direct)
                 window.deliver(span, values, records.size)
+                if ready_made:
+                    window.cut_ahead()
                 self._wake_consumer()
 
     def _wake_consumer(self) -> None:

@@ -7,7 +7,7 @@ message, so small batches are merged and large ones are cut by the same rule.
 import heapq
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -23,9 +23,15 @@ RECORD_OVERHEAD_BYTES = 64
 MOST_SPAN_RECORDS = 32_768
 _SMALLEST_BUDGET_BYTES = 2 << 20
 _MOST_WAITING_BATCHES = 1 << 16
+# A smaller batch is cut out in less time than it takes to hand it over.
+_LEAST_CUT_AHEAD_RECORDS = 32
 
 # One record may be to blame for these, so the batches before it are still delivered.
 RECORD_ERRORS = (IndexError, ConfigError, CorruptDataError, DatasetChangedError)
+
+
+# A batch's indices and records.
+Batch: TypeAlias = tuple[Ints, list[Any]]
 
 
 class _Sizing(NamedTuple):
@@ -52,13 +58,13 @@ class Span:
 class Window:
     """Batches enter by `feed` and leave by `take`. Spans leave by `claim`, return by `deliver`."""
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, max_bytes: int, most_span_bytes: int = MAX_FETCH_BYTES) -> None:
+        self._max_bytes, self._most_span_bytes = max_bytes, most_span_bytes
         self.expect(direct=False)
         self._record_bytes: float | None = None  # a running mean
         self._first_batch = 0  # its length
 
-        self._batches: deque[Ints] = deque()  # fed, and not yet taken
+        self._batches: deque[Ints] = deque()  # fed, and not yet cut out
         self._unclaimed: deque[Ints] = deque()
         self._fed = self._claimed = 0
         self._complete = False
@@ -71,18 +77,21 @@ class Window:
         self._current: Values = []  # the span being handed out, which ends at `_reached`
         self._current_bytes = self._offset = self._reached = 0
         self._partial: list[Any] = []  # the start of a batch that lies in several spans
+        # Batches that are cut out, each with the bytes of the spans that end before or within it.
+        self.ready: deque[tuple[Batch, int]] = deque()
+        self._spent_bytes = 0  # of the spans that have ended since
         self._due = 0  # where the batch ends that the consumer waits for
         self._plan_error: BaseException | None = None
 
     def expect(self, direct: bool) -> None:
         """Says whether replies have lately taken the direct lane, which makes no copy of them."""
         self._copies, share, most_bytes, self._slack = _BY_LANE if direct else _BY_GRPC
-        self._span_bytes = max(1, min(most_bytes, int(self._max_bytes * share)))
+        self._span_bytes = max(1, min(most_bytes, self._most_span_bytes, int(self._max_bytes * share)))
 
     @property
     def wanted(self) -> int:
         """How many more records of the plan should be fed: up to two spans ahead of the fetches."""
-        if len(self._batches) >= _MOST_WAITING_BATCHES:
+        if len(self._batches) + len(self.ready) >= _MOST_WAITING_BATCHES:
             return 0
         return max(0, 2 * self._span_records(self._span_bytes) - (self._fed - self._claimed))
 
@@ -144,28 +153,54 @@ class Window:
         elif not self._failure or span.start < self._failure[0]:
             self._failure = span.start, error
 
-    def take(self) -> tuple[Ints, list[Any]] | None:
+    def cut_ahead(self) -> None:
+        """Cuts out the batches whose records have arrived in lists, so that `take` touches none.
+
+        After a trainer's step they have left the CPU's cache, and each would cost it a miss.
+        """
+        while (
+            self._batches
+            and len(self._batches[0]) >= _LEAST_CUT_AHEAD_RECORDS
+            and (batch := self._cut(lists_only=True))
+        ):
+            self.ready.append((batch, self._spent_bytes))
+            self._spent_bytes = 0
+
+    def take(self) -> Batch | None:
         """Returns the next batch's indices and records, or None if they are not all here yet.
 
         Raises StopIteration at the end, and a fetch's error in the place of its batch.
         """
+        if self.ready:
+            ready, spent_bytes = self.ready.popleft()
+            self.used_bytes -= spent_bytes
+            return ready
         if not self._batches:
             if self._complete:
                 raise self._plan_error or StopIteration
             return None
+        batch = self._cut()
+        self.used_bytes -= self._spent_bytes
+        self._spent_bytes = 0
+        if batch is None:
+            if self._failure and self._failure[0] == self._reached:
+                raise self._failure[1]
+            self._due = self._reached + len(self._batches[0]) - len(self._partial)
+        return batch
+
+    def _cut(self, lists_only: bool = False) -> Batch | None:
         end = self._offset + len(self._batches[0]) - len(self._partial)
+        if lists_only and self.makes_records:
+            return None
         while end > len(self._current):
             self._partial += self._current[self._offset :]
             end -= len(self._current)
-            self.used_bytes -= self._current_bytes
+            self._spent_bytes += self._current_bytes
             self._current, self._current_bytes = self._arrived.pop(self._reached, ([], 0))
             self._offset = 0
-            if not self._current:
-                if self._failure and self._failure[0] == self._reached:
-                    raise self._failure[1]
-                self._due = self._reached + end
-                return None
             self._reached += len(self._current)
+            if not self._current or (lists_only and self.makes_records):
+                return None
         records = self._current[self._offset : end]
         if isinstance(self._current, list):  # so that the batch is freed when its consumer drops it
             self._current[self._offset : end] = [None] * len(records)

@@ -67,7 +67,8 @@ class Source:
 
     A source may be shared among threads, pickled, and used after a fork. A pickled one holds its
     endpoints or paths and any token passed as an argument, and connects on first use. All the
-    sources of a process share 40 threads, and each stream has up to five of its own.
+    sources of a process share 40 threads, and each stream has up to five of its own, or 14 with a
+    larger `max_bytes`.
     """
 
     def __init__(self, view: View) -> None:

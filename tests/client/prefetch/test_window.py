@@ -32,6 +32,8 @@ def play(window, plan, sizes, seed, damaged=None, consume=True):
                 window.deliver(span, served.tolist(), int(sizes[served].sum()))
         elif step == "take" and consume:
             try:
+                if rng.random() < 0.5:
+                    window.cut_ahead()
                 taken = window.take()
             except StopIteration:
                 return
