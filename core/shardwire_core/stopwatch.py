@@ -23,6 +23,7 @@ class Timing(NamedTuple):
 
     server: float = 0.0
     store: float = 0.0
+    stalled: float = 0.0  # the share of recent time in which the server could not run at all
 
 
 class _Thread(threading.local):

@@ -23,9 +23,9 @@ from shardwire_protos.limits import MAX_FETCH_BYTES, MAX_RECORD_BYTES, MAX_REQUE
 from shardwire_protos.v1 import shardwire_pb2 as pb
 
 _COUNT_TAG, _SIZES_TAG, _DATA_TAG, _ANNEX_TAG = 0x08, 0x12, 0x1A, 0x22
-_SERVER_TAG, _STORE_TAG = 0x2D, 0x35
+_SERVER_TAG, _STORE_TAG, _STALLED_TAG = 0x2D, 0x35, 0x3D
 # The times have a fixed width, so that a reply's size is known before its records are read.
-_TIMING = struct.Struct("<BIBI")
+_TIMING = struct.Struct("<BIBIBI")
 _MOST_MICROSECONDS = (1 << 32) - 1
 _UNTIMED = Timing()
 # What follows a reply's annex: its times and its checksum.
@@ -231,8 +231,8 @@ def pack_reply(selection: Selection, seed: int, timing: Callable[[], Timing] = T
 
 
 def pack_timing(timing: Timing) -> bytes:
-    server, store = (min(int(seconds * 1e6), _MOST_MICROSECONDS) for seconds in timing)
-    return _TIMING.pack(_SERVER_TAG, server, _STORE_TAG, store)
+    server, store, stalled = (min(int(each * 1e6), _MOST_MICROSECONDS) for each in timing)
+    return _TIMING.pack(_SERVER_TAG, server, _STORE_TAG, store, _STALLED_TAG, stalled)
 
 
 def read_selection(selection: Selection) -> Packed:
@@ -267,7 +267,7 @@ def unpack_tail(tail: bytes) -> tuple[bytes, Timing]:
     """Reads the annex and the times from all that follows a reply's records."""
     size, start = _read_field(tail, 0, _ANNEX_TAG)
     at, times = start + size, []
-    for tag in (_SERVER_TAG, _STORE_TAG):
+    for tag in (_SERVER_TAG, _STORE_TAG, _STALLED_TAG):
         present = at < len(tail) and tail[at] == tag  # protobuf leaves out a 0
         times.append(int.from_bytes(tail[at + 1 : at + 5], "little") / 1e6 if present else 0.0)
         at += 5 * present

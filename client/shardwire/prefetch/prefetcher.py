@@ -37,7 +37,9 @@ class Prefetcher:
         self._for_feeder = threading.Condition(self._lock)
         self._for_fetchers = threading.Condition(self._lock)
         self._for_consumer = threading.Condition(self._lock)
-        self._spare_threads = max(_FETCH_THREADS, min(max_bytes // _THREAD_BYTES, _MOST_FETCH_THREADS))
+        self._spare_threads = max(
+            _FETCH_THREADS, min(max_bytes // _THREAD_BYTES, _MOST_FETCH_THREADS)
+        )
         self._idle_fetchers = self._waits = 0
         self._nudged = self._starved = False
         self._hinter: Hinter | None = None

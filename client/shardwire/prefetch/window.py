@@ -86,7 +86,9 @@ class Window:
     def expect(self, direct: bool) -> None:
         """Says whether replies have lately taken the direct lane, which makes no copy of them."""
         self._copies, share, most_bytes, self._slack = _BY_LANE if direct else _BY_GRPC
-        self._span_bytes = max(1, min(most_bytes, self._most_span_bytes, int(self._max_bytes * share)))
+        self._span_bytes = max(
+            1, min(most_bytes, self._most_span_bytes, int(self._max_bytes * share))
+        )
 
     @property
     def wanted(self) -> int:

@@ -51,11 +51,13 @@ class Fetch:
         self, packed: Packed, endpoint: str | None = None, seconds: float | None = None
     ) -> Records:
         """Decodes a reply, and notes what its time went to. Its own call has taken `seconds`."""
-        arrived, count, (server, store) = time.perf_counter(), packed.count, packed.timing
+        arrived, count, (server, store, stalled) = time.perf_counter(), packed.count, packed.timing
         whole = max(0.0, arrived - self.moments[-1])
         seconds = whole if seconds is None else seconds
-        network = max(0.0, seconds - server - store) if endpoint else 0.0
-        server += max(0.0, whole - seconds)  # calls that failed, or that a hedge overtook
+        unseen = max(0.0, seconds - server - store) if endpoint else 0.0
+        network = unseen * max(0.0, 1 - stalled)
+        # What came before this call were calls that failed, or that a hedge overtook.
+        server += unseen - network + max(0.0, whole - seconds)
         self.counters.add(endpoint, fetches=1, records=count, bytes=packed.size)
         units = self.units
         if units and units.bytes_each:

@@ -142,13 +142,14 @@ class FetchRequest(_message.Message):
     def __init__(self, dataset: _Optional[str] = ..., shards: _Optional[bytes] = ..., indices: _Optional[bytes] = ..., fingerprints: _Optional[bytes] = ..., max_bytes: _Optional[int] = ..., unit: _Optional[str] = ..., counts: _Optional[bytes] = ..., contents: _Optional[bytes] = ...) -> None: ...
 
 class FetchResponse(_message.Message):
-    __slots__ = ("count", "sizes", "data", "annex", "server_microseconds", "store_microseconds", "checksum")
+    __slots__ = ("count", "sizes", "data", "annex", "server_microseconds", "store_microseconds", "stalled_millionths", "checksum")
     COUNT_FIELD_NUMBER: _ClassVar[int]
     SIZES_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     ANNEX_FIELD_NUMBER: _ClassVar[int]
     SERVER_MICROSECONDS_FIELD_NUMBER: _ClassVar[int]
     STORE_MICROSECONDS_FIELD_NUMBER: _ClassVar[int]
+    STALLED_MILLIONTHS_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     count: int
     sizes: bytes
@@ -156,8 +157,9 @@ class FetchResponse(_message.Message):
     annex: bytes
     server_microseconds: int
     store_microseconds: int
+    stalled_millionths: int
     checksum: int
-    def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., annex: _Optional[bytes] = ..., server_microseconds: _Optional[int] = ..., store_microseconds: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
+    def __init__(self, count: _Optional[int] = ..., sizes: _Optional[bytes] = ..., data: _Optional[bytes] = ..., annex: _Optional[bytes] = ..., server_microseconds: _Optional[int] = ..., store_microseconds: _Optional[int] = ..., stalled_millionths: _Optional[int] = ..., checksum: _Optional[int] = ...) -> None: ...
 
 class HintResponse(_message.Message):
     __slots__ = ("checksum",)

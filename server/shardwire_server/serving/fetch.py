@@ -16,6 +16,7 @@ from shardwire_protos.fetch import (
     unpack_request,
 )
 from shardwire_server.catalog.datasets import Catalog
+from shardwire_server.serving.stalls import stalled_share
 
 # The extension sends through a buffer of this size, so a smaller reply gains nothing by it.
 SEND_BUFFER_BYTES = 256 << 10
@@ -69,4 +70,4 @@ class Fetch:
         timing = self._stopwatch.stop()
         counters.add(("fetch_seconds", "server"), timing.server)
         counters.add(("fetch_seconds", "store"), timing.store)
-        return timing
+        return Timing(timing.server, timing.store, stalled_share())

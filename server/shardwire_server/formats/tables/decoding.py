@@ -99,7 +99,7 @@ class Decoder:
             self._faults[group] = str(error)
             raise
         timing = stopwatch.stop()
-        self._store_share = timing.store / (sum(timing) or 1)
+        self._store_share = timing.store / (timing.server + timing.store or 1)
         # Decoding takes several times a page's size, which Arrow's allocator would keep for long.
         pa.default_memory_pool().release_unused()
         return found
