@@ -47,7 +47,7 @@ def against_local_file(dataset: Dataset, settings: harness.Settings) -> Iterator
         harness.describe(ours),
         ratio=ratios(harness.rates(ours), fastest),
         unit=f"{TIMES} the faster Grain",
-        at_least=5,
+        at_least=7,
     )
 
 

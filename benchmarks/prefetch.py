@@ -53,7 +53,7 @@ def distant_trainer(settings: harness.Settings) -> Iterator[Row]:
         results = harness.alternate(loops, settings.rounds)
     for name, rounds in results.items():
         yield trainer.waiting(
-            f"{workload}: `{name}`", rounds, under=2 if name == "stream" else None
+            f"{workload}: `{name}`", rounds, under=1 if name == "stream" else None
         )
     first_batches = [1000 * each.first_batch for each in results["stream"]]
     yield Row("that stream's first batch, not counted above", spread(first_batches, " ms"))

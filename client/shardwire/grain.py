@@ -14,7 +14,7 @@ from typing import Any
 
 from shardwire.order.plan import Plan, check_plan_length
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream
-from shardwire.sources.grain_stats import record_read, record_stage
+from shardwire.sources.grain_stats import record_bytes, record_stage
 from shardwire.sources.source import Source, check_source
 from shardwire_core.errors import ConfigError
 from shardwire_core.extras import require
@@ -108,9 +108,7 @@ class _BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
         self._delivered = self._due + 1
         self._due += self._workers
         self._follows_own_batch = True
-        seconds = time.perf_counter() - started
-        record_read(batch, seconds)
-        record_stage(self, batch, seconds)
+        record_stage(self, batch, time.perf_counter() - started)
         return batch
 
     def get_state(self) -> dict[str, Any]:
@@ -177,7 +175,7 @@ class _BatchIterator(grain.DatasetIterator):  # type: ignore[misc]
             raise self._refusal
         if self._stream is None:
             own = self._rest[self._due :: self._workers]
-            self._stream = self._source.stream(own, self._max_bytes)
+            self._stream = self._source._stream(own, self._max_bytes, record_bytes)
         return self._stream
 
     def _stop(self) -> None:

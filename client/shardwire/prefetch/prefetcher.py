@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import TypeAlias
 
 from shardwire.prefetch.hints import Hinter
 from shardwire.prefetch.window import Batch, Span, Window
@@ -25,11 +26,17 @@ _FETCH_THREADS = 3
 # A longer link needs more. Each further one takes this much of `max_bytes`.
 _MOST_FETCH_THREADS, _THREAD_BYTES = 12, 20 << 20
 
+OnRead: TypeAlias = Callable[[int, float], None]
+
 
 class Prefetcher:
-    def __init__(self, view: View, max_bytes: int) -> None:
+    """`on_read` is told the bytes and the seconds of each fetch, on the thread that made it."""
+
+    def __init__(self, view: View, max_bytes: int, on_read: OnRead | None = None) -> None:
+        self._on_read = on_read
         self._view, self._max_bytes = view, max_bytes
         self._window = Window(max_bytes)
+        self.ready = self._window.ready
         self._waited = view.datasets[0].counters.waits
         self._cancelled = threading.Event()
         # Reentrant, since the garbage collector may cancel a stream from one of its own threads.
@@ -52,6 +59,7 @@ class Prefetcher:
             if not self._cancelled.is_set():
                 if hinter:
                     self._window = Window(self._max_bytes, hinter.most_span_bytes)
+                    self.ready = self._window.ready
                     if hinter.most_span_bytes < MAX_FETCH_BYTES:  # more would crowd the cache
                         self._spare_threads = _FETCH_THREADS
                     self._hinter, (plan, ahead) = hinter, _twice(plan)
@@ -60,12 +68,21 @@ class Prefetcher:
 
     def take(self, wait: bool = True) -> Batch | None:
         """Returns the next batch's indices and records. Raises StopIteration at the end."""
+        # After a trainer's step every call runs cold, so the usual case has no lock and no clock.
+        try:
+            ready, spent_bytes = self.ready.popleft()
+        except IndexError:
+            return self._take_slowly(wait)
+        if spent_bytes:
+            with self._lock:
+                self._window.used_bytes -= spent_bytes
+                self._nudge_fetcher()
+                self._for_feeder.notify()
+        return ready
+
+    def _take_slowly(self, wait: bool) -> Batch | None:
         started = time.perf_counter()
         with self._lock:
-            # The usual case makes few calls, since after a trainer's step each runs cold.
-            if (ready := self._window.ready) and not ready[0][1]:
-                (this_thread.waits or self._waited)[HAND_OVER] += time.perf_counter() - started
-                return ready.popleft()[0]
             if (batch := self._poll()) or not wait:
                 cause = TRANSFORM if self._window.makes_records else HAND_OVER
                 (this_thread.waits or self._waited)[cause] += time.perf_counter() - started
@@ -96,6 +113,7 @@ class Prefetcher:
             if self._hinter:
                 self._hinter.end()
             self._window = Window(0)
+            self.ready = self._window.ready
             closed = ShardwireError(
                 f"This stream of {self._view.name!r} is closed.", reason="closed"
             )
@@ -172,12 +190,14 @@ class Prefetcher:
             return None
 
     def _read(self, window: Window, span: Span) -> None:
-        view, waits = self._view, self._waits
+        view, waits, started = self._view, self._waits, time.perf_counter()
         try:
             records = naming_the_record(
                 lambda indices: view.read(indices, span.max_bytes, self._cancelled),
                 checked_for(view, span.indices),
             )
+            if self._on_read:
+                self._on_read(records.size, time.perf_counter() - started)
             # A consumer that has had to wait has time to cut out its own batches, which then reuse
             # memory that is still in the CPU's cache. A busy one gets them ready-made.
             ready_made = self._waits == waits and not self._starved

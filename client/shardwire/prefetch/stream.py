@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from shardwire.prefetch.hints import hinter_for
-from shardwire.prefetch.prefetcher import Prefetcher
+from shardwire.prefetch.prefetcher import OnRead, Prefetcher
 from shardwire.prefetch.waits import Adviser
 from shardwire.transport.stats import this_thread
 from shardwire.views.view import View, checked_for, finished
@@ -19,6 +19,10 @@ from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.indices import Indices
 
 DEFAULT_MAX_BYTES = 64 << 20
+
+# Grows in a forked child. Looking at it takes far less time than asking for the process's id.
+_forks: list[None] = []
+os.register_at_fork(after_in_child=lambda: _forks.append(None))
 
 
 class Stream:
@@ -29,10 +33,18 @@ class Stream:
     `next` closes it. Threads may share a stream, but it stays in the process that started it.
     """
 
-    def __init__(self, view: View, max_bytes: float, adviser: Adviser | None = None) -> None:
+    def __init__(
+        self,
+        view: View,
+        max_bytes: float,
+        adviser: Adviser | None = None,
+        on_read: OnRead | None = None,
+    ) -> None:
         self._process: int = os.getpid()
+        self._forks = len(_forks)
         self._view, self._adviser, self._returned = view, adviser, 0.0
-        self._prefetcher: Prefetcher = Prefetcher(view, checked_max_bytes(max_bytes))
+        self._plain, self._steps = not view.transforms, 1  # since the adviser last heard
+        self._prefetcher: Prefetcher = Prefetcher(view, checked_max_bytes(max_bytes), on_read)
         self._abandon: weakref.finalize[Any, Any] = weakref.finalize(
             self, _call_if_safe, self._prefetcher.abandon, self._process
         )
@@ -49,6 +61,13 @@ class Stream:
         return self
 
     def __next__(self) -> list[Any]:
+        if self._prefetcher.ready and self._plain and self._forks == len(_forks):
+            try:
+                self._steps += 1
+                return self._prefetcher.take()[1]  # type: ignore[index]  # it waits, so never None
+            except BaseException as outcome:
+                self._end(outcome)
+                raise
         batch = self._take(wait=True)
         assert batch is not None
         return batch
@@ -81,14 +100,20 @@ class Stream:
             if self._adviser and not this_thread.waits:
                 before, self._returned = self._returned, time.perf_counter()
                 if before:
-                    self._adviser.note(max(0.0, started - before), self._returned - started)
+                    self._adviser.note(
+                        max(0.0, started - before), self._returned - started, self._steps
+                    )
+                self._steps = 1
             return records
-        except Exception as outcome:
-            prefetcher.cancel(outcome)
+        except BaseException as outcome:
+            self._end(outcome)
             raise
-        except BaseException:  # Ctrl-C can strike while a batch is in hand, so there is no going on
-            prefetcher.abandon()
-            raise
+
+    def _end(self, outcome: BaseException) -> None:
+        if isinstance(outcome, Exception):
+            self._prefetcher.cancel(outcome)
+        else:  # Ctrl-C can strike while a batch is in hand, so there is no going on
+            self._prefetcher.abandon()
 
 
 def checked_max_bytes(max_bytes: float) -> int:

@@ -91,11 +91,11 @@ class Adviser:
         self._long_steps = 0  # less the short ones
         self._before = self._waits()  # those periods
 
-    def note(self, worked: float, waited: float) -> None:
-        """Takes the seconds of a step, and of the wait for the batch after it."""
+    def note(self, worked: float, waited: float, steps: int = 1) -> None:
+        """Takes the seconds of some steps, and of the wait for the batch after them."""
         self._worked += worked
         self._waited += waited
-        self._long_steps += 1 if worked >= _SHORTEST_STEP_SECONDS else -1
+        self._long_steps += steps if worked >= steps * _SHORTEST_STEP_SECONDS else -steps
         if self._worked + self._waited >= _PERIOD_SECONDS:
             self._end_period()
 

@@ -79,6 +79,7 @@ class Window:
         self._partial: list[Any] = []  # the start of a batch that lies in several spans
         # Batches that are cut out, each with the bytes of the spans that end before or within it.
         self.ready: deque[tuple[Batch, int]] = deque()
+        self._kept: deque[Ints] = deque()  # their indices, so that `cut_ahead` frees them
         self._spent_bytes = 0  # of the spans that have ended since
         self._due = 0  # where the batch ends that the consumer waits for
         self._plan_error: BaseException | None = None
@@ -160,11 +161,14 @@ class Window:
 
         After a trainer's step they have left the CPU's cache, and each would cost it a miss.
         """
+        for _ in range(len(self._kept) - len(self.ready)):
+            self._kept.popleft()
         while (
             self._batches
             and len(self._batches[0]) >= _LEAST_CUT_AHEAD_RECORDS
             and (batch := self._cut(lists_only=True))
         ):
+            self._kept.append(batch[0])
             self.ready.append((batch, self._spent_bytes))
             self._spent_bytes = 0
 
@@ -173,10 +177,12 @@ class Window:
 
         Raises StopIteration at the end, and a fetch's error in the place of its batch.
         """
-        if self.ready:
+        try:  # other threads may take from `ready` meanwhile
             ready, spent_bytes = self.ready.popleft()
             self.used_bytes -= spent_bytes
             return ready
+        except IndexError:
+            pass
         if not self._batches:
             if self._complete:
                 raise self._plan_error or StopIteration

@@ -9,17 +9,22 @@ import sys
 from typing import Any
 
 SOURCE_LABEL = "shardwire"
+_MONITORING = "grain._src.core.monitoring"
 
 
 def record_read(records: list[Any], seconds: float) -> None:
     """Adds one read to Grain's metrics of bytes read and read time."""
-    monitoring = sys.modules.get("grain._src.core.monitoring")
-    if monitoring is None or not records:
-        return
+    if records and _MONITORING in sys.modules:
+        with contextlib.suppress(Exception):
+            record_bytes(_size(records), seconds)
+
+
+def record_bytes(size: int, seconds: float) -> None:
+    """Does the same for a read whose size is known."""
     with contextlib.suppress(Exception):
-        monitoring.record_bytes_read_and_latency(
+        sys.modules[_MONITORING].record_bytes_read_and_latency(
             SOURCE_LABEL,
-            num_bytes=_size(records),
+            num_bytes=size,
             latency_ns=int(seconds * 1e9),
             num_reads=1,  # Grain loops over this in Python, which would cost more than the read
         )
@@ -27,11 +32,11 @@ def record_read(records: list[Any], seconds: float) -> None:
 
 def record_stage(iterator: Any, batch: list[Any], seconds: float) -> None:
     """Adds a batch to the row of a `grain.DatasetIterator` in the execution summary."""
-    with (
-        contextlib.suppress(Exception),
-        iterator._stats.record_self_time(offset_ns=int(seconds * 1e9)),
-    ):
-        iterator._stats.record_output_spec(batch)
+    try:  # the trainer waits for this, and `suppress` would be three more calls
+        with (stats := iterator._stats).record_self_time(offset_ns=int(seconds * 1e9)):
+            stats.record_output_spec(batch)
+    except Exception:
+        pass
 
 
 def _size(records: list[Any]) -> int:

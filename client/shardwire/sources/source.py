@@ -15,6 +15,7 @@ from shardwire.order.blocks import Blocks
 from shardwire.order.order import Layout
 from shardwire.order.plan import Plan
 from shardwire.prefetch.coalesce import Coalescer
+from shardwire.prefetch.prefetcher import OnRead
 from shardwire.prefetch.stream import DEFAULT_MAX_BYTES, Stream, checked_max_bytes
 from shardwire.prefetch.waits import Adviser, feeds_another
 from shardwire.prefetch.window import MOST_SPAN_RECORDS
@@ -220,8 +221,13 @@ class Source:
             from shardwire.workers.pipeline import stream_on
 
             return self._kept(stream_on(pool, self._view, plan, checked_max_bytes(max_bytes)))
+        return self._stream(plan, max_bytes)
+
+    def _stream(
+        self, plan: Iterable[Indices], max_bytes: int, on_read: OnRead | None = None
+    ) -> Stream:
         adviser = None if feeds_another() else self._adviser.get(lambda: Adviser(self._view))
-        return self._kept(Stream(self._view, max_bytes, adviser))._start(plan)
+        return self._kept(Stream(self._view, max_bytes, adviser, on_read))._start(plan)
 
     def _scan(self, plan: Iterable[Indices]) -> Stream:
         """Streams for a consumer that is no trainer, and so gets no advice when it waits."""

@@ -29,8 +29,9 @@ def test_reads_of_a_source_are_counted(source, records, counted):
     assert counted == [len(records[3]), len(records[4] + records[5])]
 
 
-def test_batches_of_the_dataset_are_counted_once(source, records, counted):
-    assert len(list(shardwire.grain.dataset(source, shardwire.Plan(source, 1000)))) == len(counted)
+def test_bytes_of_the_dataset_are_counted_once(source, records, counted):
+    batches = shardwire.grain.dataset(source, shardwire.Plan(source, 1000))
+    assert sum(map(len, batches)) == len(records)
     assert sum(counted) == sum(map(len, records))
 
 
