@@ -83,6 +83,13 @@ def test_only_the_first_cold_reads_after_a_calm_are_hurried():
     assert hurry.allows(batch * 8, 2000 * BLOCK_BYTES, now=70)
 
 
+def test_a_stream_that_keeps_waiting_for_a_few_pieces_is_not_hurried_again():
+    hurry, batch = Hurry(), [4096] * 256
+    assert hurry.allows(batch, 200 * BLOCK_BYTES, now=0)
+    assert not any(hurry.may_allow(BLOCK_BYTES, now) for now in range(60))
+    assert not hurry.allows(batch, 200 * BLOCK_BYTES, now=60)
+
+
 def test_a_repeated_range_does_not_make_its_block_dense():
     assert not cut([(0, 0, BLOCK_BYTES // 2)] * 4)[0].dense
     assert cut([(0, 0, BLOCK_BYTES // 2), (0, BLOCK_BYTES // 2, BLOCK_BYTES // 4)])[0].dense

@@ -178,7 +178,7 @@ class RemoteFiles:
         if any_of(~held) and any_of(~cached.mapped(parts.only(~held))):  # or it has just arrived
             return False
         queued = sum(piece.size for piece in pieces if not downloads.has_started(piece))
-        if _is_cold(len(held), count) and running.hurry.may_allow(queued, time.monotonic()):
+        if running.hurry.may_allow(queued, time.monotonic()) and _is_cold(len(held), count):
             return False
         run(downloads.wait(pieces))
         return True

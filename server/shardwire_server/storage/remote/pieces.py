@@ -211,13 +211,11 @@ class Hurry:
         self._left, self._last = 0, -math.inf
 
     def may_allow(self, piece_bytes: int, now: float) -> bool:
-        """Tells whether a read that found little in the cache need ask `allows`."""
-        if piece_bytes < _SLOW_BYTES:
-            return False
+        """Notes a read that waits for pieces, and tells whether it need ask `allows`."""
         if now > self._last + _CALM_SECONDS:
             self._left = _HURRIED_REQUESTS
         self._last = now
-        return self._left > 0
+        return self._left > 0 and piece_bytes >= _SLOW_BYTES
 
     def allows(self, sizes: list[int], piece_bytes: int, now: float) -> bool:
         """Decides for a read that found little in the cache, and lacks ranges of these sizes."""
