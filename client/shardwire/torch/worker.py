@@ -1,5 +1,6 @@
 """The life of a worker process. To the user's code it looks like one of torch's."""
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -66,6 +67,7 @@ class Done(NamedTuple):
 def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the trainer decides what Ctrl-C ends
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    gc.freeze()  # or a collection would visit, and so copy, all that the trainer had in memory
     _keep_freed_memory()
     reader, parent = Reader(setup.reading), os.getppid()
     waiting: queue.SimpleQueue[Order | None] = queue.SimpleQueue()

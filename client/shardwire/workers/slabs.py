@@ -28,6 +28,7 @@ LEAST_SHARED_BYTES = 64 << 10  # less is sooner copied through the pipe
 _MOST_SLABS = 512
 _IDLE_BATCHES = 200  # a slab that none of so many has needed is let go
 _ALIGNMENT = 64
+_HAS_MEMFD = hasattr(os, "memfd_create")  # not if Python was built against an old C library
 
 _forks = 0
 
@@ -126,6 +127,8 @@ class Lender:
             try:
                 stack.callback(os.close, descriptor := _nameless_memory())
                 os.ftruncate(descriptor, size)
+                if sys.platform == "linux" and not _HAS_MEMFD:
+                    os.posix_fallocate(descriptor, 0, size)  # or a full /dev/shm means SIGBUS
                 slab = _Slab(next(self._numbers), _loops.map_shared(descriptor, size))
             except OSError:  # such as under a limit on the size of files
                 return None
@@ -182,15 +185,14 @@ def _lease(memory: mmap.mmap, at_end: Callable[..., None], *arguments: Any) -> B
 
 
 def _nameless_memory() -> int:
-    if sys.platform == "linux":
+    if sys.platform == "linux" and _HAS_MEMFD:
         return os.memfd_create("shardwire-batch")
-    else:
-        import _posixshmem  # shared_memory would start a process to watch over the name
+    import _posixshmem  # shared_memory would start a process to watch over the name
 
-        name = f"/shardwire-{secrets.token_hex(8)}"
-        descriptor = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-        _posixshmem.shm_unlink(name)
-        return descriptor
+    name = f"/shardwire-{secrets.token_hex(8)}"
+    descriptor = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    _posixshmem.shm_unlink(name)
+    return descriptor
 
 
 def _address(array: Bytes) -> int:

@@ -156,6 +156,12 @@ def test_batches_come_through_the_pipe_where_shared_memory_is_refused(numbers):
     assert flat(batch[:, -1] for batch in loader) == list(range(100))
 
 
+def test_memory_is_shared_also_without_memfd(numbers, monkeypatch):
+    monkeypatch.setattr("shardwire.workers.slabs._HAS_MEMFD", False)
+    loader = in_order(numbers.map(large), 10, num_workers=1)
+    assert flat(batch[:, -1] for batch in loader) == list(range(100))
+
+
 @both
 def test_finished_batches_wait_within_max_bytes(remote, mode):
     made = multiprocessing.Value("i")
