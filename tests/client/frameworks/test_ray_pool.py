@@ -11,6 +11,7 @@ import textwrap
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -116,6 +117,22 @@ def test_actors_that_have_no_room_are_an_error_that_leaves_nothing():
     with pytest.raises(shardwire.UnavailableError, match=r"Each needs .*'GPU': 1.*add nodes"):
         shardwire.ray.pool(2, resources={"GPU": 1}, placement_timeout=0.2)
     eventually(lambda: living_actors() == before)
+
+
+@apart
+def test_actors_that_cannot_start_are_an_error_at_once():
+    from shardwire.ray.worker import ShardwireWorker
+
+    class Broken(ShardwireWorker):
+        def __init__(self):
+            raise ModuleNotFoundError("No module named 'shardwire'")
+
+    cluster()
+    with (
+        mock.patch("shardwire.ray.pooling.ShardwireWorker", Broken),
+        pytest.raises(shardwire.UnavailableError, match=r"on every node\? .*No module named"),
+    ):
+        shardwire.ray.pool(1)
 
 
 @apart
