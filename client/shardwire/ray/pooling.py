@@ -9,11 +9,10 @@ from functools import partial
 from typing import Any
 
 import ray
-from ray import cloudpickle
 
 from shardwire.ray.dispatcher import Client, Dispatcher
 from shardwire.ray.job import Job
-from shardwire.ray.worker import ShardwireWorker
+from shardwire.ray.worker import ShardwireWorker, dumps
 from shardwire.transport.cluster.retry import DEFAULT_TIMEOUT_SECONDS, checked_seconds
 from shardwire.workers.tasks import Events, Recipe, Task, Workers
 from shardwire_core.arguments import checked_integer
@@ -56,8 +55,9 @@ def pool(
     if not isinstance(resources, Mapping | None):
         raise ConfigError(f"resources are amounts by name, as in {{'CPU': 2}}, not {resources!r}.")
     wanted = {"CPU": 1, **(resources or {})}
+    remote: Any = ray.remote  # whose annotations lack most options
     try:
-        actor_class: Any = ray.remote(
+        actor_class = remote(
             **{option: wanted[name] for name, option in _OPTION_OF.items() if name in wanted},
             resources={name: wanted[name] for name in wanted.keys() - _OPTION_OF},
             max_concurrency=_CALLS_AT_ONCE,
@@ -115,7 +115,7 @@ class Pool(contextlib.AbstractContextManager["Pool"]):
     def workers_for(self, recipe: Recipe) -> Workers:
         self._check_open()
         try:
-            data = cloudpickle.dumps(recipe)
+            data = dumps(recipe)
         except Exception as error:
             raise ConfigError(
                 f"The source {recipe.view.name!r} and its functions must be pickled to reach the "

@@ -7,6 +7,7 @@ nodes, at about 10 ms of CPU. So a result of middling size is returned as severa
 import pickle
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,10 +25,12 @@ from shardwire_core.errors import AuthError, ConfigError, DatasetChangedError, U
 
 _Packed: TypeAlias = tuple[bytes, list[Bytes]]
 
+dumps: Callable[[Any], bytes] = cloudpickle.dumps  # which also takes lambdas and local classes
+
 _LEAST_APART_BYTES = 64 << 10  # less is sooner copied along with the pickle
 _PART_BYTES = 96 << 10
 _MOST_PARTS = 16  # beyond which the object store is cheaper
-_NEEDS = {
+_NEEDS: dict[Any, str] = {
     (ConfigError, DatasetChangedError): "the same files under the same paths, or a served source",
     UnavailableError: "to reach the source's servers or its store",
     AuthError: "its own token_file and SHARDWIRE_* variables, since neither is sent to it",
@@ -64,7 +67,7 @@ class ShardwireWorker:  # Ray shows this name in its logs and its dashboard
                     f"{self._node} cannot reach. Connect by an address that every node can reach, "
                     "or use shardwire.ray.serve."
                 )
-        maker = Maker(recipe, away=True, keyed=True, pack=_pack, dumps=cloudpickle.dumps)
+        maker = Maker(recipe, away=True, keyed=True, pack=_pack, dumps=dumps)
         self._makers[number] = maker, recipe
         return None
 
@@ -93,7 +96,7 @@ class ShardwireWorker:  # Ray shows this name in its logs and its dashboard
                 if isinstance(error, kinds):
                     error.add_note(f"This was on the Ray node {self._node}. Each needs {need}.")
             # An error that Ray failed to unpickle would take the batches before it along.
-            result.outcomes[-1] = Outcome((cloudpickle.dumps(error), []), Exception())
+            result.outcomes[-1] = Outcome((dumps(error), []), Exception())
         return result
 
 
