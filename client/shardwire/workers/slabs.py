@@ -190,7 +190,7 @@ def _nameless_memory() -> int:
     import _posixshmem  # shared_memory would start a process to watch over the name
 
     name = f"/shardwire-{secrets.token_hex(8)}"
-    descriptor = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
+    descriptor: int = _posixshmem.shm_open(name, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
     _posixshmem.shm_unlink(name)
     return descriptor
 
