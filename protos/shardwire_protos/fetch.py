@@ -222,7 +222,7 @@ def pack_reply(selection: Selection, seed: int, timing: Callable[[], Timing] = T
     (head, annex), size = selection.frame, selection.size
     end = len(head) + size + len(annex) + _TIMING.size
     message = _loops.Blank(end + SEAL_BYTES)  # which saves a copy, and a pass of zeros
-    array = np.frombuffer(message, np.uint8)
+    array = np.frombuffer(memoryview(message), np.uint8)
     array.data[: len(head)] = head
     selection.copy_to(array[len(head) : len(head) + size])
     array.data[len(head) + size : end] = annex + pack_timing(timing())
@@ -238,7 +238,7 @@ def pack_timing(timing: Timing) -> bytes:
 def read_selection(selection: Selection) -> Packed:
     """Reads the selected records for use in this process."""
     buffer = _loops.Blank(selection.size)
-    selection.copy_to(np.frombuffer(buffer, np.uint8))
+    selection.copy_to(np.frombuffer(memoryview(buffer), np.uint8))
     sizes = selection.sizes.astype(np.int64, copy=False)
     return Packed(selection.count, sizes, buffer.bytes, annex=selection.annex)
 
