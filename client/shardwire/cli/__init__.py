@@ -28,6 +28,7 @@ from shardwire.cli import (
 )
 from shardwire.cli.access import with_access
 from shardwire.cli.terminal import warn
+from shardwire_core.arguments import is_set
 from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_protos.methods import QUIET_GRPC
 
@@ -93,7 +94,7 @@ def main() -> NoReturn:
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except Exception as error:
-        if os.environ.get("SHARDWIRE_TRACEBACK"):
+        if is_set("SHARDWIRE_TRACEBACK"):
             raise
         sentence, status = _explain(error)
         warn(sentence)
@@ -114,7 +115,7 @@ def _forget_service_links() -> None:
 def _explain(error: Exception) -> tuple[str, int]:
     if isinstance(error, typer.TyperException):
         return error.format_message(), error.exit_code
-    if isinstance(error, ConfigError | IndexError):
+    if isinstance(error, ConfigError | IndexError | ModuleNotFoundError):
         return str(error), WRONG_CALL
     if isinstance(error, ShardwireError):
         return str(error), FAILURE

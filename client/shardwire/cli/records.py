@@ -27,8 +27,6 @@ def options_for_paths(options: list[str]) -> dict[str, Any]:
     from shardwire_server.config.spec import parse_options
 
     parsed = parse_options(options)
-    if "paths" in parsed:
-        raise ConfigError("Paths are given as arguments, not with --option.")
     if "allow_pickle" in parsed:
         raise ConfigError("allow_pickle is the flag --allow-pickle, not an option.")
     return parsed

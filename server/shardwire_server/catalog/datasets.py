@@ -27,6 +27,8 @@ def open_dataset(name: str, spec: DatasetSpec, host: Host) -> Dataset:
         return Dataset(name, Listing(guarded), host)
     except ShardwireError as error:
         raise error.replace(f"Dataset {name!r}: {error}") from None
+    except ModuleNotFoundError as error:  # an extra; only our own errors reach the server's caller
+        raise ConfigError(f"Dataset {name!r}: {error}") from None
 
 
 class Catalog:

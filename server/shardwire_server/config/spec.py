@@ -88,6 +88,8 @@ def parse_options(options: Sequence[str]) -> dict[str, object]:
         if not equals or not key.strip():
             raise ConfigError(f"An option is written KEY=VALUE, but got {option!r}.")
         parsed[key.strip()] = value.strip()
+    if "paths" in parsed:
+        raise ConfigError("Give paths as arguments, not as an option.")
     return parsed
 
 
@@ -96,8 +98,6 @@ def specs_from_arguments(
 ) -> dict[str, DatasetSpec]:
     """Makes a dataset of each NAME=PATHS, and one of all bare PATHS, as shells expand globs."""
     shared = parse_options(options)
-    if "paths" in shared:
-        raise ConfigError("Give paths as arguments, not as an option.")
     if shared and not arguments:
         raise ConfigError("Options apply to the paths on the command line, but there are none.")
     named, bare = [], []

@@ -1,5 +1,6 @@
 """What holds for every command."""
 
+import os
 import subprocess
 import sys
 from importlib import metadata
@@ -7,6 +8,7 @@ from importlib import metadata
 import pytest
 import typer
 
+import shardwire
 from shardwire.cli import app
 from support.commands import fails, run, succeeds
 
@@ -77,6 +79,7 @@ def test_flags_share_a_variable_only_if_they_mean_the_same():
         (["get", "127.0.0.1:1", "seven"], "'seven'"),
         (["get", "--rwa", "127.0.0.1:1", "0"], "'--raw'"),
         (["demo", "--workers", "0"], "--workers"),
+        (["snapshot", "a.bagz", "-o", "s", "--option", "paths=b.bagz"], "not as an option"),
     ],
 )
 def test_a_wrong_call_gets_one_sentence(arguments, cause):
@@ -91,3 +94,17 @@ def test_an_error_shows_a_name_as_typed_and_on_one_line(tmp_path):
 def test_output_that_cannot_be_written_is_a_failure():
     with open("/dev/full", "wb") as full:
         assert "No space left" in fails(1, "--version", stdout=full)
+
+
+def test_a_traceback_is_shown_only_if_its_variable_is_on():
+    assert "srve" in fails(2, "srve", env={"SHARDWIRE_TRACEBACK": "0"})
+    assert b"Traceback" in run("srve", env={"SHARDWIRE_TRACEBACK": "1"}).stderr
+
+
+def test_a_missing_extra_is_named_by_commands_and_servers(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['pyarrow'] = None")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    (table := tmp_path / "a.parquet").write_bytes(b"PAR1")
+    assert "pip install '.[tables]'" in fails(2, "check", table)
+    with pytest.raises(shardwire.ConfigError, match=r"'a': .* pip install '\.\[tables\]'"):
+        shardwire.serve({"a": table})

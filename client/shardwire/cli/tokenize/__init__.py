@@ -70,13 +70,10 @@ def tokenize(
     """
     if ray and workers:
         raise ConfigError("Give --workers or --ray, not both: Ray uses all its cluster's cores.")
-    try:
-        require("tokenizers", "tokenize")
-        require("huggingface_hub", "tokenize")
-        if ray:
-            require("ray")
-    except ModuleNotFoundError as error:
-        raise ConfigError(str(error)) from None
+    require("tokenizers", "tokenize")
+    require("huggingface_hub", "tokenize")
+    if ray:
+        require("ray")
     from shardwire.cli.records import options_for_paths
     from shardwire.cli.tokenize.job import write_tokens
     from shardwire.cli.tokenize.output import Output
