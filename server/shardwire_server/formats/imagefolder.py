@@ -106,7 +106,7 @@ def _labelled(
 
 
 def _root(listing: Listing, item: str) -> str:
-    return os.path.join(listing.locate(item.strip() if is_address(item.strip()) else item), "")
+    return os.path.join(listing.locate_item(item), "")
 
 
 def _trained_classes(listing: Listing, item: str, suffixes: tuple[str, ...]) -> set[str]:

@@ -25,6 +25,7 @@ import numpy as np
 import xxhash
 
 from shardwire_core.arrays import Ints
+from shardwire_core.cores import usable_cores
 from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_core.progress import Advance
 from shardwire_server.formats.format import Host
@@ -204,7 +205,7 @@ def _build(data: Files, missing: dict[int, _Index], scan: Scan, host: Host) -> N
         return True
 
     with host.progress("Indexing", int(data.sizes[list(missing)].sum())) as advance:
-        threads = _MOST_THREADS if data.remote else min(_MOST_THREADS, max(2, os.cpu_count() or 1))
+        threads = _MOST_THREADS if data.remote else min(_MOST_THREADS, max(2, usable_cores()))
         pool = ThreadPoolExecutor(threads, "shardwire-scan")
         try:
             left = list(missing)

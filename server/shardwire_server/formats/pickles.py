@@ -12,6 +12,7 @@ from shardwire_core.errors import CorruptDataError
 from shardwire_core.pickle_opcodes import BETWEEN, walk
 from shardwire_core.pickle_walker import Walker
 from shardwire_core.progress import Advance
+from shardwire_core.text import counted
 from shardwire_server.config.options import Options
 from shardwire_server.formats.format import Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Indexes, Notes
@@ -99,7 +100,7 @@ def _check_scan(data: Files, file: int, indexes: Indexes, options: PickleOptions
     else:
         where = "" if stuck == end else f" (byte {stuck:,} is no opcode)"
         damage = f"{path} holds something other than a pickle from byte {end:,} on{where}"
-    damage += f", after {count:,} whole record{'' if count == 1 else 's'}"
+    damage += f", after {counted(count, 'whole record')}"
     if not options.allow_partial:
         to = "serve those" if count else "take it as empty"
         raise CorruptDataError(f"{damage}; set the option allow_partial=true to {to}.")

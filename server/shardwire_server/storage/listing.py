@@ -84,7 +84,7 @@ class Listing:
         self._look_up_tables(items, search)
         folders: dict[str, str | None] = dict.fromkeys(items)
         for item in (item for item in folders if not self.snapshot(item)):
-            path = self._located(item)
+            path = self.locate_item(item)
             if self._tree(path).kind(path, search) == "folder":
                 folders[item] = os.path.join(path, "")
         return folders
@@ -94,7 +94,7 @@ class Listing:
         return [
             found
             for item, found in self._searches.items()
-            if found.root and found.root == os.path.join(self._located(item), "")
+            if found.root and found.root == os.path.join(self.locate_item(item), "")
         ]
 
     def names_in(self, folder: str, deep: bool) -> list[str]:
@@ -216,6 +216,10 @@ class Listing:
         """Returns the full name of one file. Refuses a URL of a store that is not known."""
         return path if is_address(path) and kind_of(path) else locate(path, self.folder)
 
+    def locate_item(self, item: str) -> str:
+        """Returns the full name of a path as it was typed, perhaps with spaces around a URL."""
+        return self.locate(item.strip() if is_address(item.strip()) else item)
+
     def exists(self, path: str) -> bool:
         """Whether there is a file with this full name."""
         if is_address(path):
@@ -232,7 +236,7 @@ class Listing:
 
     def holds(self, item: str, name: str) -> bool:
         """Whether `item`, as it was typed, is a folder with this file, or this folder `name/`."""
-        path = os.path.join(self._located(item), name)
+        path = os.path.join(self.locate_item(item), name)
         if path not in self._findings.markers:
             try:
                 held = bool(self._some_names(path)) if name.endswith("/") else self.exists(path)
@@ -243,7 +247,7 @@ class Listing:
 
     def held_among(self, item: str, names: Sequence[str]) -> list[str]:
         """Returns the names that `item` holds. A store is asked about all of them at once."""
-        folder, holds = self._located(item), partial(self.holds, item)
+        folder, holds = self.locate_item(item), partial(self.holds, item)
         if is_address(folder):
             unknown = [n for n in names if os.path.join(folder, n) not in self._findings.markers]
             self._store.side_by_side(folder, holds, unknown)
@@ -280,9 +284,6 @@ class Listing:
     def _tree(self, path: str) -> StoreTree | DiskTree:
         return self._store if is_address(path) else self._disk
 
-    def _located(self, item: str) -> str:
-        return self.locate(item.strip() if is_address(item.strip()) else item)
-
     def _numbered(self, address: str) -> list[str]:
         """Expands the brace ranges of an object's address, unless they are part of its key."""
         names = expand_braces(address, self.folder)
@@ -304,7 +305,7 @@ class Listing:
             return Found([entry.path for entry in snapshot.entries])
         remote = is_address(item.strip())
         if not (found := self._findings.found.get((item, search))):
-            path = self._located(item)
+            path = self.locate_item(item)
             found = find(path, item, self._tree(path), search, self._hidden)
             if remote or found.root or "*" in item:  # the others follow from the text
                 self._findings.found[item, search] = found

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardwire_core.arrays import Bytes, Ints, Mask, any_of, starts_of
+from shardwire_core.arrays import Bytes, Ints, Mask, any_of, numbers_in, starts_of
 from shardwire_core.tables.types import members_of, with_members
 from shardwire_server.storage.files import Files
 
@@ -150,8 +150,7 @@ class Copier:
         batches, starts, counts = runs
         sizes = (starts + counts + 7 >> 3) - (starts >> 3)
         bits = np.unpackbits(self._bytes(buffer, batches, starts >> 3, sizes), bitorder="little")
-        shifts = 8 * starts_of(sizes)[:-1] + (starts & 7) - starts_of(counts)[:-1]
-        return bits.view(np.bool_)[shifts.repeat(counts) + np.arange(counts.sum())]
+        return bits.view(np.bool_)[numbers_in(8 * starts_of(sizes)[:-1] + (starts & 7), counts)]
 
     def _bytes(self, buffer: int, batches: Ints, starts: Ints, sizes: Ints) -> Bytes:
         batches, starts, sizes = Runs(batches, starts, sizes).only(sizes != 0)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardwire_core.arrays import Ints, locate_in, starts_of
+from shardwire_core.arrays import Ints, locate_in, numbers_in, starts_of
 from shardwire_core.errors import CorruptDataError, ShardwireError
 from shardwire_core.tables.arrays import conformed
 from shardwire_core.tables.streams import serialized
@@ -63,7 +63,7 @@ class InPlaceReader:
         starts, stops = self._rows(shards, starts), self._rows(shards, stops - 1) + 1
         first, last = (locate_in(self._first_rows, rows)[0] for rows in (starts, stops - 1))
         runs = np.repeat(np.arange(len(first)), counts := last + 1 - first)
-        batches = first[runs] + np.arange(len(runs)) - starts_of(counts)[runs]
+        batches = numbers_in(first, counts)
         index, before = self._index[batches], self._first_rows[batches]
         places, sizes = index[:, self._buffers], index[:, np.add(self._buffers, 1)]
         low, high = (

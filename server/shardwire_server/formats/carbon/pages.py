@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardwire_core.arrays import Ints, Mask, starts_of
+from shardwire_core.arrays import Ints, Mask, numbers_in, starts_of
 from shardwire_server.formats.carbon import numbers, strings
 from shardwire_server.formats.carbon.columns import Column
 from shardwire_server.formats.carbon.inflate import MOST_PAGE_BYTES, bitmap, inflate
@@ -144,7 +144,7 @@ def _sorted_rows(block: bytes, count: int) -> Ints:
     lengths[runs] = ids[runs + 1] - ids[runs] + 1
     lengths[runs + 1] = 0
     if lengths.min(initial=0) >= 0 and lengths.sum() == count <= MOST_PAGE_ROWS:
-        rows = np.repeat(ids - starts_of(lengths)[:-1], lengths) + np.arange(count)
+        rows = numbers_in(ids, lengths)
         if np.array_equal(np.sort(rows), np.arange(count)):
             return rows
     raise ValueError("the inverted index of a page does not list each row once")

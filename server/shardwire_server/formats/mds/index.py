@@ -137,7 +137,7 @@ def _index_in(listing: Listing, item: str) -> str | None:
     named = item.lower().endswith((*SUFFIXES, INDEX))
     if named or listing.snapshot(item) or not listing.holds(item, INDEX):
         return None
-    folder = listing.locate(item.strip() if is_address(item.strip()) else item)
+    folder = listing.locate_item(item)
     listing.found_in(folder, [index := os.path.join(folder, INDEX)])
     return index
 
