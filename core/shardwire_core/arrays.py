@@ -70,6 +70,7 @@ def groups(parts: Ints) -> Iterator[tuple[int, Ints]]:
 
 
 def locate_in(starts: Ints, indices: Ints) -> tuple[Ints, Ints]:
+    """Returns the piece that each index lies in, and its position within that piece."""
     pieces = np.searchsorted(starts, indices, side="right") - 1
     return pieces, indices - starts[pieces]
 

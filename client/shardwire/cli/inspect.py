@@ -20,7 +20,7 @@ _ENDPOINT = re.compile(r"grpc://.*|(\[.*\]|[^/:]+):\d+/?")
 
 
 def inspect(
-    places: Annotated[
+    targets: Annotated[
         list[str],
         typer.Argument(
             metavar="PATHS|ENDPOINTS...",
@@ -64,13 +64,13 @@ def inspect(
     from shardwire.inspection.display import sections
     from shardwire.inspection.report import report_on
 
-    if _are_endpoints(places):
+    if _are_endpoints(targets):
         if options:
             warn("--option is ignored, since servers read their files with their own options.")
-        source = connect(",".join(places), dataset, timeout, access.credentials())
+        source = connect(",".join(targets), dataset, timeout, access.credentials())
     else:
         given = {"timeout": timeout, **options_for_paths(options or [])}
-        source = shardwire.open(places if len(places) > 1 else places[0], **given)
+        source = shardwire.open(targets if len(targets) > 1 else targets[0], **given)
     with source:
         report = report_on(source._view, records, allow_pickle)
     if as_json:
@@ -85,7 +85,7 @@ def inspect(
         raise ShardwireError(f"{report.failed:,} of {sampled} could not be read.")
 
 
-def _are_endpoints(places: list[str]) -> bool:
-    """One that is HOST:PORT decides, unless a file has that name."""
-    items = (item.strip() for place in places for item in place.split(","))
+def _are_endpoints(targets: list[str]) -> bool:
+    """Tells whether any of the arguments is HOST:PORT, and not the name of a file."""
+    items = (item.strip() for target in targets for item in target.split(","))
     return any(_ENDPOINT.fullmatch(item) and not os.path.lexists(item) for item in items)

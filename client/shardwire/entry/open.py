@@ -1,4 +1,4 @@
-"""Makes sources and servers on this machine: the library's one use of the server package."""
+"""Makes a Source that reads files in this process, with the server's formats and storage."""
 
 from collections.abc import Iterable, Iterator
 from functools import partial

@@ -11,7 +11,7 @@ from shardwire_core.temporary import temporary_folder
 
 
 def is_open_file(value: object) -> TypeGuard[BinaryIO]:
-    """Asks for attributes, since wrappers such as NamedTemporaryFile fit no class or protocol."""
+    """Recognizes a file by its methods, since wrappers such as NamedTemporaryFile fit no class."""
     return hasattr(value, "read") or hasattr(value, "write")
 
 

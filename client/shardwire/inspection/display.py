@@ -20,7 +20,7 @@ _NOTEBOOK_SECONDS = 10.0
 
 
 def sections(report: Report) -> Iterator[str | Table]:
-    """Nothing in them is escaped yet."""
+    """Yields the report's sentences and tables, with nothing escaped yet."""
     totals = {"DATASET": report.name, "FORMAT": report.format, ">FILES": f"{report.files:,}"}
     totals[">RECORDS"] = f"{report.records:,}"
     if report.tokens is not None:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from shardwire.records import DatasetDecoder
+from shardwire.records.byte_strings import BytesDecoder
 from shardwire.records.images import ImageDecoder
 from shardwire.records.json_lines import JsonDecoder
 from shardwire.records.mds import MdsDecoder, column_encodings
 from shardwire.records.objects import ObjectDecoder
 from shardwire.records.parts import PartsDecoder, bytes_in
 from shardwire.records.pickles import PickleDecoder
-from shardwire.records.plain import BytesDecoder
 from shardwire.records.tokens import TokenDecoder
 from shardwire.records.traits import Traits
 from shardwire.sources.images import ImageSource

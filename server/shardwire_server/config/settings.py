@@ -31,7 +31,7 @@ class Settings:
     cache_size: int = DEFAULT_CACHE_BYTES
     memory_cache_size: int = DEFAULT_MEMORY_CACHE_BYTES
     guard: Guard = field(default_factory=Guard)
-    # The file of datasets that it follows, and whether it starts in spite of bad entries there.
+    # The file of datasets that it reloads, and whether it starts in spite of bad entries there.
     config: str | None = None
     keep_going: bool = False
     metrics_port: int | None = None
@@ -66,7 +66,7 @@ class Settings:
 
     @property
     def has_lane(self) -> bool:
-        """The lane is not encrypted, so TLS turns it off."""
+        """Whether the server offers the direct lane. It is not encrypted, so TLS turns it off."""
         return self.direct and self.guard.cert is None
 
 

@@ -124,7 +124,7 @@ class _Candidate:
 
 
 def _is_data(candidate: _Candidate, rivals: list[_Candidate]) -> bool:
-    """Files that are named as metadata is may still be the data, if they are the larger part."""
+    """Whether the files are data. Those named like metadata are, if they outweigh the others."""
     data = [each for each in rivals if not each.is_metadata]
     if candidate.is_metadata and data:
         return candidate.size > max(_SMALL_BYTES, sum(each.size for each in data))

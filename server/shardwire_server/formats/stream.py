@@ -1,4 +1,4 @@
-"""Reads through a file: in chunks, or as a Python file for libraries that want one."""
+"""Presents a file that is read by ranges as a Python file, for libraries that want one."""
 
 import io
 from collections.abc import Callable

@@ -46,7 +46,7 @@ def _open(part: Part[Options]) -> Opened:
 
 
 def _codec_for(head: bytes) -> Codec | None:
-    """Tries the first length's checksum first, since some lengths look like a magic number."""
+    """Finds a file's codec. A sound first record means none: its length may look like a codec's."""
     if _starts_a_record(head):
         return None
     zlib = head.startswith(b"\x78") and int.from_bytes(head[:2]) % 31 == 0

@@ -64,7 +64,7 @@ class Scanned:
 
 
 def open_packed(part: Part[Options]) -> Files:
-    """Opens shards that may be compressed. Even a stream of nothing has a header."""
+    """Opens shards that may be compressed. Refuses a compressed one that has 0 bytes."""
     data = part.open(part.paths)
     for file in () if allows_partial(part) else np.flatnonzero(data.sizes == 0).tolist():
         if (path := data.paths[file]).lower().endswith((".gz", ".zst", ".zstd")):

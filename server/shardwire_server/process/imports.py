@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Imports leave little garbage, and looking for it takes a tenth of their time."""
+    """Pauses garbage collection, which takes a tenth of the time of imports and finds little."""
     gc.disable()
     try:
         yield

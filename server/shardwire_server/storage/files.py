@@ -71,7 +71,7 @@ class Preloadable(Protocol):
 
 @runtime_checkable
 class Releasable(Protocol):
-    """Files whose bytes take room in the cache, which what is decoded from them needs more."""
+    """Files whose cached bytes can be given up once they have been decoded."""
 
     def release(self, files: Ints, starts: Ints, sizes: Ints) -> None:
         """Has ranges that were preloaded evicted before anything else."""

@@ -1,6 +1,6 @@
 """Finds and opens a dataset's files, on a disk or in a store. Formats see storage through this.
 
-It asks about each place once and remembers the answer, so a dataset sees one listing from the
+It asks about each path once and remembers the answer, so a dataset sees one listing from the
 moment its shards are counted to its last read, also in another process.
 """
 

@@ -57,7 +57,7 @@ class InPlaceReader:
         return Selection(len(batch), sizes, lambda out: np.copyto(out, data))
 
     def hint(self, shards: Ints, starts: Ints, stops: Ints, unit: str | None = None) -> None:
-        """Takes a run of rows to have its share of each buffer, since offsets would cost a wait."""
+        """Preloads the rows' estimated share of each buffer, since offsets would cost a wait."""
         if not (isinstance(self._files, Preloadable) and self._buffers):
             return
         starts, stops = self._rows(shards, starts), self._rows(shards, stops - 1) + 1

@@ -108,7 +108,7 @@ class ParquetFile:
             self.schema = self.schema.set(at, plain(field, self._tensors))
 
     def page_bytes(self, columns: Sequence[str]) -> Ints:
-        """Takes the columns to have the share of every row group that they have of the first."""
+        """Estimates each page's size, from the columns' share of the first row group."""
         share = 1.0
         if len(self.page_rows) and self._leaves.keys() - set(columns):
             with self._naming_faults():
