@@ -34,7 +34,9 @@ def stack(arrays: Sequence[np.ndarray], dtype: Any = None) -> np.ndarray:
     shape = len(arrays), *arrays[0].shape
     if dtype.hasobject or (memory := _lease(math.prod(shape) * dtype.itemsize)) is None:
         return np.stack(arrays, dtype=dtype)
-    return np.stack(arrays, out=memory.view(dtype).reshape(shape))
+    out: np.ndarray = memory.view(dtype).reshape(shape)
+    np.stack(arrays, out=out)
+    return out
 
 
 def pack(batch: Any, lender: Lender) -> tuple[list[Part], int]:
@@ -56,7 +58,7 @@ def _lease(size: int) -> Bytes | None:
 def _stack_tensors(tensors: Sequence[torch.Tensor], **options: Any) -> Any:
     first = tensors[0]
     if first.is_nested or first.layout != torch.strided:
-        return collate_tensor_fn(tensors, **options)  # type: ignore[no-untyped-call]
+        return collate_tensor_fn(tensors, **options)
     alike = all(type(each) is torch.Tensor and each.dtype == first.dtype for each in tensors)
     if alike and is_plain(first) and (memory := _lease(len(tensors) * first.nbytes)) is not None:
         out = torch.frombuffer(memory, dtype=first.dtype).view(len(tensors), *first.shape)

@@ -46,12 +46,12 @@ def _reduce_tensor(tensor: "torch.Tensor") -> Any:
     import torch
 
     if not is_plain(tensor):
-        return tensor.__reduce_ex__(5)
+        return tensor.__reduce_ex__(5)  # type: ignore[no-untyped-call]
     dense = tensor.resolve_conj().resolve_neg()
     if not dense.is_contiguous():
         # A copy has no gaps, and keeps the order of the dimensions, as for channels_last.
         dense = dense.clone()
-    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy().data
     return _tensor, (pickle.PickleBuffer(data), dense.dtype, tuple(dense.shape), dense.stride())
 
 

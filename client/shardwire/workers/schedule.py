@@ -105,12 +105,12 @@ class Schedule:
     def lose(self, worker: Hashable, cause: str | None) -> None:
         for job in self._held.pop(worker, {}).values():
             del job.sent[worker]
-            if not job.sent and self._out.pop(job.id, None):
+            if not job.sent and self._out.pop(job.id, None) is not None:
                 self._again += self._after_death(job, cause) if cause else [job]
 
     def assign(self, now: float) -> list[tuple[Hashable, Task]]:
         """Returns the tasks to submit now, each with its worker."""
-        sent, reserved = [], set()
+        sent, reserved = [], set[Hashable]()
         late = [job for job in self._out.values() if self._late_at(job) <= now]
         for job in sorted(self._again + late, key=lambda job: job.tickets[0].number):
             if not self._is_wanted(job.tickets[0]):
