@@ -30,7 +30,7 @@ _FIELDS = struct.Struct("<3sBII")
 HEADER_BYTES = _FIELDS.size + 4
 TICKET_BYTES, TICKET_SECONDS = 40, 60
 # Holds the longest span of a stream. Larger requests are rare, and take gRPC.
-MAX_REQUEST_BYTES = 1 << 20
+MAX_REQUEST_FRAME_BYTES = 1 << 20
 # A server closes a connection that has been idle this long.
 IDLE_SECONDS = 30.0
 

@@ -95,12 +95,12 @@ def mix(
         length = sum(map(len, parts)) if length is None else length
     elif weights is not None or length is not None:
         raise ConfigError("stages gives the weights and the length, so leave those two out.")
-    schedule = _stages([(length, weights)] if stages is None else stages, names, len(parts))
-    total = checked_count("length", sum(stage.length for stage in schedule))
+    checked = _stages([(length, weights)] if stages is None else stages, names, len(parts))
+    total = checked_count("length", sum(stage.length for stage in checked))
     allow_mixes = checked_flag("shuffle_mixes", shuffle_mixes)
     for number, view in enumerate(views):
         which = f"Source {names[number]!r}" if names else f"Source {number}, {view.name!r},"
-        if not view.length and any(stage.weights[number] for stage in schedule):
+        if not view.length and any(stage.weights[number] for stage in checked):
             raise ConfigError(f"{which} is empty, so its weight must be 0.")
         if view.mixed and not allow_mixes:
             raise ConfigError(
@@ -129,7 +129,7 @@ def mix(
     else:
         counts = _one_each("start", start, 0, names, len(parts))
     taken = [checked_count("An entry of start", count, MAX_LENGTH - total) for count in counts]
-    return Mix(Mixed(views, schedule, seed, taken, blocks), progress)
+    return Mix(Mixed(views, checked, seed, taken, blocks), progress)
 
 
 def _named(sources: Iterable[Source] | Mapping[str, Source]) -> tuple[list[str], list[Source]]:
@@ -147,16 +147,16 @@ def _stages(stages: object, names: list[str], count: int) -> list[Stage]:
     pairs = list(stages) if isinstance(stages, Iterable) else []
     if not pairs or not all(isinstance(pair, Sequence) and len(pair) == 2 for pair in pairs):
         raise ConfigError(f"stages must be a list of (length, weights), not {brief(stages)}.")
-    schedule, mentions = [], Counter[str]()
+    checked, mentions = [], Counter[str]()
     for length, weights in pairs:
         shares = [_weight(each) for each in _one_each("weights", weights, 1, names, count)]
         if not any(shares):
             raise ConfigError("At least one weight must be above 0.")
-        schedule.append(Stage(checked_count("length", length), shares))
+        checked.append(Stage(checked_count("length", length), shares))
         mentions.update(iter(weights) if isinstance(weights, Mapping) else names)
     if unused := [name for name in names if not mentions[name]]:
         raise ConfigError(f"The source {unused[0]!r} has no weight; give it 0 to leave it out.")
-    return schedule
+    return checked
 
 
 def _one_each(

@@ -30,8 +30,8 @@ class Mixed(Joined):
     ) -> None:
         length = sum(stage.length for stage in stages)
         shares = [stage.shares for stage in stages]
-        schedule = ";".join(f"{','.join(map(str, each.shares))}/{each.length}" for each in stages)
-        definition = f"{schedule}/{seed}/{','.join(map(str, start))}"
+        weights = ";".join(f"{','.join(map(str, each.shares))}/{each.length}" for each in stages)
+        definition = f"{weights}/{seed}/{','.join(map(str, start))}"
         # Keyed by what a source is, not where it stands, so that others may come and go.
         copies = zip(parents, copies_among(parents), strict=True)
         streams = [(parent, f"{parent.fingerprint}/{copy}") for parent, copy in copies]

@@ -25,11 +25,12 @@ import numpy as np
 import xxhash
 
 from shardwire_core.arrays import Ints
+from shardwire_core.cache import wanted_folder
 from shardwire_core.cores import usable_cores
 from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_core.progress import Advance
 from shardwire_server.formats.format import Host
-from shardwire_server.storage.cache_folder import INDEXES, cache_folder, wanted_folder
+from shardwire_server.storage.cache_folder import INDEXES, cache_folder
 from shardwire_server.storage.disk_cache import disk_cache
 from shardwire_server.storage.files import Files, each_file, sample
 from shardwire_server.storage.index_files import IndexFiles, LockedFiles, with_checks

@@ -46,7 +46,7 @@ class Connection:
             self._socket.sendall(_HELLO)
             while not self._finishing:
                 kind, size, _ = lane.read_header(self._receive(lane.HEADER_BYTES))
-                if kind != lane.Kind.REQUEST or size > lane.MAX_REQUEST_BYTES:
+                if kind != lane.Kind.REQUEST or size > lane.MAX_REQUEST_FRAME_BYTES:
                     break
                 self.busy = True
                 self._answer(size)

@@ -5,7 +5,7 @@ import logging
 import tempfile
 from pathlib import Path
 
-from shardwire_core.cache import wanted_folder as wanted_folder
+from shardwire_core.cache import wanted_folder
 from shardwire_core.errors import ConfigError
 from shardwire_core.temporary import temporary_folder
 

@@ -16,13 +16,14 @@ from typing import NamedTuple
 
 import xxhash
 
+from shardwire_core.cache import wanted_folder
 from shardwire_core.per_process import PerProcess
 from shardwire_server.storage.cache import entries
 from shardwire_server.storage.cache.entries import OpenEntry, Ranges, State, mark_used, state_of
 from shardwire_server.storage.cache.mapped import MappedEntries
 from shardwire_server.storage.cache.notices import Notices
 from shardwire_server.storage.cache.room import LOCK_BITS, SUBFOLDERS, Room, on_disk
-from shardwire_server.storage.cache_folder import cache_folder, wanted_folder
+from shardwire_server.storage.cache_folder import cache_folder
 
 # The folder's name is the version of its layout.
 _FOLDER = "data-2"

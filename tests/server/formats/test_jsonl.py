@@ -120,7 +120,7 @@ ROWS = [{"a": 1}, {"a": 2}]
         (b'[{"a": 1},\r\n{"a": 2}]\r\n', "is one JSON array"),
         (json.dumps([{"a": "x" * 99_999}] * 3).replace("}, ", "},\n").encode(), "one JSON array"),
         (json.dumps(["x" * 99_999] * 3, indent=0).encode(), "is one JSON array"),
-        (gzip.compress(json.dumps(ROWS, indent=2).encode()), "is one JSON array"),
+        (gzip.compress(json.dumps(ROWS, indent=2).encode(), mtime=0), "is one JSON array"),
         ("\n".join(json.dumps(row, indent=2) for row in ROWS).encode(), "is indented JSON"),
         (CLEAN.decode().encode("utf-16"), "UTF-16"),
         (CLEAN.decode().encode("utf-16-le"), "UTF-16"),

@@ -47,7 +47,7 @@ class LaneLink:
 
     def fetch(self, call: Call) -> Packed | None:
         """Returns the reply, or None if gRPC is to be asked instead."""
-        if len(call.message) > lane.MAX_REQUEST_BYTES or not (connection := self._take()):
+        if len(call.message) > lane.MAX_REQUEST_FRAME_BYTES or not (connection := self._take()):
             return None
         reusable = False
         try:

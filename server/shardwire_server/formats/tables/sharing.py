@@ -8,10 +8,10 @@ import contextlib
 import os
 from pathlib import Path
 
+from shardwire_core.cache import wanted_folder
 from shardwire_server.formats.format import Host
 from shardwire_server.formats.tables.page_cache import MOST_MAPPED_PAGES
 from shardwire_server.storage.cache.room import Room
-from shardwire_server.storage.cache_folder import wanted_folder
 from shardwire_server.storage.disk_cache import DiskCache
 
 # A table stays whole in a disk cache of which it takes up to this share.
