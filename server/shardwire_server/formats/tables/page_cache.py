@@ -12,7 +12,7 @@ from collections.abc import Callable
 import pyarrow as pa
 
 from shardwire_core.tables.streams import serialized
-from shardwire_server.storage.disk_cache import DiskCache
+from shardwire_server.storage.disk_cache import DiskCache, key_for
 
 # Each takes one of the process's mappings, of which it has about 65,000.
 MOST_MAPPED_PAGES = 8192
@@ -69,7 +69,8 @@ class PageCache:
 
     def claimed(self, key: int) -> contextlib.AbstractContextManager[None]:
         """Holds off other processes while a shared page is decoded."""
-        return self.disk().claimed(key, _CLAIM_SECONDS)
+        # A claim goes by a key's high bits, which all the pages of a file have in common.
+        return self.disk().claimed(key_for(key), _CLAIM_SECONDS)
 
     def put(self, key: int, page: pa.RecordBatch, shared: bool = False) -> None:
         if shared and (disk := self.disk()).writable:

@@ -111,3 +111,21 @@ def test_shared_pages_are_private_to_their_user(opened, tmp_path):
     assert_shuffles(opened())
     modes = {(page.stat().st_mode, page.parents[1].stat().st_mode) for page in on_disk(tmp_path)}
     assert {(page & 0o777, folder & 0o777) for page, folder in modes} == {(0o400, 0o700)}
+
+
+def test_processes_decode_different_groups_of_one_file_at_once(opened, monkeypatch):
+    monkeypatch.setattr(page_cache, "_CLAIM_SECONDS", 600)
+    source, context = opened(), multiprocessing.get_context("fork")
+    both, read = context.Barrier(2), ParquetFile.read
+
+    def meet_and_read(*arguments):
+        both.wait(20)
+        return read(*arguments)
+
+    monkeypatch.setattr(ParquetFile, "read", meet_and_read)
+    workers = [context.Process(target=source.__getitem__, args=(row,)) for row in (0, 100)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert [worker.exitcode for worker in workers] == [0, 0]
