@@ -6,13 +6,14 @@ import os
 import queue
 import random
 import signal
+import socket
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import send_handle
+from multiprocessing.reduction import sendfds
 from typing import NamedTuple
 
 import numpy as np
@@ -104,7 +105,8 @@ def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Conn
 
     def announce(slab: int, size: int, descriptor: int) -> None:
         reports.send(NewSlab(slab, size))
-        send_handle(reports, descriptor, parent)
+        with socket_of(reports) as carrier:
+            sendfds(carrier, [descriptor])
 
     lender = Lender(announce)
     collate_into(lender)
@@ -120,6 +122,13 @@ def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Conn
         result = maker.run(task, None if task.suspect else reader.read)
         if not ending.is_set():
             reports.send(Done(result, lender.dropped()))
+
+
+def socket_of(connection: Connection) -> socket.socket:
+    """Returns a copy that can carry descriptors."""
+    carrier = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+    carrier.setblocking(True)  # a default timeout has just made both of them non-blocking
+    return carrier
 
 
 def _keep_freed_memory() -> None:

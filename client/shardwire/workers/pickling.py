@@ -11,8 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardwire_core.arrays import Bytes
+
 if TYPE_CHECKING:
     import torch
+
+ALIGNMENT = 64  # as torch's own memory has
 
 
 def pickled(batch: Any, least: int, pickler: Any = pickle.Pickler) -> list[memoryview]:
@@ -58,8 +62,21 @@ def _reduce_tensor(tensor: "torch.Tensor") -> Any:
 def _tensor(data: Any, dtype: "torch.dtype", shape: Any, strides: Any) -> "torch.Tensor":
     import torch
 
-    tensor = torch.frombuffer(data, dtype=dtype).as_strided(shape, strides)
-    return tensor.clone() if isinstance(data, bytearray) else tensor  # which aligns it
+    data = _aligned(data) if isinstance(data, bytearray) else data
+    flat = torch.frombuffer(data, dtype=dtype)
+    storage: Any = flat.untyped_storage()
+    # A queue moves a storage to shared memory, on its own thread, and would free this under a
+    # running operation or a NumPy view.
+    storage._first_memory = data
+    return flat.set_(storage, 0, shape, strides)
+
+
+def _aligned(data: bytearray) -> Bytes:
+    """Copies without torch, which would start a team of threads for each thread that receives."""
+    room = np.empty(len(data) + ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % ALIGNMENT
+    room.data[start : start + len(data)] = data
+    return room[start : start + len(data)]
 
 
 def _reduce_array(array: np.ndarray) -> Any:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from shardwire.workers.pickling import ALIGNMENT
 from shardwire_core.arrays import Bytes
 from shardwire_core.native import _loops
 
@@ -27,7 +28,6 @@ LEAST_SHARED_BYTES = 64 << 10  # less is sooner copied through the pipe
 # For each worker. A process may have 65,530 mappings, so if the user holds more, the pipe is used.
 _MOST_SLABS = 512
 _IDLE_BATCHES = 200  # a slab that none of so many has needed is let go
-_ALIGNMENT = 64
 _HAS_MEMFD = hasattr(os, "memfd_create")  # not if Python was built against an old C library
 
 _forks = 0
@@ -76,7 +76,7 @@ class Lender:
         """Says where the trainer finds each buffer of a batch. Those in no slab share one."""
         arrays = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
         found = [self._find(array) for array in arrays]
-        sizes = [-(-len(array) // _ALIGNMENT) * _ALIGNMENT for array in arrays]
+        sizes = [-(-len(array) // ALIGNMENT) * ALIGNMENT for array in arrays]
         rest = self.lease(sum(size for size, at in zip(sizes, found, strict=True) if at is None))
         parts: list[Part] = []
         start = 0

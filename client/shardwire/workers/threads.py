@@ -4,10 +4,14 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Hashable
+from multiprocessing.util import Finalize
 from typing import Any
 
 from shardwire.workers.maker import Maker, Read
 from shardwire.workers.tasks import Events, Outcome, Recipe, Result, Task, Ticket
+
+# A thread that is inside torch when Python ends aborts the process, so the exit waits this long.
+_EXIT_SECONDS = 30.0
 
 
 class Threads:
@@ -19,6 +23,8 @@ class Threads:
         self._closed = False
         self._tasks: list[queue.SimpleQueue[Task | None]] = []
         self._threads: list[threading.Thread] = []
+        # After the loaders, which stop the fetching that a thread may be waiting for.
+        self._at_exit = Finalize(None, self.close, (_EXIT_SECONDS,), exitpriority=0)
         for number in range(count):
             self._tasks.append(queue.SimpleQueue())
             thread = threading.Thread(None, self._work, "shardwire-worker", (number,), daemon=True)
@@ -44,6 +50,8 @@ class Threads:
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0, deadline - time.monotonic()))
+        if not any(thread.is_alive() for thread in self._threads):
+            self._at_exit.cancel()
 
     def _work(self, number: int) -> None:
         self._prepare()

@@ -7,6 +7,7 @@ import os
 import random
 import resource
 import signal
+import socket
 import sys
 import threading
 import time
@@ -377,3 +378,53 @@ def test_the_trainers_own_generators_are_left_alone(numbers, mode):
 
     loader = DataLoader(numbers, 10, augment=lambda n, rng: rng.random(), **mode)
     assert after(lambda: list(loader)) == after(lambda: None)
+
+
+def test_a_program_may_end_while_threads_are_inside_torch(server):
+    program = """
+        import sys, threading, time, torch, shardwire.torch
+        busy = threading.Event()
+        def collate(records):
+            if busy.is_set():
+                return 0
+            busy.set()
+            end = time.monotonic() + 3
+            while time.monotonic() < end:
+                torch.ones(100, 100).sum()
+            print("made", flush=True)
+        source = shardwire.connect(sys.argv[1])
+        loader = shardwire.torch.DataLoader(source, num_threads=1, collate_fn=collate, timeout=0.1)
+        while not busy.is_set():
+            try:
+                next(iter(loader))
+            except RuntimeError:
+                pass
+    """
+    with start_python(program, server.endpoint) as job:
+        assert (job.stdout.read().split(), job.wait()) == (["made"], 0)
+
+
+def test_a_default_timeout_for_sockets_kills_no_worker(remote, caplog):
+    source = remote[:300].map(index_of).map(lambda n: (large(n), bytes(60_000)))
+    before = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(30)
+    try:
+        values = [int(batch[0][0, 0]) for batch in in_order(source, 1, num_workers=1)]
+    finally:
+        socket.setdefaulttimeout(before)
+    assert values == list(range(300)) and "died" not in caplog.text
+
+
+@pytest.mark.parametrize("size", [1000, LARGE])
+def test_views_outlive_the_sending_of_their_batch_to_another_process(numbers, size):
+    source, views = numbers.map(lambda n: torch.full((size,), float(n))), []
+    for batch in in_order(source, 1, num_workers=1, max_bytes=1):
+        views.append(batch.numpy())
+        batch.share_memory_()  # as a queue does, on a thread of its own
+    assert all((view == n).all() for n, view in enumerate(views))
+
+
+def test_tensors_from_workers_are_aligned_and_are_no_views(numbers):
+    for batch in DataLoader(numbers.map(lambda n: (large(n), n)), 50, num_workers=1):
+        for tensor in batch:
+            assert tensor.data_ptr() % 64 == 0 and tensor.detach_().unsqueeze_(0).size(1) == 50
