@@ -12,6 +12,7 @@ import re
 import ssl
 import time
 from collections.abc import AsyncIterator, Mapping
+from urllib.parse import quote
 
 import httptools
 import numpy as np
@@ -29,6 +30,10 @@ _IDLE_SECONDS = 15
 _HEAD_READ_BYTES, _BODY_READ_BYTES = 16 << 10, 256 << 10
 _MOST_HEAD_BYTES, _MOST_HELD_BYTES = 256 << 10, 1 << 20
 _END_OF_HEAD = re.compile(rb"\n\r?\n")
+# Folded lines and control characters, as in an object's metadata, which RFC 9112 makes spaces.
+_AS_SPACE = re.compile(rb"\r?\n[ \t]+|[\0-\x08\x0b\x0c\x0e-\x1f\x7f]")
+# What a redirect may have left unencoded.
+_NOT_IN_TARGET = re.compile(r"[^!-~\r\n]+")
 _USUAL_HEADERS = {"User-Agent": "shardwire", "Accept": "*/*", "Accept-Encoding": "identity"}
 _NOWHERE = memoryview(b"")
 
@@ -54,6 +59,7 @@ class Connection(asyncio.BufferedProtocol):
         self._into = _NOWHERE  # the rest of the body that is being filled
         self._parsed: list[bytes] = []
         self._complete = self._kept_alive = self._closed = False
+        self._ended = False  # whether the other end has closed in good order
         self._woken = self._loop.create_future()
 
     @property
@@ -66,6 +72,7 @@ class Connection(asyncio.BufferedProtocol):
 
     async def ask(self, method: str, target: str, headers: Mapping[str, str]) -> None:
         """Sends a request, and waits for the head of its reply."""
+        target = _NOT_IN_TARGET.sub(lambda odd: quote(odd[0], errors="surrogateescape"), target)
         lines = [f"{method} {target} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
         text = "\r\n".join(lines)
         if not text.count("\r") == text.count("\n") == len(lines) - 1:
@@ -99,7 +106,10 @@ class Connection(asyncio.BufferedProtocol):
 
     def close(self) -> None:
         self._into, self._closed = _NOWHERE, True
-        self.transport.abort()
+        # Both refer back to this object, and such cycles would keep every buffer for long.
+        vars(self).pop("_parser", None)
+        if transport := vars(self).pop("transport", None):
+            transport.abort()
 
     async def _read_head(self) -> None:
         while not (end := _END_OF_HEAD.search(self._held)):
@@ -111,7 +121,7 @@ class Connection(asyncio.BufferedProtocol):
             lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True
         )
         self.headers, self._complete = CIMultiDict(), False
-        self._parse(end.end())
+        self._parse(_AS_SPACE.sub(b" ", self._take(end.end())))
         self.status = parser.get_status_code()
 
     def _length(self) -> int | None:
@@ -126,17 +136,20 @@ class Connection(asyncio.BufferedProtocol):
         delimited = "Content-Length" in self.headers or "Transfer-Encoding" in self.headers
         while not (self._parsed or self._complete):
             if self._held:
-                self._parse(len(self._held))
-            elif self._closed and not delimited:
+                self._parse(self._take(len(self._held)))
+            elif self._ended and not delimited:
                 break
             else:
                 await self._wait()
         chunk, self._parsed = b"".join(self._parsed), []
         return chunk
 
-    def _parse(self, size: int) -> None:
+    def _take(self, size: int) -> bytearray:
         data = self._held[:size]
         del self._held[:size]
+        return data
+
+    def _parse(self, data: bytes | bytearray) -> None:
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -176,7 +189,11 @@ class Connection(asyncio.BufferedProtocol):
         if not self._into:
             self._wake()
 
+    def eof_received(self) -> None:
+        self._ended = True
+
     def connection_lost(self, exc: Exception | None) -> None:
+        self._ended |= exc is None and not self._closed  # TLS often ends without saying so
         self._closed = True
         self._wake()
 

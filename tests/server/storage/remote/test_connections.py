@@ -2,8 +2,12 @@
 
 import asyncio
 import contextlib
+import gc
 import re
+import socket
 import ssl
+import struct
+import weakref
 
 import pytest
 import trustme
@@ -33,6 +37,16 @@ async def serving(handle, tls=None):
             yield web, server.sockets[0].getsockname()[1]
         finally:
             await web.close()
+
+
+@pytest.fixture
+def context(tmp_path, monkeypatch):
+    """The TLS context of a server that the client trusts."""
+    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+    return context
 
 
 def exchange(reply, times=1, step=1 << 30, closes=False, method="GET", most=1 << 30, headers=()):
@@ -65,6 +79,7 @@ def exchange(reply, times=1, step=1 << 30, closes=False, method="GET", most=1 <<
         HELLO,
         b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n" + HELLO,
         b"HTTP/1.1 200\ncontent-length:5 \nX: \xff\n\nhello",
+        OK + b"Folded: a\r\n\tb\r\nx-amz-meta-a: \x01\x00\x7f\r\nContent-Length: 5\r\n\r\nhello",
         CHUNKED + b"2;a=b\r\nhe\r\n3 \r\nllo\r\n0\r\nTrailer: 1\r\n\r\n",
     ],
 )
@@ -118,6 +133,64 @@ def test_a_broken_reply_is_a_passing_fault(reply):
         exchange(reply, closes=True)
 
 
+def test_a_body_without_a_length_is_not_whole_if_its_connection_is_reset():
+    async def ask():
+        heard = asyncio.Event()
+
+        async def handle(reader, writer):
+            await reader.readuntil(b"\r\n\r\n")
+            writer.write(OK + b"\r\nhel")
+            await heard.wait()
+            at_once = struct.pack("ii", 1, 0)
+            writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, at_once)
+
+        async with (
+            serving(handle) as (web, port),
+            web.open("GET", f"http://127.0.0.1:{port}/", {}, False) as (reply, _),
+        ):
+            heard.set()
+            await reply.body(100)
+
+    with pytest.raises(TransientError):
+        asyncio.run(ask())
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_a_closed_connection_frees_its_buffers_without_a_collection(scheme, context):
+    async def handle(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        writer.write(HELLO.replace(OK, OK + b"Connection: close\r\n"))
+
+    async def ask():
+        used = weakref.WeakSet()
+        async with serving(handle, context if scheme == "https" else None) as (web, port):
+            url = f"{scheme}://127.0.0.1:{port}/"
+            for _ in range(20):
+                async with web.open("GET", url, {}, False) as (reply, _):
+                    used.add(reply)
+            return len(used)
+
+    gc.disable()
+    try:
+        assert asyncio.run(ask()) <= 2
+    finally:
+        gc.enable()
+
+
+def test_a_redirect_may_lead_to_a_name_that_it_has_not_encoded():
+    async def handle(reader, writer):
+        await reader.readuntil(b"\r\n\r\n")
+        moved = "HTTP/1.1 302 Found\r\nContent-Length: 0\r\nLocation: /é a%2F?b=c+d\r\n\r\n"
+        writer.write(moved.encode())
+        writer.write(OK + b"\r\n" + await reader.readuntil(b"\r\n\r\n"))
+
+    async def ask():
+        async with serving(handle) as (web, port):
+            return await web.send("GET", f"http://127.0.0.1:{port}/", {}, redirects=True)
+
+    assert bytes(asyncio.run(ask()).body).startswith(b"GET /%C3%A9%20a%2F?b=c+d HTTP/1.1\r\n")
+
+
 @pytest.mark.parametrize("reply", [b"", HELLO[:-1]])
 def test_silence_ends_a_request(reply, monkeypatch):
     monkeypatch.setattr(connections, "_SILENT_SECONDS", 0.05)
@@ -149,11 +222,7 @@ def test_failed_and_cancelled_requests_give_their_turns_back():
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
-def test_tls_goes_through_a_proxy_which_alone_sees_its_login(scheme, tmp_path, monkeypatch):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(tmp_path / "ca.pem"))
+def test_tls_goes_through_a_proxy_which_alone_sees_its_login(scheme, context, monkeypatch):
     for name in "no_proxy", "NO_PROXY":
         monkeypatch.setenv(name, "")
     heads = []
