@@ -38,6 +38,8 @@ from shardwire_server.storage.remote.whole import RangeReader
 _CLAIM_SECONDS = 5.0
 # Downloads under way hold at most about this much, since large ones take several of the slots.
 _MOST_BYTES = 64 << 20
+# Small pieces give their slots back before they are written, up to this share of that.
+_UNWRITTEN_SHARE = 1 / 4
 _HINTED_SLOTS = CONNECTIONS * 3 // 4
 # Beyond this many pieces, or this share of the cache, a hint would evict what it has just brought.
 MOST_QUEUED, _QUEUED_SHARE = 1 << 16, 0.9
@@ -75,6 +77,7 @@ class Downloads:
         self._held: asyncio.TimerHandle | None = None
         self._last_hint = -math.inf
         self._unwritten: dict[Piece, memoryview] = {}
+        self._unwritten_bytes = 0
         self._next_write: asyncio.Task[None] | None = None
         self._writing, self._all_arrived = asyncio.Lock(), asyncio.Event()
 
@@ -264,8 +267,10 @@ class Downloads:
             body = await self._ranges.read(pieces[0].file, start, end - start)
             cut = {piece: body[piece.start - start :][: piece.size] for piece in pieces}
             if self._cache.writable and (kept := {each: cut[each] for each in cut if each.kept}):
-                if len(pieces) == len(left) and _are_small(kept):  # or the store idles meanwhile
-                    make_way()
+                self._unwritten_bytes += len(body)
+                room = self._unwritten_bytes <= _UNWRITTEN_SHARE * _MOST_BYTES
+                if room and len(pieces) == len(left) and _are_small(kept):
+                    make_way()  # or the store idles meanwhile
                 await self._keep(kept)
             for piece in pieces:
                 deliver(piece, cut[piece])
@@ -286,6 +291,7 @@ class Downloads:
                     async with asyncio.timeout(_GATHERING_SECONDS):
                         await self._all_arrived.wait()
             pieces, self._unwritten, self._next_write = self._unwritten, {}, None
+            self._unwritten_bytes = 0
             if _are_small(pieces):  # a thread would wait for the GIL after each of its calls
                 self._cached.keep(pieces)
             else:

@@ -1,5 +1,6 @@
 """What a hint makes a server fetch and decode."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -11,6 +12,8 @@ from shardwire_server.config.spec import DatasetSpec
 from shardwire_server.formats.choice import choose_format
 from shardwire_server.formats.format import Host
 from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.remote import downloads
+from shardwire_server.storage.remote.cached import CachedPieces
 from shardwire_server.storage.remote.store import CONNECTIONS
 from support.parquet_files import count_decodes, ids, numbered, write_parts
 from support.scraping import metric
@@ -70,6 +73,29 @@ def test_a_block_is_one_request_for_its_extent_and_serves_readers_without_hints(
         assert_reads(reader, [b * BLOCK + at for b in blocks for at in range(0, BLOCK, 1000)])
         preload(reader, blocks)
     assert settled(lambda: len(proxy.requests)) == 0
+
+
+def test_small_blocks_do_not_pile_up_in_memory_while_the_disk_stalls(opened, proxy, monkeypatch):
+    stalled, going, keep = threading.Event(), threading.Event(), CachedPieces.keep
+
+    def keep_late(self, pieces):
+        stalled.set()
+        going.wait()
+        keep(self, pieces)
+
+    files = opened()
+    monkeypatch.setattr(downloads, "_MOST_BYTES", 4 << 20)
+    monkeypatch.setattr(CachedPieces, "keep", keep_late)
+    try:
+        preload(files, [0], 1 << 20)
+        eventually(stalled.is_set)
+        preload(files, range(40, 360, 2), 1 << 15)
+        eventually(lambda: len(proxy.requests) > CONNECTIONS // 2)
+        settled(lambda: len(proxy.requests))
+        assert len(proxy.requests) < 100
+    finally:
+        going.set()
+    eventually(lambda: len(proxy.requests) == 161)
 
 
 def test_hints_leave_connections_for_reads_and_a_needed_block_jumps_the_queue(opened, proxy):
