@@ -74,7 +74,7 @@ def _tensor(data: Any, dtype: "torch.dtype", shape: Any, strides: Any) -> "torch
 def _aligned(data: bytearray) -> Bytes:
     """Copies without torch, which would start a team of threads for each thread that receives."""
     room = np.empty(len(data) + ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % ALIGNMENT
+    start = -room.__array_interface__["data"][0] % ALIGNMENT
     room.data[start : start + len(data)] = data
     return room[start : start + len(data)]
 

@@ -26,7 +26,10 @@ class _Stalls:
     def share(self) -> float:
         self._asked = now = time.monotonic()
         if self._watching.acquire(blocking=False):
-            threading.Thread(target=self._watch, name="shardwire-stalls", daemon=True).start()
+            try:
+                threading.Thread(target=self._watch, name="shardwire-stalls", daemon=True).start()
+            except RuntimeError:  # no thread is to be had, and a fetch matters more than its timing
+                self._watching.release()
         return self._share_at(now)
 
     def _share_at(self, now: float) -> float:
