@@ -9,12 +9,12 @@ import signal
 import threading
 import time
 from collections.abc import Hashable
-from multiprocessing.reduction import recvfds
 from typing import Any
 
 from shardwire.torch.reader import Start
 from shardwire.torch.sharing import unpack
-from shardwire.torch.worker import Done, NewSlab, Order, Setup, socket_of, work
+from shardwire.torch.worker import Done, NewSlab, Order, Setup, work
+from shardwire.transport.descriptors import receive_descriptor
 from shardwire.workers.slabs import Borrower
 from shardwire.workers.tasks import Events, Outcome, Result, Task
 from shardwire_core.errors import ShardwireError
@@ -166,8 +166,7 @@ class Processes:
 
     def _handle(self, worker: _Worker, report: Any) -> None:
         if isinstance(report, NewSlab):
-            with socket_of(worker.reports) as carrier:
-                worker.slabs.add(*report, recvfds(carrier, 1)[0])
+            worker.slabs.add(*report, receive_descriptor(worker.reports))
         elif isinstance(report, Done):
             result = _unpacked(report.result, worker.slabs)
             worker.slabs.forget(report.dropped)

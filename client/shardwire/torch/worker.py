@@ -6,14 +6,12 @@ import os
 import queue
 import random
 import signal
-import socket
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import sendfds
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +20,7 @@ from torch.utils.data._utils import worker as torch_worker
 
 from shardwire.torch.reader import Reader, Reading, Start
 from shardwire.torch.sharing import collate_into, pack
+from shardwire.transport.descriptors import send_descriptor
 from shardwire.workers.maker import Maker, portable
 from shardwire.workers.slabs import Lender, Returned
 from shardwire.workers.tasks import Recipe, Result, Task
@@ -105,8 +104,7 @@ def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Conn
 
     def announce(slab: int, size: int, descriptor: int) -> None:
         reports.send(NewSlab(slab, size))
-        with socket_of(reports) as carrier:
-            sendfds(carrier, [descriptor])
+        send_descriptor(reports, descriptor)
 
     lender = Lender(announce)
     collate_into(lender)
@@ -122,13 +120,6 @@ def work(setup: Setup, number: int, seed: int, orders: Connection, reports: Conn
         result = maker.run(task, None if task.suspect else reader.read)
         if not ending.is_set():
             reports.send(Done(result, lender.dropped()))
-
-
-def socket_of(connection: Connection) -> socket.socket:
-    """Returns a copy that can carry descriptors."""
-    carrier = socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
-    carrier.setblocking(True)  # a default timeout has just made both of them non-blocking
-    return carrier
 
 
 def _keep_freed_memory() -> None:
