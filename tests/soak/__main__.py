@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from collections import Counter
+from urllib.parse import urlsplit
 
 import psutil
 
@@ -25,7 +26,8 @@ _LONGEST_REST_SECONDS = 10  # between faults, to get back within that share
 class Soak:
     def __init__(self, place, arguments):
         self._site, self._share, self._seconds = place, arguments.cpu, 60 * arguments.minutes
-        self._rng, self._usage, self._faults = random.Random(arguments.seed), Usage(), Counter()
+        self._rng, self._faults = random.Random(arguments.seed), Counter()
+        self._usage = Usage(urlsplit(place.proxy.endpoint).port)
         self._controls = [controls for _, controls in place.trainers.values()]
         self._started = self._cpu_before = self._cpu = self._sampled = self._requests = 0
 

@@ -7,14 +7,19 @@ from pathlib import Path
 
 import psutil
 
+from shardwire_server.storage.remote.store import CONNECTIONS
+
 # The medians of these two stretches of the run are compared. Before the first, caches fill.
 EARLY, LATE = (0.25, 0.5), (0.75, 1.0)
 # How far each measure may rise: by a share of its early value, plus an amount.
 _ALLOWED = {"MiB": (0.05, 8), "threads": (0, 4), "descriptors": (0, 6), "children": (0, 1)}
+# These descriptors come and go with the need for them, so they are held to their limit instead.
+_TO_STORE = "store connections"
 
 
 class Usage:
-    def __init__(self):
+    def __init__(self, store_port):
+        self._store_port = store_port
         self._samples = defaultdict(list)
         self._cpu = {}
 
@@ -25,8 +30,11 @@ class Usage:
             status = dict(line.split(":", 1) for line in lines.splitlines())
             # Without the pages of mapped files, which are the kernel's to drop.
             memory = sum(int(status[key].split()[0]) for key in ("RssAnon", "RssShmem")) / 1024
-            values = memory, int(status["Threads"]), process.num_fds(), len(process.children())
-            for measure, value in zip(_ALLOWED, values, strict=True):
+            peers = [each.raddr for each in process.net_connections("tcp") if each.raddr]
+            to_store = sum(peer.port == self._store_port for peer in peers)
+            threads, others = int(status["Threads"]), process.num_fds() - to_store
+            values = memory, threads, others, len(process.children()), to_store
+            for measure, value in zip([*_ALLOWED, _TO_STORE], values, strict=True):
                 self._samples[name, measure].append((progress, value))
 
     def cpu_seconds(self):
@@ -43,6 +51,10 @@ class Usage:
                 statistics.median(value for at, value in samples if start <= at <= end)
                 for start, end in (EARLY, LATE)
             )
-            share, amount = _ALLOWED[measure]
             highest = max(value for _, value in samples)
-            yield name, measure, early, late, highest, late <= early * (1 + share) + amount
+            if measure == _TO_STORE:
+                flat = highest <= CONNECTIONS
+            else:
+                share, amount = _ALLOWED[measure]
+                flat = late <= early * (1 + share) + amount
+            yield name, measure, early, late, highest, flat
