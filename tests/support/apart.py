@@ -21,6 +21,7 @@ import struct
 import subprocess
 import sys
 import traceback
+import warnings
 from multiprocessing.connection import Connection
 
 import psutil
@@ -35,18 +36,23 @@ _SET_INTERFACE_FLAGS, _SET_ADDRESS, _UP = 0x8914, 0x8916, 1
 
 
 class Apart:
-    def __init__(self, env=None, only_loopback=False):
-        self._env, self._only_loopback = env or {}, only_loopback
+    """`inspect` runs in the process after a failure. It returns what to add to the report, and
+    whether the framework has crashed, in which case a new process tries the test once more."""
+
+    def __init__(self, env=None, only_loopback=False, inspect=None):
+        self._env, self._only_loopback, self._inspect = env or {}, only_loopback, inspect
 
     def __call__(self, test):
         @functools.wraps(test)
         def forward(**fixtures):
-            self._pipe.send((test.__module__, test.__name__, fixtures))
-            try:
-                failure = self._pipe.recv()
-            except BaseException:  # after a timeout, its answer would be taken for the next test's
-                self._pipe.close()
-                raise
+            failure, crashed = self._run(test, fixtures)
+            if crashed:
+                warnings.warn(f"The framework crashed under a test:\n{failure}", stacklevel=1)
+                self._end()
+                self._start()
+                if "tmp_path" in fixtures:
+                    fixtures["tmp_path"] = self._folders.mktemp("again")
+                failure, _ = self._run(test, fixtures)
             if failure:
                 pytest.fail(failure, pytrace=False)
 
@@ -55,30 +61,47 @@ class Apart:
     def fixture(self):
         @pytest.fixture(scope="module", autouse=True)
         def process(cache_dir, tmp_path_factory):
-            self._pipe, theirs = multiprocessing.Pipe()
-            command = [sys.executable, __file__, str(theirs.fileno())]
-            if self._only_loopback:
-                if not (prefix := unshare()):
-                    pytest.skip("these tests need a network namespace; allow `unshare --net`")
-                command = [*prefix, *command, "loopback"]
-            child = subprocess.Popen(
+            self._folders = tmp_path_factory
+            self._start()
+            yield
+            assert self._end() == 0
+
+        return process
+
+    def _start(self):
+        self._pipe, theirs = multiprocessing.Pipe()
+        command = [sys.executable, __file__, str(theirs.fileno())]
+        if self._only_loopback:
+            if not (prefix := unshare()):
+                pytest.skip("these tests need a network namespace; allow `unshare --net`")
+            command = [*prefix, *command, "loopback"]
+        with theirs:
+            self._child = subprocess.Popen(
                 command,
                 env={**os.environ, "PYTHONPATH": python_path(), **self._env},
-                cwd=tmp_path_factory.mktemp("apart"),
+                cwd=self._folders.mktemp("apart"),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-            theirs.close()
-            try:
-                yield
-                self._pipe.close()
-                assert child.wait(60) == 0
-            finally:
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(child.pid, signal.SIGKILL)
-                child.wait()
 
-        return process
+    def _run(self, test, fixtures):
+        self._pipe.send((test.__module__, test.__name__, fixtures, self._inspect))
+        try:
+            return self._pipe.recv()
+        except BaseException:  # after a timeout, its answer would be taken for the next test's
+            self._pipe.close()
+            raise
+
+    def _end(self):
+        """Returns the process's exit status, or None if it had to be killed."""
+        self._pipe.close()
+        try:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                return self._child.wait(60)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._child.pid, signal.SIGKILL)
+            self._child.wait()
 
 
 def unshare():
@@ -102,15 +125,17 @@ def set_up_loopback():
 def _serve(pipe):
     while True:
         try:
-            module, name, fixtures = pipe.recv()
+            module, name, fixtures, inspect = pipe.recv()
         except EOFError:
             return
         try:
             getattr(importlib.import_module(module), name).__wrapped__(**fixtures)
         except (Exception, pytest.fail.Exception):
-            pipe.send(traceback.format_exc())
+            failure = traceback.format_exc()
+            report, crashed = inspect() if inspect else ("", False)
+            pipe.send((failure + report, crashed))
         else:
-            pipe.send(None)
+            pipe.send((None, False))
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@
 Ray probes outside addresses and listens on every interface, so it starts only in a network of its
 own. Its time limits suit an idle machine. Those with a setting are raised, the fixed 15 s for each
 agent to report its port are avoided by choosing the ports, and the fixed 30 s for a node to
-register are met by starting again.
+register are met by starting again. A test that fails after one of Ray's own processes has crashed
+is run once more, on a new cluster.
 """
 
 import atexit
@@ -56,11 +57,12 @@ _AGENT_PORTS = (
     "runtime_env_agent_port",
 )
 _ports = itertools.count(10_000)  # free in this network, and below those that anything draws
+_clusters = []
 
 
 def apart():
     patient = {f"RAY_{name}": str(value) for name, value in _PATIENT.items()}
-    return Apart(ENVIRONMENT | patient, only_loopback=True)
+    return Apart(ENVIRONMENT | patient, only_loopback=True, inspect=_inspect)
 
 
 def start(*nodes):
@@ -91,7 +93,7 @@ def start(*nodes):
             raise
         return cluster
 
-    cluster = _retried(connected)
+    _clusters.append(cluster := _retried(connected))
     atexit.register(lambda: (ray.shutdown(), end(_descendants())))
     return cluster
 
@@ -129,6 +131,31 @@ def _retried(step):
             print(failures[-1], file=sys.stderr)
             end(_descendants() - before)
     raise RuntimeError(f"Ray did not start in {_TRIES} tries.\n\n" + "\n\n".join(failures))
+
+
+def _inspect():
+    """Returns Ray's state, and whether a node has lost a process that no test has ended."""
+    ended = [
+        f"{kind} of {node.node_ip_address} with status {process.returncode}"
+        for cluster in _clusters
+        for node in cluster.list_all_nodes()
+        for kind, process in node.dead_processes()
+        if kind in ("raylet", "gcs_server")
+    ]
+    if ended:
+        return f"{_logs()}\nRay has lost the {', the '.join(ended)}.", True
+    if not _clusters:
+        return "", False
+    import ray
+
+    actors = [
+        (actor["ActorClassName"], actor["State"], actor["NumRestarts"], actor["DeathCause"])
+        for actor in sorted(ray._private.state.actors().values(), key=lambda it: it["Timestamp"])
+    ]
+    groups = [group["state"] for group in ray.util.placement_group_table().values()]
+    nodes = [(node["NodeManagerAddress"], node["Alive"]) for node in ray.nodes()]
+    latest = [" ".join(str(actor).split())[:400] for actor in actors[-4:]]
+    return f"Latest actors: {latest}\nPlacement groups: {groups}\nNodes: {nodes}", False
 
 
 def _descendants():
