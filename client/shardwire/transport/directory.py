@@ -7,9 +7,11 @@ directory on the same port from naming other servers.
 
 import contextlib
 import hmac
+import logging
 import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from shardwire.transport.call import NoAnswerError
@@ -21,6 +23,9 @@ _ANSWER_SECONDS = 5.0
 _KEY_SECONDS = 0.5  # a client sends it at once, and others wait meanwhile
 _MOST_ANSWER_BYTES = 1 << 20
 _CLOSE_POLL_SECONDS = 0.5
+_ACCEPT_PAUSE_SECONDS = 0.1
+
+_log = logging.getLogger("shardwire")
 
 
 class Directory:
@@ -43,10 +48,26 @@ class Directory:
     def _serve(self) -> None:
         with self._socket:
             while not self._closed:
-                with contextlib.suppress(OSError), self._socket.accept()[0] as client:
-                    client.settimeout(_KEY_SECONDS)
-                    if hmac.compare_digest(client.recv(_KEY_BYTES), self.name.key):
-                        client.sendall(",".join(self._endpoints()).encode() + b"\n")
+                try:
+                    client, _ = self._socket.accept()
+                except TimeoutError:
+                    continue
+                except OSError:  # without a free descriptor, it would fail again at once
+                    time.sleep(_ACCEPT_PAUSE_SECONDS)
+                    continue
+                with contextlib.suppress(OSError), client:
+                    self._answer(client)
+
+    def _answer(self, client: socket.socket) -> None:
+        client.settimeout(_KEY_SECONDS)
+        if not hmac.compare_digest(client.recv(_KEY_BYTES), self.name.key):
+            return
+        try:
+            listed = self._endpoints()
+        except Exception:  # the client asks again, so this thread must go on
+            _log.exception("The servers' endpoints could not be listed.")
+        else:
+            client.sendall(",".join(listed).encode() + b"\n")
 
 
 def ask(name: DirectoryName) -> tuple[str, ...]:

@@ -83,6 +83,7 @@ class Replicas:
         self._by_address: dict[str, Replica] = {}
         self._all = self._by_address.values()
         self._names = [endpoint for endpoint in endpoints if is_name(endpoint)]
+        self._unresolved: dict[str, str] = {}  # why the last look-up of a name failed
         self._running: set[Replica | str] = set()
         self._looked_up_at = self._resolved_at = now = time.monotonic()
         self._hedges = routing.HedgeBudget(now)
@@ -171,13 +172,14 @@ class Replicas:
     def explain(self, shards: Ints) -> str:
         """Says why nobody can be asked for these shards."""
         with self.lock:
-            replicas = list(self._all)
+            replicas, unresolved = list(self._all), list(self._unresolved.items())
         down = [r for r in replicas if r.down_since is not None]
         culprits = [r for r in down if r.refusal or r.held[shards].any()] or down
         files = list_some(self.description.shard_map.names[shard] for shard in shards)
         if not culprits:
             return f"none of {list_some(str(r.address) for r in replicas)} holds {files}"
-        reasons = list_some(f"{r.address} ({r.reason})" for r in culprits)
+        silent = [*((r.address, r.reason) for r in culprits), *unresolved]
+        reasons = list_some(f"{where} ({reason})" for where, reason in silent)
         return f"no answer from {reasons}, and no other server holds {files}"
 
     def close(self) -> None:
@@ -248,10 +250,12 @@ class Replicas:
     def _look_up(self, name: str) -> None:
         try:
             addresses = look_up(name)
-        except ShardwireError:
-            self._resolved_at = time.monotonic()
+        except ShardwireError as error:
+            with self.lock:
+                self._resolved_at, self._unresolved[name] = time.monotonic(), str(error)
             return  # the addresses that are known may still work
         with self.lock:
+            self._unresolved.pop(name, None)
             self._resolved_at = now = time.monotonic()
             for address in addresses:
                 self._add(address)
