@@ -10,6 +10,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 import shardwire
@@ -34,9 +35,12 @@ from support.processes import SERVE, SLOW_DISK, running
 from support.programs import python_path
 from support.scraping import metric
 from support.shards import make_records, write_shards
+from support.waiting import eventually, settled
 from support.wire import Wire, checksum_of
 
 LARGE = make_records(120, smallest=20_000, largest=200_000)
+# Has a server copy its replies, instead of sending them from the file's pages.
+COLD = "from shardwire_server.storage.local import readahead\nreadahead.Readahead.cold = True\n"
 
 
 @contextlib.contextmanager
@@ -185,8 +189,7 @@ def test_a_bad_request_is_declined_and_a_bad_frame_ends_the_connection(server):
 def test_clients_that_do_not_read_hold_no_more_than_the_memory_and_are_dropped(tmp_path):
     records = make_records(16_000, smallest=1000, largest=1000)
     impatient = "from shardwire_server.serving import memory\nmemory._SENDING_SECONDS = -9\n"
-    cold = "from shardwire_server.storage.local import readahead\nreadahead.Readahead.cold = True\n"
-    code = impatient + cold + "SETTINGS = {'memory': 64 << 20}" + SERVE
+    code = impatient + COLD + "SETTINGS = {'memory': 64 << 20}" + SERVE
     paths = write_shards(tmp_path / "t.bag", records)
     with running(code, paths) as (_, endpoint), contextlib.ExitStack() as stack:
         request = request_for(endpoint, "t", [(0, at) for at in range(16_000)])
@@ -197,6 +200,24 @@ def test_clients_that_do_not_read_hold_no_more_than_the_memory_and_are_dropped(t
             kinds.append(first_kind(connection))
         assert kinds == [REPLY] * 4 + [DECLINED] * 2
         assert shardwire.connect(endpoint, timeout=20).get_batch(range(16_000)) == records
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_clients_that_vanish_in_the_middle_of_a_reply_leave_nothing_behind(tmp_path, in_place):
+    code = COLD * (not in_place) + "SETTINGS = {'memory': 64 << 20}" + SERVE
+    with running(code, write_shards(tmp_path / "t.bag", LARGE)) as (server, endpoint):
+        source = warmed(shardwire.connect(endpoint))
+        request = frame(REQUEST, request_for(endpoint, "t", [(0, at) for at in range(120)]))
+        found, descriptors = offer(endpoint), psutil.Process(server.pid).num_fds
+        before = settled(descriptors)
+        for _ in range(20):  # whose copied replies would fill the memory four times
+            with dial(found.port, frame(HELLO, found.ticket)) as connection:
+                assert receive(connection) == (HELLO, b"")
+                connection.sendall(request)
+                assert first_kind(connection) == REPLY
+                assert connection.recv(1000)
+            eventually(lambda: descriptors() <= before)
+        assert source.get_batch(range(120)) == LARGE
 
 
 def test_a_backlog_of_grpc_calls_keeps_nobody_off_the_lane(tmp_path):
