@@ -6,8 +6,9 @@ chunks, so they can start on a few large downloads: LitData shuffles runs of 256
 one chunk, or all of that chunk; Mosaic spreads a shard's records over a window of nearby shards.
 
 Every measure has a fresh process, forked from one that has only imported the library, and an
-empty cache. Imports are thus not timed, but the start of shardwire's server is, with its imports,
-unless a row says otherwise. Conversion reads local shards and uploads across the same round trip.
+empty cache. Imports are thus not timed. shardwire reads in that process, as the peers do, and also
+through a server, whose start is timed with its imports unless a row says otherwise.
+Conversion reads local shards and uploads across the same round trip.
 
 For data ten times the cache, chunks and windows shrink with the cache, to keep the run short.
 """
@@ -75,10 +76,11 @@ PEER_SETUPS = (
     Setup("LitData", RUNS, CORES, epochs=1),
     Setup("Mosaic", PY1E, CORES),  # without workers it is about half as fast
 )
+BLOCK_SETUPS = (Setup(OURS, BLOCKS), Setup(OURS, BLOCKS, served=True))
 SETUPS = {
-    FITTING: (Setup(OURS, BLOCKS), Setup(OURS, GLOBAL), *PEER_SETUPS),
+    FITTING: (*BLOCK_SETUPS, Setup(OURS, GLOBAL), Setup(OURS, GLOBAL, served=True), *PEER_SETUPS),
     # There a global shuffle costs a request for each record.
-    TENFOLD: (Setup(OURS, BLOCKS), Setup(OURS, GLOBAL, epochs=1, most_batches=16), *PEER_SETUPS),
+    TENFOLD: (*BLOCK_SETUPS, Setup(OURS, GLOBAL, epochs=1, most_batches=16), *PEER_SETUPS),
 }
 
 
@@ -192,7 +194,7 @@ def rows(scale: Scale, results: dict[Setup, list[Result]]) -> Iterator[Row]:
             for measure in MEASURES
             if (values := values_of(rounds, measure))
         ]
-        if setup.library == OURS:
+        if setup.served:
             figures.append(
                 f"of the first batch, server {spread([r.starting for r in rounds], ' s')}"
             )
@@ -204,7 +206,7 @@ def rows(scale: Scale, results: dict[Setup, list[Result]]) -> Iterator[Row]:
         if values_of(results[setup], measure) and not (setup.most_batches and peer == "Mosaic"):
             yield compare(scale, results, measure, setup, peer)
     for field, setup in itertools.product(("first_batch", "first_epoch"), ours):
-        if not setup.most_batches:
+        if setup.served:
             [measure] = [each for each in MEASURES if each.field == field]
             running = results | {setup: [each.without_start() for each in results[setup]]}
             row = compare(scale, running, measure, setup, "LitData")
@@ -226,9 +228,9 @@ def compare(
         return f"{figure}, {mixing(results[setup])}" if measure.is_rate else figure
 
     target = measure.target if scale is FITTING else 1 if ours.order == BLOCKS else None
-    counted = ", server's start counted" * (measure.field != "second_epoch")
+    counted = ", server's start counted" * (ours.served and measure.field != "second_epoch")
     return Row(
-        f"{scale.name}: {measure.name}, {ours.order}{counted}",
+        f"{scale.name}: {measure.name}, {ours.way}{counted}",
         f"{shown(ours)}; {theirs} {shown(theirs)}",
         ratios(values[ours], values[theirs]),
         at_least=target if measure.is_rate else None,

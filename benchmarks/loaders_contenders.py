@@ -48,9 +48,16 @@ class Setup:
     workers: int = 0
     epochs: int = 2
     most_batches: int | None = None  # where a whole epoch would take too long
+    served: bool = False  # through a server, where the others read in the trainer's process
+
+    @property
+    def way(self) -> str:
+        return (
+            self.order + f", {self.workers} workers" * bool(self.workers) + ", served" * self.served
+        )
 
     def __str__(self) -> str:
-        return f"{self.library} ({self.order}{f', {self.workers} workers' * bool(self.workers)})"
+        return f"{self.library} ({self.way})"
 
 
 BLOCKS, GLOBAL = "blocks", "shuffle=True"
@@ -113,18 +120,20 @@ def _upload_bagz(shards: list[Path], place: Place) -> None:
 
 @contextlib.contextmanager
 def _shardwire_loader(place: Place, cache: Path, setup: Setup) -> Iterator[tuple[Any, float]]:
-    data = {"paths": f"{place.address}/*.bag", "endpoint_url": place.endpoint, "path_style": True}
+    paths, store = f"{place.address}/*.bag", {"endpoint_url": place.endpoint, "path_style": True}
     size = {"cache_size": place.scale.cache_bytes} if place.scale.cache_bytes else {}
     shuffle = setup.order == GLOBAL or shardwire.Blocks(place.scale.window_bytes)
     options = {**_loader_options(setup.workers), "shuffle": shuffle, "collate_fn": as_tensor}
     warnings.simplefilter("ignore", UserWarning)  # about the order, whose quality D shows
-    start = time.perf_counter()
-    with shardwire.serve({"bench": data}, cache_dir=cache, **size) as server:
-        starting = time.perf_counter() - start
-        with (
-            shardwire.connect(server.endpoint) as source,
-            shardwire.torch.DataLoader(source, **options) as loader,
-        ):
+    with contextlib.ExitStack() as stack:
+        if setup.served:
+            start = time.perf_counter()
+            server = shardwire.serve({"bench": {"paths": paths, **store}}, cache_dir=cache, **size)
+            starting = time.perf_counter() - start
+            source = shardwire.connect(stack.enter_context(server).endpoint)
+        else:
+            starting, source = 0.0, shardwire.open(paths, cache_dir=cache, **size, **store)
+        with source, shardwire.torch.DataLoader(source, **options) as loader:
             yield loader, starting
 
 
@@ -208,8 +217,13 @@ def _mosaic_loader(place: Place, cache: Path, setup: Setup) -> Iterator[tuple[An
 
 
 OURS = "shardwire"
+# With its client for the store, as LitData is imported with its own.
+_OUR_MODULES = (
+    *("shardwire.torch", "shardwire.entry.open", "boto3"),
+    *("shardwire_server.storage.remote.files", "shardwire_server.storage.remote.s3"),
+)
 LIBRARIES = {
-    OURS: Library("shardwire", ("shardwire.torch", "boto3"), _upload_bagz, _shardwire_loader),
+    OURS: Library("shardwire", _OUR_MODULES, _upload_bagz, _shardwire_loader),
     "LitData": Library("litdata", ("litdata", "obstore"), _convert_for_litdata, _litdata_loader),
     "Mosaic": Library("mosaicml-streaming", ("streaming",), _convert_for_mosaic, _mosaic_loader),
 }
