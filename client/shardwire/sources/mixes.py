@@ -8,8 +8,9 @@ from reprlib import repr as brief
 from typing import Any, TypeAlias
 
 from shardwire.order.blocks import Blocks, Shuffle, checked_shuffle
-from shardwire.order.mixture import Stage
+from shardwire.order.mixture import Mixture, Stage
 from shardwire.order.order import MAX_LENGTH
+from shardwire.order.state import read_as_saved
 from shardwire.sources.combine import checked_count, checked_sources
 from shardwire.sources.progress import Entry, Progress, is_progress
 from shardwire.sources.source import Source
@@ -18,34 +19,51 @@ from shardwire_core.arguments import checked_flag, checked_integer
 from shardwire_core.errors import ConfigError, unknown_name
 
 Weights: TypeAlias = Iterable[float] | Mapping[str, float]
+Position: TypeAlias = int | Mapping[str, Any]
 
 
 class Mix(Source):
     """A source that `mix` made. Its methods give a dict if the sources have names, else a list.
 
-    For a plan of this mix, a position is a state's "records_seen".
+    A position is the state of a plan or loader of this mix, or a number of records.
     """
 
     def __init__(self, view: Mixed, start: Progress) -> None:
         super().__init__(view)
         self._mixed, self._start = view, start
 
-    def counts(self, position: int) -> Any:
+    def counts(self, position: Position) -> Any:
         """Returns the records taken from each source before `position`, with those of `start`."""
         return self._by_source(self._counts(position))
 
-    def passes(self, position: int | None = None) -> Any:
-        """Returns how many times each source is read up to `position`, or else the mix's length."""
+    def passes(self, position: Position | None = None) -> Any:
+        """Returns how many times each source is read up to `position`, or else the mix's length.
+
+        As in `counts`, what `start` had read is included.
+        """
         counts = self._counts(len(self) if position is None else position)
         lengths = [max(1, parent.length) for parent in self._mixed.parents]
         return self._by_source([n / length for n, length in zip(counts, lengths, strict=True)])
 
-    def progress(self, position: int) -> dict[str, Any]:
+    def progress(self, position: Position) -> dict[str, Any]:
         """Returns where each source stands at `position`, as JSON, for another mix's `start`."""
         return self._start.with_counts(self._counts(position)).written()
 
-    def _counts(self, position: int) -> list[int]:
-        return self._mixed.counts(checked_count("A position", position, self._mixed.reach))
+    def _counts(self, position: Position) -> list[int]:
+        count = self._reached_in(position) if isinstance(position, Mapping) else position
+        return self._mixed.counts(checked_count("A position", count, self._mixed.reach))
+
+    def _reached_in(self, state: Mapping[str, Any]) -> int:
+        """Returns how many of the mix's leading records a run has read."""
+        position = read_as_saved(state, self, check_data=True)
+        if not position.order.shuffle:  # every epoch repeats the first
+            return len(self) if position.epoch else position.offset
+        if not isinstance(position.order, Mixture):
+            raise ConfigError(
+                f"The state follows {position.order.name!r}, which shuffles the mix, so its run "
+                f"has no place in it. Finish an epoch, and give {len(self)} as the position."
+            )
+        return position.records_seen
 
     def _by_source(self, values: Sequence[float]) -> Any:
         names = [entry.name for entry in self._start.entries]

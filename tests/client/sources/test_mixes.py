@@ -141,3 +141,21 @@ def test_a_mix_inside_a_mix_is_refused_but_for_an_old_run(parts):
     old = mix([inner, m], length=6, shuffle_mixes=True)
     assert b" ".join(old) == b"w93 m2 w88 m1 c89 m10"  # from release 0.1.0
     assert old.fingerprint == "v1-096cb3d84b112f1c8c540d6ce4345d14"
+
+
+@EVERY_SHUFFLE
+def test_a_state_stands_for_the_records_that_its_run_has_read(parts, shuffle):
+    mixed = mix(parts, length=50, shuffle=shuffle)
+    onward = shardwire.Plan(mixed.map(len), 10, seed=3, epochs=3)
+    repeating = shardwire.Plan(mixed, 10, shuffle=False, epochs=3)
+    for plan, step, records in (onward, 2, 20), (onward, 7, 70), (repeating, 2, 20):
+        assert mixed.progress(plan.state(step)) == mixed.progress(records)
+    assert mixed.counts(repeating.state(7)) == mixed.counts(50)
+    with pytest.raises(ConfigError, match="fingerprint"):
+        mix(parts, length=50, seed=1).progress(onward.state(2))
+
+
+def test_a_run_that_shuffled_its_mix_has_no_progress(parts):
+    mixed = mix(parts, length=50)
+    with pytest.raises(ConfigError, match="Finish an epoch"):
+        mixed.progress({**shardwire.Plan(mixed, 10).state(2), "order": "feistel-1"})
