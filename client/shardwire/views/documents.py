@@ -198,7 +198,7 @@ class StoredDocuments(Documents):
 
     def find(self, indices: Ints, cancelled: threading.Event) -> tuple[Ints, Ints]:
         places, lengths = self._find(self.view, indices, cancelled)
-        if self._tails and _truncates(self.view):
+        if self._tails and truncates(self.view):
             lengths = self._starts_in(self.view.datasets[0], indices + 1, cancelled) - places
         return places, lengths
 
@@ -233,7 +233,7 @@ class StoredDocuments(Documents):
         """Says whether its documents lie end to end, so that offsets give sums of lengths."""
         if isinstance(view, Selected):
             return view.run is not None
-        return self._tails or not _truncates(view)
+        return self._tails or not truncates(view)
 
     def _before(self, view: View, indices: Ints) -> Ints:
         """Counts the tokens before each of these documents, the last of which may be the end."""
@@ -329,7 +329,7 @@ def read_grouped(
     return pieces, bounds[bounds <= len(pieces)].tolist(), size
 
 
-def _truncates(view: View) -> bool:
+def truncates(view: View) -> bool:
     return isinstance(view, DatasetView) and "truncated" in view.description.details
 
 

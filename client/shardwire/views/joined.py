@@ -93,6 +93,10 @@ class Concatenated(Joined):
             for parent in parents
             for part in (parent.parents if isinstance(parent, Concatenated) else [parent])
         ]
+        # How they were nested, which the fingerprint tells apart. In postfix order, 0 is a part,
+        # and n joins the last n.
+        inner = (each._nesting if isinstance(each, Concatenated) else (0,) for each in parents)
+        self._nesting: tuple[int, ...] = (*itertools.chain.from_iterable(inner), len(parents))
         starts = [0, *itertools.accumulate(part.length for part in self.parents)]
         self._starts = np.array(starts, np.int64)
         self.length = self.reach = starts[-1]
@@ -111,10 +115,28 @@ class Concatenated(Joined):
 
     def earlier(self, least: int, most: int) -> Iterator[View]:
         yield self
-        for number, start in enumerate(
-            self._starts[self._starts <= most][: len(self.parents)].tolist()
-        ):
-            for last in earlier(self.parents[number], least - start, most - start):
-                yield Concatenated([*self.parents[:number], last])
+        yield from _earlier_parts(self.parents, least, most)
+        if any(self._nesting[:-1]):
+            yield from _earlier_parts(self._as_given(), least, most)
+
+    def _as_given(self) -> list[View]:
+        given: list[View] = []
+        parts = iter(self.parents)
+        for count in self._nesting[:-1]:
+            if count:
+                given[-count:] = [Concatenated(given[-count:])]
+            else:
+                given.append(next(parts))
+        return given
+
+
+def _earlier_parts(parts: Sequence[View], least: int, most: int) -> Iterator[View]:
+    """Yields the leading parts joined, with the last of them as it is or has been."""
+    start = 0
+    for number, part in enumerate(parts):
+        if start <= most and least <= start + part.length:
+            for last in earlier(part, least - start, most - start):
+                yield Concatenated([*parts[:number], last])
                 if not number:
                     yield last
+        start += part.length

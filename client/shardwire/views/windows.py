@@ -11,7 +11,7 @@ from shardwire.order.division import Division
 from shardwire.records.packs import Joiner
 from shardwire.records.tokens import TokenDecoder, TokenRecord
 from shardwire.views.dataset import DatasetView
-from shardwire.views.documents import DOCUMENTS_AT_ONCE, Spans, StoredDocuments
+from shardwire.views.documents import DOCUMENTS_AT_ONCE, Spans, StoredDocuments, truncates
 from shardwire.views.growth import earlier
 from shardwire.views.origins import Origin
 from shardwire.views.pieces import Pieces, cut_at_shards
@@ -177,7 +177,9 @@ class DocumentWindows:
         else:
             low = int(np.searchsorted(documents.marks, bounds[0])) - 1
             high = int(np.searchsorted(documents.marks, bounds[1], side="right"))
-            parents = earlier(documents.view, low * documents.stride, high * documents.stride)
+            found = earlier(documents.view, low * documents.stride, high * documents.stride)
+            # The windows of a whole dataset also held the tails that these leave out.
+            parents = (each for each in found if not truncates(each))
         for parent in parents:
             stored = StoredDocuments(parent, tails=isinstance(parent, DatasetView))
             yield DocumentWindows(stored, *shape, self._borders)

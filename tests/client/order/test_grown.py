@@ -1,3 +1,4 @@
+import itertools
 import json
 import pickle
 
@@ -33,6 +34,10 @@ def files(folder, kind):
     return paths
 
 
+def joined(*sources):
+    return shardwire.concat(sources)
+
+
 @pytest.fixture(scope="module")
 def bags(tmp_path_factory):
     return files(tmp_path_factory.mktemp("bags"), "bag")
@@ -60,6 +65,8 @@ def histories(bags, tmp_path_factory):
         "none added": [each.select([1, 5, 9, 200]) for each in plain],
         "last part": [shardwire.concat([plain[0].select([9, 2, 100]), each]) for each in plain],
         "more parts": [shardwire.concat(map(shardwire.open, bags[:n])) for n in range(1, 5)],
+        "joined again": list(itertools.accumulate(map(shardwire.open, bags), joined)),
+        "nested": [joined(joined(plain[0][:5], plain[0][9:20]), each) for each in plain],
         "windows": [each.windows(8, stride=5) for each in documents],
         "borders": [each.windows(8, boundaries=True) for each in documents],
         "sliced windows": [each[3:].windows(8) for each in documents],
@@ -127,6 +134,20 @@ def test_the_order_never_changes():
         7,
         10,
     ]
+
+
+@pytest.mark.parametrize("name", ["joined again", "nested"])
+def test_a_concatenation_of_concatenations_grows(histories, name):
+    for before, after in itertools.combinations(histories[name], 2):
+        plan = Plan(after, 2, state=Plan(before, 2).state(1), check_data="grown")
+        assert len(np.hstack(plan)) >= len(after) - 2
+
+
+def test_windows_that_held_the_tails_of_documents_do_not_grow_into_ones_without(tmp_path):
+    np.array([1] * 29 + [0] + [2, 3, 0] * 50, "<u2").tofile(tmp_path / "a.npy")
+    cut = shardwire.open(tmp_path / "a.npy", dtype="uint16", eos_token_id=0, max_document_length=9)
+    with pytest.raises(ConfigError, match="not those followed by new shards"):
+        Plan(joined(cut, cut).windows(8), state=Plan(cut.windows(8)).state(1), check_data="grown")
 
 
 def test_any_other_change_is_refused(bags, histories, tmp_path):
