@@ -126,11 +126,16 @@ def _keyed_parts(
 
 
 def _keyed_splits(view: View) -> int:
-    """Counts the most keyed splits that any of a view's records has come through."""
+    """Counts the keyed splits that a view's records have come through."""
     counts: dict[View, int] = {}
     for each in innermost_first(view):
-        earlier = max((counts[parent] for parent in each.parents), default=0)
-        counts[each] = earlier + (isinstance(each, Selected) and each.by_key)
+        if len(earlier := {counts[parent] for parent in each.parents if parent.length}) > 1:
+            raise ConfigError(
+                f"Some of {each.name!r} has come through more keyed splits than the rest, so "
+                "adding to it would move records to other parts. Split each source, then join "
+                "the parts."
+            )
+        counts[each] = max(earlier, default=0) + (isinstance(each, Selected) and each.by_key)
     return counts[view]
 
 

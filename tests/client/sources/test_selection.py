@@ -152,6 +152,22 @@ def test_a_split_that_could_leak_is_refused(numbers):
         numbers.split([0.5, 0.5], key=lambda n: None)
 
 
+def test_a_split_finds_a_file_that_comes_twice_in_any_datasets(tmp_path):
+    a, b = (write_bag(tmp_path / f"{at}.bag", [b"%d" % at, b"same"]) for at in range(2))
+    both, second = shardwire.open([a, b]), shardwire.open(b)
+    for twice in shardwire.concat([both, second]), shardwire.open([a, b, b]):
+        with pytest.raises(shardwire.ConfigError, match=r"the data of 1\.bag twice"):
+            twice.split([0.5, 0.5])
+    parts = shardwire.concat([both[:3], second[1:]]).split([0.5, 0.5])
+    assert sorted(record for part in parts for record in part) == sorted(both)
+
+
+def test_a_key_does_not_split_data_of_which_some_was_split_by_key(numbers):
+    rest = numbers[100:].split([0.9, 0.1], key=int)[0]
+    with pytest.raises(shardwire.ConfigError, match="Split each source, then join"):
+        shardwire.concat([numbers[:100], rest]).split([0.9, 0.1], key=int)
+
+
 def test_a_part_of_token_files_can_be_packed(tmp_path):
     np.array([[n + 1] * 3 + [0] for n in range(50)], "<u2").tofile(tmp_path / "a.npy")
     documents = shardwire.open(tmp_path / "a.npy", dtype="uint16", eos_token_id=0)
