@@ -70,7 +70,7 @@ def _read(
     while isinstance(view, Routing):
         parents, indices = view.route(indices)
         view = view.parents[parents[0]]
-    if view.transforms:  # its records are made only after a map, so show one that goes into them
+    if view.transforms and view.parents:  # its records need a map, so show one that goes into them
         [parent] = view.parents
         return _read(parent, int(indices[0]) * parent.length // view.length, measured, cancelled)
     if not isinstance(view, DatasetView):  # it makes records of its own, such as windows

@@ -157,6 +157,8 @@ def test_texts_are_found_in_every_kind_of_record(tmp_path):
     assert read(write_shards(tmp_path / "plain@1.bagz", encoded)) == TEXTS
     lines = json_lines({"text": text} for text in TEXTS).splitlines()
     assert read(write_shards(tmp_path / "json@1.bagz", lines)) == TEXTS
+    with pytest.raises(shardwire.CorruptDataError, match=r"Record 0 .* not a JSON object"):
+        read(write_shards(tmp_path / "blank@1.bagz", [b"", *lines]))
 
     def field(number, data):
         return bytes([number << 3 | 2, len(data)]) + data

@@ -144,6 +144,12 @@ def test_views_show_their_own_records(tmp_path):
     assert report.lengths["tokens"].mean == 4.5 and "bytes" in report.lengths
 
 
+def test_a_notebook_shows_a_source_that_substitutes_for_damage(tmp_path):
+    lines(tmp_path / "a.jsonl", ["intact"])
+    source = shardwire.open(tmp_path / "a.jsonl", on_damage=lambda error: None)
+    assert "intact" in Page(source).text and "intact" in Page(source.map(len)).text
+
+
 def test_a_notebook_runs_no_map_and_no_pickle(tmp_path):
     class Maker:
         def __reduce__(self):

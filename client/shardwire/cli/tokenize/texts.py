@@ -88,8 +88,11 @@ class Texts:
 
     @lazy
     def _parse(self) -> Callable[[bytes], Any]:
-        """Chooses by the first record, so that no record is read in another way than the rest."""
-        first = self.source[0]
+        """Chooses by the first record that is not blank, so that all are read in the same way."""
+        with self.source._scan(chunks(self.source, range(len(self.source)))) as batches:
+            every = (record for batch in batches for record in batch)
+            stored = (record for record in every if isinstance(record, bytes | Object))
+            first = next((record for record in stored if _bytes_of(record).strip()), b"")
         if isinstance(first, Object) and not self._column_given:
             return bytes
         for parse in _json_object, _example:
