@@ -68,7 +68,6 @@ class Schedule:
         self._batch_seconds = self._batch_bytes = self._task_seconds = 0.0  # running means
         self._merged, self._each = 1, ahead or _LEAST_AHEAD
         self._blocked_until = 0  # `assign` has nothing new until this batch is due
-        self.hedges = 0
 
     @property
     def wanted(self) -> int:
@@ -97,7 +96,7 @@ class Schedule:
 
     def end(self, error: BaseException | None = None) -> None:
         """Notes that the plan has no more batches, or failed to give the next."""
-        self._fail(self._fed, error or StopIteration())
+        self._fail(self._fed, error)
 
     def join(self, worker: Hashable) -> None:
         self._held.setdefault(worker, {})
@@ -105,7 +104,8 @@ class Schedule:
     def lose(self, worker: Hashable, cause: str | None) -> None:
         for job in self._held.pop(worker, {}).values():
             del job.sent[worker]
-            if not job.sent and self._out.pop(job.id, None) is not None:
+            # A death counts although a hedge is out, or a slow killer would always have one.
+            if (cause or not job.sent) and self._out.pop(job.id, None) is not None:
                 self._again += self._after_death(job, cause) if cause else [job]
 
     def assign(self, now: float) -> list[tuple[Hashable, Task]]:
@@ -120,9 +120,7 @@ class Schedule:
             if worker is not None and job.suspect and self._held[worker]:
                 reserved.add(worker)  # it gets nothing new, and so will be idle
             elif worker is not None:
-                if job.sent:
-                    self.hedges += 1
-                else:
+                if not job.sent:
                     self._again.remove(job)
                 sent.append(self._send(job, worker, now))
         self._blocked_until = self._fed + 1 - (self._reach if self._end is None else 0)
@@ -169,7 +167,7 @@ class Schedule:
         Raises StopIteration at the end, and an error in the place of its batch.
         """
         if self._due == self._end:
-            raise self._error
+            raise StopIteration if self._error is None else self._error
         if done := self._done.pop(self._due, None):
             self._due += 1
             self._taken_bytes += done[0].size
@@ -196,7 +194,7 @@ class Schedule:
     def _is_wanted(self, ticket: Ticket) -> bool:
         return self._end is None or ticket.number < self._end
 
-    def _fail(self, number: int, error: BaseException) -> None:
+    def _fail(self, number: int, error: BaseException | None) -> None:
         if self._end is None or number < self._end:
             self._end, self._error = number, error
 

@@ -19,7 +19,7 @@ class World:
         self.random, self.now, self.batches, self.fed = random.Random(seed), 0.0, batches, 0
         self.held = {worker: [] for worker in range(workers)}
         self.tasks, self.taken, self.deaths, self.most_bytes = [], [], 0, 0
-        self.kills = lambda task: False
+        self.kills = self.stalls = lambda task: False
         self.size = lambda ticket: 10
         self.frozen = set()
         for worker in self.held:
@@ -44,7 +44,7 @@ class World:
     def work(self):
         self.now += 0.001
         worker = self.random.choice(list(self.held))
-        if not self.held[worker] or worker in self.frozen:
+        if not self.held[worker] or worker in self.frozen or self.stalls(self.held[worker][0]):
             return
         task, outcomes = self.held[worker].pop(0), []
         if self.kills(task):
@@ -138,4 +138,22 @@ def test_the_tasks_of_a_frozen_worker_are_hedged():
             world.frozen.add(1)
 
     assert world.run(freeze) == list(range(20_000))
-    assert 1 <= world.schedule.hedges <= 2
+    assert 1 <= len(world.tasks) - len({task.id for _, task in world.tasks}) <= 2
+
+
+def test_a_record_that_kills_more_slowly_than_a_hedge_starts_is_named():
+    world, dying = World(workers=8, hedge=True), {}
+
+    def is_fatal(task):
+        return any(402 in ticket.indices for ticket in task.tickets)
+
+    def die_after_a_second():
+        for worker, tasks in world.held.items():
+            if tasks and is_fatal(tasks[0]) and world.now > dying.setdefault(worker, world.now) + 1:
+                del dying[worker]
+                world.kill(worker)
+
+    world.stalls = is_fatal
+    with pytest.raises(ShardwireError, match="Record 402"):
+        world.run(die_after_a_second)
+    assert world.taken == list(range(400)) and world.deaths < 20
