@@ -104,7 +104,8 @@ class Prefetcher:
     def cancel(self, outcome: BaseException | None = None) -> None:
         """Ends the threads once their calls return, and lets go of the records now.
 
-        Every `take` from here on raises the first outcome that was given.
+        Every `take` from here on raises the first outcome that was given. A StopIteration is not
+        kept, since its traceback holds the consumer's frames.
         """
         with self._lock:
             if self._cancelled.is_set():
@@ -117,7 +118,7 @@ class Prefetcher:
             closed = ShardwireError(
                 f"This stream of {self._view.name!r} is closed.", reason="closed"
             )
-            self._window.end(outcome or closed)
+            self._window.end(None if isinstance(outcome, StopIteration) else outcome or closed)
             for waiters in (self._for_feeder, self._for_fetchers, self._for_consumer):
                 waiters.notify_all()
 

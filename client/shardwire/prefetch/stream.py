@@ -81,6 +81,7 @@ class Stream:
     def close(self) -> None:
         if self._abandon.alive:  # it has run at exit, after which this module may be gone
             _call_if_safe(self._prefetcher.cancel, self._process)
+            self._abandon.detach()
 
     def _take(self, wait: bool) -> list[Any] | None:
         if os.getpid() != self._process:
@@ -114,6 +115,7 @@ class Stream:
             self._prefetcher.cancel(outcome)
         else:  # Ctrl-C can strike while a batch is in hand, so there is no going on
             self._prefetcher.abandon()
+        self._abandon.detach()  # or it would keep this stream alive, through an error's traceback
 
 
 def checked_max_bytes(max_bytes: float) -> int:

@@ -185,7 +185,7 @@ class Window:
             pass
         if not self._batches:
             if self._complete:
-                raise self._plan_error or StopIteration
+                raise StopIteration if self._plan_error is None else self._plan_error
             return None
         batch = self._cut()
         self.used_bytes -= self._spent_bytes

@@ -8,6 +8,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -59,10 +60,15 @@ class _Worker:
 
 
 class Processes:
-    """The workers of one loader. Call `begin` before each pass, on the trainer's thread."""
+    """The workers of one loader. Call `begin` before each pass, on the trainer's thread.
+
+    The loader keeps `setup` alive. Its functions may refer to the loader, which this object's
+    threads would then keep from ever being dropped.
+    """
 
     def __init__(self, setup: Setup, context: Any, seed: int) -> None:
-        self._setup, self._context, self._seed = setup, context, seed
+        self._setup, self._context, self._seed = weakref.ref(setup), context, seed
+        self._count = setup.reading.stride
         # Held while reporting, so that a worker joins and is lost in that order.
         self._changed = threading.Condition(threading.RLock())
         self._workers: list[_Worker] = []
@@ -81,8 +87,8 @@ class Processes:
             worker.end(0)
         with self._changed:
             self._changed.wait_for(lambda: all(worker.dead for worker in stuck))
-        for number in range(len(self._workers), self._setup.reading.stride):
-            self._workers.append(_Worker(self._context, self._setup, number, self._seed))
+        for number in range(len(self._workers), self._count):
+            self._workers.append(self._new_worker(number))
         for worker in self._workers:
             worker.start = None
         self._replace_the_dead()
@@ -128,12 +134,17 @@ class Processes:
             if worker.receiver and worker.receiver is not threading.current_thread():
                 worker.receiver.join(2 * _WATCH_SECONDS)
 
+    def _new_worker(self, number: int) -> _Worker:
+        setup = self._setup()
+        assert setup
+        return _Worker(self._context, setup, number, self._seed)
+
     def _replace_the_dead(self) -> None:
         """Runs on the trainer's thread: a fork from another could copy a lock that it holds."""
         for number, old in enumerate(self._workers):
             if old.dead and not (self._closed or self._error):
                 self._seed += len(self._workers)  # or it would repeat the draws of the dead one
-                new = _Worker(self._context, self._setup, number, self._seed)
+                new = self._new_worker(number)
                 new.failed_starts, self._workers[number] = old.failed_starts, new
         for worker in self._workers:
             if worker.receiver is None:

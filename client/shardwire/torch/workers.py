@@ -2,6 +2,7 @@
 
 import hashlib
 import multiprocessing
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from shardwire.torch.reader import Reader, Reading, Start
 from shardwire.torch.worker import Setup
 from shardwire.transport.stats import TRANSFORM, this_thread
 from shardwire.workers.maker import Maker
-from shardwire.workers.pipeline import Pipeline, check_pool, pool_tickets, tickets_of
+from shardwire.workers.pipeline import POOL_ADVICE, Pipeline, check_pool, pool_tickets, tickets_of
 from shardwire.workers.schedule import Schedule
 from shardwire.workers.tasks import Pool, Recipe, Ticket, Workers
 from shardwire.workers.threads import Threads
@@ -31,6 +32,9 @@ from shardwire_core.per_process import PerProcess
 _SETTLE_SECONDS = 5.0
 # What workers get to leave by themselves after a failure, which may have been a timeout.
 _GRACE_SECONDS = 0.5
+# Threads that have waited this long for the next pass end. They hold the user's functions, and so
+# whatever holds the loader. After such a pause, starting anew costs next to nothing.
+_IDLE_SECONDS = 30.0
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class Options:
         """What to do if the trainer waits for transforms."""
         advice = "Pass num_workers, or num_threads if they release the GIL."
         if self.pool is not None:
-            advice = "Give the pool more workers."
+            advice = POOL_ADVICE
         elif self.num_workers:
             advice = f"Raise num_workers, now {self.num_workers}, or with no cores left use a pool."
         elif self.num_threads:
@@ -115,8 +119,34 @@ class _Running:
     reader: Reader | None = None
     workers: Workers | None = None
     pipeline: Pipeline | None = None
+    _idle: threading.Timer | None = None
+
+    def __init__(self) -> None:
+        self._idle_lock = threading.Lock()
+
+    def close_if_idle(self) -> None:
+        """Closes after a while, unless `wake` comes first."""
+
+        def close() -> None:
+            with self._idle_lock:
+                if self._idle is threading.current_thread():
+                    self.close()
+
+        self._idle = timer = threading.Timer(_IDLE_SECONDS, close)
+        timer.name, timer.daemon = "shardwire-idle", True
+        timer.start()
+
+    def wake(self) -> None:
+        with self._idle_lock:
+            self._cancel_timer()
+
+    def _cancel_timer(self) -> None:
+        timer, self._idle = self._idle, None
+        if timer:
+            timer.cancel()
 
     def close(self, seconds: float = _GRACE_SECONDS) -> None:
+        self._cancel_timer()
         reader, workers, pipeline = self.reader, self.workers, self.pipeline
         self.reader = self.workers = self.pipeline = None
         try:
@@ -135,11 +165,13 @@ class Batches:
 
     def __init__(self, reading: Reading, recipe: Recipe, options: Options) -> None:
         self._reading, self._recipe, self._options = reading, recipe, options
+        self._setup = Setup(reading, recipe, options.keyed, options.worker_init_fn)
         self._running: PerProcess[_Running] = PerProcess()
 
     def of_pass(self, plan: Plan) -> Iterator[tuple[Any, Sequence[float]]]:
         """Returns the batches of `plan`, which lie in one epoch, and what went into each."""
         options, running = self._options, self._running.get(self._new_running)
+        running.wake()
         start = Start(plan.state(0), plan.rank, plan.world_size, plan.tail)
         pin = pinner() if options.pin_memory else None
         view, ahead = self._recipe.view, options.prefetch_factor or 0
@@ -173,8 +205,12 @@ class Batches:
         options, running = self._options, self._running.get(self._new_running)
         if running.pipeline:
             running.pipeline.close()
-        stay = options.persistent_workers if options.num_workers else complete
-        if not stay and options.pool is None:
+            running.pipeline = None
+        if options.pool is not None or options.persistent_workers:
+            return
+        if complete and not options.num_workers:
+            running.close_if_idle()
+        else:
             running.close(_SETTLE_SECONDS)
 
     def close(self, failed: bool = False) -> None:
@@ -194,9 +230,8 @@ class Batches:
             # it once more than a run that was never stopped.
             generator = options.generator or torch.Generator().manual_seed(_seed_for(start))
             seed = torch.empty((), dtype=torch.int64, device=generator.device)
-            setup = Setup(self._reading, self._recipe, options.keyed, options.worker_init_fn)
             running.workers = Processes(
-                setup, options.context(), int(seed.random_(generator=generator))
+                self._setup, options.context(), int(seed.random_(generator=generator))
             )
         running.workers.begin(start, _SETTLE_SECONDS)
 

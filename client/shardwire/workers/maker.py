@@ -70,7 +70,9 @@ class Maker:
             for ticket in task.tickets:
                 try:
                     outcome, seconds = self._outcome(ticket, next(records), task.trial, counts)
-                except Exception as error:
+                except Exception as raised:
+                    # One that is false, as an empty collection is, would pass for a success.
+                    error = raised or RuntimeError(_described(raised))
                     outcomes.append(
                         Outcome(None, portable(error, self._dumps) if self._away else error)
                     )
@@ -180,6 +182,10 @@ def portable(error: BaseException, dumps: Dumps = pickle.dumps) -> BaseException
         if notes := getattr(error, "__notes__", None):
             copy.__notes__ = list(notes)
     except Exception:
-        copy = RuntimeError("".join(traceback.format_exception_only(error)).rstrip())
+        copy = RuntimeError(_described(error))
     copy.add_note(where)
     return copy
+
+
+def _described(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).rstrip()

@@ -9,6 +9,7 @@ import contextlib
 import itertools
 import logging
 import os
+import secrets
 import sys
 import threading
 import time
@@ -26,6 +27,7 @@ from shardwire.workers.tasks import Counts, Outcome, Pool, Recipe, Result, Ticke
 from shardwire_core.errors import ConfigError, ShardwireError
 from shardwire_core.indices import Indices, as_array
 
+POOL_ADVICE = "Give the pool more workers."
 _SUBMIT_SECONDS = 1.0  # that closing waits for a task that is being submitted
 
 _log = logging.getLogger("shardwire")
@@ -55,7 +57,8 @@ class Pipeline:
     ) -> None:
         self._process, self._timeout, self._account = os.getpid(), timeout, account
         self._engine = _Engine(view, workers, schedule, on_arrival, on_close)
-        weakref.finalize(self, self._engine.abandon).atexit = False
+        self._abandon = weakref.finalize(self, self._engine.abandon)
+        self._abandon.atexit = False
         try:
             self._engine.start(tickets)
         except BaseException:
@@ -66,7 +69,18 @@ class Pipeline:
         return self
 
     def __next__(self) -> Any:
-        return self._take(wait=True)
+        self._check_process()
+        started = time.perf_counter()
+        try:
+            batch, spent = self._engine.take(self._timeout)
+            if self._account:
+                self._account.waited(started, spent)
+            return batch
+        except BaseException as outcome:
+            if self._account:
+                self._account.settle()
+            self._end(outcome if isinstance(outcome, Exception) else None)
+            raise
 
     def __enter__(self) -> Self:
         return self
@@ -75,7 +89,7 @@ class Pipeline:
         self.close()
 
     def close(self) -> None:
-        self._engine.cancel()
+        self._end(None)
 
     def with_times(self) -> Iterator[tuple[Any, Spent]]:
         """Yields each batch with what went into it, to a lone consumer that cannot spare 50 µs."""
@@ -89,7 +103,12 @@ class Pipeline:
                 yield taken.pop()  # so that this frame does not keep the batch alive
             else:
                 self._check_process()
-                yield engine.take(self._timeout or None)  # type: ignore[misc]
+                yield engine.take(self._timeout)
+
+    def _end(self, outcome: Exception | None) -> None:
+        # The traceback of a StopIteration holds the consumer's frames.
+        self._engine.cancel(StopIteration() if isinstance(outcome, StopIteration) else outcome)
+        self._abandon.detach()  # or it would keep this pipeline alive, through an error's traceback
 
     def _check_process(self) -> None:
         if os.getpid() != self._process:
@@ -98,26 +117,10 @@ class Pipeline:
                 reason="closed",
             )
 
-    def _take(self, wait: bool) -> Any:
-        self._check_process()
-        started = time.perf_counter()
-        try:
-            if (taken := self._engine.take(self._timeout or None if wait else 0)) is None:
-                return None
-            batch, spent = taken
-            if self._account:
-                self._account.waited(started, spent)
-            return batch
-        except BaseException as outcome:
-            if self._account:
-                self._account.settle()
-            self._engine.cancel(outcome if isinstance(outcome, Exception) else None)
-            raise
-
 
 def tickets_of(view: View, plan: Iterable[Indices]) -> Iterator[Ticket]:
-    """Numbers the batches of a plan. Those of any other iterable are all in epoch 0."""
-    epochs = map(plan.epoch, itertools.count()) if isinstance(plan, Plan) else itertools.repeat(0)
+    """Numbers the batches of a plan. In any other iterable, each batch counts as an epoch."""
+    epochs = map(plan.epoch if isinstance(plan, Plan) else int, itertools.count())
     batches = (as_array(indices, view.length, view.name, view.reach) for indices in plan)
     # The batch comes first, so that nobody asks for the epoch of one past the end.
     return (Ticket(k, epoch, batch) for batch, k, epoch in zip(batches, itertools.count(), epochs))
@@ -146,9 +149,11 @@ def stream_on(pool: Pool, view: View, plan: Iterable[Indices], max_bytes: int) -
     """Streams lists of mapped records, as `Source.stream` does, from the workers of a pool."""
     check_pool(pool)
     tickets = pool_tickets(view, plan)
-    workers = pool.workers_for(Recipe(view, plan.seed if isinstance(plan, Plan) else 0))
+    # Without a plan, nothing says which epoch this is, and no two may repeat their random draws.
+    seed = plan.seed if isinstance(plan, Plan) else secrets.randbits(64)
+    workers = pool.workers_for(Recipe(view, seed))
     schedule = Schedule(view.name, max_bytes, hedge=True)
-    account = Account(view, {"transform": "Give the pool more workers."})
+    account = Account(view, {"transform": POOL_ADVICE})
     return Pipeline(view, tickets, workers, schedule, account=account, on_close=workers.close)
 
 
@@ -186,8 +191,8 @@ class _Engine:
         feeder.start()
         threading.Thread(target=self._send, name="shardwire-tasks", daemon=True).start()
 
-    def take(self, seconds: float | None) -> tuple[Any, Spent] | None:
-        """Returns the next batch and what went into its task. With 0 seconds it does not wait."""
+    def take(self, seconds: float) -> tuple[Any, Spent]:
+        """Returns the next batch and what went into its task. 0 seconds means no limit."""
         done = None
         while done is None:
             while self.calls:
@@ -195,10 +200,8 @@ class _Engine:
             with self._lock:
                 if not self.schedule.is_due and self.schedule.has_room:
                     self._for_sender.notify()  # `take_quietly` may have overtaken it
-                if not self._for_consumer.wait_for(self._has_news, seconds):
-                    if seconds:
-                        raise RuntimeError(f"DataLoader timed out after {seconds} seconds")
-                    return None
+                if not self._for_consumer.wait_for(self._has_news, seconds or None):
+                    raise RuntimeError(f"DataLoader timed out after {seconds} seconds")
                 if not self.calls:
                     done = self._next()
         outcome, result = done

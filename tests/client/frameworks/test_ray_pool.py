@@ -1,5 +1,6 @@
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import pickle
@@ -10,6 +11,7 @@ import sys
 import textwrap
 import threading
 import time
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -144,6 +146,19 @@ def test_a_stream_is_read_and_mapped_elsewhere_and_counted_here():
     assert [[record[0] for record in batch] for batch in batches] == indices_of(plan)
     assert os.getpid() not in {record[1] for batch in batches for record in batch}
     assert source.stats()["substitutes"] == 2 and source.stats()["records"]
+
+
+@apart
+def test_streams_without_a_plan_do_not_repeat_their_draws_and_are_freed():
+    def draws():
+        with (
+            numbers().map(lambda _: random.random()).stream([[0], [0]], pool=shared_pool()) as both
+        ):
+            return [value for [value] in both], weakref.ref(both)
+
+    (first, stream), (second, _) = draws(), draws()
+    assert len({*first, *second}) == 4
+    eventually(lambda: gc.collect() >= 0 and stream() is None)
 
 
 @apart

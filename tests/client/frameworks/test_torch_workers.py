@@ -1,6 +1,7 @@
 """The loader's threads and processes: their batches, memory, deaths and randomness."""
 
 import functools
+import gc
 import itertools
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -428,3 +430,38 @@ def test_tensors_from_workers_are_aligned_and_are_no_views(numbers):
     for batch in DataLoader(numbers.map(lambda n: (large(n), n)), 50, num_workers=1):
         for tensor in batch:
             assert tensor.data_ptr() % 64 == 0 and tensor.detach_().unsqueeze_(0).size(1) == 50
+
+
+@pytest.mark.parametrize(
+    "mode", [{}, {"num_threads": 2}, {"num_workers": 2, "persistent_workers": True}], ids=str
+)
+def test_a_loader_goes_with_an_owner_whose_methods_it_calls(numbers, monkeypatch, mode):
+    class Run:
+        def __init__(self):
+            self.loader = in_order(numbers.map(self.decode), 10, **mode)
+
+        def decode(self, number):
+            return number
+
+    monkeypatch.setattr("shardwire.torch.workers._IDLE_SECONDS", 0.01)
+    run, others = Run(), set(multiprocessing.active_children())
+    for pause in 0, 0.005, 0.01, 0.1:
+        assert flat(run.loader) == list(range(100))
+        time.sleep(pause)
+    run = weakref.ref(run)
+    eventually(lambda: gc.collect() >= 0 and run() is None)
+    eventually(lambda: set(multiprocessing.active_children()) <= others)
+
+
+class NoFaults(Exception):
+    def __len__(self):
+        return 0
+
+
+@both
+def test_an_error_that_is_false_is_not_taken_for_a_batch(numbers, mode):
+    def fail(number):
+        raise NoFaults("all the same")
+
+    with pytest.raises(RuntimeError, match="NoFaults: all the same"):
+        list(in_order(numbers.map(fail), 10, **mode))

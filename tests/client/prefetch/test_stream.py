@@ -1,8 +1,11 @@
 import asyncio
+import contextlib
+import gc
 import itertools
 import queue
 import signal
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -157,6 +160,24 @@ async def test_a_cancelled_wait_loses_no_batch(source, records):
         for wish in ([1], [2], None):
             wishes.put(wish)
         assert [batch async for batch in batches] == [[records[1]], [records[2]]]
+
+
+def locals_of_a_reader(source):
+    """Reads a stream to its end or its error, and returns a weak reference to a local."""
+    local = np.zeros(1)
+    with contextlib.suppress(ZeroDivisionError), source.stream([[0], [1]]) as batches:
+        list(batches)
+    return weakref.ref(local)
+
+
+def test_a_stream_that_has_ended_keeps_no_locals_of_its_reader(source):
+    gc.disable()
+    try:
+        assert locals_of_a_reader(source)() is None
+    finally:
+        gc.enable()
+    failed = locals_of_a_reader(source.map(lambda record: 1 / 0))
+    eventually(lambda: gc.collect() >= 0 and failed() is None)
 
 
 ABANDON = """
