@@ -106,8 +106,7 @@ def _common_width(layouts: Sequence[Layout]) -> int:
 def _index(scanned: Files, layouts: Sequence[Layout], options: TokenOptions, host: Host) -> Indexes:
     """Finds the documents in `scanned`, which are the token files or their sidecars."""
     eos, bos = options.markers
-    # A sidecar's index also depends on how many tokens it must cover.
-    shapes = [each.count if options.sidecar else each.dtype.str for each in layouts]
+    shapes = [(each.dtype.str, each.start, each.count) for each in layouts]
     recipes = [json.dumps(["tokens", shape, eos, bos, options.fragment_at]) for shape in shapes]
 
     def scan(file: int, emit: Emit, advance: Advance) -> Notes:

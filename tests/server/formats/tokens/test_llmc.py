@@ -48,3 +48,9 @@ def test_a_bos_that_never_occurs_is_refused(tmp_path):
     assert len(read(tmp_path, bos_token_id=1)) == 1
     with pytest.raises(ConfigError, match="no bos_token_id"):
         shardwire.open(tmp_path, bos_token_id=50256)
+
+
+def test_an_index_that_counted_the_header_is_not_used_without_it(tmp_path):
+    (path := tmp_path / "a.bin").write_bytes(llmc_shard([9, 2, 9, 3]))
+    assert len(read(path, bos_token_id=9, dtype="uint16", check_tokens=False)) == 3
+    assert read(path, bos_token_id=9) == [[9, 2], [9, 3]]
