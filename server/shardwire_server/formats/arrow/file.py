@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardwire_core.arrays import Ints, rising_set, starts_of
+from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.tables.types import plain
 from shardwire_server.formats.arrow.columns import Node, nodes_of
@@ -62,9 +62,8 @@ class ArrowFile:
 
     def use_index(self, numbers: Ints) -> None:
         index = numbers.reshape(-1, LAYOUT + sum(self._counts))
-        self._dictionaries = index[index[:, DICTIONARY] >= 0]
         self._places = np.flatnonzero((index[:, DICTIONARY] < 0) & (index[:, ROWS] > 0))
-        self._dictionary_places = np.flatnonzero(index[:, DICTIONARY] >= 0)
+        self._dictionaries = _dictionaries(index)
         self.batches = index[self._places]
         rows, sizes = self.batches[:, ROWS], self.batches[:, END] - self.batches[:, START]
         counts = np.minimum(rows, np.maximum(-(-sizes // _PAGE_BYTES), -(-rows // _MOST_PAGE_ROWS)))
@@ -91,15 +90,11 @@ class ArrowFile:
     def extents(self, pages: range, columns: Sequence[str]) -> list[tuple[int, int]]:
         """Returns the start and size of a batch, after those of the dictionaries that it uses."""
         batch = self._batch_of(pages.start)
-        earlier = self._dictionaries[
-            : np.searchsorted(self._dictionary_places, self._places[batch])
-        ]
-        used = np.ones(len(earlier), np.bool_)
-        for id in rising_set(earlier[:, DICTIONARY]):
-            own = earlier[:, DICTIONARY] == id
-            replaced = np.flatnonzero(own & (earlier[:, EXTENDS] == 0)).max(initial=0)
-            used[:replaced] &= ~own[:replaced]
-        spans = np.vstack([earlier[used], self.batches[batch]])[:, [START, END]].tolist()
+        spans = []
+        for places, firsts, own in self._dictionaries:
+            if earlier := int(np.searchsorted(places, self._places[batch])):
+                spans += own[firsts[earlier - 1] : earlier].tolist()
+        spans = [*sorted(spans), self.batches[batch, [START, END]].tolist()]
         return [(start, end - start) for start, end in spans]
 
     def read(self, pages: range, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
@@ -137,6 +132,18 @@ class ArrowFile:
 
     def _batch_of(self, page: int) -> int:
         return int(np.searchsorted(self._first_pages, page, side="right")) - 1
+
+
+def _dictionaries(index: Ints) -> list[tuple[Ints, Ints, Ints]]:
+    """Returns, for the messages of each dictionary, their places in the index, the number of the
+    last one up to each that replaced the dictionary, and their starts and ends."""
+    every = np.flatnonzero(index[:, DICTIONARY] >= 0)
+    every = every[np.argsort(index[every, DICTIONARY], kind="stable")]
+    found = []
+    for places in np.split(every, np.flatnonzero(np.diff(index[every, DICTIONARY])) + 1):
+        replacing = np.where(index[places, EXTENDS], 0, np.arange(len(places)))
+        found.append((places, np.maximum.accumulate(replacing), index[places, START : END + 1]))
+    return found
 
 
 def _check_size(message: Message, size: int) -> None:
