@@ -67,13 +67,17 @@ def open_packed(part: Part[Options]) -> Files:
     """Opens shards that may be compressed. Refuses a compressed one that has 0 bytes."""
     data = part.open(part.paths)
     for file in () if allows_partial(part) else np.flatnonzero(data.sizes == 0).tolist():
-        if (path := data.paths[file]).lower().endswith((".gz", ".zst", ".zstd")):
+        if is_named_packed(path := data.paths[file]):
             raise CorruptDataError(
                 f"{path} has 0 bytes, which no compressed file has. Did its copy fail? To take it "
                 "for an empty shard, set allow_partial=true.",
                 shard=path,
             )
     return data
+
+
+def is_named_packed(path: str) -> bool:
+    return path.lower().endswith((".gz", ".gzip", ".tgz", ".zst", ".zstd", ".zlib"))
 
 
 def allows_partial(part: Part[Options]) -> bool:

@@ -15,7 +15,12 @@ from shardwire_core.tar import BLOCK_BYTES, KEY, Members, TarError, key_and_exte
 from shardwire_server.config.options import Options
 from shardwire_server.formats.format import Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
-from shardwire_server.formats.unpacking import allows_partial, scan_unpacked
+from shardwire_server.formats.unpacking import (
+    allows_partial,
+    is_named_packed,
+    open_packed,
+    scan_unpacked,
+)
 
 _RECIPE = "webdataset ranges 2"
 _SUFFIXES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.zstd")
@@ -58,10 +63,12 @@ class Window:
 
 
 def _open(part: Part[Options]) -> Opened:
-    data = part.open(part.paths)
+    data = open_packed(part)
 
     def scan_plain(file: int, emit: Emit, advance: Advance) -> Notes:
         size, step = int(data.sizes[file]), _FIRST_READ_BYTES
+        if not size and is_named_packed(data.paths[file]):  # which allow_partial has let pass
+            return {"records": 0, "size": 0, "zeros": 0}
 
         def fetch(at: int) -> tuple[int, bytes]:
             nonlocal step
