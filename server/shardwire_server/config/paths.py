@@ -21,6 +21,7 @@ WILDCARD = re.compile(r"[*?[]")
 _SCHEME = re.compile(r"(?!file://(?:localhost)?/)[a-z][a-z0-9]+://")
 _SHARDED = re.compile(r"(?P<stem>.*)@(?P<count>\d+|\*)(?P<suffix>(\.[^/@]*)?)", re.DOTALL)
 _RANGE = re.compile(r"\{([0-9]{1,18})\.\.([0-9]{1,18})\}")
+_ALTERNATIVES = re.compile(r"\{[^{}]*,[^{}]*\}")
 _MARKER = re.compile(r"[_.].*|.*\.(crc|carbonindex|carbonindexmerge)", re.DOTALL)
 # A dataset is all in a store or all on a disk, so any other comma in an address is part of a key.
 _BETWEEN_ADDRESSES = re.compile(rf",[,\s]*+(?={_SCHEME.pattern}|\Z)")
@@ -48,6 +49,11 @@ def split(paths: Sequence[str], folder: str) -> list[str]:
             continue
         up_to_last_comma = re.match(r".*,[^/]*", path, re.DOTALL)
         literal = up_to_last_comma and os.path.lexists(resolve(up_to_last_comma[0], folder))
+        if not literal and (braces := _ALTERNATIVES.search(path)):
+            raise ConfigError(
+                f"{path} has {braces[0]}, but braces hold only ranges such as {{0..9}}; list the "
+                "paths in full, with commas between them."
+            )
         items += [path] if literal else [item for item in path.split(",") if item.strip()]
     return [name for item in items for name in expand_braces(item, folder)]
 

@@ -67,7 +67,9 @@ def _detected(listing: Listing) -> str:
 
 
 def _by_marker(listing: Listing, item: str) -> str | None:
-    if search_options(listing.options).ignore_log or format_by_suffix(item):
+    if search_options(listing.options).ignore_log:
+        return None
+    if format_by_suffix(item) and not listing.is_folder(item, _suffixes(), _suffixes(True)):
         return None
     marked = {each.marker: each for each in FORMATS.values() if each.marker}
     for format in map(marked.__getitem__, listing.held_among(item, list(marked))):
@@ -149,7 +151,7 @@ def _in_folder(listing: Listing, root: str) -> dict[str, str]:
     """Returns a file of each format that may be the folder's data."""
     top = listing.names_in(root, deep=False)
     if not (best := _candidates(listing, root, top)):
-        raise no_files(root, _suffixes())
+        raise no_files(root, _suffixes(), top)
     for passes in _RANKING:
         best = [each for each in best if passes(each, best)] or best
     if len(best) == 1 and best[0].format.is_flat and not best[0].on_top:

@@ -16,15 +16,19 @@ from dataclasses import replace
 import numpy as np
 
 from shardwire_core.arrays import Bytes, Ints, Mask, any_of
-from shardwire_core.errors import CorruptDataError
+from shardwire_core.errors import ConfigError, CorruptDataError
 from shardwire_core.unpacking import other_than_text, with_head
 from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.config.options import Options
-from shardwire_server.formats.format import Format, Opened, Part
+from shardwire_server.config.placement import Placement
+from shardwire_server.formats.folders import at_any_depth, heads, series_beside, series_of
+from shardwire_server.formats.format import FileSet, Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
 from shardwire_server.formats.ranges import OFFSET_BYTES, read_numbers
 from shardwire_server.formats.unpacking import Scanned, open_packed, scan_unpacked
+from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.search import Found
 
 _RECIPE = "jsonl ends 2"
 _SUFFIXES = (
@@ -35,6 +39,7 @@ _LF, _CR, _SPACE = b"\n\r "
 # Of a file's start and end, which show whether it is one JSON document instead.
 _EDGE_BYTES = 64 << 10
 _COPIED_BYTES = 1 << 20
+_FIRST_LINE_BYTES = 1 << 20  # of a `.json` file, which show whether it has a value on each line
 _DOCUMENTS = {
     "array": "is one JSON array, not a value on each line; convert it with `jq -c '.[]'`",
     "object": "is indented JSON, not a value on each line; convert it with `jq -c .`",
@@ -43,6 +48,33 @@ _DOCUMENTS = {
 
 class JsonlOptions(Options):
     check_lines: bool = True
+
+
+def _list_shards(listing: Listing, _: JsonlOptions, __: Placement) -> FileSet:
+    def named_json(found: Found) -> list[str]:
+        """Finds `.json` files that hold lines, or that are numbered like the compressed shards."""
+        series = series_beside(listing, found, lambda name: name.lower().endswith(".json"))
+        known = set(map(series_of, found.files if series else ()))
+        others = [
+            file
+            for files in series
+            if series_of(files[0]) in known
+            or any(map(_has_lines, heads(listing, files, _FIRST_LINE_BYTES)))
+            for file in files
+        ]
+        if others and not any(name.lower().endswith(".json") for name in known):
+            raise ConfigError(
+                f"{others[0]} holds JSON Lines, but is not named like {found.files[0]}; name the "
+                "dataset's files with a glob, and set format=jsonl."
+            )
+        return others
+
+    return FileSet(at_any_depth(listing, _SUFFIXES, named_json))
+
+
+def _has_lines(head: bytes) -> bool:
+    first, _, rest = head.strip().partition(b"\n")
+    return bool(rest) and _is_json(first)
 
 
 def _open(part: Part[JsonlOptions]) -> Opened:
@@ -171,4 +203,4 @@ def _is_json(line: bytes) -> bool:
     return True
 
 
-FORMAT = Format("jsonl", "json", _SUFFIXES, JsonlOptions, _open, nested=True)
+FORMAT = Format("jsonl", "json", _SUFFIXES, JsonlOptions, _open, _list_shards, nested=True)

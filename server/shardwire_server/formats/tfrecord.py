@@ -17,21 +17,23 @@ from shardwire_protos.fetch import Request, Selection
 from shardwire_protos.limits import MAX_RECORD_BYTES
 from shardwire_server.config.options import Options
 from shardwire_server.config.placement import Placement
-from shardwire_server.formats.folders import at_any_depth
+from shardwire_server.formats.folders import at_any_depth, series_beside
 from shardwire_server.formats.format import FileSet, Format, Opened, Part
 from shardwire_server.formats.indexes import Emit, Notes
 from shardwire_server.formats.ranges import RangeReader
 from shardwire_server.formats.unpacking import open_packed, scan_unpacked
 from shardwire_server.storage.listing import Listing
-from shardwire_server.storage.search import NO_FILES, has_suffix
+from shardwire_server.storage.search import NO_FILES, Found, has_suffix
 
 _RECIPE = "tfrecord ends 2"
 _SUFFIXES = tuple(
     name + end
     for name in (".tfrecord", ".tfrecords", ".tfrec")
-    for end in ("", ".gz", "-i-of-n", "-i-of-n.gz", ".gz-i-of-n")
+    for packing in ("", ".gz", ".zst", ".zstd", ".zlib")
+    for end in dict.fromkeys([packing, f"-i-of-n{packing}", f"{packing}-i-of-n"])
 )
-_BARE = ("-i-of-n", "-i-of-n.gz")  # shards are often named like `train-00000-of-01024`
+# Shards are often named like `train-00000-of-01024`.
+_BARE = ("-i-of-n", "-i-of-n.gz", "-i-of-n.zst", "-i-of-n.zstd")
 _TRIED_FILES = 64  # since writers leave empty shards
 _HEAD = np.dtype([("length", "V8"), ("checksum", "<u4")])
 _HEAD_BYTES, _CHECKSUM_BYTES, _FRAME_BYTES = 12, 4, 16
@@ -145,8 +147,12 @@ def _list_shards(listing: Listing, _: Options, __: Placement) -> FileSet:
 
 
 def _files(listing: Listing) -> list[str]:
+    def bare_shards(found: Found) -> list[str]:
+        series = series_beside(listing, found, lambda name: has_suffix(name, _BARE))
+        return [file for files in series if _hold_records(listing, files) for file in files]
+
     try:
-        return at_any_depth(listing, _SUFFIXES)
+        return at_any_depth(listing, _SUFFIXES, bare_shards)
     except ConfigError as error:
         if error.reason != NO_FILES:
             raise

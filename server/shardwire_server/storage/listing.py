@@ -68,15 +68,27 @@ class Listing:
         nested: tuple[str, ...] = (),
         stars_only: bool = False,
         underscores: bool = False,
+        *,
+        more: Callable[[Found], list[str]] | None = None,
+        every_split: bool = False,
     ) -> list[str]:
-        """Lists the files that `paths` name, in order. See `Search` for the other arguments."""
+        """Lists the files that `paths` name, in order. See `Search` for the other arguments.
+
+        `more` is given what the suffixes found in a folder, and returns its other shards.
+        """
         search, items = Search(suffixes, nested, stars_only, underscores), split(paths, self.folder)
         self._look_up_tables(items, search)
         searches = [self._find(item, search) for item in items]
+        for at, (item, found) in enumerate(zip(items, searches, strict=True)):
+            if more and self._is_whole(item, found):
+                others = self.once(("more", item, search), partial(more, found))
+                self.found_in(found.root, others)
+                searches[at] = replace(found, files=sorted([*found.files, *others]))
         self._searches.update(zip(items, searches, strict=True))
         files = [file for found in searches for file in found.files]
         roots = [found.root for found in searches if found.root]
-        return list(itertools.compress(files, splits.chosen(files, roots, self._rules.split)))
+        wanted = None if every_split else self._rules.split
+        return list(itertools.compress(files, splits.chosen(files, roots, wanted)))
 
     def folders(self, suffixes: tuple[str, ...], nested: tuple[str, ...]) -> dict[str, str | None]:
         """Maps each of the paths to its full name with a slash, if it is a folder."""
@@ -89,13 +101,21 @@ class Listing:
                 folders[item] = os.path.join(path, "")
         return folders
 
+    def is_folder(self, item: str, suffixes: tuple[str, ...], nested: tuple[str, ...] = ()) -> bool:
+        """Whether one of the paths is a folder, though its name may end in a file's suffix."""
+
+        def find() -> set[str]:
+            return {each for each, root in self.folders(suffixes, nested).items() if root}
+
+        return item in self.once(("folders", suffixes), find)
+
     def whole_folders(self) -> list[Found]:
         """Returns what `expand` has found in the paths that are folders."""
-        return [
-            found
-            for item, found in self._searches.items()
-            if found.root and found.root == os.path.join(self.locate_item(item), "")
-        ]
+        return [found for item, found in self._searches.items() if self._is_whole(item, found)]
+
+    def roots(self) -> list[str]:
+        """Returns the folders that `expand` has searched, whole or with a glob."""
+        return [found.root for found in self._searches.values() if found.root]
 
     def names_in(self, folder: str, deep: bool) -> list[str]:
         """Lists the names that a search would choose from. `folder` ends in a slash."""
@@ -280,6 +300,9 @@ class Listing:
         """Asks at once about all addresses that may be either a file or a folder."""
         addresses = [a for a in map(str.strip, items) if is_address(a) and not is_pattern(a)]
         self._store.look_up([a for a in addresses if has_suffix(a, search.of_folders)])
+
+    def _is_whole(self, item: str, found: Found) -> bool:
+        return bool(found.root) and found.root == os.path.join(self.locate_item(item), "")
 
     def _tree(self, path: str) -> StoreTree | DiskTree:
         return self._store if is_address(path) else self._disk

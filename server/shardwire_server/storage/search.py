@@ -25,6 +25,8 @@ _APPLE_DOUBLE = re.compile(r"(^|/)\._")
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+(?=[^/]*\Z)")
 _FOLDER_MARKER = "_$folder$"
 _WRITERS_OWN = re.compile(r"(^|/)[_.][^/=]*(/|\Z)")  # such as `_temporary`, but not `_year=2024`
+# What Hadoop and Spark leave beside their output, such as `_SUCCESS` and `_committed_123`.
+_LEFTOVER = re.compile(r"(^|/)(_temporary/|_spark_metadata/|_\w+\Z)|\.crc\Z")
 
 
 class Hidden(enum.Enum):
@@ -45,7 +47,8 @@ class Search:
     """What a format looks for. Only files with `nested` may lie in the folders below a folder.
 
     With `stars_only` globs are OLMo-core's: `?` and `[` are literal, and dot files match.
-    With `underscores` a nested file's own name may start with one, unlike a table's.
+    With `underscores` a nested file's own name may start with one, unlike a table's, so a glob
+    leaves out only the names that writers are known to leave.
     """
 
     suffixes: tuple[str, ...]
@@ -72,7 +75,7 @@ class Found:
 
     def would_find(self) -> Callable[[str], bool]:
         """Returns a test of whether this search would have found a file at a path."""
-        matches = _matcher([self.pattern], dots=True)
+        matches = _matcher([self.pattern, self.pattern + "/**"], dots=True)
         return lambda path: path.startswith(self.root) and matches(path[len(self.root) :])
 
 
@@ -126,22 +129,31 @@ def names_in(root: str, tree: Tree, hidden: Hidden, deep: bool) -> list[str]:
     return sorted(name for name in names if "/" not in name or enters(name.rpartition("/")[0]))
 
 
-def no_files(root: str, suffixes: tuple[str, ...]) -> ConfigError:
+def no_files(root: str, suffixes: tuple[str, ...], held: list[str]) -> ConfigError:
     plain = [suffix for suffix in suffixes if suffix[1:].replace("_", "").isalnum()]
+    others = "".join(
+        f"To read files such as {name}, name them with a glob and give the option format. "
+        for name in [name for name in held if not _WRITERS_OWN.search(name)][-1:]
+    )
     return ConfigError(
-        f"The folder {root} holds no file that ends in {' or '.join(plain)}. To make "
+        f"The folder {root} holds no file that ends in {' or '.join(plain)}. {others}To make "
         "a record of each file, set format=objects.",
         reason=NO_FILES,
     )
 
 
+def is_writers_own(name: str) -> bool:
+    return bool(_WRITERS_OWN.search(name))
+
+
 def _in_folder(root: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
-    names = [n for n in names_in(root, tree, hidden, False) if has_suffix(n, search.suffixes)]
+    top = names_in(root, tree, hidden, False)
+    names = [name for name in top if has_suffix(name, search.suffixes)]
     if search.nested and all(has_suffix(name, search.nested) for name in names):
         names = [n for n in names_in(root, tree, hidden, True) if has_suffix(n, search.nested)]
         names = [name for name in names if search.underscores or not _WRITERS_OWN.search(name)]
     if not names:
-        raise no_files(root, search.suffixes)
+        raise no_files(root, search.suffixes, top)
     return Found([root + name for name in names], root)
 
 
@@ -156,13 +168,37 @@ def _matching(path: str, tree: Tree, search: Search, hidden: Hidden) -> Found:
     pattern, dots = "/".join(parts), search.stars_only or hidden is Hidden.ALL
     matches = _matcher([pattern], dots)
     above = ["/".join(parts[:end]) for end in range(1, len(parts) + (parts[-1] == "**"))]
-    names = tree.names(root, WILDCARD.split(written)[0], _matcher(above, dots))
-    files = sorted(root + n for n in names if matches(n) and hidden.keeps(n, _APPLE_DOUBLE))
-    if not files:
+    start, leads_on = WILDCARD.split(written)[0], _matcher(above, dots)
+    ending = re.findall(r"\.\w+\Z", written.lower())
+    endings = (*search.nested, *ending) if search.nested else ()
+
+    @functools.cache
+    def in_output(folder: str) -> bool:
+        """Whether it is or lies in a match that is named like a file, as Spark's `a.parquet` is."""
+        if not (folder and endings) or _WRITERS_OWN.search(folder.rpartition("/")[2]):
+            return False
+        is_output = has_suffix(folder, endings) and matches(folder)
+        return is_output or in_output(folder.rpartition("/")[0])
+
+    def is_wanted(name: str) -> bool:
+        folder, _, own = name.rpartition("/")
+        if in_output(folder) and has_suffix(own, endings) and not _WRITERS_OWN.search(own):
+            return True
+        return matches(name)
+
+    names = tree.names(root, start, lambda folder: leads_on(folder) or in_output(folder))
+    names = [name for name in names if is_wanted(name) and hidden.keeps(name, _APPLE_DOUBLE)]
+    if search.underscores and not any(part.startswith("_") for part in parts):
+        names = [name for name in names if not _LEFTOVER.search(name)]
+    if not names:
         plain = search.stars_only and re.search(r"[?[]", written)
         hint = ", in which only * and ** are special" if plain else ""
+        inside = _matcher([pattern.rstrip("/") + "/**"], dots)
+        below = tree.names(root, start, lambda folder: leads_on(folder) or inside(folder + "/x"))
+        if "**" not in parts and any(map(inside, below)):
+            hint = f", but folders do; name their files, as in {path.rstrip('/')}/**"
         raise ConfigError(f"No file matches {path}{hint}.")
-    return Found(files, root, pattern)
+    return Found(sorted(root + name for name in names), root, pattern)
 
 
 def _matcher(patterns: list[str], dots: bool) -> Wanted:

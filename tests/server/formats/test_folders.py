@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zstandard
 
 import shardwire
 from shardwire import ConfigError
@@ -123,6 +124,7 @@ def test_files_are_found_at_any_depth(data, others, split):
         ("v1/a.jsonl v2/a.jsonl", "different datasets"),
         ("data/a.jsonl sample.jsonl", "different datasets"),
         ("a.jsonl a.jsonl.gz", "two copies"),
+        ("a.json.gz a.jsonl", "two copies"),
     ],
 )
 def test_files_that_may_not_be_one_dataset_need_a_glob(names, said):
@@ -132,7 +134,9 @@ def test_files_that_may_not_be_one_dataset_need_a_glob(names, said):
     assert list(shardwire.open("**/*.json*")) == names.split()
 
 
-@pytest.mark.parametrize("names", ["a.jsonl.gz b.jsonl.xz", "a.tar b.tar.bz2"])
+@pytest.mark.parametrize(
+    "names", ["a.jsonl.gz b.jsonl.xz", "a.json.gz b.json.xz", "a.tar b.tar.bz2", "a.tar b.txz"]
+)
 def test_a_shard_with_an_unknown_compression_is_not_left_out(names):
     write(names)
     with pytest.raises(ConfigError, match=f"{names.split()[1]} is compressed"):
@@ -158,7 +162,7 @@ def test_a_clone_without_its_large_files_says_so(suffix):
         shardwire.open(".")
 
 
-@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.zst", "a.tfrecord.gz"])
+@pytest.mark.parametrize("name", ["a.jsonl.gz", "a.json.zst", "a.tfrecord.gz", "a.tar.gz", "a.tgz"])
 def test_a_compressed_shard_of_no_bytes_is_a_failed_copy(name):
     Path(name).touch()
     with pytest.raises(shardwire.CorruptDataError, match=f"{name} has 0 bytes"):
@@ -178,3 +182,71 @@ def test_a_tar_whose_end_is_still_zeros_is_an_unfinished_download(blocks):
         with pytest.raises(shardwire.CorruptDataError, match="only zeros from byte"):
             shardwire.open(f"{kept}.tar")
         assert len(shardwire.open(f"{kept}.tar", allow_partial=True)) == kept
+
+
+def test_a_tar_beside_its_compressed_copy_is_refused():
+    write("a.tar a.tgz")
+    with pytest.raises(ConfigError, match="two copies"):
+        shardwire.open(".")
+
+
+@pytest.mark.parametrize("glob", ["out/*", "out/**", "out/**/*.json.gz", "o*/**"])
+def test_a_glob_leaves_out_what_spark_left(glob):
+    write("out/_a.json.gz out/b.json.gz out/_SUCCESS out/_committed_1 out/_temporary/0/b.json.gz")
+    assert list(shardwire.open(glob)) == ["out/_a.json.gz", "out/b.json.gz"]
+    assert len(shardwire.open("out/_temporary/**")) == len(shardwire.open("out/_t*/*/*")) == 1
+
+
+@pytest.mark.parametrize("ending", ["jsonl", "json"])
+def test_a_glob_reads_a_folder_that_is_named_like_its_files(ending):
+    data = f"a.{ending} b.{ending}/k=1/part-0.{ending}"
+    write(f"{data} b.{ending}/_SUCCESS b.{ending}/_temporary/0.{ending} c/d.{ending}")
+    assert list(shardwire.open(f"*.{ending}", format="jsonl")) == data.split()
+
+
+def test_unpacked_json_lines_are_read_beside_the_packed_ones():
+    write("b.json part-0.json.gz part-1.json config.json", b=b"1\n2\n")
+    write("info.json", info=b'{\n "rows": 4\n}\n')
+    assert list(shardwire.open(".")) == [1, 2, "part-0.json.gz", "part-1.json"]
+    write("part-0.json")
+    with pytest.raises(ConfigError, match="two copies"):
+        shardwire.open(".")
+
+
+def test_lines_named_json_beside_jsonl_are_a_doubt():
+    write("a.jsonl a.json")
+    assert list(shardwire.open(".")) == ["a.jsonl"]
+    write("log.json", log=b"1\n2\n")
+    with pytest.raises(ConfigError, match=r"log\.json holds JSON Lines"):
+        shardwire.open(".")
+
+
+def test_tfrecords_are_found_under_all_their_names():
+    write("train-0-of-2 train-1-of-2 notes-0-of-1", train_0_of_2=b"", train_1_of_2=TFRECORD)
+    write("val.tfrecord", val=TFRECORD)
+    Path("test.tfrecord.zst").write_bytes(zstandard.compress(TFRECORD))
+    lengths = [len(shardwire.open(".", split=split)) for split in ("train", "val", "test", "all")]
+    assert lengths == [1, 1, 1, 3]
+
+
+def test_parquet_is_found_under_all_its_names_but_copies_are_not():
+    write("README blobs/x")
+    names = "000000_0 a.parquet b.parquet.gzip a.parquet.gz a.parquet.bak blobs/0a _metadata"
+    for number, name in enumerate(names.split()):
+        pq.write_table(pa.table({"n": [number]}), name)
+    assert [row["n"] for row in shardwire.open(".")] == [0, 1, 2]
+    assert list(shardwire.open("**/*.parquet")) == [{"n": 1}]
+
+
+@pytest.mark.parametrize(
+    ("path", "said"),
+    [
+        ("y=1", r"such as part-0\.json, name them with a glob"),
+        ("y=*", r"but folders do; .* as in .*/y=\*/\*\*"),
+        ("y={1,2}/part-0.json", "braces hold only ranges"),
+    ],
+)
+def test_a_path_that_finds_nothing_names_the_cause(path, said):
+    write("y=1/part-0.json")
+    with pytest.raises(ConfigError, match=said):
+        shardwire.open(path, format="jsonl")

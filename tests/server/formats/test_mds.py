@@ -231,3 +231,18 @@ def test_check_finds_each_damaged_shard_and_a_snapshot_opens(tmp_path, read):
     result = run("check", tmp_path / "mds")
     named = [path.name.encode() in result.stdout + result.stderr for path in paths]
     assert result.returncode and named == [True, False, True, False]
+
+
+def test_parts_without_a_merged_index_are_named(tmp_path, read):
+    for number, shard in enumerate(SHARDS):
+        write_mds(tmp_path / str(number), TEXT, [shard])
+    with pytest.raises(ConfigError, match=r"join them with the glob .*/\*/index\.json"):
+        read(tmp_path)
+    assert read(tmp_path / "*/index.json") == ROWS
+
+
+def test_a_folder_that_is_named_like_a_shard_is_read_by_its_index(tmp_path, read):
+    write_mds(tmp_path / "a.mds", TEXT, SHARDS)
+    (tmp_path / "a.mds/shard.00001.mds").unlink()
+    with pytest.raises(ConfigError, match=r"shard\.00001\.mds"):
+        read(tmp_path / "a.mds")

@@ -32,7 +32,7 @@ def _list_shards(listing: Listing, options: ArrowOptions, _: Placement) -> FileS
     files = table_files(listing, [path for saved in every for path in saved.files])
     first, *others = (columns for saved in every for columns in saved.columns)
     if options.columns is None and first and all(columns == first for columns in others):
-        return replace(files, implied={"columns": first})
+        return replace(files, implied={**files.implied, "columns": first})
     return files
 
 

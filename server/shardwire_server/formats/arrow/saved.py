@@ -41,17 +41,20 @@ class Saved(NamedTuple):
 def saved_dataset(listing: Listing, item: str, suffixes: tuple[str, ...]) -> Saved | None:
     """Lists the wanted splits of a folder. Returns None for any other path."""
     folder = os.path.join(listing.locate(item.strip()), "")
-    if listing.snapshot(item) or has_suffix(item, suffixes):
+    if listing.snapshot(item):
+        return None
+    if has_suffix(item, suffixes) and not listing.is_folder(item, suffixes, suffixes):
         return None
     if is_pattern(item) and not os.path.isdir(folder):
         return None
     wanted = search_options(listing.options).split
-    if listing.holds(item, SPLITS):
-        names = _read(listing, folder, SPLITS, _Splits).splits
-        parts = [_within(folder, name, SPLITS) + "/" for name in _chosen(folder, names, wanted)]
-    elif listing.holds(item, _STATE) and listing.holds(item, _INFO):
+    # In the order of `load_from_disk`, since saving leaves the files of an earlier dataset.
+    if listing.holds(item, _STATE) and listing.holds(item, _INFO):
         splits.chosen([folder + "data"], [folder], wanted)  # which refuses any other split
         parts = [folder]
+    elif listing.holds(item, SPLITS):
+        names = _read(listing, folder, SPLITS, _Splits).splits
+        parts = [_within(folder, name, SPLITS) + "/" for name in _chosen(folder, names, wanted)]
     else:
         return None
     saved = Saved([], [])

@@ -4,7 +4,6 @@ Only the index knows a shard's unpacked size and hashes, so a shard that is name
 up in the nearest index that lists it.
 """
 
-import contextlib
 import itertools
 import os
 import re
@@ -134,7 +133,8 @@ def _indexes_among(files: list[str]) -> list[str]:
 
 
 def _index_in(listing: Listing, item: str) -> str | None:
-    named = item.lower().endswith((*SUFFIXES, INDEX))
+    endings = (*SUFFIXES, INDEX)
+    named = item.lower().endswith(endings) and not listing.is_folder(item, endings)
     if named or listing.snapshot(item) or not listing.holds(item, INDEX):
         return None
     folder = listing.locate_item(item)
@@ -146,12 +146,18 @@ def _expanded(listing: Listing, item: str) -> list[str]:
     """Lists an item's files. A folder without shards stands for the splits in its subfolders."""
     try:
         return listing.expand([item], SUFFIXES)
-    except ConfigError:
-        with contextlib.suppress(ConfigError):
-            indexes = listing.expand([f"{item.rstrip('/')}/*/{INDEX}"], SUFFIXES)
-            if splits.are_splits(index.split("/")[-2] for index in indexes):
-                return indexes
-        raise
+    except ConfigError as error:
+        pattern = f"{item.rstrip('/')}/*/{INDEX}"
+        try:
+            indexes = listing.expand([pattern], SUFFIXES)
+        except ConfigError:
+            raise error from None
+        if splits.are_splits(index.split("/")[-2] for index in indexes):
+            return indexes
+        raise ConfigError(
+            f"{item} has no {INDEX} of its own, but its subfolders have, such as {indexes[0]}; "
+            f"name one of them, or join them with the glob {pattern}."
+        ) from None
 
 
 class Finder:

@@ -61,7 +61,10 @@ def open_table(
     may give a reader that needs no decoded pages.
     """
     options, host, paths, every = part.options, part.host, part.paths, part.files.shards
-    files, constants = files or part.open(paths), constants or partitions(every)
+    outer = (
+        _columns(options.outer_partitions, "outer_partitions") if options.outer_partitions else []
+    )
+    files, constants = files or part.open(paths), constants or partitions(every, outer)
     columns = names if options.columns is None else _columns(options.columns)
     tree = None if options.where is None else where.parse(options.where)
 
@@ -95,7 +98,8 @@ def open_table(
     kept = None
     if tree and shards:
         numbers = [] if options.text_partitions else _written_numbers(constants, shards)
-        kept = _filter(files, shards, _schema(known, where.columns_in(tree)), tree, numbers, host)
+        tested = _schema(known, where.columns_in(tree))
+        kept = _filter(files, shards, tested, tree, numbers, str(settings), host)
     lengths = kept.counts if kept else np.array([s.file.page_rows.sum() for s in shards], int)
     # Not the schema's own bytes, which may differ from one pyarrow to the next.
     shared = [json.dumps([schema.names, tree], default=str).encode()]
@@ -124,11 +128,11 @@ def open_table(
     )
 
 
-def _columns(value: object) -> list[str]:
-    names = listed("columns", value) if isinstance(value, str) else value
+def _columns(value: object, option: str = "columns") -> list[str]:
+    names = listed(option, value) if isinstance(value, str) else value
     if isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names):
         return list(dict.fromkeys(names))
-    raise ConfigError(f"The option 'columns' is a list of names, such as 'a,b', not {value!r}.")
+    raise ConfigError(f"The option {option!r} is a list of names, such as 'a,b', not {value!r}.")
 
 
 def _schema(shards: Sequence[tuple[str, Shard]], names: list[str] | None) -> pa.Schema:
@@ -202,7 +206,13 @@ def _unischema(part: Part[TableOptions]) -> bytes | None:
 
 
 def _filter(
-    files: Files, shards: list[Shard], schema: pa.Schema, tree: Tree, numbers: list[str], host: Host
+    files: Files,
+    shards: list[Shard],
+    schema: pa.Schema,
+    tree: Tree,
+    numbers: list[str],
+    reading: str,
+    host: Host,
 ) -> Indexes:
     empty = [pa.nulls(0, type) for type in schema.types]
     kept_rows(tree, pa.RecordBatch.from_arrays(empty, schema=schema), numbers)
@@ -217,7 +227,8 @@ def _filter(
                 page += 1
         return {}
 
-    recipes = [f"where {tree!r} {schema.types} {numbers}"] * len(shards)
+    recipe = f"where {tree!r} {schema.types} {numbers} {reading}"
+    recipes = [f"{recipe} {list(map(shard.constants.get, schema.names))}" for shard in shards]
     return load_indexes(files, recipes, scan, host)
 
 

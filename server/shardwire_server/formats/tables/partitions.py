@@ -1,12 +1,12 @@
 """Reads the columns that Hive's layout keeps in folder names, as in `year=2024/part-0.parquet`."""
 
 import re
-from collections.abc import Iterable, Sequence
-from urllib.parse import unquote
+from collections.abc import Collection, Iterable, Sequence
 
 import pyarrow as pa
 
 from shardwire_core.errors import ConfigError
+from shardwire_server.formats.tables import partition_folders
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 # As it would be written back, so that `007` stays text.
@@ -16,9 +16,11 @@ NUMBER = pa.decimal256(70, 30)
 _NUMBER = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
 
 
-def partitions(paths: Sequence[str]) -> dict[str, dict[str, pa.Scalar]]:
+def partitions(
+    paths: Sequence[str], outer: Collection[str] = ()
+) -> dict[str, dict[str, pa.Scalar]]:
     """Returns each file's values. A column is a number if it is one for all the files."""
-    texts = {path: _folders(path) for path in paths}
+    texts = {path: partition_folders(path, outer) for path in paths}
     first = texts[paths[0]]
     for path, values in texts.items():
         if values.keys() != first.keys():
@@ -47,14 +49,3 @@ def are_numbers(texts: Iterable[str | None]) -> bool:
         )
     except pa.ArrowInvalid:
         return False
-
-
-def _folders(path: str) -> dict[str, str]:
-    """Returns the KEY=VALUE folders directly above a file, outermost first."""
-    found: dict[str, str] = {}
-    for folder in reversed(path.split("/")[:-1]):
-        name, equals, value = folder.partition("=")
-        if not (name and equals):
-            break
-        found = {unquote(name): unquote(value), **found}
-    return found

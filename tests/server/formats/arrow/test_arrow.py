@@ -299,3 +299,12 @@ def test_reopening_does_not_scan(monkeypatch):
     shardwire.open(write(NUMBERS))
     monkeypatch.delattr(Messages, "each")
     assert list(shardwire.open("a.arrow")) == NUMBERS.to_pylist()
+
+
+@pytest.mark.parametrize("folder", ["d", "d.arrow", "d.parquet"])
+def test_a_dataset_that_was_saved_over_splits_is_the_one_that_is_read(folder):
+    save(f"{folder}/old", NUMBERS, _format_columns=["n"])
+    Path(folder, "dataset_dict.json").write_text('{"splits": ["old"]}')
+    assert shardwire.open(folder)[3] == {"n": 3}
+    save(folder, NUMBERS[:1], _format_columns=["text"])
+    assert list(shardwire.open(folder)) == [{"text": "row 0"}]

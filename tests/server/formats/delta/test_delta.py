@@ -151,3 +151,27 @@ def test_lost_and_cut_files_are_named(table):
     refused(CorruptDataError, "0+1.json is empty")
     (table / "_delta_log" / f"{1:020}.json").write_text('{"add": {"path": "1.parq')
     refused(CorruptDataError, f"cannot read {table}/_delta_log")
+
+
+def test_a_table_may_be_named_like_a_file(tmp_path):
+    (folder := tmp_path / "t.parquet").mkdir()
+    commit(folder, 0, *table_of({"id": "long"}), added(data_file(folder, 0)))
+    data_file(folder, 1)
+    assert list(shardwire.open(folder)) == [{"id": 0}]
+
+
+def test_names_of_columns_and_members_match_in_any_case(tmp_path):
+    fields = [{"name": n, "type": "long", "nullable": True, "metadata": {}} for n in ("age", "new")]
+    user = {"type": "struct", "fields": fields}
+    users = {"type": "array", "elementType": user, "containsNull": True}
+    by_name = {"type": "map", "keyType": "string", "valueType": user, "valueContainsNull": True}
+    mapped = pa.array([[("k", {"AGE": 4})], None], pa.map_(pa.string(), pa.struct({"AGE": "i8"})))
+    stored = {"ID": [1, 2], "User": [{"Age": 2}, None], "all": [[{"AGE": 3}], []], "m": mapped}
+    pq.write_table(pa.table(stored), path := tmp_path / "a.parquet")
+    columns = {"id": "long", "user": user, "All": users, "m": by_name}
+    commit(tmp_path, 0, *table_of(columns), added(path))
+    two, three, four = ({"age": age, "new": None} for age in (2, 3, 4))
+    assert list(shardwire.open(tmp_path)) == [
+        {"id": 1, "user": two, "All": [three], "m": [("k", four)]},
+        {"id": 2, "user": None, "All": [], "m": None},
+    ]

@@ -13,6 +13,7 @@ import pytest
 import shardwire
 from shardwire import ConfigError, CorruptDataError
 from shardwire_server.formats.parquet import file as parquet
+from support.commands import succeeds
 from support.parquet_files import damage_column, ids, numbered, write, write_parts
 
 NOON = dt.datetime(2024, 2, 29, 12, 0, 0, 123000)
@@ -175,6 +176,27 @@ def test_hive_partitions_become_columns(tmp_path):
     assert source.schema == pa.schema({"id": pa.int64(), "year": pa.int32(), "city": pa.string()})
     assert sorted(source, key=lambda row: row["id"]) == table.to_pylist()
     assert list(shardwire.open(tmp_path, columns="city", where="year > 9")) == [{"city": "007"}]
+
+
+def test_partitions_count_at_any_depth_below_the_searched_folder(tmp_path):
+    folder = tmp_path / "lr=1" / "t"
+    for year in 1, 2:
+        write(folder / f"y={year}/out/k=0/a.parquet", pa.table({"id": [year]}))
+    rows = [{"id": year, "y": year, "k": 0} for year in (1, 2)]
+    succeeds("snapshot", folder, "--output", tmp_path / "s")
+    for path in folder, folder / "**/*.parquet", tmp_path / "s":
+        assert list(shardwire.open(path)) == rows
+    assert shardwire.open(folder, outer_partitions=[])[0] == {"id": 1, "k": 0}
+
+
+def test_a_glob_reads_the_folders_that_spark_named_like_files(tmp_path):
+    write(tmp_path / "a.parquet", numbered(0, 1))
+    write(tmp_path / "b.parquet/part-0.parquet", numbered(1, 2))
+    write(tmp_path / "b.parquet/_temporary/part-0.parquet", numbered(1, 2))
+    write(tmp_path / "old/a.parquet", numbered(0, 1))
+    assert (
+        ids(shardwire.open(tmp_path / "*.parquet")) == ids(shardwire.open(tmp_path / "*")) == [0, 1]
+    )
 
 
 def test_files_that_are_partitioned_differently_are_named(tmp_path):
