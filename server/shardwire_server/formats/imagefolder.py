@@ -2,8 +2,11 @@
 
 A label is a class's place among the sorted names. A class that is overlooked would shift all later
 labels, so a subfolder without images is refused unless the option `classes` settles the list.
+For the same reason, a split's labels are numbered by the classes of all the splits.
 """
 
+import contextlib
+import itertools
 import json
 import os
 from collections.abc import Sequence
@@ -16,13 +19,14 @@ from shardwire_core.arrays import Ints, starts_of
 from shardwire_core.errors import ConfigError, list_some
 from shardwire_protos.description import shard_fingerprint_of
 from shardwire_protos.fetch import Request, Selection
-from shardwire_server.config.paths import is_address, is_pattern
+from shardwire_server.config.paths import is_address, is_pattern, shared_folder
 from shardwire_server.config.placement import Placement
 from shardwire_server.formats import objects
 from shardwire_server.formats.format import FileSet, Format, Hintable, Opened, Part, Reader
 from shardwire_server.storage import splits
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.listing import Listing
+from shardwire_server.storage.options import search_options
 
 _SUFFIXES = (".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif", ".tiff", ".webp")
 _LITTER = ("__MACOSX", "lost+found", "@eaDir")
@@ -44,10 +48,10 @@ def _list_shards(listing: Listing, options: ImageOptions, placement: Placement) 
     suffixes = objects.parse_suffixes(options.suffixes or ()) or _SUFFIXES
     given = None if options.classes is None else _parse_classes(options.classes)
     items = [item for item in listing.paths if item.strip()]
-    found = [image for item in items for image in _labelled(listing, item, suffixes, given)]
+    listed = [_labelled(listing, item, suffixes, given) for item in items]
+    found = [image for images, _ in listed for image in images]
     present = {name for name, _ in found}
-    trained = _trained_classes(listing, items[0], suffixes)
-    classes = given or sorted(trained if present < trained else present)
+    classes = given or _classes(present, {each for _, folders in listed for each in folders})
     if unknown := sorted(present - set(classes)):
         raise ConfigError(f"The option 'classes' lacks the folders {list_some(unknown)}.")
     numbers = {name: number for number, name in enumerate(classes)}
@@ -68,55 +72,73 @@ def _parse_classes(value: object) -> list[str]:
     return list(names)
 
 
+def _classes(present: set[str], folders: set[tuple[str, str]]) -> list[str]:
+    """Orders the classes: those of the training split, and then any that only other splits have.
+
+    `folders` holds the classes of every split, each after the folder above it.
+    """
+    tops, trained = sorted({top for top, _ in folders}), set[str]()
+    with contextlib.suppress(ConfigError):  # no split is for training
+        kept = splits.chosen([top + "/" for top in tops], [], "train", objects=True)
+        training = set(itertools.compress(tops, kept))
+        trained = {name for top, name in folders if top in training}
+    others = set() if present <= trained else {name for _, name in folders} - trained
+    return sorted(trained) + sorted(others)
+
+
 def _labelled(
     listing: Listing, item: str, suffixes: tuple[str, ...], classes: list[str] | None
-) -> list[tuple[str, Entry]]:
-    """Lists the images of a folder, a glob or a snapshot in order, each after its class."""
-    root, folders = _root(listing, item), []
+) -> tuple[list[tuple[str, Entry]], set[tuple[str, str]]]:
+    """Lists the images of a folder, a glob or a snapshot in order, each after its class.
+
+    Also returns the classes of every split, each after the folder above it.
+    """
+    root, split = os.path.join(listing.locate_item(item), ""), search_options(listing.options).split
+    is_folder, folders = False, []
     if listing.snapshot(item):
         entries = listing.objects([item], False, suffixes)
-        depth = _depth_of_classes(entries, classes)
+        every = listing.objects([item], False, suffixes, splits.ALL)
     elif is_pattern(item) and not os.path.isdir(root):
+        files = listing.expand([item], suffixes, every_split=True)
+        every = [Entry(file, 0) for file in files if file.lower().endswith(suffixes)]
         files = listing.expand([item], suffixes)
         entries = listing.entries([file for file in files if file.lower().endswith(suffixes)])
         if not entries:
             raise ConfigError(f"No file of {item} ends in {' or '.join(suffixes)}.")
-        depth = _depth_of_classes(entries, classes)
+        if split is None:
+            splits.check_objects(item, [entry.path for entry in entries])
     else:
         if not is_address(root) and not os.path.isdir(root):
             raise ConfigError(f"{root[:-1]} is not a folder with a subfolder for each class.")
         # In a store, only its other files show a folder that has no image.
-        listed = listing.objects([root], False, () if is_address(root) else suffixes)
+        endings, is_folder = () if is_address(root) else suffixes, True
+        listed = listing.objects([root], False, endings)
         entries = [entry for entry in listed if entry.path.lower().endswith(suffixes)]
-        depth = root.count("/") + _starts_with_split(listing, root, entries)
-        if not classes:
-            folders = listing.once(("classes", root), lambda: _subfolders(listed, depth))
+        every = listing.objects([root], False, endings, splits.ALL) if split else entries
+        every = [entry for entry in every if entry.path.lower().endswith(suffixes)]
+    root = root if is_folder else shared_folder([entry.path for entry in every])
+    in_splits = _starts_with_split(
+        root, every, split or ("" if is_folder or classes else splits.ALL)
+    )
+    if in_splits:
+        depth = _depth_in_splits(root, every, is_folder)
+    else:
+        depth = root.count("/") if is_folder else _depth_of_classes(entries, classes)
+    if is_folder and not classes:
+        folders = listing.once(("classes", root), lambda: _subfolders(listed, depth))
     placed = sorted(filter(None, (_place(entry, depth) for entry in entries)))
-    if not placed:
+    flat = _tops(root, entries) - _tops(root, [it[-1] for it in placed]) if in_splits else set()
+    if flat or not placed:
         raise ConfigError(
-            f"{item} has no subfolder with files that end in {' or '.join(suffixes)}. To read "
-            "files without labels, set format=objects."
+            f"{root + min(flat) if flat else item} has no subfolder with files that end in "
+            f"{' or '.join(suffixes)}. To read files without labels, set format=objects."
         )
     if empty := sorted(set(folders) - {place[1] for place in placed}):
         raise ConfigError(
             f"In {item}, the folders {list_some(empty)} hold no image. Remove them, or list the "
             "classes, with or without them, in the option `classes`."
         )
-    return [(place[1], place[-1]) for place in placed]
-
-
-def _root(listing: Listing, item: str) -> str:
-    return os.path.join(listing.locate_item(item), "")
-
-
-def _trained_classes(listing: Listing, item: str, suffixes: tuple[str, ...]) -> set[str]:
-    """Returns the classes of the folder `train`, which a split beside it may have only some of."""
-    root = _root(listing, item)
-    if listing.options.get("split") is None or (is_pattern(item) and not os.path.isdir(root)):
-        return set()
-    every = listing.objects([item if listing.snapshot(item) else root], False, suffixes, splits.ALL)
-    places = filter(None, (_place(entry, root.count("/") + 1) for entry in every))
-    return {name for top, name, *_ in places if top[len(root) :].lower() in ("train", "training")}
+    return [(place[1], place[-1]) for place in placed], _folders(every, depth)
 
 
 def _place(entry: Entry, depth: int) -> tuple[str, str, str, str, Entry] | None:
@@ -127,15 +149,43 @@ def _place(entry: Entry, depth: int) -> tuple[str, str, str, str, Entry] | None:
     return "/".join(folders[:depth]), folders[depth], "/".join(folders), name, entry
 
 
-def _starts_with_split(listing: Listing, root: str, entries: list[Entry]) -> bool:
+def _tops(root: str, entries: Sequence[Entry], levels: int = 1) -> set[str]:
+    """Returns the folders in `root` that have images at least so many folders below it."""
+    below = (each.path[len(root) :] for each in entries)
+    return {name.partition("/")[0] for name in below if name.count("/") >= levels} - {*_LITTER}
+
+
+def _starts_with_split(root: str, every: Sequence[Entry], split: str) -> bool:
     """Whether the folders in `root` are splits, so that the classes lie below those."""
-    if (split := listing.options.get("split")) is None:
+    if not split or not (tops := _tops(root, every)):
         return False
-    below = [entry.path[len(root) :].split("/") for entry in entries]
-    tops = {names[0] for names in below if len(names) > 1}
-    if any(len(names) == 2 for names in below):
-        return False
-    return splits.are_splits(tops) if str(split).strip().lower() == splits.ALL else len(tops) == 1
+    nested = _tops(root, every, 2)
+    if split.lower() == splits.ALL:
+        named = tops if splits.are_splits(tops) else {t for t in tops if splits.are_splits([t])}
+        return bool(named & nested) and (len(named) > 1 or named == tops)
+    try:
+        kept = splits.chosen([f"{root}{top}/" for top in tops], [root], split, objects=True)
+    except ConfigError:  # the split is further down
+        return len(tops) == 1 and bool(nested)
+    return not all(kept) or splits.are_splits(tops) or (len(tops) == 1 and bool(nested))
+
+
+def _depth_in_splits(root: str, every: Sequence[Entry], is_folder: bool) -> int:
+    """Passes over a split's only subfolder: any in a glob, and else one as in `train/train/cat`."""
+    depth = root.count("/") + 1
+    while True:
+        folders = _folders(every, depth)
+        alone = len(folders) == len({top for top, _ in folders})
+        repeated = all(top.endswith("/" + name) for top, name in folders)
+        if not (alone and (repeated or not is_folder) and _folders(every, depth + 1)):
+            return depth
+        depth += 1
+
+
+def _folders(entries: Sequence[Entry], depth: int) -> set[tuple[str, str]]:
+    """Returns the classes, each after the folder above it."""
+    examples = {entry.path.rpartition("/")[0]: entry for entry in entries}
+    return {place[:2] for entry in examples.values() if (place := _place(entry, depth))}
 
 
 def _subfolders(entries: list[Entry], depth: int) -> list[str]:
@@ -152,9 +202,6 @@ def _depth_of_classes(entries: Sequence[Entry], classes: list[str] | None) -> in
     folders = [folder.split("/") for folder in {each.path.rpartition("/")[0] for each in entries}]
     shared = len(os.path.commonprefix(folders))  # noqa: RUF071
     known = set(classes or ())
-    nested = all(len(folder) > shared + 1 for folder in folders)
-    if not known and nested and splits.are_splits({folder[shared] for folder in folders}):
-        return shared + 1
     for depth in (shared, shared + 1, *range(shared - 1, -1, -1)):
         names = {folder[depth] for folder in folders if len(folder) > depth}
         if names and (names <= known or not known):

@@ -77,3 +77,47 @@ def test_images_without_subfolders_are_refused(tmp_path):
         read(tmp_path)
     with pytest.raises(ConfigError, match="is not a folder"):
         read(tmp_path / "1.jpg")
+
+
+def labels(paths, split):
+    classes, images = read(paths, split=split)
+    return " ".join(classes), [label for _, label in images]
+
+
+@pytest.mark.parametrize("glob", ["", "/**/*.jpg"])
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("train", "test"), ("training_set", "test_set"), ("a_train/a_train", "a_test/a_test")],
+)
+def test_a_class_has_one_label_in_every_split(tmp_path, train, test, glob):
+    write_files(tmp_path, [f"{train}/cat/1.jpg", f"{train}/dog/1.jpg", f"{test}/dog/1.jpg"])
+    path = f"{tmp_path}{glob}"
+    assert labels(path, "test") == ("cat dog", [1])
+    write_files(tmp_path, [f"{test}/ant/1.jpg"])
+    assert labels(path, "train") == ("cat dog", [0, 1])
+    assert labels(path, "test") == ("cat dog ant", [2, 1])
+    assert labels(path, "all") == ("cat dog ant", [2, 1, 0, 1])
+    with pytest.raises(ConfigError, match="holds the splits"):
+        read(path)
+
+
+@pytest.mark.parametrize("glob", ["", "/**/*.jpg"])
+def test_images_outside_a_class_do_not_turn_splits_into_classes(tmp_path, glob):
+    write_files(tmp_path, ["train/cat/1.jpg", "train/dog/1.jpg", "train/preview.jpg", "top.jpg"])
+    path = f"{tmp_path}{glob}"
+    assert labels(path, "train") == labels(path, "all") == ("cat dog", [0, 1])
+    write_files(tmp_path, ["val/dog/1.jpg", "extra/cat/1.jpg"])
+    assert labels(path, "all") == ("cat dog", [0, 0, 1, 1])
+    write_files(tmp_path, ["test/1.jpg"])
+    assert labels(path, "val") == ("cat dog", [1])
+    for split in "test", "all":
+        with pytest.raises(ConfigError, match="/test has no subfolder"):
+            read(path, split=split)
+
+
+def test_a_split_may_be_the_named_folder_or_lie_below_the_classes(tmp_path):
+    write_files(
+        tmp_path, ["val/bus/1.jpg", "val/train/1.jpg", "b/cat/train/1.jpg", "b/dog/val/1.jpg"]
+    )
+    assert labels(tmp_path / "val", "val") == ("bus train", [0, 1])
+    assert labels(tmp_path / "b", "val") == ("cat dog", [1])
