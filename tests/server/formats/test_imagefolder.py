@@ -120,4 +120,5 @@ def test_a_split_may_be_the_named_folder_or_lie_below_the_classes(tmp_path):
         tmp_path, ["val/bus/1.jpg", "val/train/1.jpg", "b/cat/train/1.jpg", "b/dog/val/1.jpg"]
     )
     assert labels(tmp_path / "val", "val") == ("bus train", [0, 1])
-    assert labels(tmp_path / "b", "val") == ("cat dog", [1])
+    write_files(tmp_path, ["b/cat/val/1.jpg"])
+    assert labels(tmp_path / "b", "val") == ("cat dog", [0, 1])
