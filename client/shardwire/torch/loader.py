@@ -62,8 +62,8 @@ class DataLoader:
         check_scheduler: False lets Accelerate step a scheduler once for each rank although it was
             prepared after `len(loader)` was read. By default that step is refused.
         max_bytes: What each process fetches ahead. One that outlives its pass holds as much again
-            of the next epoch, until the next pass or `close`. It also bounds the finished batches
-            that wait, beyond two for each worker.
+            of the next epoch, until the next pass or `close`; the trainer's does for 30 s at most.
+            It also bounds the finished batches that wait, beyond two for each worker.
         num_workers: Processes for maps, `augment` and `collate_fn`. Fetching needs none. They
             seed `random`, NumPy and torch for each record by seed, epoch and index, and for
             `collate_fn` by seed, epoch and the batch's indices. One that dies is replaced.

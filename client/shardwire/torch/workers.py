@@ -1,7 +1,9 @@
 """Has a loader's batches made: by the trainer itself, on threads, in processes or on a pool."""
 
+import contextlib
 import hashlib
 import multiprocessing
+import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -119,34 +121,36 @@ class _Running:
     reader: Reader | None = None
     workers: Workers | None = None
     pipeline: Pipeline | None = None
-    _idle: threading.Timer | None = None
+    # Ends the wait of `close_if_idle`. Unlike an Event, the garbage collector may use it anywhere.
+    _alarm: queue.SimpleQueue[None] | None = None
 
     def __init__(self) -> None:
         self._idle_lock = threading.Lock()
 
     def close_if_idle(self) -> None:
         """Closes after a while, unless `wake` comes first."""
+        self._alarm = alarm = queue.SimpleQueue()
 
-        def close() -> None:
+        def wait() -> None:
+            with contextlib.suppress(queue.Empty):
+                alarm.get(timeout=_IDLE_SECONDS)
             with self._idle_lock:
-                if self._idle is threading.current_thread():
+                if self._alarm is alarm:
                     self.close()
 
-        self._idle = timer = threading.Timer(_IDLE_SECONDS, close)
-        timer.name, timer.daemon = "shardwire-idle", True
-        timer.start()
+        threading.Thread(target=wait, name="shardwire-idle", daemon=True).start()
 
     def wake(self) -> None:
         with self._idle_lock:
-            self._cancel_timer()
+            self._end_wait()
 
-    def _cancel_timer(self) -> None:
-        timer, self._idle = self._idle, None
-        if timer:
-            timer.cancel()
+    def _end_wait(self) -> None:
+        alarm, self._alarm = self._alarm, None
+        if alarm:
+            alarm.put(None)
 
     def close(self, seconds: float = _GRACE_SECONDS) -> None:
-        self._cancel_timer()
+        self._end_wait()
         reader, workers, pipeline = self.reader, self.workers, self.pipeline
         self.reader = self.workers = self.pipeline = None
         try:
