@@ -21,6 +21,7 @@ from shardwire_core.errors import ConfigError
 _HOOKS = (
     "on_train_start",
     "on_train_epoch_start",
+    "on_train_batch_end",
     "on_save_checkpoint",
     "on_exception",
     "teardown",
@@ -58,6 +59,7 @@ class _Hooks:
         self._same_epochs = False  # whether Lightning's epochs are the loader's
         self._saved: list[dict[str, Any]] = []
         self._mid_epoch = False
+        self._trained: tuple[object, int] = None, 0  # the loader's plan, and its batches so far
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Hooks, ()
@@ -128,13 +130,21 @@ class _Hooks:
         if self._same_epochs and self._loader is not None:
             self._loader.set_epoch(trainer.current_epoch)
 
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._loader is not None:
+            self._trained = self._loader._position.plan, self._loader._position.taken
+
     def on_save_checkpoint(self, trainer: Any, module: Any, checkpoint: dict[str, Any]) -> None:
         """Counts a batch as unread if its step has not ended, as after an exception."""
         counts = trainer.fit_loop.epoch_loop.batch_progress.current
-        ours = self._loader is not None and self._loader is trainer.train_dataloader
-        if ours and counts.ready > counts.processed and "loops" in checkpoint:
+        if self._loader is None or self._loader is not trainer.train_dataloader:
+            return
+        # Lightning counts a batch only once it has moved it to the device.
+        position, (plan, trained) = self._loader._position, self._trained
+        ahead = position.taken > (trained if position.plan is plan else 0)
+        if (ahead or counts.ready > counts.processed) and "loops" in checkpoint:
             loop = checkpoint["loops"]["fit_loop"]
-            loop["state_dict"]["combined_loader"] = [self._loader._position.state(unread=1)]
+            loop["state_dict"]["combined_loader"] = [position.state(unread=1)]
             loop["epoch_loop.batch_progress"]["is_last_batch"] = False
 
     def teardown(self, *args: Any, **kwargs: Any) -> None:

@@ -163,6 +163,19 @@ def test_lightning_trains_again_on_the_batch_that_failed(dataset, tmp_path, step
     assert fit(dataset, 4, resume=tmp_path / "failed.ckpt")[0] == planned(4, after=step)
 
 
+@pytest.mark.parametrize("step", [10, 13])
+def test_lightning_trains_on_a_batch_that_failed_on_its_way_to_the_device(
+    dataset, tmp_path, monkeypatch, step
+):
+    def transfer(module, batch, loader):
+        return batch if 1 / (module.global_step - step) else None
+
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr("lightning.LightningModule.on_after_batch_transfer", transfer)
+        fit(dataset, 4, OnExceptionCheckpoint(tmp_path, "failed"))
+    assert fit(dataset, 4, resume=tmp_path / "failed.ckpt")[0] == planned(4, after=step)
+
+
 @pytest.mark.parametrize("step", [5, 8])
 def test_lightning_goes_on_through_a_fixed_order_in_short_epochs(dataset, tmp_path, step):
     def run(**settings):
