@@ -62,7 +62,8 @@ class Trainer(transformers.Trainer):
 
     Where a record's `label_mask` is false, the label becomes -100 after `data_collator` has run,
     unless the model's `forward` takes `label_mask`. A collator that cuts or shifts tokens must
-    apply the mask itself, with `remove_unused_columns=False`.
+    apply the mask itself, with `remove_unused_columns=False`. A causal language model whose batch
+    has only tokens, and no labels or masks, is trained on all of them.
 
     Packs go to `collate_packed`, unless `data_collator` is a function of your own, which then gets
     all their arrays. For a bucketed source, the batch size is 1 and the collator gets one bucket.
@@ -133,9 +134,23 @@ class Trainer(transformers.Trainer):
         collate = super()._get_collator_with_removed_columns(padding, description)
         if not self._takes("label_mask"):
             sees_masks = not self.args.remove_unused_columns
-            collate = MaskingCollator(collate, sees_masks, self._takes("labels"))
+            needs_labels = description == "Training" and self._needs_labels
+            collate = MaskingCollator(collate, sees_masks, self._takes("labels"), needs_labels)
         is_stock = is_plain or type(data_collator) is transformers.DataCollatorWithPadding
-        return ShapedCollator(collate, data_collator, is_stock)
+        known = hasattr(self.model, "can_generate") and self._takes("input_ids")  # not a wrapper
+        ignores_positions = known and not self._takes("position_ids")
+        return ShapedCollator(collate, data_collator, is_stock, ignores_positions)
+
+    @property
+    def _needs_labels(self) -> bool:
+        """Whether the loss is a causal language model's own, for which a batch must have labels."""
+        model: Any = self.model
+        own_loss = not self.compute_loss_func and all(
+            getattr(type(self), name) is getattr(transformers.Trainer, name)
+            for name in ("compute_loss", "training_step")
+        )
+        generates = getattr(model, "can_generate", bool)() and not model.config.is_encoder_decoder
+        return bool(own_loss and generates and self._takes("labels"))
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if self._takes("labels") and not self._takes("label_mask"):  # for a loader of the user's

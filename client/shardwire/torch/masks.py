@@ -15,6 +15,8 @@ from shardwire.records.packs import IGNORED_LABEL
 from shardwire.workers.tasks import Collate
 from shardwire_core.errors import ConfigError
 
+_TOKEN_KEYS = {"input_ids", "attention_mask", "position_ids", "token_type_ids"}
+
 
 @dataclass(frozen=True)
 class MaskingCollator:
@@ -23,12 +25,15 @@ class MaskingCollator:
     collate: Collate
     sees_masks: bool  # whether label_mask gets through to the collator
     takes_labels: bool  # whether the model does
+    needs_labels: bool  # whether it predicts its own tokens, and nothing else would give it labels
 
     def __call__(self, records: list[Any]) -> Any:
         tokens = all(isinstance(record, Mapping) and "input_ids" in record for record in records)
-        if not (tokens and any("label_mask" in record for record in records)):
+        if not tokens:
             return self.collate(records)
-        # A mix may have masks in only one part.
+        # A mix may have masks in only one part, and so in only some batches or records.
+        if not any("label_mask" in record for record in records):
+            return self._unmasked(records)
         records = [{"label_mask": np.ones(len(r["input_ids"]), np.bool_), **r} for r in records]
         masks = [torch.from_numpy(np.array(r["label_mask"], np.bool_)) for r in records]
         lengths = [len(mask) for mask in masks]
@@ -50,6 +55,15 @@ class MaskingCollator:
             " remove_unused_columns=False, or drop it with source.map."
         )
 
+    def _unmasked(self, records: list[Any]) -> Any:
+        batch = self.collate(records)
+        if not (self.needs_labels and isinstance(batch, Mapping) and batch.keys() <= _TOKEN_KEYS):
+            return batch
+        if any("mask" in str(key) for record in records for key in record.keys() - _TOKEN_KEYS):
+            return batch  # such as a completion_mask, which the user meant a collator to apply
+        places = _places(batch, records, [len(record["input_ids"]) for record in records])
+        return batch if places is None else _with_masked_labels(batch, places)
+
 
 def apply_batched_mask(batch: Any) -> Any:
     """Masks the labels of a batch that still has its `label_mask`, as the loader leaves it."""
@@ -64,6 +78,9 @@ def apply_batched_mask(batch: Any) -> Any:
 def _with_masked_labels(batch: Any, wanted: torch.Tensor) -> Any:
     batch["input_ids"] = batch["input_ids"].long()  # embeddings refuse the types that files hold
     labels = batch.get("labels", batch["input_ids"]).long()
+    attended = batch.get("attention_mask")  # which shows padding that the records came with
+    if "labels" not in batch and getattr(attended, "shape", None) == wanted.shape:
+        wanted = wanted & torch.as_tensor(attended).bool()
     batch["labels"] = labels.masked_fill(~wanted, IGNORED_LABEL)
     return batch
 

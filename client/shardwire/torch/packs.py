@@ -23,7 +23,8 @@ def collate_packed(records: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     without labels, so every batch has one shape.
 
     The batch has no `attention_mask` and sets `use_cache=False`: with either a mask or a cache, a
-    model without FlashAttention lets documents attend to each other.
+    model without FlashAttention lets documents attend to each other. So does one whose `forward`
+    takes no `position_ids`, such as BLOOM, MPT or Mamba, for which `Trainer` refuses packs.
     """
     for record in records:
         if not _is_pack(record):
@@ -67,12 +68,19 @@ class ShapedCollator:
     wrapped: Collate  # which drops the columns that the model does not name
     given: Collate
     is_default: bool  # whether the trainer chose `given` for lack of another
+    ignores_positions: bool  # whether the model is known to
 
     def __call__(self, records: list[Any]) -> Any:
         if any(isinstance(record, Bucket) for record in records):
             return self.wrapped(only_bucket(records))
         if not any(map(_is_pack, records)):
             return self.wrapped(records)
+        if self.ignores_positions and (self.is_default or self.given is collate_packed):
+            raise ConfigError(
+                "The model takes no position_ids, so the documents of a pack would see each other. "
+                "Read source.bucketed, or windows without boundaries if that is acceptable, or "
+                "keep them apart in a data_collator of your own."
+            )
         if self.is_default:
             return collate_packed(records)
         if type(self.given).__module__.startswith(("transformers.", "trl.")):

@@ -93,6 +93,31 @@ def test_the_trainer_refuses_a_collator_that_ignores_borders(documents, tmp_path
         first_loss(documents.packed(32), tmp_path, 2, data_collator=collator)
 
 
+@pytest.mark.parametrize("collator", [None, collate_packed])
+def test_the_trainer_refuses_packs_for_a_model_without_positions(documents, tmp_path, collator):
+    config = transformers.BloomConfig(vocab_size=50, hidden_size=16, n_layer=1, n_head=2)
+    args = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    trainer = Trainer(transformers.BloomForCausalLM(config), args, collator, documents.packed(32))
+    with pytest.raises(ConfigError, match="takes no position_ids"):
+        next(iter(trainer.get_train_dataloader()))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_trainer_labels_the_tokens_of_unmasked_records_but_not_their_padding(
+    documents, tmp_path, masked
+):
+    def padded(record):
+        mask = {"label_mask": [0, 1, 1]} if masked and len(record["input_ids"]) == 5 else {}
+        return {"input_ids": [7, 8, 0], "attention_mask": [1, 1, 0], **mask}
+
+    args = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=2, use_cpu=True, report_to=[]
+    )
+    trainer = Trainer(model_of(), args, train_dataset=documents[:2].map(padded), shuffle=False)
+    [batch] = trainer.get_train_dataloader()
+    assert batch["labels"].tolist() == [[-100 if masked else 7, 8, -100], [7, 8, -100]]
+
+
 def test_the_trainer_takes_a_bucket_as_a_batch(documents, tmp_path):
     loss = first_loss(documents.bucketed(batch_size=len(documents)), tmp_path, 1)
     assert loss == loss_apart(model_of(), documents)
