@@ -15,15 +15,17 @@ import os
 import random
 import selectors
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, MutableMapping, Sequence
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar, TypeVarTuple, cast
 
 from shardwire_core import counters
 from shardwire_core.errors import AuthError, ConfigError, UnavailableError
 from shardwire_core.extras import require
 from shardwire_core.per_process import PerProcess
 from shardwire_core.stopwatch import for_store
+from shardwire_core.threads import in_thread
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.store import (
     CONNECTIONS,
@@ -52,7 +54,11 @@ _log = logging.getLogger(__name__)
 _jitter = random.SystemRandom()
 _loop: PerProcess[asyncio.AbstractEventLoop] = PerProcess()
 _clients: PerProcess[dict[tuple[object, ...], "StoreClient"]] = PerProcess()
+# Every signed URL has a client of its own, so these last only while they are in use.
+_with_secrets: PerProcess[weakref.WeakValueDictionary[tuple[object, ...], "StoreClient"]]
+_with_secrets = PerProcess()
 _T = TypeVar("_T")
+_Ts = TypeVarTuple("_Ts")
 
 
 def client_for(options: Access, address: str) -> "StoreClient":
@@ -60,13 +66,15 @@ def client_for(options: Access, address: str) -> "StoreClient":
     kind = kind_of(address)
     names = (*kind.variables, *_WEB_VARIABLES)
     variables = sorted(item for item in os.environ.items() if item[0].upper().startswith(names))
-    clients, key = _clients.get(dict), (kind, options, *variables)
-    if key not in clients:
+    clients: MutableMapping[tuple[object, ...], StoreClient] = _clients.get(dict)
+    if options.secrets:
+        clients = _with_secrets.get(weakref.WeakValueDictionary)
+    if not (client := clients.get(key := (kind, options, *variables))):
         for package in ("httptools", "yarl", *kind.packages):
             require(package, kind.extra)
         module = importlib.import_module(f"{__package__}.{kind.module}")
-        clients.setdefault(key, StoreClient(module.connect(options)))
-    return clients[key]
+        client = clients.setdefault(key, StoreClient(module.connect(options)))
+    return client
 
 
 def run(coroutine: Coroutine[Any, Any, _T]) -> _T:
@@ -79,13 +87,23 @@ def run(coroutine: Coroutine[Any, Any, _T]) -> _T:
         call.cancel()  # after Ctrl-C
 
 
+def when_dropped(owner: object, call: Callable[[], object]) -> None:
+    """Has the loop for stores make a call once `owner` is gone, in this process only."""
+    loop, process = _loop.get(_start_loop), os.getpid()
+
+    def schedule() -> None:  # takes no lock, since the garbage collector may call it anywhere
+        if os.getpid() == process:
+            loop.call_soon_threadsafe(call)
+
+    weakref.finalize(owner, schedule).atexit = False
+
+
 class StoreClient:
     """Belongs to one process. `read` is for coroutines on the loop for stores."""
 
     def __init__(self, store: Store) -> None:
         self._store, self.place = store, store.place
-        _loop.get(_start_loop)  # now, since no thread can start at exit
-        atexit.register(self._close, os.getpid())
+        when_dropped(self, lambda: asyncio.create_task(store.close()))
 
     def pinned(self, commits: dict[str, str]) -> "StoreClient":
         """Returns a client that lists and looks up at these commits, if the store has any."""
@@ -186,11 +204,17 @@ class StoreClient:
         except FileNotFoundError:
             raise changed(entry.path, "deleted") from None
 
-    def _close(self, owner: int) -> None:
-        if os.getpid() == owner:  # a forked child leaves its parent's connections
-            closing = asyncio.run_coroutine_threadsafe(self._store.close(), _loop.get(_start_loop))
-            with contextlib.suppress(TimeoutError):
-                closing.result(_CLOSE_SECONDS)
+
+@atexit.register
+def _close_clients() -> None:
+    async def close_all() -> None:
+        signed = [each() for each in _with_secrets.get(weakref.WeakValueDictionary).valuerefs()]
+        for client in filter(None, [*_clients.get(dict).values(), *signed]):
+            await client._store.close()
+
+    if loop := _loop.peek():  # a forked child leaves its parent's connections
+        with contextlib.suppress(TimeoutError):
+            asyncio.run_coroutine_threadsafe(close_all(), loop).result(_CLOSE_SECONDS)
 
 
 def _check_size(entry: Entry, arrived: int, size: int) -> None:
@@ -216,9 +240,21 @@ async def _retried(address: str, send: Callable[[], Awaitable[_T]]) -> _T:
         await asyncio.sleep(asked + _jitter.uniform(pause / 2, pause))
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """Serves threads that outlive the main one, whose end shuts every executor down."""
+
+    def run_in_executor(
+        self, executor: Any, func: Callable[[*_Ts], _T], *args: *_Ts
+    ) -> asyncio.Future[_T]:
+        try:
+            return super().run_in_executor(executor, func, *args)
+        except RuntimeError:
+            return asyncio.wrap_future(in_thread(lambda: func(*args)), loop=self)
+
+
 def _start_loop() -> asyncio.AbstractEventLoop:
     # Not epoll, whose set of sockets a forked child shares, and would empty as it exits.
-    loop = asyncio.SelectorEventLoop(selectors.PollSelector())
+    loop = _Loop(selectors.PollSelector())
     # Readers get every failure. What comes here is about connections that an exit left behind.
     loop.set_exception_handler(lambda _, context: _log.debug("%s", context["message"]))
     threading.Thread(target=loop.run_forever, name="shardwire-stores", daemon=True).start()

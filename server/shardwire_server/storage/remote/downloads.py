@@ -145,7 +145,7 @@ class Downloads:
 
     def _start_hinted(self) -> None:
         if not self._cache.writable:
-            self._forget_hints()
+            self.forget_hints()
         while self._queued and self._hinted_slots < _HINTED_SLOTS:
             if self._waiting or self._held:
                 return
@@ -157,7 +157,7 @@ class Downloads:
                 return piece
         return None
 
-    def _forget_hints(self) -> None:
+    def forget_hints(self) -> None:
         for piece in self._queued:
             self._withdraw(piece)
         self._queued.clear()
@@ -243,7 +243,7 @@ class Downloads:
         except Exception as error:
             if isinstance(error, UnavailableError | AuthError):
                 outage.append(error)
-                self._forget_hints()
+                self.forget_hints()
             for piece in left:
                 self._finish(piece, error)
         finally:

@@ -15,7 +15,7 @@ from shardwire_server.storage.disk_cache import DiskCache
 from shardwire_server.storage.files import Entry, read_by_gathering, sample_ranges
 from shardwire_server.storage.local.syscall_lock import SyscallLock
 from shardwire_server.storage.remote.cached import CachedPieces, Ranges
-from shardwire_server.storage.remote.client import StoreClient, run
+from shardwire_server.storage.remote.client import StoreClient, run, when_dropped
 from shardwire_server.storage.remote.downloads import MOST_QUEUED, Downloads
 from shardwire_server.storage.remote.pieces import (
     BLOCK_BYTES,
@@ -248,6 +248,7 @@ class RemoteFiles:
         cache = self._cache()
         cached = CachedPieces(cache, self._place, self._entries, self.sizes)
         downloads = Downloads(self._store(), cached, self._entries)
+        when_dropped(self, downloads.forget_hints)
         return _Running(cached, downloads, Credit(int(self.sizes.sum()), cache.capacity))
 
 

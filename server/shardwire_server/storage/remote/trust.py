@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import asdict, replace
 
 from shardwire_core.errors import ConfigError
+from shardwire_core.per_process import PerProcess
 from shardwire_server.config.options import parse
 from shardwire_server.config.paths import expand_braces, is_address
 from shardwire_server.config.spec import DatasetSpec
@@ -45,10 +46,13 @@ class Trust:
         self._typed: set[str] | None = None
         self._passed: set[str] = set()
         self._served: StoreKind | None = None
+        # A client with secrets closes its connections as soon as nobody holds it.
+        self._held: PerProcess[set[StoreClient]] = PerProcess()
 
     def client(self, address: str) -> "StoreClient":
         self.check([address])
-        return _client_for(self._access, address)
+        self._held.get(set).add(client := _client_for(self._access, address))
+        return client
 
     def check(self, paths: Iterable[str]) -> None:
         """Raises ConfigError unless each address may be asked for with the user's credentials."""
