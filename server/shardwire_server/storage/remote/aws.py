@@ -88,6 +88,7 @@ class Account:
         self._files = [os.path.expanduser(os.environ.get(*each)) for each in _FILES.items()]
         self._stamps = list(map(_stamp, self._files))
         self._session: Any = None
+        self._had_keys = False
         self._clients: dict[str | None, Any] = {}
         self.ca_bundle = os.environ.get("AWS_CA_BUNDLE")
         self.endpoint = (
@@ -138,7 +139,8 @@ class Account:
             return Keys(access.strip(), secret.strip(), token and token.strip())
         with self._botocore() as session:
             if credentials := session.get_credentials():
-                return Keys(*credentials.get_frozen_credentials()[:3])
+                keys, self._had_keys = Keys(*credentials.get_frozen_credentials()[:3]), True
+                return keys
         raise AuthError(
             f"There are no AWS credentials for s3://{bucket}; set them as for any AWS tool, "
             "or set the option anonymous=true for a public bucket."
@@ -197,6 +199,9 @@ class Account:
                 raise TransientError(str(error)) from None
             kind = ConfigError if status == 404 else AuthError
             raise kind(f"AWS gives no credentials: {error}") from None
+        except exceptions.CredentialRetrievalError as error:
+            failure = TransientError if self._had_keys else AuthError
+            raise failure(f"AWS gives no credentials: {web.without_urls(error)}") from None
         except (exceptions.PartialCredentialsError, RuntimeError) as error:  # the latter: expired
             raise AuthError(f"There are no AWS credentials: {error}") from None
         except (exceptions.BotoCoreError, ValueError) as error:

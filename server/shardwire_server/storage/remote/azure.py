@@ -41,7 +41,8 @@ class _Azure:
 
         # The variables' key, signature and endpoint are for their own account, if they name one.
         self._owner = setting("accountname", "ACCOUNT", "ACCOUNT_NAME")
-        self._key = setting("accountkey", "KEY", "ACCOUNT_KEY")
+        key_variables = () if given.get("sharedaccesssignature") else ("KEY", "ACCOUNT_KEY")
+        self._key = setting("accountkey", *key_variables)
         self._sas = setting("sharedaccesssignature", "SAS_TOKEN").removeprefix("?")
         self._own_endpoint = setting("blobendpoint") and web.endpoint(setting("blobendpoint"))
         self._suffix = setting("endpointsuffix") or "core.windows.net"
@@ -151,6 +152,8 @@ class _Azure:
                 self._identity = self._identity or DefaultAzureCredential()
                 self._token = self._identity.get_token(_SCOPE)
             except (ClientAuthenticationError, ValueError) as error:
+                if self._token:  # the library reports an outage as it does a refusal
+                    raise TransientError(web.without_urls(error)) from None
                 raise AuthError(
                     "There are no Azure credentials; run `az login`, set AZURE_STORAGE_KEY, or set "
                     f"the option anonymous=true for a public container. {web.without_urls(error)}"

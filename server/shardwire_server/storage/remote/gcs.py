@@ -92,7 +92,10 @@ class _Gcs:
             if not self._credentials.valid:
                 self._credentials.refresh(Request())
         except exceptions.GoogleAuthError as error:
-            if isinstance(error, exceptions.TransportError) or error.retryable:
+            # An outage of a machine's metadata service comes wrapped in a RefreshError.
+            cause = error.__cause__ if self._credentials and self._credentials.token else None
+            outage = any(isinstance(each, exceptions.TransportError) for each in (error, cause))
+            if outage or error.retryable:
                 raise TransientError(web.without_urls(error)) from None
             raise AuthError(
                 "There are no Google credentials; run `gcloud auth application-default login`, or "

@@ -97,6 +97,10 @@ class _S3:
         except (AuthError, ConfigError):  # the files may have been mended by the next request
             self._account, self._routes = Account(self._options), {}
             raise
+        except TransientError:
+            if self._account.is_outdated():
+                self._account, self._routes = Account(self._options), {}
+            raise
         if self._account.ca_bundle:
             self._web.connections.ca_bundle = self._account.ca_bundle
         return route

@@ -1,7 +1,9 @@
 """URLs and signatures are botocore's, though it is not asked. Nothing is sent to AWS."""
 
+import json
 import subprocess
 import sys
+from datetime import UTC, datetime, timedelta
 
 import botocore.auth
 import botocore.awsrequest
@@ -11,7 +13,7 @@ import pytest
 import shardwire
 from shardwire import AuthError, ConfigError
 from shardwire_server.storage.remote.aws import Account, Keys, Route
-from shardwire_server.storage.remote.store import StoreOptions
+from shardwire_server.storage.remote.store import StoreOptions, TransientError
 
 
 @pytest.mark.parametrize("token", [None, "a/b+c="])
@@ -93,3 +95,29 @@ def test_keys_in_variables_need_no_botocore(web):
         "\nprint(it[0], 'botocore' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "1 False\n"
+
+
+def test_a_failed_renewal_is_tried_again_once_there_were_credentials(monkeypatch, tmp_path):
+    (tmp_path / "config").write_text(f"[default]\ncredential_process=cat {tmp_path}/keys\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    account = Account(StoreOptions())
+    with pytest.raises(AuthError, match="gives no credentials"):
+        account.route("data")
+    soon = (datetime.now(UTC) + timedelta(minutes=9)).isoformat()  # so each use renews them
+    keys = {"Version": 1, "AccessKeyId": "id", "SecretAccessKey": "dummy", "Expiration": soon}
+    (tmp_path / "keys").write_text(json.dumps(keys))
+    assert account.route("data").keys.access_key == "id"
+    (tmp_path / "keys").unlink()
+    with pytest.raises(TransientError, match="gives no credentials"):
+        account.route("data")
+
+
+def test_an_archived_object_is_a_config_error_through_a_server_too(web):
+    web.files["data/a.pkl"] = b"K\1."
+    spec = {"paths": "s3://data/a.pkl", "endpoint_url": web.url}
+    with shardwire.serve({"a": spec}, cache_size=0) as server:
+        source = shardwire.connect(server.endpoint)
+        web.before = lambda _: (403, {}, b"<Error><Code>InvalidObjectState</Code></Error>")
+        with pytest.raises(ConfigError, match="archived"):
+            source[0]

@@ -7,10 +7,12 @@ from datetime import UTC, datetime, timedelta
 import azure.identity
 import pytest
 from azure.core.credentials import AccessToken
+from azure.core.exceptions import ClientAuthenticationError
 from azure.storage.blob import generate_container_sas
 
 import shardwire
 from shardwire import AuthError, ConfigError
+from shardwire_server.storage.remote import web as web_module
 from support import azurite
 from support.azurite import ACCOUNT, KEY
 from support.uploads import plain
@@ -123,3 +125,28 @@ def test_a_signature_is_not_sent_for_another_account(web, monkeypatch):
 def test_an_address_cannot_name_a_host_outside_azure(web):
     with pytest.raises(ConfigError, match="must name CONTAINER@ACCOUNT"):
         shardwire.open("abfss://box@a.dfs.core.windows.net.test/a.pkl", endpoint_url=web.url)
+
+
+def test_the_signature_of_a_connection_string_comes_before_a_key(web, monkeypatch):
+    text = f"BlobEndpoint={web.url};SharedAccessSignature=sig=dummy"
+    monkeypatch.setenv("AZURE_STORAGE_CONNECTION_STRING", text)
+    monkeypatch.setenv("AZURE_STORAGE_KEY", KEY)
+    web.files["box/a.pkl"] = b"K\1."
+    assert list(shardwire.open("az://box/a.pkl", endpoint_url=web.url, account=ACCOUNT)) == [1]
+    assert {(it.query, it.headers["Authorization"]) for it in web.requests} == {("sig=dummy", None)}
+
+
+def test_a_failed_renewal_is_tried_again_once_there_was_a_token(web, identity, monkeypatch):
+    def get_token(self, scope):
+        identity.asked += 1
+        if identity.asked in (1, 3):
+            raise ClientAuthenticationError("the network is down")
+        return AccessToken("dummy", 0)
+
+    monkeypatch.setattr(identity, "get_token", get_token)
+    monkeypatch.setattr(web_module, "_CREDENTIAL_SECONDS", -1)
+    web.files["box/a.pkl"] = b"K\1."
+    with pytest.raises(AuthError, match="no Azure credentials"):
+        shardwire.open("az://box/a.pkl", endpoint_url=web.url, account=ACCOUNT)
+    assert list(shardwire.open("az://box/a.pkl", endpoint_url=web.url, account=ACCOUNT)) == [1]
+    assert identity.asked > 3

@@ -1,5 +1,7 @@
 """What Google adds to the protocol of S3: tokens and generations."""
 
+from datetime import datetime
+
 import google.auth
 import google.auth.credentials
 import google.auth.exceptions
@@ -71,3 +73,16 @@ def test_an_emulator_gets_no_credentials(web, google_says, monkeypatch):
     web.files["data/a.pkl"] = b"K\1."
     monkeypatch.setenv("STORAGE_EMULATOR_HOST", web.url.removeprefix("http://"))
     assert list(shardwire.open("gs://data/a.pkl")) == [1]
+
+
+def test_a_renewal_outlasts_an_outage_that_is_reported_as_a_refusal(web, google_says):
+    def fail_once(request):
+        del credentials.refresh
+        raise google.auth.exceptions.RefreshError from google.auth.exceptions.TransportError()
+
+    web.files["data/a.pkl"], credentials = b"K\1.", Credentials()
+    google_says(lambda scopes: (credentials, None))
+    source = shardwire.open("gs://data/a.pkl", endpoint_url=web.url, cache_size=0)
+    credentials.expiry, credentials.refresh = datetime(2000, 1, 1), fail_once
+    assert source[0] == 1
+    assert "refresh" not in vars(credentials)
