@@ -101,10 +101,10 @@ class _Hub:
         reply = await self._web.send("GET", url, headers, size, redirects=True)
         if reply.ok:
             return web.range_of(reply, entry, start, size, by_etag=False)
-        if at_home:
+        if web.same_origin(reply.url, URL(self.place)):
             raise _refusal(reply, entry.path)
         if reply.status in (400, 401, 403, 404, 410):  # the link has expired
-            if self._links.get(entry) is link:
+            if link and self._links.get(entry) is link:
                 del self._links[entry]
             raise TransientError(f"the Hub's CDN answers {reply.status}")
         raise web.refusal(reply, entry.path)

@@ -93,6 +93,8 @@ class Web:
                 f"The certificate of {target.host} is not trusted ({error}); "
                 "name its authority's file in REQUESTS_CA_BUNDLE."
             ) from None
+        except FileNotFoundError:  # the borrower's word for a 404
+            raise
         except OSError as error:
             raise TransientError(without_urls(error)) from None
 

@@ -219,3 +219,14 @@ def test_a_pause_that_the_server_asks_for_is_kept(web):
     start = time.monotonic()
     assert list(shardwire.open(f"{web.url}/p-01.pkl")) == [1]
     assert time.monotonic() - start >= 1
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_deleted_file_is_no_outage(web, tmp_path, ranges):
+    web.ranges = ranges
+    write_shards(tmp_path / "small.bag", RECORDS[:20])
+    web.files["small.bag"] = (tmp_path / "small.bag").read_bytes()
+    source = shardwire.open(f"{web.url}/small.bag", cache_size=0, timeout=1)
+    del web.files["small.bag"]
+    with pytest.raises(DatasetChangedError, match="deleted"):
+        source[10]

@@ -97,3 +97,11 @@ def test_a_gate_is_named_and_a_rate_limit_is_waited_out(hub):
     hub.before = lambda _: (403, {"X-Error-Code": "GatedRepo"}, b"")
     with pytest.raises(AuthError, match="accept its terms"):
         shardwire.open(f"{hub.ROOT}/a.pkl")
+
+
+def test_a_whole_file_is_asked_for_again_if_the_cdn_refuses_it(hub):
+    hub.commit({"a.bin": (data := b"x" * hub.LARGE)})
+    source = shardwire.open(f"{hub.ROOT}/a.bin", format="objects", cache_size=0)
+    hub.cdn.faults.append((403, {}, b""))
+    assert plain(source) == [data]
+    assert not hub.cdn.faults
