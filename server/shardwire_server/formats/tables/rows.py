@@ -1,6 +1,7 @@
 """Picks rows from decoded pages, as one Arrow batch in the order asked."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -194,7 +195,12 @@ class RowReader:
         return decoder.decoded(Group(shard, self._shards[shard].file.decoded_with(page)), page)
 
     def _decoder(self) -> Decoder:
-        return self._decoders.get(lambda: Decoder(*self._cache(), self._keys, self._decode))
+        return self._decoders.get(self._new_decoder)
+
+    def _new_decoder(self) -> Decoder:
+        # Or a cycle, and any queued hint, would keep the files of a closed table open.
+        reader = weakref.proxy(self)
+        return Decoder(*self._cache(), self._keys, lambda group: reader._decode(group))
 
     def _decode(self, group: Group) -> Iterator[pa.RecordBatch]:
         if isinstance(self._files, Preloadable):

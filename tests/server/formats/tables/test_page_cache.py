@@ -1,5 +1,7 @@
+import gc
 import os
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 import shardwire
 from shardwire_server.formats.parquet import file as parquet
 from shardwire_server.formats.tables.page_cache import PageCache
+from shardwire_server.formats.tables.rows import RowReader
 from shardwire_server.storage.cache.room import Room
 from shardwire_server.storage.disk_cache import disk_cache
 from support.parquet_files import (
@@ -19,6 +22,7 @@ from support.parquet_files import (
     write,
     write_parts,
 )
+from support.waiting import eventually
 
 TABLE = numbered(0, 1200, width=20)
 ORDER = np.random.default_rng(0).permutation(len(TABLE))
@@ -141,3 +145,16 @@ def test_a_page_is_found_while_it_is_being_spilled(tmp_path, monkeypatch):
         found = cache.get(1)
         looked.set()
     assert found == page_of(9)
+
+
+def test_a_closed_table_lets_go_of_its_files_without_the_garbage_collector(opened, monkeypatch):
+    files, select = weakref.WeakSet(), RowReader.select
+    monkeypatch.setattr(RowReader, "select", lambda it, at: files.add(it._files) or select(it, at))
+    gc.disable()
+    try:
+        with opened() as source:
+            source[0]
+            assert files
+        eventually(lambda: not files)
+    finally:
+        gc.enable()
