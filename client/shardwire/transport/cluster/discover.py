@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from shardwire.transport.call import CredentialsError, lacks_dataset
+from shardwire.transport.call import CredentialsError, NoAnswerError, lacks_dataset
 from shardwire.transport.cluster.retry import RetryTimer
 from shardwire.transport.credentials import Credentials
 from shardwire.transport.endpoints import Address, is_name
@@ -31,6 +31,8 @@ class Discovery:
     refusals: dict[Address, ShardwireError] = field(default_factory=dict)
     # Why each of the others gave no answer. A name that has no address stands for itself.
     failures: dict[Address, str] = field(default_factory=dict)
+    # Those of the failures that a server has reported itself.
+    not_ready: set[Address] = field(default_factory=set)
 
     @property
     def down(self) -> dict[Address, str]:
@@ -42,10 +44,8 @@ class Discovery:
         return list_some(f"{address} ({reason})" for address, reason in self.down.items())
 
     def nobody_answered(self, seconds: float) -> UnavailableError:
-        return UnavailableError(
-            f"No answer within {seconds:g} s from {self.describe_down()}; "
-            "is a server running there?"
-        )
+        end = "." if self.not_ready else "; is a server running there?"
+        return UnavailableError(f"No answer within {seconds:g} s from {self.describe_down()}{end}")
 
 
 def discover(
@@ -58,6 +58,7 @@ def discover(
     """Keeps asking until the answers suffice, nothing more can come, or `timeout` has passed."""
     found, timer, backoff = Discovery(), RetryTimer(timeout), Backoff()
     running: dict[Future[Any], Address | str] = {}
+    last_calls: dict[Address, tuple[GrpcLink, Future[Any]]] = {}
     give_up = time.monotonic() + max(timeout, timer.deadline)
     next_round, enough = 0.0, False
 
@@ -65,18 +66,25 @@ def discover(
         if address not in found.answers and address not in running.values():
             link = GrpcLink(address, credentials)
             describe = partial(link.describe, dataset, timer.deadline)
-            running[submit(to_server(address.numeric), describe)] = address
+            call = submit(to_server(address.numeric), describe)
+            running[call], last_calls[address] = address, (link, call)
             if address not in found.refusals:
                 found.failures.setdefault(address, SILENT)
+
+    def hang_up(link: GrpcLink, call: Future[Any]) -> None:
+        call.add_done_callback(lambda _: link.close())  # or gRPC would go on dialling
 
     def note(target: Address | str, call: Future[Any]) -> None:
         address = Address(target, target) if isinstance(target, str) else target
         found.failures.pop(address, None)
         found.refusals.pop(address, None)
+        found.not_ready.discard(address)
         try:
             result = call.result()
         except UnavailableError as error:
             found.failures[address] = str(error)
+            if isinstance(error, NoAnswerError) and error.reported:
+                found.not_ready.add(address)
         except CredentialsError as error:
             raise AuthError(*error.args, reason=error.reason) from None
         except ShardwireError as error:
@@ -90,29 +98,33 @@ def discover(
                 for each in result:
                     ask(each)
 
-    while True:
-        now = time.monotonic()
-        if not enough and now >= next_round and (timer.left > 0 or not next_round):
-            for endpoint in endpoints:
-                if not is_name(endpoint):
-                    ask(Address(endpoint, endpoint))
-                elif endpoint not in running.values():
-                    running[submit(to_server(endpoint), partial(look_up, endpoint))] = endpoint
-                    if not next_round:
-                        found.failures[Address(endpoint, endpoint)] = SILENT
-            next_round = now + backoff.next()
-        if not running:
-            time.sleep(max(0.0, next_round - now))
-        done, _ = wait(running, timeout=_POLL_SECONDS, return_when=FIRST_COMPLETED)
-        for call in done:
-            note(running.pop(call), call)
-        if done and not enough and suffices(found):
-            enough, give_up = True, time.monotonic() + _STRAGGLER_SECONDS
-        # More servers may yet appear behind a name, and a rollout may yet reach those that do not
-        # know the dataset. But if none of them knows it, its name is most likely wrong.
-        growing = found.answers and (found.refusals or any(map(is_name, endpoints)))
-        settled = not running and (enough or timer.left <= 0 or not (found.down or growing))
-        if settled or time.monotonic() >= give_up:
-            for call in running:
-                call.cancel()
-            return found
+    try:
+        while True:
+            now = time.monotonic()
+            if not enough and now >= next_round and (timer.left > 0 or not next_round):
+                for endpoint in endpoints:
+                    if not is_name(endpoint):
+                        ask(Address(endpoint, endpoint))
+                    elif endpoint not in running.values():
+                        running[submit(to_server(endpoint), partial(look_up, endpoint))] = endpoint
+                        if not next_round:
+                            found.failures[Address(endpoint, endpoint)] = SILENT
+                next_round = now + backoff.next()
+            if not running:
+                time.sleep(max(0.0, next_round - now))
+            done, _ = wait(running, timeout=_POLL_SECONDS, return_when=FIRST_COMPLETED)
+            for call in done:
+                note(running.pop(call), call)
+            if done and not enough and suffices(found):
+                enough, give_up = True, time.monotonic() + _STRAGGLER_SECONDS
+            # More servers may yet appear behind a name, and a rollout may yet reach those that do
+            # not know the dataset. But if none of them knows it, its name is most likely wrong.
+            growing = found.answers and (found.refusals or any(map(is_name, endpoints)))
+            settled = not running and (enough or timer.left <= 0 or not (found.down or growing))
+            if settled or time.monotonic() >= give_up:
+                return found
+    finally:
+        for call in running:
+            call.cancel()
+        for address in last_calls.keys() - found.answers.keys() - found.refusals.keys():
+            hang_up(*last_calls[address])
