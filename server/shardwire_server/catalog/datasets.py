@@ -72,7 +72,7 @@ class Catalog:
         """
         try:
             return self.find(name)
-        except (ConfigError, UnavailableError):
+        except UnavailableError:
             raise
         except ShardwireError as error:
-            raise ConfigError(*error.args) from None
+            raise ConfigError(*error.args, reason="no_dataset") from None

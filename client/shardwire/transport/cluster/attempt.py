@@ -16,7 +16,6 @@ from shardwire.transport.scatter import read_parts
 from shardwire_core.arrays import Ints, distinct
 from shardwire_core.errors import (
     AuthError,
-    ConfigError,
     CorruptDataError,
     DatasetChangedError,
     ShardwireError,
@@ -125,7 +124,7 @@ class Attempt:
                 return fetch.decode(packed, endpoint, time.perf_counter() - sent)
             except CorruptDataError as error:
                 refusal = error.replace(f"{replica.address}: {error}")
-        if isinstance(refusal, ConfigError):  # it had the dataset when the source was made
+        if refusal.reason == "no_dataset":  # it had the dataset when the source was made
             refusal = DatasetChangedError(*refusal.args)
             with self._replicas.lock:
                 replica.mark_changed(slice(None))
