@@ -129,7 +129,7 @@ class _Running:
 
     def close_if_idle(self) -> None:
         """Closes after a while, unless `wake` comes first."""
-        self._alarm = alarm = queue.SimpleQueue()
+        self._alarm = alarm = queue.SimpleQueue[None]()
 
         def wait() -> None:
             with contextlib.suppress(queue.Empty):
