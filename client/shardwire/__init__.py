@@ -6,6 +6,8 @@ with source.stream(shardwire.Plan(source, batch_size=256, seed=0)) as batches:
         ...
 """
 
+# Libraries that load later need this module, which cannot load once the main thread has returned.
+import concurrent.futures.thread  # noqa: F401
 import importlib
 from typing import TYPE_CHECKING
 

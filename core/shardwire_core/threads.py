@@ -3,14 +3,16 @@
 Calls come in groups, such as those to one server. A group has a limit of its own, and the last
 threads are kept for groups that have none, so calls that hang hold up only their own group.
 
-A ThreadPoolExecutor would delay the process's exit until its calls return, and would be left
-without threads after a fork.
+A ThreadPoolExecutor would delay the process's exit until its calls return, would be left without
+threads after a fork, and refuses all work once the main thread has returned.
 """
 
+import contextlib
+import functools
 import queue
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -24,6 +26,7 @@ _MOST_THREADS = 40
 _COMMON_THREADS, _UNHURRIED_THREADS = 30, 36
 
 _T = TypeVar("_T")
+_Item = TypeVar("_Item")
 _Call: TypeAlias = tuple[Callable[[], Any], Future[Any]]
 
 
@@ -40,6 +43,40 @@ def in_thread(call: Callable[[], _T]) -> Future[_T]:
     future: Future[_T] = Future()
     threading.Thread(target=_run, args=(call, future), name="shardwire-wait", daemon=True).start()
     return future
+
+
+@contextlib.contextmanager
+def map_in_threads(
+    work: Callable[[_Item], _T], items: Iterable[_Item], width: int, wait: bool = True
+) -> Iterator[Iterator[_T]]:
+    """Gives the results of `work` for the items, in order, from up to `width` threads of its own.
+
+    With a width of 1, the caller's thread does the work. Leaving drops the calls that have not
+    begun and, with `wait`, waits for those that have. The process's exit always waits for them,
+    since a library's C++ may abort if it is cut off.
+    """
+    if width == 1:
+        yield map(work, items)
+        return
+    calls: deque[_Call] = deque((functools.partial(work, item), Future()) for item in items)
+    futures = [future for _, future in calls]
+
+    def take_calls() -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                _run(*calls.popleft())
+
+    started = []
+    try:
+        for _ in range(min(width, len(calls))):
+            thread = threading.Thread(target=take_calls, name="shardwire-side", daemon=False)
+            thread.start()
+            started.append(thread)
+        yield (future.result() for future in futures)
+    finally:
+        calls.clear()
+        for thread in started if wait else ():
+            thread.join()
 
 
 def submit(group: Group, call: Callable[[], _T]) -> Future[_T]:

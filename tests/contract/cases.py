@@ -1,5 +1,6 @@
 """The contract. A test module inherits it, and supplies the fixture `site`."""
 
+import json
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
@@ -14,6 +15,7 @@ from shardwire import Blocks, ConfigError, CorruptDataError, DatasetChangedError
 from shardwire.inspection import sample
 from shardwire.inspection.preview import preview
 from shardwire.inspection.report import report_on
+from support.programs import run_python
 
 every_way = pytest.mark.parametrize("way", WAYS)
 
@@ -214,3 +216,23 @@ class Contract:
         other = written(dataset.name, dataset.format, folder / "other", OTHER)
         site.store.write(dict(other.contents().items() - dataset.contents().items()))
         return other
+
+
+class ContractOfPrograms:
+    """Cases that need a program of their own, which therefore meets every format at once."""
+
+    def test_a_thread_opens_and_reads_after_the_main_thread_has_returned(self, site, tmp_path):
+        code = """
+import json, sys, threading, shardwire
+
+def read():
+    threading.main_thread().join()
+    for arguments in json.loads(sys.argv[1]):
+        with shardwire.open(**arguments, cache_dir=sys.argv[2]) as source:
+            print(sum(map(len, source.stream(shardwire.Plan(source, 8, shuffle="blocks")))))
+
+threading.Thread(target=read).start()
+"""
+        whole = [dataset for name, dataset in site.datasets.items() if name.endswith("-whole")]
+        counts = run_python(code, json.dumps([*map(site.arguments, whole)]), str(tmp_path))
+        assert counts.split() == [str(len(dataset.records)) for dataset in whole]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from contract.cases import Contract
+from contract.cases import Contract, ContractOfPrograms
 from contract.registry import Store
 from contract.site import site_in
 
@@ -21,4 +21,8 @@ def site(tmp_path_factory):
 
 
 class TestOnDisk(Contract):
+    pass
+
+
+class TestProgramsOnDisk(ContractOfPrograms):
     pass

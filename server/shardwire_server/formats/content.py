@@ -4,12 +4,12 @@ Saved plan states depend on every number and step here; docs/specification.md de
 """
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import xxhash
 
 from shardwire_core.arrays import Hashes
+from shardwire_core.threads import map_in_threads
 from shardwire_protos.content import FULLY_HASHED_BYTES
 from shardwire_server.formats.format import Host, Opened
 from shardwire_server.storage.disk_cache import disk_cache, key_for
@@ -58,14 +58,14 @@ def _hashed(
         return samples << 32 | every
 
     threaded = size > _THREADED_SHARD_BYTES * sum(map(len, shards)) or not full
-    pool, hashes = ThreadPoolExecutor(_THREADS, "shardwire-hash"), []
-    try:
-        with host.progress("Hashing shards", len(shards)) as advance:
-            for value in pool.map(hash_of, shards) if threaded else map(hash_of, shards):
-                hashes.append(value)
-                advance(1)
-    finally:
-        pool.shutdown(cancel_futures=True)
+    hashes = []
+    with (
+        map_in_threads(hash_of, shards, _THREADS if threaded else 1) as values,
+        host.progress("Hashing shards", len(shards)) as advance,
+    ):
+        for value in values:
+            hashes.append(value)
+            advance(1)
     return np.array(hashes, np.uint64)
 
 

@@ -10,13 +10,13 @@ the cache folder is read-only, its indexes are used, and those that it lacks go 
 
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -29,6 +29,7 @@ from shardwire_core.cache import wanted_folder
 from shardwire_core.cores import usable_cores
 from shardwire_core.errors import ShardwireError, UnavailableError
 from shardwire_core.progress import Advance
+from shardwire_core.threads import map_in_threads
 from shardwire_server.formats.format import Host
 from shardwire_server.storage.cache_folder import INDEXES, cache_folder
 from shardwire_server.storage.disk_cache import disk_cache
@@ -207,15 +208,15 @@ def _build(data: Files, missing: dict[int, _Index], scan: Scan, host: Host) -> N
 
     with host.progress("Indexing", int(data.sizes[list(missing)].sum())) as advance:
         threads = _MOST_THREADS if data.remote else min(_MOST_THREADS, max(2, usable_cores()))
-        pool = ThreadPoolExecutor(threads, "shardwire-scan")
-        try:
-            left = list(missing)
-            for wait in False, True:  # so that processes which open together divide the files
-                built = [pool.submit(build, file, advance, wait) for file in left]
-                left = [file for file, each in zip(left, built, strict=True) if not each.result()]
-        finally:
-            stopped.set()
-            pool.shutdown(cancel_futures=True)
+        left = list(missing)
+        for wait in False, True:  # so that processes which open together divide the files
+            work = functools.partial(build, advance=advance, wait=wait)
+            with map_in_threads(work, left, threads) as built:
+                try:
+                    left = [file for file, done in zip(left, built, strict=True) if not done]
+                except BaseException:
+                    stopped.set()
+                    raise
 
 
 def _opened(every: Sequence[_Index]) -> Indexes | None:

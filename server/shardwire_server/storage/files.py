@@ -1,13 +1,13 @@
 """The seam between formats and storage: a numbered set of files that is read by byte ranges."""
 
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 
 from shardwire_core.arrays import Bytes, Ints, starts_of
 from shardwire_core.progress import Progress, silent
+from shardwire_core.threads import map_in_threads
 from shardwire_protos.fetch import InPlace
 
 # What a quick fingerprint reads of a file. Saved plan states depend on these numbers.
@@ -82,14 +82,13 @@ def each_file(
 ) -> list[_T]:
     """Calls `work` for each file, or the first `count`: many at a time where each must wait."""
     numbers, results = range(len(files.paths) if count is None else count), []
-    pool = ThreadPoolExecutor(_REMOTE_THREADS, "shardwire-open")
-    try:
-        with progress("Opening shards", len(numbers)) as advance:
-            for result in pool.map(work, numbers) if files.remote else map(work, numbers):
-                results.append(result)
-                advance(1)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    with (
+        map_in_threads(work, numbers, _REMOTE_THREADS if files.remote else 1, wait=False) as done,
+        progress("Opening shards", len(numbers)) as advance,
+    ):
+        for result in done:
+            results.append(result)
+            advance(1)
     return results
 
 

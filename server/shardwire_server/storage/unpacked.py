@@ -15,7 +15,6 @@ import itertools
 import threading
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -25,7 +24,7 @@ from shardwire_core.arrays import Bytes, Ints, any_of
 from shardwire_core.errors import CorruptDataError, ShardwireError
 from shardwire_core.lazy import lazy
 from shardwire_core.per_process import PerProcess
-from shardwire_core.threads import Group, try_submit
+from shardwire_core.threads import Group, map_in_threads, try_submit
 from shardwire_core.unpacking import Codec, codec_of, in_pieces, unpacked, with_head
 from shardwire_server.config.settings import DEFAULT_MEMORY_CACHE_BYTES
 from shardwire_server.storage.disk_cache import DiskCache, NewEntry
@@ -165,8 +164,8 @@ class UnpackedFiles:
         for file, start, size, place in np.stack(parts, axis=1)[unmapped].tolist():
             wanted[file][start // PIECE_BYTES].append((start, out.data[place : place + size]))
         if missing := {at: left for at in wanted if (left := pieces.missing(at, wanted[at]))}:
-            with ThreadPoolExecutor(_THREADS, "shardwire-unpack") as pool:
-                list(pool.map(self._bring, missing, missing.values()))
+            with map_in_threads(lambda at: self._bring(at, missing[at]), missing, _THREADS) as done:
+                list(done)
 
     def preload(self, files: Ints, starts: Ints, sizes: Ints) -> None:
         packed, announced = self._packed[files], self._running().announced

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from contract import registry, shares
-from contract.cases import Contract
+from contract.cases import Contract, ContractOfPrograms
 from contract.site import site_in
 
 
@@ -23,4 +23,8 @@ def site(request, tmp_path_factory):
 
 
 class TestInStores(Contract):
+    pass
+
+
+class TestProgramsInStores(ContractOfPrograms):
     pass

@@ -4,11 +4,11 @@ import bisect
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from shardwire_core.errors import AuthError, ConfigError, list_some
+from shardwire_core.threads import map_in_threads
 from shardwire_server.config.paths import WILDCARD, is_sharded
 from shardwire_server.storage.files import Entry
 from shardwire_server.storage.remote.store import (
@@ -101,11 +101,8 @@ class StoreTree:
         """Makes calls at once, each of which waits for the store of `address`."""
         if about:
             self.client(address)  # first, or each thread would make one
-            pool = ThreadPoolExecutor(_ASKING_THREADS, "shardwire-list")
-            try:
-                list(pool.map(ask, about))
-            finally:
-                pool.shutdown(wait=False, cancel_futures=True)
+            with map_in_threads(ask, about, _ASKING_THREADS, wait=False) as answers:
+                list(answers)
 
     def entries(self, addresses: Sequence[str]) -> list[Entry]:
         """Returns the size and version of each object, all of which must exist."""
