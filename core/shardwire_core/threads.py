@@ -12,11 +12,12 @@ import functools
 import queue
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from shardwire_core.per_process import PerProcess
+from shardwire_core.progress import Advance
 
 _IDLE_SECONDS = 5.0  # then a thread ends, so that an idle source has none
 # With the four threads of a stream and the caller's, a process stays under 48.
@@ -45,19 +46,23 @@ def in_thread(call: Callable[[], _T]) -> Future[_T]:
     return future
 
 
-@contextlib.contextmanager
 def map_in_threads(
-    work: Callable[[_Item], _T], items: Iterable[_Item], width: int, wait: bool = True
-) -> Iterator[Iterator[_T]]:
-    """Gives the results of `work` for the items, in order, from up to `width` threads of its own.
+    work: Callable[[_Item], _T],
+    items: Iterable[_Item],
+    width: int,
+    *,
+    advance: Advance = lambda amount: None,
+    interrupt: Callable[[], None] = lambda: None,
+    wait: bool = True,
+) -> list[_T]:
+    """Returns the results of `work` for the items, in order, from up to `width` threads of its own.
 
-    With a width of 1, the caller's thread does the work. Leaving drops the calls that have not
-    begun and, with `wait`, waits for those that have. The process's exit always waits for them,
-    since a library's C++ may abort if it is cut off.
+    With a width of 1, the caller's thread does the work. An error drops the calls that have not
+    begun, tells those that have through `interrupt` and, with `wait`, waits for them. The process's
+    exit always waits for them, since a library's C++ may abort if it is cut off.
     """
     if width == 1:
-        yield map(work, items)
-        return
+        return _counted(map(work, items), advance)
     calls: deque[_Call] = deque((functools.partial(work, item), Future()) for item in items)
     futures = [future for _, future in calls]
 
@@ -72,11 +77,22 @@ def map_in_threads(
             thread = threading.Thread(target=take_calls, name="shardwire-side", daemon=False)
             thread.start()
             started.append(thread)
-        yield (future.result() for future in futures)
-    finally:
+        return _counted((future.result() for future in futures), advance)
+    except BaseException:
         calls.clear()
+        interrupt()
+        raise
+    finally:
         for thread in started if wait else ():
             thread.join()
+
+
+def _counted(results: Iterable[_T], advance: Advance) -> list[_T]:
+    done = []
+    for result in results:
+        done.append(result)
+        advance(1)
+    return done
 
 
 def submit(group: Group, call: Callable[[], _T]) -> Future[_T]:

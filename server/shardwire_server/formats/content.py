@@ -58,14 +58,8 @@ def _hashed(
         return samples << 32 | every
 
     threaded = size > _THREADED_SHARD_BYTES * sum(map(len, shards)) or not full
-    hashes = []
-    with (
-        map_in_threads(hash_of, shards, _THREADS if threaded else 1) as values,
-        host.progress("Hashing shards", len(shards)) as advance,
-    ):
-        for value in values:
-            hashes.append(value)
-            advance(1)
+    with host.progress("Hashing shards", len(shards)) as advance:
+        hashes = map_in_threads(hash_of, shards, _THREADS if threaded else 1, advance=advance)
     return np.array(hashes, np.uint64)
 
 

@@ -211,12 +211,8 @@ def _build(data: Files, missing: dict[int, _Index], scan: Scan, host: Host) -> N
         left = list(missing)
         for wait in False, True:  # so that processes which open together divide the files
             work = functools.partial(build, advance=advance, wait=wait)
-            with map_in_threads(work, left, threads) as built:
-                try:
-                    left = [file for file, done in zip(left, built, strict=True) if not done]
-                except BaseException:
-                    stopped.set()
-                    raise
+            built = map_in_threads(work, left, threads, interrupt=stopped.set)
+            left = [file for file, done in zip(left, built, strict=True) if not done]
 
 
 def _opened(every: Sequence[_Index]) -> Indexes | None:

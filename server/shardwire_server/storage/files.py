@@ -81,15 +81,10 @@ def each_file(
     files: Files, work: Callable[[int], _T], progress: Progress = silent, count: int | None = None
 ) -> list[_T]:
     """Calls `work` for each file, or the first `count`: many at a time where each must wait."""
-    numbers, results = range(len(files.paths) if count is None else count), []
-    with (
-        map_in_threads(work, numbers, _REMOTE_THREADS if files.remote else 1, wait=False) as done,
-        progress("Opening shards", len(numbers)) as advance,
-    ):
-        for result in done:
-            results.append(result)
-            advance(1)
-    return results
+    numbers = range(len(files.paths) if count is None else count)
+    threads = _REMOTE_THREADS if files.remote else 1
+    with progress("Opening shards", len(numbers)) as advance:
+        return map_in_threads(work, numbers, threads, advance=advance, wait=False)
 
 
 def read_by_gathering(

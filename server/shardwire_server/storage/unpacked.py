@@ -164,8 +164,7 @@ class UnpackedFiles:
         for file, start, size, place in np.stack(parts, axis=1)[unmapped].tolist():
             wanted[file][start // PIECE_BYTES].append((start, out.data[place : place + size]))
         if missing := {at: left for at in wanted if (left := pieces.missing(at, wanted[at]))}:
-            with map_in_threads(lambda at: self._bring(at, missing[at]), missing, _THREADS) as done:
-                list(done)
+            map_in_threads(lambda at: self._bring(at, missing[at]), missing, _THREADS)
 
     def preload(self, files: Ints, starts: Ints, sizes: Ints) -> None:
         packed, announced = self._packed[files], self._running().announced

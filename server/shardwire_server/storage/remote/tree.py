@@ -101,8 +101,7 @@ class StoreTree:
         """Makes calls at once, each of which waits for the store of `address`."""
         if about:
             self.client(address)  # first, or each thread would make one
-            with map_in_threads(ask, about, _ASKING_THREADS, wait=False) as answers:
-                list(answers)
+            map_in_threads(ask, about, _ASKING_THREADS, wait=False)
 
     def entries(self, addresses: Sequence[str]) -> list[Entry]:
         """Returns the size and version of each object, all of which must exist."""
